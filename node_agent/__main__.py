@@ -1,0 +1,5 @@
+import sys
+
+from node_agent.cmd.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Sessions with Placement and Kubernetes: timeouts, typed replies and clear failures."""

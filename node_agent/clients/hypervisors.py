@@ -1,0 +1,109 @@
+"""This host's Hypervisor object, in whichever API group serves it."""
+
+from typing import Any
+from urllib.parse import quote
+
+from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.model.errors import Refused
+from node_agent.model.hypervisor import API_GROUPS, Hypervisor
+
+FIELD_MANAGER = "node-agent"
+
+_MERGE = {"Content-Type": "application/merge-patch+json"}
+_APPLY = {"Content-Type": "application/apply-patch+yaml"}
+_METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+
+
+class HypervisorClient:
+    def __init__(self, api: KubernetesApi, name: str, group: str | None) -> None:
+        self._api = api
+        self._name = name
+        self._groups = (group,) if group else API_GROUPS
+        self._schemas: dict[str, tuple[str | None, dict[str, Any] | None]] = {}
+
+    def get(self) -> Hypervisor:
+        for group in self._groups:
+            reply = self._api.request("GET", self._path(group), allow=(404,))
+            if reply.status != 404:
+                return _parse(group, reply.body)
+            if (reply.body.get("details") or {}).get("name"):
+                raise Refused(
+                    "HypervisorMissing",
+                    f"There is no Hypervisor {self._name} in {group}",
+                    "Wait for the operator to create it, create it with `spec: {}`, or correct "
+                    "[DEFAULT] host.",
+                )
+        raise Refused(
+            "CRDMissing",
+            f"The cluster serves no hypervisors in {' or '.join(self._groups)}",
+            "Install the CRD with `node-agent generate crd | kubectl apply -f -`, or correct "
+            "[kubernetes] api_group.",
+        )
+
+    def apply_status(self, current: Hypervisor, status: dict[str, Any]) -> Hypervisor:
+        """Fields that the agent applied earlier, and that are not in `status`, are removed."""
+        body = {
+            "apiVersion": f"{current.group}/v1",
+            "kind": "Hypervisor",
+            "metadata": {"name": self._name},
+            **({"status": status} if status else {}),
+        }
+        return self._patch(
+            current, f"/status?fieldManager={FIELD_MANAGER}&force=true", body, _APPLY
+        )
+
+    def merge(self, current: Hypervisor, part: str, fields: dict[str, Any]) -> Hypervisor:
+        """Change `spec` or `status`, unless the object has changed since it was read."""
+        body = {"metadata": {"resourceVersion": current.resource_version}, part: fields}
+        subresource = "/status" if part == "status" else ""
+        return self._patch(current, f"{subresource}?fieldManager={FIELD_MANAGER}", body, _MERGE)
+
+    def status_schema(self, group: str) -> dict[str, Any] | None:
+        """From the OpenAPI document, which every client may read. None if it is not there yet."""
+        etag, schema = self._schemas.get(group, (None, None))
+        reply = self._api.request(
+            "GET",
+            f"/openapi/v3/apis/{group}/v1",
+            headers={"If-None-Match": etag} if etag else None,
+            allow=(304, 403, 404),
+        )
+        if reply.status != 304:
+            name = ".".join((*reversed(group.split(".")), "v1", "Hypervisor"))
+            kind = reply.body.get("components", {}).get("schemas", {}).get(name, {})
+            schema = kind.get("properties", {}).get("status")
+            self._schemas[group] = reply.etag, schema
+        return schema
+
+    def node_annotation(self, key: str) -> str | None:
+        path = f"/api/v1/nodes/{quote(self._name, safe='')}"
+        reply = self._api.request("GET", path, headers=_METADATA_ONLY, allow=(403, 404))
+        annotations: dict[str, str] = reply.body.get("metadata", {}).get("annotations") or {}
+        return annotations.get(key)
+
+    def _patch(
+        self, current: Hypervisor, suffix: str, body: object, headers: dict[str, str]
+    ) -> Hypervisor:
+        reply = self._api.request("PATCH", self._path(current.group) + suffix, body, headers)
+        return _parse(current.group, reply.body)
+
+    def _path(self, group: str) -> str:
+        return f"/apis/{group}/v1/hypervisors/{quote(self._name, safe='')}"
+
+
+def _parse(group: str, document: dict[str, Any]) -> Hypervisor:
+    metadata, spec = document["metadata"], document.get("spec") or {}
+    applied = [
+        field.removeprefix("f:")
+        for entry in metadata.get("managedFields", ())
+        if (entry.get("manager"), entry.get("operation")) == (FIELD_MANAGER, "Apply")
+        for field in entry.get("fieldsV1", {}).get("f:status", {})
+    ]
+    return Hypervisor(
+        group=group,
+        name=metadata["name"],
+        resource_version=metadata["resourceVersion"],
+        custom_traits=tuple(spec.get("customTraits") or ()),
+        terminating=spec.get("maintenance") == "termination",
+        status=document.get("status") or {},
+        applied_fields=frozenset(applied) - {"."},
+    )

@@ -1,0 +1,145 @@
+"""Requests to the Kubernetes API server, as plain JSON.
+
+The kubernetes package supplies the credentials and the connection pool. Its generated models
+would cost memory, and know nothing of custom resources.
+"""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import urllib3
+import yaml
+from kubernetes import client, config
+from oslo_config import cfg
+
+from node_agent import __version__
+from node_agent.clients.failures import network_cause
+from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
+from node_agent.model.text import one_line
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    body: dict[str, Any]
+    etag: str | None = None
+
+
+class KubernetesApi:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._kubeconfig: str | None = conf.kubernetes.kubeconfig
+        self._timeout: float = conf.kubernetes.timeout
+        # Keys that a kubeconfig holds inline are written out for the TLS library.
+        self._keys = tempfile.TemporaryDirectory(prefix="node-agent-")
+        self._session: tuple[Any, urllib3.PoolManager] | None = None
+        self._connect()
+
+    def close(self) -> None:
+        self._keys.cleanup()
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+        allow: tuple[int, ...] = (),
+    ) -> Reply:
+        """A status of 300 or more raises, unless it is in `allow`."""
+        settings, pool = self._session or self._connect()
+        try:
+            credentials = {each["key"]: each["value"] for each in settings.auth_settings().values()}
+            response = pool.request(
+                method,
+                settings.host + path,
+                body=None if body is None else json.dumps(body),
+                headers={
+                    "Accept": "application/json",
+                    "User-Agent": f"node-agent/{__version__}",
+                    **{name: value for name, value in credentials.items() if value},
+                    **(headers or {}),
+                },
+                timeout=urllib3.Timeout(total=self._timeout),
+                retries=False,
+            )
+        except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
+            self._disconnect()
+            raise _unreachable(settings.host, network_cause(error)) from None
+        document = _json(response.data)
+        if response.status < 300 and document is None:
+            raise _unreachable(settings.host, "its answer is not JSON")
+        reply = Reply(response.status, document or {}, response.headers.get("ETag"))
+        if reply.status < 300 or reply.status in allow:
+            return reply
+        if reply.status == 401:
+            self._disconnect()
+        raise _failure(settings.host, f"{method} {path.partition('?')[0]}", reply)
+
+    def _connect(self) -> tuple[Any, urllib3.PoolManager]:
+        settings = client.Configuration()
+        try:
+            if self._kubeconfig:
+                config.load_kube_config(
+                    self._kubeconfig,
+                    client_configuration=settings,
+                    persist_config=False,
+                    temp_file_path=self._keys.name,
+                )
+            else:
+                config.load_incluster_config(client_configuration=settings)
+        except Exception as error:  # A malformed kubeconfig surfaces as any kind of error.
+            raise self._bad_credentials(error) from None
+        self._session = settings, client.rest.RESTClientObject(settings).pool_manager
+        return self._session
+
+    def _disconnect(self) -> None:
+        """The next request reads the credentials again, in case they were rotated."""
+        if self._session:
+            self._session[1].clear()
+        self._session = None
+
+    def _bad_credentials(self, error: Exception) -> AgentError:
+        if not self._kubeconfig:
+            cause = "[kubernetes] kubeconfig is not set, and the agent is not in a pod"
+        elif isinstance(error, config.ConfigException | OSError):
+            # The library appends the entry at fault, credentials and all.
+            cause = f"Cannot use the kubeconfig {self._kubeconfig}: {str(error).partition('{')[0]}"
+        else:
+            mark = error.problem_mark if isinstance(error, yaml.MarkedYAMLError) else None
+            place = f" at line {mark.line + 1}" if mark else ""
+            cause = f"The kubeconfig {self._kubeconfig} is malformed{place}"
+        remedy = "Name a working one in [kubernetes] kubeconfig, or set enabled = false there."
+        return BadInput("BadConfiguration", one_line(cause), remedy)
+
+
+def _json(data: bytes) -> dict[str, Any] | None:
+    try:
+        document = json.loads(data)
+    except ValueError:
+        return None
+    return document if isinstance(document, dict) else None
+
+
+def _failure(server: str, request: str, reply: Reply) -> AgentError:
+    message = one_line(str(reply.body.get("message", "")))
+    cause = f"The Kubernetes API server answered {request} with {reply.status}: {message}"
+    if "field not declared in schema" in message:
+        return Stale("CRDOutdated", cause, "Update the CRD: see `node-agent generate crd-patch`.")
+    if reply.status in (404, 409):
+        return Stale("HypervisorConflict", cause, "Something else keeps changing it; try again.")
+    if reply.status in (401, 403):
+        remedy = "Check the credentials, and that they may get and patch hypervisors and status."
+        return BadInput("KubernetesDenied", cause, remedy)
+    if reply.status == 429 or reply.status >= 500:
+        return _unreachable(server, f"it answers {reply.status} {message}".rstrip())
+    return Refused("KubernetesRefused", cause, "Check the Hypervisor CRD and admission policies.")
+
+
+def _unreachable(server: str, cause: str) -> AgentError:
+    return Unreachable(
+        "KubernetesUnreachable",
+        f"The Kubernetes API server at {server} cannot be reached ({cause})",
+        "Check the network and [kubernetes] kubeconfig.",
+    )

@@ -1,0 +1,113 @@
+"""The calls that the agent makes to Placement, with typed replies."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from node_agent.clients.placement_session import PlacementSession
+from node_agent.model.provider import Inventory, Provider
+
+_GENERATION = "resource_provider_generation"
+_INVENTORY_FIELDS = [field.name for field in dataclasses.fields(Inventory)]
+
+
+class PlacementClient:
+    """A provider that comes from a look-up or a list has no traits or inventories until `fill`."""
+
+    def __init__(self, session: PlacementSession) -> None:
+        self._session = session
+
+    def by_uuid(self, uuid: str) -> Provider | None:
+        found = self._session.request("GET", _path(uuid), allow=(404,))
+        return _provider(found) if found else None
+
+    def by_name(self, name: str) -> Provider | None:
+        return next(iter(self._list(name=name)), None)
+
+    def tree(self, root_uuid: str) -> list[Provider]:
+        return self._list(in_tree=root_uuid)
+
+    def names_under(self, short_name: str) -> set[str]:
+        """Names that add a domain to `short_name`.
+
+        Placement can neither filter nor page this list, and a region's whole list would not fit
+        the agent's memory. So it is searched as it arrives.
+        """
+        start = re.escape(json.dumps(short_name + ".")[:-1].encode())
+        pattern = re.compile(rb'"name":\s*(' + start + rb'[^"\\]{0,200}")')
+        names, tail = set(), b""
+        for chunk in self._session.stream("/resource_providers"):
+            names |= {json.loads(found) for found in pattern.findall(tail + chunk)}
+            tail = (tail + chunk)[-1024:]
+        return names
+
+    def fill(self, provider: Provider) -> Provider:
+        traits = self._session.request("GET", _path(provider.uuid, "traits"))
+        stock = self._session.request("GET", _path(provider.uuid, "inventories"))
+        return replace(
+            provider,
+            # The older one: a write in between then shows as a conflict.
+            generation=traits[_GENERATION],
+            traits=frozenset(traits["traits"]),
+            inventories={
+                name: Inventory(**{field: inventory[field] for field in _INVENTORY_FIELDS})
+                for name, inventory in stock["inventories"].items()
+            },
+        )
+
+    def usages(self, provider: Provider) -> dict[str, int]:
+        reply = self._session.request("GET", _path(provider.uuid, "usages"))
+        return {name: used for name, used in reply["usages"].items() if used}
+
+    def existing_traits(self, names: Collection[str]) -> set[str]:
+        params = {"name": "in:" + ",".join(sorted(names))}
+        return set(self._session.request("GET", "/traits", params=params)["traits"])
+
+    def create_trait(self, name: str) -> None:
+        self._session.request("PUT", f"/traits/{quote(name, safe='')}")
+
+    def create_resource_class(self, name: str) -> None:
+        self._session.request("PUT", f"/resource_classes/{quote(name, safe='')}")
+
+    def create(self, provider: Provider) -> Provider:
+        body = {
+            "uuid": provider.uuid,
+            "name": provider.name,
+            "parent_provider_uuid": provider.parent_uuid,
+        }
+        return _provider(self._session.request("POST", "/resource_providers", body))
+
+    def delete(self, provider: Provider) -> None:
+        """Placement itself refuses while the provider has allocations or children."""
+        self._session.request("DELETE", _path(provider.uuid), allow=(404,))
+
+    def set_traits(self, provider: Provider, traits: Iterable[str]) -> Provider:
+        generation = self._put(provider, "traits", sorted(traits))
+        return replace(provider, generation=generation, traits=frozenset(traits))
+
+    def set_inventories(self, provider: Provider, stock: Mapping[str, Inventory]) -> Provider:
+        body = {name: dataclasses.asdict(inventory) for name, inventory in stock.items()}
+        generation = self._put(provider, "inventories", body)
+        return replace(provider, generation=generation, inventories=stock)
+
+    def _put(self, provider: Provider, part: str, value: object) -> int:
+        body = {_GENERATION: provider.generation, part: value}
+        return int(self._session.request("PUT", _path(provider.uuid, part), body)[_GENERATION])
+
+    def _list(self, **params: str) -> list[Provider]:
+        reply = self._session.request("GET", "/resource_providers", params=params)
+        return [_provider(each) for each in reply["resource_providers"]]
+
+
+def _path(uuid: str, *rest: str) -> str:
+    return "/".join(("/resource_providers", quote(uuid, safe=""), *rest))
+
+
+def _provider(document: dict[str, Any]) -> Provider:
+    return Provider(
+        document["uuid"], document["name"], document["parent_provider_uuid"], document["generation"]
+    )

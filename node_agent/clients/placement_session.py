@@ -1,0 +1,138 @@
+"""Authenticated requests to Placement, and what its failures mean."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import openstack.connection
+import openstack.exceptions
+import requests
+from keystoneauth1 import exceptions, loading
+from oslo_config import cfg
+
+from node_agent import __version__
+from node_agent.clients.failures import network_cause
+from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
+from node_agent.model.text import one_line
+
+# openstacksdk's typed resources stop below 1.26, which a provider needs to be fully reserved.
+MICROVERSION = "1.39"
+
+_CHECK_CREDENTIALS = "Check the credentials in [placement]; they need the service or admin role."
+
+
+class PlacementSession:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._conf = conf
+        if not conf.placement.timeout or conf.placement.timeout <= 0:
+            remedy = "Set it to a number of seconds above 0."
+            raise BadInput("BadConfiguration", "[placement] timeout is not positive", remedy)
+        try:
+            self._auth = loading.load_auth_from_conf_options(conf, "placement")
+        except (exceptions.AuthPluginException, exceptions.ClientException) as error:
+            cause = f"[placement] is incomplete: {one_line(str(error))}"
+            raise BadInput("BadConfiguration", cause, _CHECK_CREDENTIALS) from None
+        self._session = loading.load_session_from_conf_options(
+            conf, "placement", auth=self._auth, app_name="node-agent", app_version=__version__
+        )
+        self._connection: openstack.connection.Connection | None = None
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        params: dict[str, str] | None = None,
+        allow: tuple[int, ...] = (),
+    ) -> Any:
+        """The reply's JSON; None for an empty reply, or for a status in `allow`."""
+        with self._translating():
+            response = self._send(method, path, json=body, params=params)
+            if response.status_code in allow:
+                return None
+            _check(f"{method} {path}", response)
+            return response.json() if response.content else None
+
+    def stream(self, path: str) -> Iterator[bytes]:
+        with self._translating(), self._send("GET", path, stream=True, log=False) as response:
+            _check(f"GET {path}", response)
+            yield from response.iter_content(65536)
+
+    def _send(self, method: str, path: str, **arguments: Any) -> requests.Response:
+        if self._connection is None:
+            self._connection = openstack.connection.Connection(
+                session=self._session, oslo_conf=self._conf, service_types=["placement"]
+            )
+        return self._connection.placement.request(
+            path, method, microversion=MICROVERSION, connect_retries=0, **arguments
+        )
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.Unauthorized, exceptions.Forbidden, exceptions.BadRequest) as error:
+            cause = f"Keystone refused the login with {error.http_status}: {_stable(error.message)}"
+            raise BadInput("PlacementDenied", cause, _CHECK_CREDENTIALS) from None
+        except (exceptions.CatalogException, exceptions.AuthorizationFailure) as error:
+            self._forget()
+            remedy = "Check region_name, valid_interfaces and the project in [placement]."
+            cause = f"Keystone gives no way to Placement: {_stable(str(error))}"
+            raise BadInput("PlacementNotInCatalog", cause, remedy) from None
+        except (
+            exceptions.ClientException,
+            openstack.exceptions.SDKException,
+            requests.RequestException,
+            OSError,
+        ) as error:
+            self._connection = None
+            raise _unreachable(self._address(error), _stable(network_cause(error))) from None
+
+    def _forget(self) -> None:
+        """The catalog comes with the token, so a corrected one needs a new login."""
+        self._connection = None
+        if self._auth:
+            self._auth.invalidate()
+
+    def _address(self, error: Exception) -> str:
+        named = re.search(r"https?://[^/\s'\"]+", str(error))
+        configured = getattr(self._auth, "auth_url", None) or getattr(self._auth, "endpoint", None)
+        return named[0].rstrip(":.,") if named else str(configured)
+
+
+def _check(request: str, response: requests.Response) -> None:
+    status = response.status_code
+    if status < 300:
+        return
+    if status == 429 or status >= 500:
+        raise _unreachable("/".join(response.url.split("/")[:3]), f"it answers {status}")
+    try:
+        error = response.json()["errors"][0]
+        # The first paragraph only restates the status.
+        detail = _stable(str(error["detail"]).split("\n\n", 1)[-1])
+    except (ValueError, LookupError, TypeError):
+        detail = response.reason
+    cause = f"Placement answered {request} with {status}: {detail}"
+    if status in (401, 403):
+        raise BadInput("PlacementDenied", cause, _CHECK_CREDENTIALS)
+    if status == 406:
+        raise Refused("PlacementTooOld", cause, f"The agent needs microversion {MICROVERSION}.")
+    gone = "No such trait" in detail or "Unknown resource class" in detail or "parent" in detail
+    if status in (404, 409) or (status == 400 and gone):
+        remedy = "Find out what else writes to this host's providers, or uses their names."
+        raise Stale("PlacementConflict", cause, remedy)
+    raise Refused("PlacementRefused", cause, "Check [placement] and [DEFAULT] host.")
+
+
+def _stable(text: str) -> str:
+    return one_line(re.sub(r"\s*\(Request-ID: [^)]*\)| at 0x[0-9a-f]+", "", text), 300)
+
+
+def _unreachable(address: str, cause: str) -> AgentError:
+    return Unreachable(
+        "PlacementUnreachable",
+        f"Placement cannot be reached through {address} ({cause})",
+        "Check the network, and the addresses in [placement].",
+    )

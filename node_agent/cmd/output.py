@@ -1,0 +1,46 @@
+"""Prints results: tables for people, JSON and YAML for programs."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def for_people(arguments: argparse.Namespace) -> bool:
+    return arguments.format in (None, "table")
+
+
+def print_document(arguments: argparse.Namespace, document: Any) -> None:
+    if arguments.format == "yaml":
+        print_yaml([document])
+    else:
+        print(json.dumps(document, indent=2))
+
+
+def print_yaml(documents: Iterable[Any]) -> None:
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    def represent_text(dumper: Dumper, text: str) -> yaml.Node:
+        # Other parsers would read an id such as 1e30, or a PCI address, as a number.
+        style = '"' if text[:1].isdigit() else None
+        return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+    Dumper.add_representer(str, represent_text)
+    yaml.dump_all(documents, sys.stdout, Dumper, sort_keys=False, width=100)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [header, *(["-" if cell in (None, "") else str(cell) for cell in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)

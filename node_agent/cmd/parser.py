@@ -1,0 +1,85 @@
+"""The command line's grammar."""
+
+import argparse
+from typing import Any
+
+from node_agent import __version__
+from node_agent.cmd import discover, generate, publish
+
+_EPILOG = (
+    "Exit status: 0 done; 1 a check failed or an action was refused; 2 bad input or "
+    "configuration; 3 a service could not be reached."
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="node-agent",
+        description="Finds this hypervisor's GPUs, and keeps the Kubernetes Hypervisor object "
+        "and Placement true to them.",
+        epilog=_EPILOG,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    _add_common(parser, "early_")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(name: str, summary: str, handler: Any, publishes: bool = False) -> Any:
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False
+        )
+        command.set_defaults(handler=handler, publishes=publishes)
+        _add_common(command, "")
+        if publishes:
+            command.add_argument(
+                "--dry-run", action="store_true", help="say what would be written; write nothing"
+            )
+        return command
+
+    add("discover", "list the GPUs", discover.discover)
+    capture = add("capture", "save this host for --sysroot", discover.capture)
+    capture.add_argument("target", metavar="OUT.tar.gz")
+    add("run", "run the service", publish.run, publishes=True)
+    add("sync", "make one pass of the service", publish.sync, publishes=True)
+    withdraw = add(
+        "withdraw", "take back the agent's traits and status", publish.withdraw, publishes=True
+    )
+    withdraw.add_argument(
+        "--providers",
+        action="store_true",
+        help="also delete the providers that the agent created, unless they have allocations",
+    )
+    files = add("generate", "print a file for the cluster", generate.generate)
+    files.add_argument("what", choices=generate.FILES)
+    return parser
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    """The common options may stand before the command or after it."""
+    arguments = build_parser().parse_args(argv)
+    for name in ("config_file", "config_dir"):
+        setattr(arguments, name, getattr(arguments, f"early_{name}") + getattr(arguments, name))
+    for name in ("format", "sysroot", "debug", "log_file"):
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, getattr(arguments, f"early_{name}"))
+    return arguments
+
+
+def _add_common(parser: argparse.ArgumentParser, prefix: str) -> None:
+    def add(flag: str, **settings: Any) -> None:
+        parser.add_argument(flag, dest=prefix + flag[2:].replace("-", "_"), **settings)
+
+    repeated = {"action": "append", "default": [], "type": _not_empty}
+    add("--config-file", metavar="FILE", help="a configuration file; later ones win", **repeated)
+    add("--config-dir", metavar="DIR", help="a folder of *.conf, read after the files", **repeated)
+    add("--format", choices=("table", "json", "yaml"), help="table (the default) is for people")
+    add("--sysroot", metavar="DIR|TARBALL", type=_not_empty, help="read this in place of /")
+    add("--debug", action="store_true", default=None, help="log more")
+    add("--log-file", metavar="FILE", help="where the service logs; else standard error")
+
+
+def _not_empty(text: str) -> str:
+    """An unset shell variable must not turn a replay into the live machine."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text

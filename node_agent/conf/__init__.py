@@ -1,0 +1,1 @@
+"""Options, one module per group, and the loading of configuration files."""

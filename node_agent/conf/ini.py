@@ -1,0 +1,88 @@
+"""Reads an INI file by oslo.config's grammar, keeping line numbers and quoting no line.
+
+oslo.config's own errors repeat the line at fault, which may hold a password.
+"""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from oslo_config import iniparser
+
+MAX_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    path: str
+    line: int
+    section: str
+    """In lower case, except for DEFAULT."""
+    key: str
+    value: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+class IniError(Exception):
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(f"{place}: {problem}")
+        self.place = place
+
+
+def read_bytes(path: str) -> bytes:
+    with Path(path).open("rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise IniError(path, f"it is larger than {MAX_BYTES >> 20} MiB")
+    return raw
+
+
+def decode(raw: bytes) -> str:
+    """The text, however an editor saved it."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def parse(path: str, text: str) -> list[Assignment]:
+    parser = _Parser(path)
+    try:
+        parser.parse(parser.track(text.split("\n")))
+    except iniparser.ParseError as error:
+        raise IniError(f"{path}:{error.lineno}", error.msg) from None
+    return parser.assignments
+
+
+class _Parser(iniparser.BaseParser):
+    def __init__(self, path: str) -> None:
+        self.assignments: list[Assignment] = []
+        self._path = path
+        self._section: str | None = None
+        self._start = 0
+
+    def track(self, lines: Iterable[str]) -> Iterator[str]:
+        """An assignment is reported only once the line after it has been read."""
+        for number, line in enumerate(lines, 1):
+            yield line
+            if line.strip() and not line.startswith((" ", "\t")):
+                self._start = number
+
+    def new_section(self, section: str) -> None:
+        self._section = section if section == "DEFAULT" else section.lower()
+
+    def assignment(self, key: str, value: list[str]) -> None:
+        if self._section is None:
+            raise IniError(f"{self._path}:{self._start}", "an option stands before any [section]")
+        self.assignments.append(
+            Assignment(self._path, self._start, self._section, key, "\n".join(value))
+        )

@@ -1,0 +1,19 @@
+"""The [libvirt] group."""
+
+from oslo_config import cfg, types
+
+GROUP = "libvirt"
+OPTIONS = [
+    cfg.StrOpt(
+        "uri",
+        regex=r"^([a-z][a-z0-9+]*:.*)?$",
+        help="libvirt's address, such as qemu:///system, ch:///system or "
+        "qemu+tcp://127.0.0.1/system. By default, whichever of the first two answers.",
+    ),
+    cfg.Opt(
+        "timeout",
+        type=types.Float(min=0.1, max=600),
+        default=10,
+        help="Seconds that one reading of libvirt may take before it counts as unreachable.",
+    ),
+]

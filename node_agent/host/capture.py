@@ -1,0 +1,179 @@
+"""Saves a host as a tarball that replays to the same result.
+
+Only what is named here is copied. That leaves out VPD, DMI, MAC addresses, the kernel command
+line and guests' names, and the extended config space where a device keeps its serial number.
+"""
+
+import gzip
+import io
+import json
+import os
+import posixpath
+import tarfile
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from node_agent import __version__
+from node_agent.host import archive, pci_names, scan, vgpu
+from node_agent.host.attributes import Attributes
+from node_agent.host.card import IOMMU_GROUPS
+from node_agent.host.memory_tree import Link
+from node_agent.host.power import is_suspended
+from node_agent.host.sysroot import ATTRIBUTE_LIMIT, PCI_DEVICES, Sysroot
+from node_agent.model.errors import BadInput
+from node_agent.model.pci import PciId
+
+_FUNCTION_FILES = (
+    *("class", "vendor", "device", "subsystem_vendor", "subsystem_device", "revision"),
+    *("numa_node", "local_cpulist", "driver_override", "reset_method", "boot_vga"),
+    *("irq", "resource", "power_state", "power/runtime_status"),
+    *("sriov_totalvfs", "sriov_numvfs", "sriov_offset", "sriov_stride", "sriov_vf_device"),
+    *("aer_dev_correctable", "aer_dev_nonfatal", "aer_dev_fatal"),
+    *(f"aer_rootport_total_err_{kind}" for kind in ("cor", "nonfatal", "fatal")),
+    *(f"{vgpu.VENDOR_VFIO}/{name}" for name in ("creatable_vgpu_types", "current_vgpu_type")),
+)
+# The kernel reads these from the device, which wakes it.
+_WAKING_FILES = ("current_link_speed", "current_link_width", "max_link_speed", "max_link_width")
+_CONFIG_HEADER_BYTES = 64
+_MDEV_TYPE_FILES = ("name", "description", "device_api", "available_instances")
+_LINK_FOLDERS = ("sys/class/mdev_bus", "sys/bus/mdev/devices")
+
+
+@dataclass(frozen=True, slots=True)
+class Captured:
+    functions: int
+    size: int
+    warnings: tuple[str, ...]
+
+
+def capture(root: Sysroot, target: Path, gpu_ids: Iterable[PciId]) -> Captured:
+    recorder = _Recorder(root)
+    functions = scan.list_functions(root)
+    for name in functions:
+        recorder.add_function(f"{PCI_DEVICES}/{name}")
+    recorder.add_machine()
+    if names := pci_names.excerpt(root, gpu_ids):
+        recorder.entries[pci_names.LOCATIONS[0]] = names.encode()
+    manifest = {"version": archive.FORMAT_VERSION, "agentVersion": __version__}
+    recorder.entries[archive.MANIFEST] = json.dumps(manifest).encode() + b"\n"
+    _save(recorder.entries, target)
+    warnings = tuple(dict.fromkeys(recorder.attributes.warnings))
+    return Captured(len(functions), target.stat().st_size, warnings)
+
+
+class _Recorder:
+    def __init__(self, root: Sysroot) -> None:
+        self.root = root
+        self.attributes = Attributes(root)
+        self.entries: dict[str, bytes | Link | None] = dict.fromkeys(("dev", "proc", PCI_DEVICES))
+        """By real path. None is a folder."""
+
+    def add_function(self, link: str) -> None:
+        self._add_links(*posixpath.split(link))
+        path = self._enter(link)
+        if path is None:
+            return
+        names = self.attributes.names(path)
+        self._add_files(path, _FUNCTION_FILES)
+        if not is_suspended(self.attributes, path):
+            self._add_files(path, _WAKING_FILES)
+            self._add_files(path, ["config"], _CONFIG_HEADER_BYTES)
+        virtual = (name for name in names if name.startswith("virtfn"))
+        self._add_links(path, "driver", "iommu_group", "physfn", *virtual)
+        for kind in self._subfolders(f"{path}/{vgpu.MDEV_TYPES}"):
+            self._add_files(kind, _MDEV_TYPE_FILES)
+            self._add_folder_of_links(f"{kind}/devices")
+        for name in filter(vgpu.UUID.fullmatch, names):
+            if mdev := self._enter(f"{path}/{name}"):
+                self._add_links(mdev, "mdev_type", "iommu_group", "driver")
+
+    def add_machine(self) -> None:
+        for folder in _LINK_FOLDERS:
+            self._add_folder_of_links(folder)
+        for group in self._subfolders(IOMMU_GROUPS):
+            self._add_files(group, ("name", "type"))
+            self._add_folder_of_links(f"{group}/devices")
+        for driver in self._subfolders("sys/bus/pci/drivers"):
+            self._add_links(driver, "module", *(n for n in self.root.listdir(driver) if ":" in n))
+        for node in scan.numa_node_ids(self.attributes):
+            if real := self._enter(f"{scan.NUMA_NODES}/node{node}"):
+                self._add_files(real, ("cpulist", "distance", "meminfo"))
+        kernel, release = posixpath.split(scan.KERNEL_RELEASE)
+        if real := self._enter(kernel):
+            self._add_files(real, [release])
+        for folder in filter(None, map(self._enter, ("dev/vfio", "dev/vfio/devices"))):
+            # Opening a VFIO node can fail a starting guest, so only its name is taken.
+            for path in (f"{folder}/{name}" for name in self.attributes.names(folder)):
+                self.entries[path] = None if self.root.is_dir(path) else b""
+
+    def _enter(self, path: str) -> str | None:
+        real = self.root.resolve(path) if self.root.is_dir(path) else None
+        if real:
+            self.entries[real] = None
+        return real
+
+    def _subfolders(self, path: str) -> list[str]:
+        real = self._enter(path)
+        names = self.attributes.names(real) if real else []
+        return [folder for name in names if (folder := self._enter(f"{real}/{name}"))]
+
+    def _add_files(self, folder: str, names: Iterable[str], limit: int = ATTRIBUTE_LIMIT) -> None:
+        for path in (f"{folder}/{name}" for name in names):
+            try:
+                self.entries[path] = self.root.read(path, limit)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                self.attributes.warn(path, f"is left out: {error.strerror}")
+
+    def _add_folder_of_links(self, path: str) -> None:
+        if real := self._enter(path):
+            self._add_links(real, *self.attributes.names(real))
+
+    def _add_links(self, folder: str, *names: str) -> None:
+        for path in (f"{folder}/{name}" for name in names):
+            try:
+                self.root.readlink(path)
+            except OSError:
+                continue
+            if target := self._enter(path) or self.root.resolve(path):
+                self.entries[path] = Link(posixpath.relpath(f"/{target}", f"/{folder}"))
+            else:
+                self.attributes.warn(path, "is left out: it points outside the sysroot")
+
+
+def _save(entries: dict[str, bytes | Link | None], target: Path) -> None:
+    """An earlier file of that name is replaced only by a whole capture."""
+    remedy = "Name a file in a folder that you can write to."
+    try:
+        if target.exists() and not target.is_file():
+            raise BadInput("CaptureFailed", f"{target} is not a regular file", remedy)
+        with tempfile.TemporaryDirectory(prefix=".capture-", dir=target.parent) as scratch:
+            draft = Path(scratch, "draft")
+            with draft.open("wb") as file:
+                _write_tarball(entries, file)
+            os.replace(draft, target)
+    except OSError as error:
+        cause = f"Cannot write {target}: {error.strerror}"
+        raise BadInput("CaptureFailed", cause, remedy) from None
+
+
+def _write_tarball(entries: dict[str, bytes | Link | None], file: io.BufferedWriter) -> None:
+    """No times or owners go in, so the same host gives the same bytes."""
+    with (
+        gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w") as tarball,
+    ):
+        for path, content in sorted(entries.items()):
+            member = tarfile.TarInfo(path)
+            if isinstance(content, bytes):
+                member.size = len(content)
+                tarball.addfile(member, io.BytesIO(content))
+                continue
+            if content is None:
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+            else:
+                member.type, member.linkname = tarfile.SYMTYPE, content.target
+            tarball.addfile(member)

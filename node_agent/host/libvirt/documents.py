@@ -1,0 +1,147 @@
+"""Parses libvirt's XML. A document that makes no sense raises ValueError."""
+
+import re
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.text import one_line
+from node_agent.model.virt import (
+    DomainCapabilities,
+    Guest,
+    MdevNodeDevice,
+    NumaCell,
+    PciNodeDevice,
+)
+
+_QEMU_ARGUMENT = "{http://libvirt.org/schemas/domain/qemu/1.0}arg"
+_UUID = r"[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
+_ARGUMENT_ADDRESS = re.compile(r"(?<![0-9a-f:])([0-9a-f]{4,5}:)?([0-9a-f]{2}:[01][0-9a-f]\.[0-7])")
+
+
+def parse_guest(documents: list[str], running: bool) -> Guest:
+    """A running guest has two definitions, the live one and the next boot's. Both hold devices."""
+    domains = [_parse(document) for document in documents]
+    functions: set[PciAddress] = set()
+    mdevs: set[str] = set()
+    for domain in domains:
+        for path in ("hostdev[@type='pci']", "interface[@type='hostdev']"):
+            for source in domain.iterfind(f"devices/{path}/source/address"):
+                if source.get("type", "pci") == "pci":
+                    functions.add(_source_address(source))
+        for source in domain.iterfind("devices/hostdev[@type='mdev']/source/address"):
+            mdevs.add(one_line(source.get("uuid", "")).lower())
+        for argument in domain.iter(_QEMU_ARGUMENT):
+            _add_raw_device(argument.get("value", "").lower(), functions, mdevs)
+    return Guest(
+        id=one_line(domains[0].findtext("uuid", "")),
+        name=one_line(domains[0].findtext("name", ""), 200),
+        running=running,
+        pci_devices=frozenset(functions),
+        mdevs=frozenset(filter(None, mdevs)),
+    )
+
+
+def _add_raw_device(argument: str, functions: set[PciAddress], mdevs: set[str]) -> None:
+    """A device that is given on QEMU's command line, behind libvirt's back."""
+    if "vfio-pci" not in argument:
+        return
+    if uuid := re.search(_UUID, argument):
+        mdevs.add(uuid[0])
+    elif found := _ARGUMENT_ADDRESS.findall(argument):
+        domain, rest = found[-1]
+        functions.add(PciAddress.parse((domain or "0000:") + rest))
+
+
+def _source_address(source: Element) -> PciAddress:
+    parts = (source.get(name, "0") for name in ("domain", "bus", "slot", "function"))
+    return PciAddress(*(int(part, 16 if part.lower().startswith("0x") else 10) for part in parts))
+
+
+def parse_node_device(document: str) -> PciNodeDevice | MdevNodeDevice | None:
+    device = _parse(document)
+    if (pci := device.find("capability[@type='pci']")) is not None:
+        return _pci_device(device, pci)
+    if (mdev := device.find("capability[@type='mdev']")) is not None:
+        return _mdev(device, mdev)
+    return None
+
+
+def _pci_device(device: Element, pci: Element) -> PciNodeDevice:
+    pci_class = pci.findtext("class")
+    return PciNodeDevice(
+        PciAddress(*(int(pci.findtext(tag, "")) for tag in ("domain", "bus", "slot", "function"))),
+        PciId.parse(f"{_attribute(pci, 'vendor', 'id')}:{_attribute(pci, 'product', 'id')}"),
+        pci_class=int(pci_class, 16) >> 8 if pci_class else None,
+        driver=device.findtext("driver/name"),
+        numa_node=_count(_attribute(pci, "numa", "node")),
+        iommu_group=_count(_attribute(pci, "iommuGroup", "number")),
+        mdev_available={
+            kind.get("id", ""): _count(kind.findtext("availableInstances"))
+            for kind in pci.iterfind("capability[@type='mdev_types']/type")
+        },
+    )
+
+
+def _mdev(device: Element, mdev: Element) -> MdevNodeDevice:
+    # Before libvirt 7.3 the UUID is only in the name.
+    uuid = re.search(_UUID, (mdev.findtext("uuid") or device.findtext("name", "")).lower())
+    if not uuid:
+        raise ValueError("it has no UUID")
+    # A defined mdev whose parent is gone hangs off "computer", but keeps the parent's address.
+    stated = re.sub(r"[:.]", "_", mdev.findtext("parent_addr", ""))
+    parents = map(PciAddress.from_node_device, (device.findtext("parent", ""), f"pci_{stated}"))
+    return MdevNodeDevice(
+        uuid[0].replace("_", "-"), _attribute(mdev, "type", "id"), next(filter(None, parents), None)
+    )
+
+
+def parse_cells(capabilities: str) -> tuple[NumaCell, ...]:
+    cells = []
+    for cell in _parse(capabilities).iterfind("host/topology/cells/cell"):
+        kibibytes = _count(cell.findtext("memory"))
+        memory = None if kibibytes is None else kibibytes // 1024
+        cells.append(NumaCell(int(cell.get("id", "")), len(cell.findall("cpus/cpu")), memory))
+    return tuple(sorted(cells, key=lambda cell: cell.id))
+
+
+def parse_host_kind(capabilities: str) -> DomainCapabilities:
+    """The architecture and domain type, for a driver that gives no domain capabilities."""
+    root = _parse(capabilities)
+    arch = root.findtext("host/cpu/arch")
+    types = [
+        domain.get("type")
+        for guest in root.iterfind("guest/arch")
+        if guest.get("name") == arch
+        for domain in guest.iterfind("domain")
+    ]
+    return DomainCapabilities(arch, "kvm" if "kvm" in types else next(iter(types), None))
+
+
+def parse_domain_capabilities(document: str) -> DomainCapabilities:
+    root = _parse(document)
+    return DomainCapabilities(
+        arch=root.findtext("arch"),
+        hypervisor_type=root.findtext("domain"),
+        devices=tuple(each.tag for each in root.iterfind("devices/*[@supported='yes']")),
+        cpu_modes=tuple(
+            each.get("name", "") for each in root.iterfind("cpu/mode[@supported='yes']")
+        ),
+        features=tuple(each.tag for each in root.iterfind("features/*[@supported='yes']")),
+    )
+
+
+def _parse(document: str) -> Element:
+    try:
+        return ElementTree.fromstring(document)
+    except ElementTree.ParseError as error:
+        raise ValueError(f"its XML is malformed: {error}") from None
+
+
+def _attribute(parent: Element, tag: str, name: str) -> str | None:
+    child = parent.find(tag)
+    return None if child is None else child.get(name)
+
+
+def _count(text: str | None) -> int | None:
+    return int(text) if text and text.strip().isdecimal() else None

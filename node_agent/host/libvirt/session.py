@@ -1,0 +1,211 @@
+"""One read-only connection to libvirt. The only module that imports its bindings."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import libvirt
+
+from node_agent.host.libvirt import documents
+from node_agent.model.text import one_line
+from node_agent.model.virt import (
+    CLOUD_HYPERVISOR,
+    DomainCapabilities,
+    Guest,
+    LibvirtView,
+    MdevNodeDevice,
+    PciNodeDevice,
+)
+from node_agent.policy.catalogue import VENDORS
+from node_agent.policy.classify import GpuRules
+
+T = TypeVar("T")
+
+LibvirtError: type[Exception] = libvirt.libvirtError
+
+_KEEPALIVE_SECONDS, _KEEPALIVE_MISSES = 5, 2
+_DOMAIN_EVENTS = (
+    libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED,
+)
+_NODE_DEVICE_EVENTS = (
+    libvirt.VIR_NODE_DEVICE_EVENT_ID_LIFECYCLE,
+    libvirt.VIR_NODE_DEVICE_EVENT_ID_UPDATE,
+)
+
+# libvirt would print each error as well as raise it.
+libvirt.registerErrorHandler(lambda *_: None, None)
+
+
+@functools.cache
+def start_event_loop() -> None:
+    """Events and keepalives need this before the first connection, once in a process."""
+
+    def run() -> None:
+        while True:
+            libvirt.virEventRunDefaultImpl()
+
+    libvirt.virEventRegisterDefaultImpl()
+    threading.Thread(target=run, name="libvirt-events", daemon=True).start()
+
+
+class Session:
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self._connection = libvirt.openReadOnly(uri)
+        self._undo: list[Callable[[], object]] = []
+        self._fixed: LibvirtView | None = None
+        self._other_devices: set[tuple[str, GpuRules]] = set()
+
+    def subscribe(self, wake: Callable[[], None]) -> None:
+        """A driver that lacks one kind of event still gives the others."""
+        connection = self._connection
+
+        def on_event(*_: object) -> None:
+            wake()
+
+        def on_node_device(_connection: object, device: Any, *_: object) -> None:
+            if device.name().startswith(("pci_", "mdev_")):
+                self._other_devices = set()
+                wake()
+
+        with contextlib.suppress(LibvirtError):
+            connection.setKeepAlive(_KEEPALIVE_SECONDS, _KEEPALIVE_MISSES)
+        with contextlib.suppress(LibvirtError):
+            connection.registerCloseCallback(on_event, None)
+            self._undo.append(connection.unregisterCloseCallback)
+        for event in _DOMAIN_EVENTS:
+            with contextlib.suppress(LibvirtError):
+                handle = connection.domainEventRegisterAny(None, event, on_event, None)
+                self._undo.append(functools.partial(connection.domainEventDeregisterAny, handle))
+        for event in _NODE_DEVICE_EVENTS:
+            with contextlib.suppress(LibvirtError):
+                handle = connection.nodeDeviceEventRegisterAny(None, event, on_node_device, None)
+                self._undo.append(
+                    functools.partial(connection.nodeDeviceEventDeregisterAny, handle)
+                )
+
+    def close(self) -> None:
+        """Each callback holds a reference that would keep the socket open."""
+        for step in (*self._undo, self._connection.close):
+            with contextlib.suppress(LibvirtError):
+                step()
+
+    def read(self, rules: GpuRules) -> LibvirtView:
+        if self._fixed is None or self._fixed.warnings:
+            self._fixed = self._read_fixed()
+        warnings = list(self._fixed.warnings)
+        devices = self._read_node_devices(rules, warnings)
+        functions = [each for each in devices or () if isinstance(each, PciNodeDevice)]
+        mdevs = [each for each in devices or () if isinstance(each, MdevNodeDevice)]
+        guests = filter(None, map(_read_guest, self._connection.listAllDomains()))
+        return replace(
+            self._fixed,
+            guests=tuple(sorted(guests, key=lambda guest: guest.id)),
+            pci_devices=(
+                None if devices is None else tuple(sorted(functions, key=lambda f: f.address))
+            ),
+            mdevs=tuple(sorted(mdevs, key=lambda mdev: mdev.uuid)),
+            warnings=tuple(warnings),
+        )
+
+    def _read_fixed(self) -> LibvirtView:
+        """What changes only when the daemon restarts."""
+        connection = self._connection
+        warnings: list[str] = []
+        backend = connection.getType().lower()
+        capabilities = connection.getCapabilities()
+        kind = _optional(self._read_domain_capabilities, "domain capabilities", warnings)
+        kind = kind or documents.parse_host_kind(capabilities)
+        if backend == CLOUD_HYPERVISOR:  # Its host capabilities call the domain type "kvm".
+            kind = replace(kind, hypervisor_type=CLOUD_HYPERVISOR)
+        return LibvirtView(
+            backend=backend,
+            hostname=_optional(connection.getHostname, "host name", warnings),
+            version=_version(_optional(connection.getLibVersion, "version", warnings)),
+            hypervisor_version=_version(
+                _optional(connection.getVersion, "hypervisor version", warnings)
+            ),
+            cells=documents.parse_cells(capabilities),
+            domain_capabilities=kind,
+            warnings=tuple(warnings),
+        )
+
+    def _read_domain_capabilities(self) -> DomainCapabilities:
+        try:
+            document = self._connection.getDomainCapabilities()
+        except libvirt.libvirtError as error:
+            if error.get_error_code() != libvirt.VIR_ERR_OPERATION_DENIED:
+                raise
+            # Most releases refuse this one question on a read-only connection.
+            with contextlib.closing(libvirt.open(self.uri)) as writable:
+                document = writable.getDomainCapabilities()
+        return documents.parse_domain_capabilities(document)
+
+    def _read_node_devices(
+        self, rules: GpuRules, warnings: list[str]
+    ) -> list[PciNodeDevice | MdevNodeDevice] | None:
+        kinds = (
+            libvirt.VIR_CONNECT_LIST_NODE_DEVICES_CAP_PCI_DEV
+            | libvirt.VIR_CONNECT_LIST_NODE_DEVICES_CAP_MDEV
+        )
+        # A server has hundreds of functions. One that is no GPU is read once, not at every resync.
+        others = self._other_devices
+        listed = _optional(lambda: self._connection.listAllDevices(kinds), "node devices", warnings)
+        if listed is None:
+            return None
+        devices = []
+        for handle in listed:
+            name = handle.name()
+            if (name, rules) in others:
+                continue
+            read = functools.partial(_read_node_device, handle)
+            device = _optional(read, f"node device {name}", warnings)
+            if isinstance(device, PciNodeDevice) and not _could_be_gpu(device, rules):
+                others.add((name, rules))
+            elif device:
+                devices.append(device)
+        return devices
+
+
+def _read_node_device(handle: Any) -> PciNodeDevice | MdevNodeDevice | None:
+    return documents.parse_node_device(handle.XMLDesc())
+
+
+def _could_be_gpu(device: PciNodeDevice, rules: GpuRules) -> bool:
+    if device.pci_class is None:  # Old releases give no class.
+        return device.id.vendor in VENDORS or device.id in rules.include
+    return rules.is_gpu(device.id, device.pci_class)
+
+
+def _read_guest(domain: Any) -> Guest | None:
+    """Any failure but the guest's having gone fails the whole read: it may hold a GPU."""
+    try:
+        running = bool(domain.isActive())
+        definitions = [domain.XMLDesc()]
+        if running:
+            definitions.append(domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE))
+    except libvirt.libvirtError as error:
+        if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN:
+            return None
+        raise
+    return documents.parse_guest(definitions, running)
+
+
+def _optional(read: Callable[[], T], what: str, warnings: list[str]) -> T | None:
+    """What a driver does not offer, or what has just gone, is simply absent."""
+    try:
+        return read()
+    except (libvirt.libvirtError, ValueError) as error:
+        code = error.get_error_code() if isinstance(error, libvirt.libvirtError) else None
+        if code not in (libvirt.VIR_ERR_NO_SUPPORT, libvirt.VIR_ERR_NO_NODE_DEVICE):
+            warnings.append(one_line(f"libvirt gives no {what}: {error}"))
+        return None
+
+
+def _version(number: int | None) -> str | None:
+    return f"{number // 1_000_000}.{number // 1000 % 1000}.{number % 1000}" if number else None

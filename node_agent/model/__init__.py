@@ -1,0 +1,1 @@
+"""Immutable values that every other layer shares. Standard library only."""

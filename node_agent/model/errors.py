@@ -1,0 +1,27 @@
+"""Failures that an operator can act on. Each carries its exit status."""
+
+
+class AgentError(Exception):
+    """A cause and its remedy. `reason` is a stable code, fit for a Kubernetes condition."""
+
+    exit_status = 1
+
+    def __init__(self, reason: str, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause.rstrip('.')}. {remedy}")
+        self.reason = reason
+
+
+class Refused(AgentError):
+    """The agent or a server will not do this."""
+
+
+class Stale(Refused):
+    """A server has changed since it was read. Reading it again may help."""
+
+
+class BadInput(AgentError):
+    exit_status = 2
+
+
+class Unreachable(AgentError):
+    exit_status = 3

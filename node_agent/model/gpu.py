@@ -1,0 +1,108 @@
+"""A physical GPU, with its virtual functions and vGPUs."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from node_agent.model.pci import IommuGroup, PciAddress, PciId
+
+
+class Health(enum.StrEnum):
+    HEALTHY = "Healthy"
+    DEGRADED = "Degraded"
+    UNHEALTHY = "Unhealthy"
+    UNKNOWN = "Unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class MdevType:
+    name: str
+    description: str | None = None
+    max_instances: int | None = None
+    """For the whole card. Only some drivers state it."""
+    framebuffer_mib: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Mdev:
+    uuid: str
+    type: str | None
+    parent: PciAddress
+    iommu_group: int | None = None
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class VgpuType:
+    """A type of NVIDIA's vendor VFIO framework, which has no mdevs."""
+
+    number: int
+    description: str
+
+
+@dataclass(frozen=True, slots=True)
+class VendorVfio:
+    creatable: tuple[VgpuType, ...]
+    current: int | None
+    """0 when the function carries no vGPU; None when that could not be read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """The card's physical function or one of its VFs. Either can be the parent of vGPUs."""
+
+    address: PciAddress
+    product_id: str | None = None
+    driver: str | None = None
+    iommu_group: int | None = None
+    mdev_available: Mapping[str, int | None] = field(default_factory=dict)
+    """This function's `available_instances` by type; None where it could not be read."""
+    mdevs: tuple[Mdev, ...] = ()
+    vendor_vfio: VendorVfio | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    id: PciId
+    vendor: str
+    model: str
+    physical: Function
+    subsystem: PciId | None = None
+    numa_node: int | None = None
+    iommu_group: IommuGroup | None = None
+    health: Health = Health.UNKNOWN
+    total_vfs: int = 0
+    vfs: tuple[Function, ...] = ()
+    mdev_types: tuple[MdevType, ...] = ()
+    complete: bool = True
+    """False when an attribute could not be read: what seems absent may be there."""
+
+    @property
+    def address(self) -> PciAddress:
+        return self.physical.address
+
+    @property
+    def driver(self) -> str | None:
+        return self.physical.driver
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return (self.physical, *self.vfs)
+
+    @property
+    def mdev_parents(self) -> tuple[Function, ...]:
+        return tuple(function for function in self.functions if function.mdev_available)
+
+    @property
+    def mdevs(self) -> tuple[Mdev, ...]:
+        return tuple(mdev for function in self.functions for mdev in function.mdevs)
+
+    @property
+    def vgpu_types(self) -> tuple[VgpuType, ...]:
+        listings = (function.vendor_vfio for function in self.functions)
+        by_number = {kind.number: kind for each in listings if each for kind in each.creatable}
+        return tuple(sorted(by_number.values()))
+
+    @property
+    def has_vgpu(self) -> bool:
+        """A full vendor VFIO card lists no types, but its files are still there."""
+        return bool(self.mdev_types) or any(each.vendor_vfio for each in self.functions)

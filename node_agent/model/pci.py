@@ -1,0 +1,85 @@
+"""PCI addresses, ids and functions."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+# VMD domains have five digits, and nvidia-smi pads the domain to eight.
+_ADDRESS = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([01][0-9a-f])\.([0-7])")
+_NODE_DEVICE = re.compile(r"pci_([0-9a-f]{4,8})_([0-9a-f]{2})_([01][0-9a-f])_([0-7])")
+_ID = re.compile(r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})")
+
+_PCI_BRIDGES = (0x0604, 0x0609)
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class PciAddress:
+    domain: int
+    bus: int
+    slot: int
+    function: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = _ADDRESS.fullmatch(text.lower())
+        if not found:
+            raise ValueError(f"{text!r} is not a PCI address such as 0000:84:00.0")
+        return cls(*(int(part, 16) for part in found.groups()))
+
+    @classmethod
+    def from_node_device(cls, name: str) -> Self | None:
+        found = _NODE_DEVICE.fullmatch(name)
+        return cls(*(int(part, 16) for part in found.groups())) if found else None
+
+    @property
+    def node_device(self) -> str:
+        """libvirt's name for this function."""
+        return f"pci_{self.domain:04x}_{self.bus:02x}_{self.slot:02x}_{self.function:x}"
+
+    def shares_slot(self, other: "PciAddress") -> bool:
+        return (self.domain, self.bus, self.slot) == (other.domain, other.bus, other.slot)
+
+    def __str__(self) -> str:
+        return f"{self.domain:04x}:{self.bus:02x}:{self.slot:02x}.{self.function:x}"
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class PciId:
+    """Four lower-case hex digits each."""
+
+    vendor: str
+    product: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = _ID.fullmatch(text.strip().lower())
+        if not found:
+            raise ValueError(f"{text!r} is not a vendor:product id such as 10de:20b5")
+        return cls(*found.groups())
+
+    def __str__(self) -> str:
+        return f"{self.vendor}:{self.product}"
+
+
+@dataclass(frozen=True, slots=True)
+class GroupMember:
+    address: PciAddress
+    pci_class: int | None
+    """Base class and subclass, such as 0x0403."""
+    driver: str | None
+
+    @property
+    def is_bridge(self) -> bool:
+        return self.pci_class in _PCI_BRIDGES
+
+
+@dataclass(frozen=True, slots=True)
+class IommuGroup:
+    number: int
+    others: tuple[GroupMember, ...] = ()
+
+
+def is_passthrough_driver(driver: str | None) -> bool:
+    """vfio-pci, one of its variant drivers, or the stub that parks a device for it."""
+    name = (driver or "").replace("_", "-")
+    return name.endswith("vfio-pci") or name == "pci-stub"

@@ -1,0 +1,34 @@
+"""Placement's resource providers, and the agent's record of what it did to them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    total: int
+    max_unit: int
+    reserved: int = 0
+    min_unit: int = 1
+    step_size: int = 1
+    allocation_ratio: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    uuid: str
+    name: str
+    parent_uuid: str | None = None
+    generation: int = 0
+    traits: frozenset[str] = frozenset()
+    inventories: Mapping[str, Inventory] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class TreeLedger:
+    """The agent's own work in one provider tree, by provider UUID."""
+
+    root_name: str
+    traits: dict[str, set[str]] = field(default_factory=dict)
+    reserved_before: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For a provider that the agent closed: what was reserved until then, by resource class."""

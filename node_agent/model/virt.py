@@ -1,0 +1,95 @@
+"""The host as libvirt reports it."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from node_agent.model.pci import PciAddress, PciId
+
+QEMU = "qemu"
+CLOUD_HYPERVISOR = "ch"
+
+
+@dataclass(frozen=True, slots=True)
+class Guest:
+    id: str
+    name: str
+    running: bool
+    pci_devices: frozenset[PciAddress] = frozenset()
+    mdevs: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class NumaCell:
+    id: int
+    cpus: int
+    memory_mib: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class DomainCapabilities:
+    arch: str | None
+    hypervisor_type: str | None
+    devices: tuple[str, ...] = ()
+    cpu_modes: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PciNodeDevice:
+    address: PciAddress
+    id: PciId
+    pci_class: int | None = None
+    driver: str | None = None
+    numa_node: int | None = None
+    iommu_group: int | None = None
+    mdev_available: Mapping[str, int | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class MdevNodeDevice:
+    """An mdev that runs, or that is only defined and so is absent from sysfs."""
+
+    uuid: str
+    type: str | None
+    parent: PciAddress | None
+
+
+@dataclass(frozen=True, slots=True)
+class LibvirtView:
+    backend: str
+    domain_capabilities: DomainCapabilities
+    hostname: str | None = None
+    version: str | None = None
+    hypervisor_version: str | None = None
+    cells: tuple[NumaCell, ...] = ()
+    guests: tuple[Guest, ...] = ()
+    pci_devices: tuple[PciNodeDevice, ...] | None = None
+    """Those that could be GPUs or their VFs. None when libvirt lists no node devices."""
+    mdevs: tuple[MdevNodeDevice, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class LibvirtStatus(enum.Enum):
+    OFF = "LibvirtOff"
+    CONNECTED = "LibvirtConnected"
+    NOT_INSTALLED = "LibvirtBindingsMissing"
+    UNREACHABLE = "LibvirtUnreachable"
+
+
+@dataclass(frozen=True, slots=True)
+class LibvirtReading:
+    status: LibvirtStatus = LibvirtStatus.OFF
+    view: LibvirtView | None = None
+    """The last good view, which is current only while the status is CONNECTED."""
+    problem: str | None = None
+
+    @property
+    def is_current(self) -> bool:
+        return self.status is LibvirtStatus.CONNECTED
+
+
+def backend_of_uri(uri: str | None) -> str | None:
+    """The backend that a libvirt URI names, for when libvirt cannot be asked."""
+    driver = (uri or "").partition(":")[0].partition("+")[0]
+    return driver if driver in (QEMU, CLOUD_HYPERVISOR) else None

@@ -1,0 +1,1 @@
+"""What a person or the service asks for."""

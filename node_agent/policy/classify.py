@@ -1,0 +1,42 @@
+"""Which PCI functions are GPUs."""
+
+from dataclasses import dataclass
+
+from node_agent.model.pci import PciId
+from node_agent.policy.catalogue import AMD, HABANA, HUAWEI, INTEL, MODELS, NVIDIA
+
+_DISPLAY, _ACCELERATOR = 0x03, 0x12
+_COPROCESSOR = 0x0B40
+
+# ATI's ES1000, Rage XL and Radeon 7000 are server consoles under a GPU vendor's id.
+_CONSOLES = frozenset(
+    PciId(AMD, product) for product in ("515e", "515f", "5969", "474d", "474f", "4752", "5159")
+)
+
+
+@dataclass(frozen=True, slots=True)
+class GpuRules:
+    include: frozenset[PciId] = frozenset()
+    exclude: frozenset[PciId] = frozenset()
+
+    def could_be_gpu(self, pci_class: int) -> bool:
+        """False for most of a server's functions, whose ids then need not be read."""
+        return (
+            pci_class >> 8 in (_DISPLAY, _ACCELERATOR)
+            or pci_class == _COPROCESSOR
+            or bool(self.include)
+        )
+
+    def is_gpu(self, pci_id: PciId, pci_class: int) -> bool:
+        """The verdict by class and ids. A VF passes too: only its `physfn` link tells it apart."""
+        if pci_id in self.exclude:
+            return False
+        if pci_id in self.include:
+            return True
+        if pci_class >> 8 == _DISPLAY:
+            return pci_id.vendor in (NVIDIA, AMD, INTEL) and pci_id not in _CONSOLES
+        if pci_class >> 8 == _ACCELERATOR:
+            # Intel's FPGAs and NPUs have this class too, and so have Kunpeng's ZIP engines.
+            ascend = pci_id.vendor == HUAWEI and pci_id.product.startswith("d")
+            return ascend or pci_id.vendor in (NVIDIA, AMD, HABANA) or pci_id in MODELS
+        return pci_class == _COPROCESSOR and pci_id in MODELS

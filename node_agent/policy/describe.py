@@ -1,0 +1,162 @@
+"""The host in the JSON form that `discover` and the Hypervisor status share."""
+
+from collections import Counter
+from typing import Any
+
+from node_agent.model.gpu import Function, Gpu
+from node_agent.model.host import Host
+from node_agent.model.virt import LibvirtView
+from node_agent.policy.capacity import available_instances
+from node_agent.policy.holdings import holdings
+
+Json = dict[str, Any]
+
+
+def known(**fields: Any) -> Json:
+    """What is unknown is left out, never written as null or zero."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def gpu_device(gpu: Gpu) -> Json:
+    return known(
+        pciAddress=str(gpu.address),
+        vendor=gpu.vendor,
+        model=gpu.model,
+        vendorId=gpu.id.vendor,
+        productId=gpu.id.product,
+        driver=gpu.driver,
+        numaNode=gpu.numa_node,
+        iommuGroup=gpu.physical.iommu_group,
+        health=gpu.health.value,
+        mdevCapable=bool(gpu.mdev_types),
+        mdevTypes=[
+            known(
+                name=kind.name,
+                description=kind.description,
+                maxInstances=kind.max_instances,
+                availableInstances=available_instances(gpu, kind),
+            )
+            for kind in gpu.mdev_types
+        ],
+        vgpuTypes=[
+            {"name": str(kind.number), "description": kind.description} for kind in gpu.vgpu_types
+        ],
+    )
+
+
+def details(host: Host) -> Json:
+    """All that `gpuDevices` has no field for."""
+    view = host.libvirt.view
+    return known(
+        count=len(host.gpus),
+        models=model_summary(host),
+        kernel=host.hardware.kernel,
+        numaNodes=[known(id=node.id, cpus=node.cpus) for node in host.hardware.numa_nodes],
+        devices=[_card(gpu) for gpu in host.gpus],
+        libvirt=_libvirt(view) if view else None,
+        guestsKnown=host.libvirt.is_current,
+        guests=_guests(host) if view else None,
+    )
+
+
+def model_summary(host: Host) -> str:
+    models = Counter(f"{gpu.vendor} {gpu.model}" for gpu in host.gpus)
+    return ", ".join(f"{count}x {model}" for model, count in sorted(models.items()))
+
+
+def domain_capabilities(view: LibvirtView) -> Json:
+    capabilities = view.domain_capabilities
+    return known(
+        arch=capabilities.arch,
+        hypervisorType=capabilities.hypervisor_type,
+        supportedDevices=list(capabilities.devices),
+        supportedCpuModes=list(capabilities.cpu_modes),
+        supportedFeatures=list(capabilities.features),
+    )
+
+
+def node_devices(view: LibvirtView) -> list[Json] | None:
+    if view.pci_devices is None:
+        return None
+    functions = [
+        known(
+            pciAddress=str(device.address),
+            vendorId=device.id.vendor,
+            productId=device.id.product,
+            driver=device.driver,
+            numaNode=device.numa_node,
+            iommuGroup=device.iommu_group,
+            availableInstances=dict(device.mdev_available) or None,
+        )
+        for device in view.pci_devices
+    ]
+    return functions + [
+        known(mdev=mdev.uuid, type=mdev.type, parent=_text(mdev.parent)) for mdev in view.mdevs
+    ]
+
+
+def _card(gpu: Gpu) -> Json:
+    members = [
+        known(
+            pciAddress=str(member.address),
+            pciClass=None if member.pci_class is None else f"{member.pci_class:04x}",
+            driver=member.driver,
+        )
+        for member in (gpu.iommu_group.others if gpu.iommu_group else ())
+    ]
+    mdevs = [
+        known(uuid=mdev.uuid, type=mdev.type, parent=str(mdev.parent), iommuGroup=mdev.iommu_group)
+        for mdev in gpu.mdevs
+    ]
+    return known(
+        pciAddress=str(gpu.address),
+        subsystemId=_text(gpu.subsystem),
+        iommuGroupMembers=members or None,
+        totalVfs=gpu.total_vfs or None,
+        vfs=[_virtual_function(vf) for vf in gpu.vfs] or None,
+        mdevs=mdevs or None,
+    )
+
+
+def _virtual_function(vf: Function) -> Json:
+    current = vf.vendor_vfio.current if vf.vendor_vfio else None
+    return known(
+        pciAddress=str(vf.address),
+        productId=vf.product_id,
+        driver=vf.driver,
+        iommuGroup=vf.iommu_group,
+        vgpuType=str(current) if current else None,
+    )
+
+
+def _libvirt(view: LibvirtView) -> Json:
+    return known(
+        backend=view.backend,
+        version=view.version,
+        hypervisorVersion=view.hypervisor_version,
+        cells=[known(id=cell.id, cpus=cell.cpus, memoryMiB=cell.memory_mib) for cell in view.cells],
+    )
+
+
+def _guests(host: Host) -> list[Json]:
+    return [
+        {
+            "id": guest.id,
+            "name": guest.name,
+            "running": guest.running,
+            "devices": [
+                known(
+                    gpu=_text(holding.gpu),
+                    function=_text(holding.function),
+                    mdev=holding.mdev,
+                    mdevType=holding.mdev_type,
+                )
+                for holding in held
+            ],
+        }
+        for guest, held in holdings(host).items()
+    ]
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -1,0 +1,52 @@
+"""Carries what was known of each GPU over moments when sysfs shows less."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from node_agent.model.gpu import Gpu
+from node_agent.model.host import Hardware
+from node_agent.model.intent import SeenGpu
+from node_agent.model.pci import PciId, is_passthrough_driver
+from node_agent.policy import traits
+
+
+def remember(
+    earlier: Iterable[SeenGpu],
+    hardware: Hardware,
+    *,
+    model_traits: Mapping[PciId, str],
+    vgpu_grace: float,
+    now: float,
+) -> tuple[SeenGpu, ...]:
+    """The GPUs that count now: those found, and known ones that cannot be identified."""
+    before = {seen.address: seen for seen in earlier}
+    addresses = {gpu.address for gpu in hardware.gpus}
+    result = [seen for address, seen in before.items() if address in hardware.unidentified]
+    for gpu in hardware.gpus:
+        seen = SeenGpu(
+            gpu.address,
+            gpu.id,
+            traits.gpu_traits(gpu, model_traits),
+            passthrough=bool(gpu.iommu_group) and not traits.passthrough_blockers(gpu, addresses),
+            vgpu=gpu.has_vgpu,
+            vfs=frozenset(vf.address for vf in gpu.vfs),
+        )
+        last = before.get(gpu.address)
+        if last and last.id == gpu.id:
+            seen = _carry_over(last, seen, gpu, vgpu_grace, now)
+        result.append(seen)
+    return tuple(sorted(result, key=lambda seen: seen.address))
+
+
+def _carry_over(last: SeenGpu, seen: SeenGpu, gpu: Gpu, grace: float, now: float) -> SeenGpu:
+    # A VF that is switched off keeps its address, and often its provider.
+    seen = replace(seen, vfs=seen.vfs | last.vfs)
+    if not gpu.complete:
+        seen = replace(seen, passthrough=seen.passthrough or last.passthrough)
+        if gpu.subsystem is None:  # The subsystem id tells some models apart.
+            seen = replace(seen, traits=last.traits)
+    if last.vgpu and not seen.vgpu and not is_passthrough_driver(gpu.driver):
+        since = now if last.vgpu_missing_since is None else last.vgpu_missing_since
+        if now - since < grace:
+            seen = replace(seen, vgpu=True, vgpu_missing_since=since)
+    return seen

@@ -1,0 +1,55 @@
+"""The names and UUIDs of a host's providers. The names are Nova's."""
+
+import contextlib
+import uuid
+from dataclasses import dataclass
+
+from node_agent.model.intent import Offer
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Provider
+
+# The agent's UUIDs derive from this, which proves a provider its own even without a state file.
+_NAMESPACE = uuid.UUID("6f0c3a52-8d1e-4b57-9a44-2e7b5c91d0a3")
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """What a child provider's name says that it stands for."""
+
+    function: PciAddress
+    is_mdev_parent: bool
+
+
+def own_uuid(name: str, parent_uuid: str | None = None) -> str:
+    return str(uuid.uuid5(_NAMESPACE, f"{parent_uuid or ''}/{name}"))
+
+
+def is_own(provider: Provider) -> bool:
+    return provider.uuid == own_uuid(provider.name, provider.parent_uuid)
+
+
+def child_name(root_name: str, offer: Offer) -> str:
+    if offer.mdev_type:
+        return f"{root_name}_{offer.function.node_device}"
+    return f"{root_name}_{str(offer.function).upper()}"
+
+
+def device_of(root_name: str, name: str) -> Device | None:
+    if not name.startswith(f"{root_name}_"):
+        return None
+    suffix = name[len(root_name) + 1 :]
+    if function := PciAddress.from_node_device(suffix):
+        return Device(function, is_mdev_parent=True)
+    with contextlib.suppress(ValueError):
+        return Device(PciAddress.parse(suffix), is_mdev_parent=False)
+    return None
+
+
+def same_host(one: str, other: str) -> bool:
+    """hv1 and hv1.example.org are one host; hv1.example.org and hv1.example.net are two."""
+    return one in (other, other.partition(".")[0]) or other == one.partition(".")[0]
+
+
+def is_novas(root: Provider) -> bool:
+    """A host whose CPUs are all dedicated has PCPU in place of VCPU."""
+    return "VCPU" in root.inventories or "PCPU" in root.inventories

@@ -1,0 +1,116 @@
+"""The agent's share of a Hypervisor's status."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from node_agent.model.host import Host
+from node_agent.model.hypervisor import DEPLOYED_GROUP, OWN_CONDITIONS, Hypervisor
+from node_agent.model.intent import Intent
+from node_agent.model.outcome import Verdict
+from node_agent.model.text import counted, one_line
+from node_agent.model.virt import LibvirtStatus
+from node_agent.policy import describe, traits
+from node_agent.policy.describe import Json
+
+_DEVICE_BY_TRAIT = {traits.VGPU_CAPABLE: "vgpu", traits.PASSTHROUGH_CAPABLE: "pci-passthrough"}
+_MESSAGE_LIMIT = 2000
+
+
+def own_fields(intent: Intent, current: Hypervisor) -> Json:
+    """Where a source has failed and has no last good value, the object's own stays."""
+    host = intent.host
+    details = describe.details(host) | {"traits": sorted(intent.root_traits)}
+    if _never_answered(host):
+        earlier = current.status.get("gpu") or {}
+        details |= {name: earlier[name] for name in ("libvirt", "guests") if name in earlier}
+    fields: Json = {"gpuDevices": _devices(host, current), "gpu": details}
+    # On the deployed group kvm-node-agent owns it, and Cortex would stop migrations by it.
+    if current.group != DEPLOYED_GROUP:
+        fields["domainCapabilities"] = _domain_capabilities(intent, current)
+    return fields
+
+
+def _never_answered(host: Host) -> bool:
+    return host.libvirt.view is None and host.libvirt.status is not LibvirtStatus.OFF
+
+
+def _devices(host: Host, current: Hypervisor) -> list[Json]:
+    devices = {gpu.address: describe.gpu_device(gpu) for gpu in host.gpus}
+    earlier = {each.get("pciAddress"): each for each in current.status.get("gpuDevices") or ()}
+    for address in host.hardware.unidentified:
+        if str(address) in earlier:
+            devices[address] = earlier[str(address)] | {"health": "Unknown"}
+    return [devices[address] for address in sorted(devices)]
+
+
+def _domain_capabilities(intent: Intent, current: Hypervisor) -> Json:
+    view = intent.host.libvirt.view
+    earlier = current.status.get("domainCapabilities") or {}
+    if view:
+        fields = describe.domain_capabilities(view)
+    elif _never_answered(intent.host):
+        fields = dict(earlier)
+    else:
+        fields = {"supportedDevices": earlier.get("supportedDevices", [])}
+    others = [d for d in fields.get("supportedDevices", ()) if d not in _DEVICE_BY_TRAIT.values()]
+    own = [device for trait, device in _DEVICE_BY_TRAIT.items() if trait in intent.root_traits]
+    return fields | {"supportedDevices": others + own}
+
+
+def discovery_verdict(intent: Intent) -> Verdict:
+    host = intent.host
+    found = counted(len(host.gpus), "GPU")
+    summary = f"{found}: {describe.model_summary(host)}." if host.gpus else f"{found}."
+    warnings = (*host.warnings, *intent.warnings)
+    message = " ".join((summary, *(warning.rstrip(".") + "." for warning in warnings)))
+    if host.sysfs_problem:
+        return Verdict(False, "SysfsUnreadable", message)
+    if host.hardware.unidentified:
+        return Verdict(False, "DeviceUnreadable", message)
+    if host.libvirt.problem:
+        return Verdict(False, host.libvirt.status.value, message)
+    return Verdict(True, "DiscoveredWithWarnings" if warnings else "Discovered", message)
+
+
+def own_conditions(status: Mapping[str, Any]) -> dict[str, Json]:
+    listed = status.get("conditions") or ()
+    return {each["type"]: each for each in listed if each.get("type") in OWN_CONDITIONS}
+
+
+def conditions(verdicts: Mapping[str, Verdict | None], current: Hypervisor, now: str) -> list[Json]:
+    """A verdict of None is not in yet, and leaves its condition as it stands."""
+    earlier = own_conditions(current.status)
+    result = []
+    for kind, verdict in sorted(verdicts.items()):
+        last = earlier.get(kind)
+        if verdict:
+            status = str(verdict.ok)
+            since = last["lastTransitionTime"] if last and last["status"] == status else now
+            result.append(
+                {
+                    "type": kind,
+                    "status": status,
+                    "reason": verdict.reason,
+                    "message": one_line(verdict.message, _MESSAGE_LIMIT),
+                    "lastTransitionTime": since,
+                }
+            )
+        elif last:
+            result.append(last)
+    return result
+
+
+def differences(wanted: Json, current: Hypervisor) -> list[str]:
+    """The names of the fields and conditions that an apply of `wanted` would change."""
+    changed = []
+    for name, value in wanted.items():
+        held = current.status.get(name)
+        if name == "domainCapabilities":  # Others may set its other keys.
+            held = {key: (held or {}).get(key) for key in value}
+        if name != "conditions" and held != value:
+            changed.append(name)
+    held_conditions = own_conditions(current.status)
+    for kind, condition in own_conditions(wanted).items():
+        if not condition.items() <= held_conditions.pop(kind, {}).items():
+            changed.append(kind)
+    return changed + list(held_conditions)

@@ -1,0 +1,75 @@
+"""What each provider in a host's tree should become."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from node_agent.model.intent import Intent, Offer, SeenGpu
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Inventory, Provider
+from node_agent.policy import providers
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    provider: Provider
+    traits: frozenset[str]
+    gpu: PciAddress | None = None
+    offer: Offer | None = None
+    """Set only on the agent's own providers."""
+    retire: bool = False
+    """The agent's own provider, for something that is no longer on offer."""
+
+
+def targets(
+    intent: Intent, root: Provider, children: Mapping[str, Provider], builds: bool
+) -> list[Target]:
+    """The root first. Children that do not exist yet appear only if the agent `builds` the tree."""
+    cards = {function: gpu for gpu in intent.gpus for function in gpu.vfs}
+    cards |= {gpu.address: gpu for gpu in intent.gpus}
+    offers = {providers.child_name(root.name, offer): offer for offer in intent.offers if builds}
+    present = {child.name: child for child in children.values()}
+    for name in offers.keys() - present.keys():
+        present[name] = Provider(providers.own_uuid(name, root.uuid), name, root.uuid)
+    result = [Target(root, intent.root_traits)]
+    for name, child in sorted(present.items()):
+        device = providers.device_of(root.name, name)
+        card = cards.get(device.function) if device else None
+        if device and builds and providers.is_own(child):
+            address = card.address if card else device.function
+            offer = offers.get(name)
+            retire = offer is None and address not in intent.unsure
+            result.append(Target(child, _traits(card), address, offer, retire))
+        elif device and device.is_mdev_parent:
+            result.append(Target(child, _traits(card), card.address if card else None))
+        elif device:  # Nova erases any trait that it did not put on a PCI provider itself.
+            result.append(Target(child, frozenset(), card.address if card else None))
+        else:
+            result.append(Target(child, frozenset()))
+    return result
+
+
+def _traits(card: SeenGpu | None) -> frozenset[str]:
+    return card.traits if card else frozenset()
+
+
+def stocked(inventory: Inventory | None, total: int) -> Inventory:
+    """The inventory at a new total. What others have reserved stays reserved."""
+    if inventory is None:
+        return Inventory(total, total)
+    fully_reserved = inventory.reserved >= inventory.total
+    reserved = total if fully_reserved else min(inventory.reserved, total)
+    return Inventory(total, total, reserved)
+
+
+def closed(stock: Mapping[str, Inventory]) -> dict[str, Inventory]:
+    return {name: replace(each, reserved=each.total) for name, each in stock.items()}
+
+
+def reopened(stock: Mapping[str, Inventory], before: Mapping[str, int]) -> dict[str, Inventory]:
+    """Undo `closed`, except where someone has changed the reservation since."""
+    return {
+        name: replace(each, reserved=min(before[name], each.total))
+        if name in before and each.reserved == each.total
+        else each
+        for name, each in stock.items()
+    }

@@ -1,0 +1,1 @@
+"""One module per outside system: compare, then write the difference."""

@@ -1,0 +1,176 @@
+"""Keeps this host's Hypervisor object true."""
+
+from collections.abc import Set
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from oslo_config import cfg
+
+from node_agent.clients.failures import retry_when_stale
+from node_agent.clients.hypervisors import HypervisorClient
+from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.model import hypervisor as names
+from node_agent.model.errors import AgentError, Refused, Stale, Unreachable
+from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
+from node_agent.model.intent import Intent
+from node_agent.model.outcome import Change, Report, Verdict, describe_difference
+from node_agent.policy import schema, status
+from node_agent.publish import custom_traits
+from node_agent.publish.publisher import Exchange, HypervisorFacts
+from node_agent.state.store import Store
+
+_IN_STEP = Verdict(True, "Synced", "The Hypervisor object is in step.")
+_GPU_FIELDS = ("gpuDevices", "gpu")
+
+
+class HypervisorPublisher:
+    name = "hypervisor"
+
+    def __init__(
+        self, conf: cfg.ConfigOpts, store: Store, exchange: Exchange, report: Report, dry_run: bool
+    ) -> None:
+        self._api = KubernetesApi(conf)
+        self._client = HypervisorClient(self._api, conf.host, conf.kubernetes.api_group)
+        self._with_placement: bool = conf.placement.enabled
+        self._store = store
+        self._exchange = exchange
+        self._report = report
+        self._dry_run = dry_run
+        self._known: Hypervisor | None = None
+        self._schema: dict[str, Any] | None = None
+        self._schema_suffices = False
+        self._last_apply: tuple[str, dict[str, Any]] | None = None
+
+    def refresh(self) -> None:
+        earlier, self._known = self._known, None
+        try:
+            current = self._client.get()
+            facts = HypervisorFacts(current.provider_uuid, current.terminating)
+            self._exchange.hypervisor.set(facts)
+        finally:
+            self._exchange.hypervisor.tried.set()
+        if not (self._schema_suffices and earlier and earlier.group == current.group):
+            self._schema = self._client.status_schema(current.group)
+        self._known = current
+
+    def publish(self, intent: Intent) -> Verdict:
+        return retry_when_stale(lambda: self._publish(intent), self.refresh)
+
+    def withdraw(self) -> None:
+        try:
+            obstacle = retry_when_stale(self._withdraw, self.refresh)
+        except Refused as error:
+            if error.reason not in ("HypervisorMissing", "CRDMissing"):
+                raise
+        else:
+            if obstacle:
+                remedy = "Then withdraw again."
+                raise Refused(obstacle.reason, obstacle.message, remedy)
+
+    def close(self) -> None:
+        self._api.close()
+
+    @property
+    def _current(self) -> Hypervisor:
+        if self._known is None:
+            self.refresh()
+        assert self._known
+        return self._known
+
+    def _publish(self, intent: Intent) -> Verdict:
+        try:
+            obstacle = self._write_traits(intent.root_traits)
+        except (Stale, Unreachable):
+            raise
+        except AgentError as error:  # The status can still go out, and says what is wrong.
+            self._write_status(intent, Verdict.from_error(error))
+            raise
+        return self._write_status(intent, obstacle)
+
+    def _write_traits(self, wanted: Set[str]) -> Verdict | None:
+        current = self._current
+        traits = custom_traits.planned(current, wanted, self._usable(wanted), self._store)
+        if traits != list(current.custom_traits):
+            if obstacle := custom_traits.obstacle(self._client, current, traits):
+                return obstacle if set(traits) != set(current.custom_traits) else None
+            custom_traits.record_additions(current, traits, self._store)
+            if self._dry_run:
+                self._known = replace(current, custom_traits=tuple(traits))
+            else:
+                self._known = self._client.merge(current, "spec", {"customTraits": traits})
+            detail = describe_difference(current.custom_traits, traits) or "sorted"
+            self._changed("set spec.customTraits of", detail)
+        custom_traits.forget_removed(self._current, wanted, self._store)
+        return None
+
+    def _usable(self, wanted: Set[str]) -> Set[str]:
+        """The deployed operator creates no trait, and an unknown one holds up its onboarding."""
+        if self._with_placement or self._current.group == DEPLOYED_GROUP:
+            return self._exchange.trait_names.value or frozenset()
+        return wanted
+
+    def _write_status(self, intent: Intent, obstacle: Verdict | None) -> Verdict:
+        current = self._current
+        dropped: set[str] = set()
+        wanted = schema.fit(status.own_fields(intent, current), self._schema, "status", dropped)
+        problems = [*filter(None, (_outdated(current, dropped), obstacle))]
+        verdict = _IN_STEP
+        if problems:
+            verdict = replace(problems[0], message=" ".join(each.message for each in problems))
+        verdicts: dict[str, Verdict | None] = {
+            names.DISCOVERED: status.discovery_verdict(intent),
+            names.HYPERVISOR_SYNCED: verdict,
+        }
+        if self._with_placement:
+            verdicts[names.PLACEMENT_SYNCED] = self._exchange.placement.value
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        wanted["conditions"] = status.conditions(verdicts, current, now)
+        # Until the apply has gone through, the schema may be what is wrong.
+        self._schema_suffices = False
+        changed = status.differences(wanted, current)
+        # What one apply could not change, such as a key that another writer added, no second can.
+        if changed and self._last_apply != (current.resource_version, wanted):
+            if not self._dry_run:
+                self._known = self._client.apply_status(current, wanted)
+                self._last_apply = self._known.resource_version, wanted
+            self._changed("set status of", ", ".join(changed))
+        self._schema_suffices = not dropped
+        return verdict
+
+    def _withdraw(self) -> Verdict | None:
+        obstacle = self._write_traits(frozenset())
+        current = self._current
+        held = [name for name in _GPU_FIELDS if name in current.status]
+        held += sorted(current.applied_fields - {"conditions", *held})
+        held += status.own_conditions(current.status)
+        if held and not self._dry_run:
+            self._known = current = self._client.apply_status(current, {})
+            # An apply leaves the fields that another manager has written too.
+            leftovers: dict[str, Any] = {n: None for n in _GPU_FIELDS if n in current.status}
+            if own := status.own_conditions(current.status):
+                listed = current.status["conditions"]
+                leftovers["conditions"] = [each for each in listed if each["type"] not in own]
+            if leftovers:
+                self._known = self._client.merge(current, "status", leftovers)
+        if held:
+            self._changed("remove status of", ", ".join(held))
+        return obstacle
+
+    def _changed(self, action: str, detail: str) -> None:
+        self._report(Change(self.name, action, self._current.name, detail))
+
+
+def _outdated(current: Hypervisor, dropped: set[str]) -> Verdict | None:
+    if not dropped:
+        return None
+    if current.group == DEPLOYED_GROUP:
+        remedy = (
+            "node-agent generate crd-patch > patch.json && kubectl patch crd "
+            f"hypervisors.{current.group} --type=json --patch-file=patch.json"
+        )
+    else:
+        remedy = "node-agent generate crd | kubectl apply -f -"
+    lacking = ", ".join(sorted(dropped))
+    message = f"The CRD lacks {lacking}, so only the rest is published. Update it with `{remedy}`."
+    return Verdict(False, "CRDOutdated", message)

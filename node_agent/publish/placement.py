@@ -1,0 +1,150 @@
+"""Keeps this host's provider tree true, whoever owns it."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+
+from oslo_config import cfg
+
+from node_agent.clients.failures import retry_when_stale
+from node_agent.clients.placement import PlacementClient
+from node_agent.clients.placement_session import PlacementSession
+from node_agent.model.errors import AgentError, Refused
+from node_agent.model.intent import Intent
+from node_agent.model.outcome import Report, Verdict
+from node_agent.model.provider import Provider
+from node_agent.policy import providers, traits
+from node_agent.policy.tree import targets
+from node_agent.publish.placement_pass import Pass
+from node_agent.publish.placement_root import RootFinder
+from node_agent.publish.placement_tree import SYSTEM, Tree
+from node_agent.publish.publisher import Exchange, HypervisorFacts
+from node_agent.state.store import Store
+
+LOG = logging.getLogger(__name__)
+
+_HYPERVISOR_WAIT_SECONDS = 2.0
+
+
+class PlacementPublisher:
+    name = SYSTEM
+
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        store: Store,
+        exchange: Exchange,
+        report: Report,
+        dry_run: bool,
+        delete_providers: bool = False,
+    ) -> None:
+        client = PlacementClient(PlacementSession(conf))
+        self._tree = Tree(client, report, dry_run)
+        self._finder = RootFinder(client, conf.placement.root_provider or conf.host)
+        self._builds = conf.placement.owner == "agent"
+        self._root_uuid: str | None = conf.placement.root_uuid
+        self._store = store
+        self._exchange = exchange
+        self._delete_providers = delete_providers
+        self._fresh = False
+        self._found_with: str | None = None
+        if not conf.kubernetes.enabled:
+            exchange.hypervisor.tried.set()
+
+    def refresh(self) -> None:
+        """Finding the root can need the host's name from libvirt, so `publish` does the reading."""
+        self._fresh = False
+
+    def publish(self, intent: Intent) -> Verdict:
+        with self._announcing_failure():
+            verdict = retry_when_stale(lambda: self._publish(intent), self.refresh)
+        self._exchange.placement.set(verdict)
+        return verdict
+
+    def withdraw(self) -> None:
+        self._fresh = False
+        roots = list(self._store.read().trees)
+        if self._delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
+            roots.append(named.uuid)
+        for uuid in dict.fromkeys(roots):
+            retry_when_stale(functools.partial(self._withdraw, uuid), self.refresh)
+        self._tree.load(None)
+
+    def close(self) -> None:
+        pass
+
+    def _publish(self, intent: Intent) -> Verdict:
+        # At the start: a root that the Hypervisor names by UUID beats one found by name.
+        self._exchange.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
+        self._exchange.hypervisor.tried.set()
+        facts = self._exchange.hypervisor.value or HypervisorFacts()
+        if not self._fresh or facts.provider_uuid != self._found_with:
+            self._read(intent, facts.provider_uuid)
+        root = self._tree.root
+        if self._builds and root and providers.is_novas(root):
+            raise Refused(
+                "RootOwnedByNova",
+                f"The root provider {root.name} has VCPU or PCPU inventory, so nova-compute "
+                "owns it, and a second inventory would book its GPUs twice",
+                "Set [placement] owner = nova.",
+            )
+        if root is None and self._builds and not facts.terminating:
+            name = self._finder.name
+            root = Provider(self._root_uuid or providers.own_uuid(name), name)
+        if root is None:
+            self._ensure_traits(intent)
+            return self._waiting()
+        planned = targets(intent, root, self._tree.children, self._builds)
+        work = Pass(self._tree, self._store, root)
+        work.record(planned)
+        self._ensure_traits(intent)
+        work.apply(planned, may_create=self._builds and not facts.terminating)
+        notes = dict.fromkeys((*(intent.not_offered if self._builds else ()), *work.notes))
+        message = ". ".join((f"The provider tree of {root.name} is in step", *notes)) + "."
+        return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
+
+    def _read(self, intent: Intent, uuid: str | None) -> None:
+        self._tree.forget_names()
+        root = self._tree.root
+        self._tree.load(root.uuid if root and uuid in (None, root.uuid) else None)
+        if self._tree.root is None:
+            view = intent.host.libvirt.view
+            earlier = (tree.root_name for tree in self._store.read().trees.values())
+            hints = (*earlier, view.hostname if view else None)
+            found = self._finder.find(uuid or self._root_uuid, hints)
+            self._tree.load(found.uuid if found else None)
+        self._fresh, self._found_with = True, uuid
+
+    def _ensure_traits(self, intent: Intent) -> None:
+        names = traits.FLAVOR_TRAITS | intent.root_traits
+        self._tree.ensure_traits(names)
+        self._exchange.trait_names.set(names)
+
+    def _waiting(self) -> Verdict:
+        if self._builds:
+            message = "No provider is created while spec.maintenance is termination."
+            return Verdict(False, "Terminating", message)
+        return Verdict(
+            False,
+            "WaitingForNova",
+            f"Placement has no root provider for {self._finder.name} yet; nova-compute creates "
+            "it. If Nova has another name for this host, set [placement] root_provider. On a "
+            "host without Nova, set [placement] owner = agent.",
+        )
+
+    def _withdraw(self, root_uuid: str) -> None:
+        self._tree.load(root_uuid)
+        work = Pass(self._tree, self._store, self._tree.root or Provider(root_uuid, ""))
+        work.undo(self._delete_providers)
+        for note in work.notes:
+            LOG.warning("%s", note)
+
+    @contextlib.contextmanager
+    def _announcing_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except AgentError as error:
+            self._fresh = False  # A write may have gone through although its answer was lost.
+            self._exchange.placement.set(Verdict.from_error(error))
+            raise

@@ -1,0 +1,150 @@
+"""One pass that brings a provider tree to its targets, recording the agent's work first."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+
+from node_agent.model.intent import VGPU
+from node_agent.model.provider import Inventory, Provider, TreeLedger
+from node_agent.policy import providers, traits
+from node_agent.policy.tree import Target, closed, reopened, stocked
+from node_agent.publish.placement_tree import Tree
+from node_agent.state.store import Store
+
+
+class Pass:
+    def __init__(self, tree: Tree, store: Store, root: Provider) -> None:
+        self.notes: list[str] = []
+        self._tree = tree
+        self._store = store
+        self._root = root
+        self._ledger = store.read().trees.get(root.uuid) or TreeLedger(root.name)
+
+    def record(self, targets: Sequence[Target]) -> None:
+        """All the traits to be added go to disk in one write, before any of them is sent."""
+        additions = {
+            target.provider.uuid: missing
+            for target in targets
+            if (missing := target.traits - target.provider.traits - self._own(target.provider))
+        }
+        if additions:
+            with self._recording() as ledger:
+                for uuid, names in additions.items():
+                    ledger.traits.setdefault(uuid, set()).update(names)
+
+    def apply(self, targets: Sequence[Target], may_create: bool) -> None:
+        # What goes comes first, so that a card is never on offer in two ways.
+        leaving = [each for each in targets if each.retire and not self._retire(each.provider)]
+        staying = [each for each in targets if not each.retire]
+        blockers = leaving + [each for each in staying if not providers.is_own(each.provider)]
+        for target in leaving + staying:
+            if target.offer and (blocker := self._blocker(target, blockers)):
+                self.notes.append(f"{target.gpu} is not offered while {blocker} stands for it")
+            elif target.provider.uuid in self._tree.providers:
+                self._update(target)
+            elif may_create:
+                self._tree.create(target.provider)
+                self._update(target)
+        self._forget_undone(targets)
+
+    def undo(self, delete_providers: bool) -> None:
+        for provider in sorted(self._tree.providers.values(), key=lambda p: p.parent_uuid is None):
+            if providers.is_own(provider) and delete_providers:
+                if not providers.is_novas(provider) and not self._tree.in_use(provider):
+                    self._tree.delete(provider)
+                    continue
+                self.notes.append(f"{provider.name} is in use, and stays")
+            provider = self._tree.set_traits(provider, provider.traits - self._own(provider))
+            self._tree.set_inventories(provider, self._reopened(provider))
+        with self._store.update() as state:
+            state.trees.pop(self._root.uuid, None)
+
+    def _blocker(self, target: Target, blockers: Sequence[Target]) -> str | None:
+        """Another provider through which the same card could be booked."""
+        if target.provider.uuid in self._tree.providers:
+            return None
+        for other in blockers:
+            same_kind = other.retire and self._is_mdev(other) and self._is_mdev(target)
+            if other.gpu == target.gpu and other.provider.inventories and not same_kind:
+                return other.provider.name
+        return None
+
+    def _is_mdev(self, target: Target) -> bool:
+        device = providers.device_of(self._root.name, target.provider.name)
+        return bool(device and device.is_mdev_parent)
+
+    def _retire(self, provider: Provider) -> bool:
+        """Delete it; or, while it has allocations, see that it gets no more."""
+        if not self._tree.in_use(provider):
+            self._tree.delete(provider)
+            return True
+        self._close(provider)
+        return False
+
+    def _close(self, provider: Provider) -> None:
+        stock = provider.inventories
+        if open_now := {name: each.reserved for name, each in stock.items() if _has_room(each)}:
+            with self._recording() as ledger:
+                ledger.reserved_before.setdefault(provider.uuid, {}).update(open_now)
+            self._tree.set_inventories(provider, closed(stock))
+        self.notes.append(f"{provider.name} is closed, and stays until its allocations have gone")
+
+    def _update(self, target: Target) -> None:
+        provider = self._tree.providers[target.provider.uuid]
+        # Traits before inventory: a provider is never on offer without them.
+        wanted = traits.merge(provider.traits, target.traits, self._own(provider))
+        provider = self._tree.set_traits(provider, wanted)
+        if target.offer is None:
+            return
+        name = target.offer.resource_class
+        stock = self._reopened(provider)
+        outdated = [each for each in stock if each != name and _is_offer_class(each)]
+        if outdated and self._tree.in_use(provider):
+            self._close(provider)  # Another model now sits in this slot.
+            return
+        stock = {each: inventory for each, inventory in stock.items() if each not in outdated}
+        self._tree.set_inventories(
+            provider, stock | {name: stocked(stock.get(name), target.offer.total)}
+        )
+        if provider.uuid in self._ledger.reserved_before:
+            with self._recording() as ledger:
+                ledger.reserved_before.pop(provider.uuid, None)
+
+    def _forget_undone(self, targets: Sequence[Target]) -> None:
+        """A trait that someone else adds later must not pass for the agent's own."""
+        still = {uuid: set(each.traits) for uuid, each in self._tree.providers.items()}
+        for target in targets:
+            if not target.retire:
+                still.setdefault(target.provider.uuid, set()).update(target.traits)
+
+        def prune(ledger: TreeLedger) -> TreeLedger:
+            kept = {uuid: own & still.get(uuid, set()) for uuid, own in ledger.traits.items()}
+            ledger.traits = {uuid: own for uuid, own in kept.items() if own}
+            for uuid in ledger.reserved_before.keys() - still.keys():
+                del ledger.reserved_before[uuid]
+            return ledger
+
+        if prune(copy.deepcopy(self._ledger)) != self._ledger:
+            with self._recording() as ledger:
+                prune(ledger)
+
+    def _own(self, provider: Provider) -> set[str]:
+        return self._ledger.traits.get(provider.uuid, set())
+
+    def _reopened(self, provider: Provider) -> dict[str, Inventory]:
+        return reopened(provider.inventories, self._ledger.reserved_before.get(provider.uuid, {}))
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[TreeLedger]:
+        with self._store.update() as state:
+            ledger = state.trees.setdefault(self._root.uuid, TreeLedger(self._root.name))
+            yield ledger
+        self._ledger = copy.deepcopy(ledger)
+
+
+def _has_room(inventory: Inventory) -> bool:
+    return inventory.reserved < inventory.total
+
+
+def _is_offer_class(name: str) -> bool:
+    return name == VGPU or name.startswith("CUSTOM_PCI_")

@@ -1,0 +1,111 @@
+"""One provider tree as last seen, and the writes that change it. Each write is reported."""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
+
+from node_agent.clients.placement import PlacementClient
+from node_agent.model.outcome import Change, Report, describe_difference
+from node_agent.model.provider import Inventory, Provider
+
+SYSTEM = "placement"
+
+
+class Tree:
+    """In a dry run, a write changes only this copy."""
+
+    def __init__(self, client: PlacementClient, report: Report, dry_run: bool) -> None:
+        self.providers: dict[str, Provider] = {}
+        self._client = client
+        self._report = report
+        self._dry_run = dry_run
+        self._traits: set[str] = set()
+        self._classes: set[str] = set()
+
+    @property
+    def root(self) -> Provider | None:
+        return next((each for each in self.providers.values() if each.parent_uuid is None), None)
+
+    @property
+    def children(self) -> dict[str, Provider]:
+        return {uuid: each for uuid, each in self.providers.items() if each.parent_uuid}
+
+    def load(self, root_uuid: str | None) -> None:
+        """One request, and two more for each provider whose generation has moved."""
+        known = {} if self._dry_run else self.providers
+        providers = {}
+        for listed in self._client.tree(root_uuid) if root_uuid else ():
+            last = known.get(listed.uuid)
+            if last and last.generation == listed.generation:
+                providers[listed.uuid] = replace(
+                    listed, traits=last.traits, inventories=last.inventories
+                )
+            else:
+                providers[listed.uuid] = self._client.fill(listed)
+        self.providers = providers
+
+    def forget_names(self) -> None:
+        """Someone may have deleted a trait or a resource class that was not in use."""
+        self._traits, self._classes = set(), set()
+
+    def ensure_traits(self, names: Set[str]) -> None:
+        if unknown := names - self._traits:
+            self._traits |= self._client.existing_traits(unknown)
+        for name in sorted(names - self._traits):
+            if not self._dry_run:
+                self._client.create_trait(name)
+            self._traits.add(name)
+            self._changed("create trait", name)
+
+    def in_use(self, provider: Provider) -> bool:
+        has_children = any(each.parent_uuid == provider.uuid for each in self.providers.values())
+        return has_children or bool(self._client.usages(provider))
+
+    def create(self, provider: Provider) -> Provider:
+        created = self._keep(provider if self._dry_run else self._client.create(provider))
+        self._changed("create provider", provider.name)
+        return created
+
+    def delete(self, provider: Provider) -> None:
+        if not self._dry_run:
+            self._client.delete(provider)
+        del self.providers[provider.uuid]
+        self._changed("delete provider", provider.name)
+
+    def set_traits(self, provider: Provider, traits: frozenset[str]) -> Provider:
+        if traits == provider.traits:
+            return provider
+        if self._dry_run:
+            updated = replace(provider, traits=traits)
+        else:
+            updated = self._client.set_traits(provider, traits)
+        self._changed("set traits of", provider.name, describe_difference(provider.traits, traits))
+        return self._keep(updated)
+
+    def set_inventories(self, provider: Provider, stock: Mapping[str, Inventory]) -> Provider:
+        if stock == provider.inventories:
+            return provider
+        if self._dry_run:
+            updated = replace(provider, inventories=stock)
+        else:
+            self._ensure_classes(stock.keys() - provider.inventories.keys())
+            updated = self._client.set_inventories(provider, stock)
+        detail = " ".join(
+            f"{name}={each.total}" + (f" (reserved {each.reserved})" if each.reserved else "")
+            for name, each in sorted(stock.items())
+        )
+        self._changed("set inventory of", provider.name, detail)
+        return self._keep(updated)
+
+    def _ensure_classes(self, names: Iterable[str]) -> None:
+        in_tree = {name for each in self.providers.values() for name in each.inventories}
+        for name in sorted(set(names) - self._classes - in_tree):
+            if name.startswith("CUSTOM_"):
+                self._client.create_resource_class(name)
+                self._classes.add(name)
+
+    def _keep(self, provider: Provider) -> Provider:
+        self.providers[provider.uuid] = provider
+        return provider
+
+    def _changed(self, action: str, subject: str, detail: str = "") -> None:
+        self._report(Change(SYSTEM, action, subject, detail))

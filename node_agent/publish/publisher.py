@@ -1,0 +1,56 @@
+"""What every publisher offers, and the little that they tell each other."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from node_agent.model.intent import Intent
+from node_agent.model.outcome import Verdict
+
+T = TypeVar("T")
+
+
+class Publisher(Protocol):
+    """A failure is an AgentError. Each change is reported as soon as it is made."""
+
+    name: str
+
+    def refresh(self) -> None:
+        """Read the server again, so that the next `publish` sees what others have changed."""
+
+    def publish(self, intent: Intent) -> Verdict:
+        """Write the difference between the intent and what is known of the server."""
+
+    def withdraw(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Latest(Generic[T]):
+    """A value that one publisher sets and another reads. None until it is known."""
+
+    def __init__(self) -> None:
+        self.value: T | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self.tried = threading.Event()
+
+    def set(self, value: T) -> None:
+        changed, self.value = value != self.value, value
+        self.tried.set()
+        if changed:
+            self.on_change()
+
+
+@dataclass(frozen=True, slots=True)
+class HypervisorFacts:
+    provider_uuid: str | None = None
+    terminating: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    hypervisor: Latest[HypervisorFacts] = field(default_factory=Latest)
+    trait_names: Latest[frozenset[str]] = field(default_factory=Latest)
+    """Those known to exist in Placement."""
+    placement: Latest[Verdict] = field(default_factory=Latest)

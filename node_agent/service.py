@@ -1,0 +1,71 @@
+"""Runs the agent under oslo.service: signals, reloading and systemd's readiness."""
+
+import importlib
+import logging
+import signal
+from typing import Any
+
+from oslo_config import cfg
+from oslo_log import log
+from oslo_service import backend
+
+from node_agent import __version__
+from node_agent.conf import loader
+from node_agent.model.errors import AgentError, BadInput
+from node_agent.operations.watch import Watch
+
+backend.init_backend(backend.BackendType.THREADING)
+# Its classes depend on the backend, so it can be imported only now.
+service: Any = importlib.import_module("oslo_service.service")
+
+LOG = logging.getLogger(__name__)
+
+# These log each failed request, and the agent reports an outage once.
+_QUIET = ("keystoneauth", "openstack", "oslo_service", "urllib3", "kubernetes")
+
+
+class AgentService(service.ServiceBase):  # type: ignore[misc]
+    def __init__(self, conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:
+        self._conf = conf
+        self._sources = sources
+        self._watch = Watch(conf, dry_run)
+
+    def start(self) -> None:
+        LOG.info("node-agent %s is starting for %s", __version__, self._conf.host)
+        self._watch.start()
+
+    def wait(self) -> None:
+        while True:
+            signal.pause()
+
+    def reset(self) -> None:
+        try:
+            loader.reload_mutable(self._conf, self._sources)
+        except AgentError as error:
+            LOG.error("The configuration stays as it was. %s", error)
+        logging.getLogger().setLevel(logging.DEBUG if self._conf.debug else logging.INFO)
+        self._watch.resync()
+
+    def stop(self) -> None:
+        self._watch.stop()
+        LOG.info("Stopped")
+
+
+def run(conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:
+    _set_up_logging(conf)
+    agent = AgentService(conf, sources, dry_run)
+    # oslo.service ends the process when its own reload fails, so it gets no files to reload.
+    launcher_conf = cfg.ConfigOpts()
+    launcher_conf([], default_config_files=[], default_config_dirs=[])
+    service.launch(launcher_conf, agent, restart_method="mutate", no_fork=True)
+
+
+def _set_up_logging(conf: cfg.ConfigOpts) -> None:
+    levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
+    conf.set_default("default_log_levels", levels)
+    conf.set_default("use_stderr", not (conf.log_file or conf.log_dir or conf.use_journal))
+    try:
+        log.setup(conf, "node-agent", __version__, fix_eventlet=False)
+    except (OSError, ValueError, log.LogConfigError) as error:
+        cause = f"Cannot set up logging: {error}"
+        raise BadInput("BadConfiguration", cause, "Check the log options in [DEFAULT].") from None

@@ -1,0 +1,200 @@
+"""Keeps the state on disk: atomic writes, under one lock for the service and the commands."""
+
+import contextlib
+import copy
+import fcntl
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from node_agent.model.errors import AgentError, BadInput, Refused
+from node_agent.state import record
+from node_agent.state.record import State
+
+LOG = logging.getLogger(__name__)
+
+STATE_FILE = "state.json"
+LOCK_FILE = "lock"
+LOCK_SECONDS = 10.0
+
+_CONSEQUENCE = "Traits that the agent added before then will not be removed"
+
+
+class Store(Protocol):
+    def read(self) -> State: ...
+
+    def update(self) -> AbstractContextManager[State]:
+        """Saves the state if the block changed it. Call no server or libvirt inside it."""
+
+    def warnings(self) -> tuple[str, ...]: ...
+
+
+class DiskStore:
+    def __init__(self, folder: str, sysroot: str, lock_seconds: float = LOCK_SECONDS) -> None:
+        self._folder = Path(folder)
+        self._file = self._folder / STATE_FILE
+        self._sysroot = sysroot
+        self._lock_seconds = lock_seconds
+        self._threads = threading.Lock()
+
+    def read(self) -> State:
+        with self._reporting(), contextlib.suppress(_CorruptError):
+            if state := self._load():
+                return state
+        with self.update() as state:
+            return state
+
+    @contextlib.contextmanager
+    def update(self) -> Iterator[State]:
+        with self._reporting(), self._locked() as lock:
+            stored = self._load_or_set_aside(lock)
+            state = stored or State(self._sysroot)
+            before = record.encode(state) if stored else None
+            yield state
+            if (after := record.encode(state)) != before:
+                self._write(json.dumps(after, indent=1, sort_keys=True))
+                # A lock file that is not empty shows that there has been a state.
+                os.ftruncate(lock, 1)
+
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(
+            f"A corrupt state file was set aside as {path}. {_CONSEQUENCE}. Delete it to clear "
+            "this warning."
+            for path in sorted(self._folder.glob(f"{STATE_FILE}.corrupt-*"))
+        )
+
+    def copy_for_dry_run(self) -> "MemoryStore":
+        """Touches nothing on disk. Another sysroot's state says nothing about this one."""
+        with self._reporting(), contextlib.suppress(_CorruptError, Refused):
+            if state := self._load():
+                return MemoryStore(state)
+        return MemoryStore(State(self._sysroot))
+
+    def _load(self) -> State | None:
+        try:
+            document = json.loads(self._file.read_bytes())
+            if document["version"] > record.FORMAT_VERSION:
+                raise BadInput(
+                    "StateTooNew",
+                    f"{self._file} has format {document['version']}, and this agent reads up to "
+                    f"{record.FORMAT_VERSION}",
+                    "Run the newer agent that wrote it.",
+                )
+            state = record.decode(document)
+        except FileNotFoundError:
+            return None
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise _CorruptError(repr(error)) from None
+        if state.sysroot != self._sysroot:
+            raise Refused(
+                "StateOfAnotherSysroot",
+                f"The state in {self._folder} belongs to the sysroot {state.sysroot}, not to "
+                f"{self._sysroot}",
+                "Give this sysroot its own [DEFAULT] state_path, or use --dry-run.",
+            )
+        return state
+
+    def _load_or_set_aside(self, lock: int) -> State | None:
+        try:
+            state = self._load()
+        except _CorruptError:
+            self._file.rename(f"{self._file}.corrupt-{time.time_ns()}")
+            os.ftruncate(lock, 0)
+            return None
+        if state is None and os.fstat(lock).st_size:
+            LOG.warning("The state file %s is lost. %s.", self._file, _CONSEQUENCE)
+        return state
+
+    def _write(self, text: str) -> None:
+        draft = self._file.with_suffix(".new")
+        with draft.open("w") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        _give_to_owner_of(self._folder, draft)
+        draft.replace(self._file)
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[int]:
+        deadline = time.monotonic() + self._lock_seconds
+        with contextlib.ExitStack() as stack:
+            if not self._threads.acquire(timeout=self._lock_seconds):
+                raise self._lock_held()
+            stack.callback(self._threads.release)
+            self._folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+            lock = os.open(self._folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, lock)
+            _give_to_owner_of(self._folder, self._folder / LOCK_FILE)
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise self._lock_held()
+                time.sleep(0.005)
+            yield lock
+
+    def _lock_held(self) -> AgentError:
+        return Refused(
+            "StateLocked",
+            f"{self._folder / LOCK_FILE} has been held for {self._lock_seconds:g} s",
+            "Find the holder with `lslocks`, and try again when it has ended.",
+        )
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BadInput(
+                "StateUnusable",
+                f"Cannot keep the state in {self._folder}: {error.strerror}",
+                "Check that [DEFAULT] state_path is a folder that the agent can write to, on a "
+                "disk with room.",
+            ) from None
+
+
+class MemoryStore:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._lock = threading.Lock()
+
+    def read(self) -> State:
+        return copy.deepcopy(self._state)
+
+    @contextlib.contextmanager
+    def update(self) -> Iterator[State]:
+        with self._lock:
+            state = self.read()
+            yield state
+            self._state = state
+
+    def warnings(self) -> tuple[str, ...]:
+        return ()
+
+
+class _CorruptError(Exception):
+    pass
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _give_to_owner_of(folder: Path, path: Path) -> None:
+    """A command that root runs must not lock out a service that runs as another user."""
+    owner = folder.stat()
+    if os.geteuid() == 0 and path.stat().st_uid != owner.st_uid:
+        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
