@@ -20,9 +20,6 @@ service: Any = importlib.import_module("oslo_service.service")
 
 LOG = logging.getLogger(__name__)
 
-# These log each failed request, and the agent reports an outage once.
-_QUIET = ("keystoneauth", "openstack", "oslo_service", "urllib3", "kubernetes")
-
 
 class AgentService(service.ServiceBase):  # type: ignore[misc]
     def __init__(self, conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:
@@ -39,16 +36,21 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
             signal.pause()
 
     def reset(self) -> None:
-        try:
-            loader.reload_mutable(self._conf, self._sources)
-        except AgentError as error:
-            LOG.error("The configuration stays as it was. %s", error)
+        if problem := self._reload():
+            LOG.error("The configuration stays as it was. %s", problem)
         logging.getLogger().setLevel(logging.DEBUG if self._conf.debug else logging.INFO)
         self._watch.resync()
 
     def stop(self) -> None:
         self._watch.stop()
         LOG.info("Stopped")
+
+    def _reload(self) -> str | None:
+        try:
+            loader.reload_mutable(self._conf, self._sources)
+        except AgentError as error:
+            return str(error)
+        return None
 
 
 def run(conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:
@@ -61,9 +63,6 @@ def run(conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:
 
 
 def _set_up_logging(conf: cfg.ConfigOpts) -> None:
-    levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
-    conf.set_default("default_log_levels", levels)
-    conf.set_default("use_stderr", not (conf.log_file or conf.log_dir or conf.use_journal))
     try:
         log.setup(conf, "node-agent", __version__, fix_eventlet=False)
     except (OSError, ValueError, log.LogConfigError) as error:

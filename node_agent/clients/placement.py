@@ -67,8 +67,17 @@ class PlacementClient:
         params = {"name": "in:" + ",".join(sorted(names))}
         return set(self._session.request("GET", "/traits", params=params)["traits"])
 
-    def create_trait(self, name: str) -> None:
-        self._session.request("PUT", f"/traits/{quote(name, safe='')}")
+    def custom_traits(self) -> set[str]:
+        params = {"name": "startswith:CUSTOM_"}
+        return set(self._session.request("GET", "/traits", params=params)["traits"])
+
+    def resource_classes(self) -> set[str]:
+        reply = self._session.request("GET", "/resource_classes")
+        return {each["name"] for each in reply["resource_classes"]}
+
+    def create_trait(self, name: str) -> bool:
+        """False if it was there already."""
+        return self._session.status("PUT", f"/traits/{quote(name, safe='')}") == 201
 
     def create_resource_class(self, name: str) -> None:
         self._session.request("PUT", f"/resource_classes/{quote(name, safe='')}")

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import openstack.connection
-import openstack.exceptions
 import requests
 from keystoneauth1 import exceptions, loading
+from openstack.config import cloud_region
 from oslo_config import cfg
 
 from node_agent import __version__
@@ -19,12 +18,12 @@ from node_agent.model.text import one_line
 # openstacksdk's typed resources stop below 1.26, which a provider needs to be fully reserved.
 MICROVERSION = "1.39"
 
+_HEADERS = {"Accept": "application/json", "OpenStack-API-Version": f"placement {MICROVERSION}"}
 _CHECK_CREDENTIALS = "Check the credentials in [placement]; they need the service or admin role."
 
 
 class PlacementSession:
     def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self._conf = conf
         if not conf.placement.timeout or conf.placement.timeout <= 0:
             remedy = "Set it to a number of seconds above 0."
             raise BadInput("BadConfiguration", "[placement] timeout is not positive", remedy)
@@ -36,7 +35,8 @@ class PlacementSession:
         self._session = loading.load_session_from_conf_options(
             conf, "placement", auth=self._auth, app_name="node-agent", app_version=__version__
         )
-        self._connection: openstack.connection.Connection | None = None
+        self._region = cloud_region.from_conf(conf, self._session, service_types=["placement"])
+        self._endpoint: str | None = None
 
     def request(
         self,
@@ -55,18 +55,28 @@ class PlacementSession:
             _check(f"{method} {path}", response)
             return response.json() if response.content else None
 
+    def status(self, method: str, path: str) -> int:
+        with self._translating():
+            response = self._send(method, path)
+        _check(f"{method} {path}", response)
+        return response.status_code
+
     def stream(self, path: str) -> Iterator[bytes]:
         with self._translating(), self._send("GET", path, stream=True, log=False) as response:
             _check(f"GET {path}", response)
             yield from response.iter_content(65536)
 
     def _send(self, method: str, path: str, **arguments: Any) -> requests.Response:
-        if self._connection is None:
-            self._connection = openstack.connection.Connection(
-                session=self._session, oslo_conf=self._conf, service_types=["placement"]
-            )
-        return self._connection.placement.request(
-            path, method, microversion=MICROVERSION, connect_retries=0, **arguments
+        # Not through the SDK's proxy, whose version discovery hides why a server does not answer.
+        self._endpoint = self._endpoint or self._region.get_session_endpoint("placement")
+        if not self._endpoint:
+            raise exceptions.EndpointNotFound("the catalog has no such endpoint")
+        return self._session.request(
+            self._endpoint.rstrip("/") + path,
+            method,
+            headers=dict(_HEADERS),
+            raise_exc=False,
+            **arguments,
         )
 
     @contextlib.contextmanager
@@ -76,23 +86,20 @@ class PlacementSession:
         except (exceptions.Unauthorized, exceptions.Forbidden, exceptions.BadRequest) as error:
             cause = f"Keystone refused the login with {error.http_status}: {_stable(error.message)}"
             raise BadInput("PlacementDenied", cause, _CHECK_CREDENTIALS) from None
+        except exceptions.DiscoveryFailure as error:
+            raise _unreachable(self._address(error), "Keystone does not answer there") from None
         except (exceptions.CatalogException, exceptions.AuthorizationFailure) as error:
             self._forget()
             remedy = "Check region_name, valid_interfaces and the project in [placement]."
             cause = f"Keystone gives no way to Placement: {_stable(str(error))}"
             raise BadInput("PlacementNotInCatalog", cause, remedy) from None
-        except (
-            exceptions.ClientException,
-            openstack.exceptions.SDKException,
-            requests.RequestException,
-            OSError,
-        ) as error:
-            self._connection = None
+        except (exceptions.ClientException, requests.RequestException, OSError) as error:
+            self._endpoint = None
             raise _unreachable(self._address(error), _stable(network_cause(error))) from None
 
     def _forget(self) -> None:
         """The catalog comes with the token, so a corrected one needs a new login."""
-        self._connection = None
+        self._endpoint = None
         if self._auth:
             self._auth.invalidate()
 

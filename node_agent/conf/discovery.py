@@ -4,6 +4,7 @@ import re
 
 from oslo_config import cfg, types
 
+from node_agent.conf.types import Seconds
 from node_agent.model.pci import PciId
 
 GROUP = "discovery"
@@ -30,7 +31,7 @@ OPTIONS = [
     ),
     cfg.Opt(
         "interval",
-        type=types.Float(min=0.1, max=86400),
+        type=Seconds(86400),
         default=60,
         mutable=True,
         help="Seconds between full resyncs, which also repair what others have changed. Each "

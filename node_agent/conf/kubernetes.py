@@ -1,7 +1,8 @@
 """The [kubernetes] group."""
 
-from oslo_config import cfg, types
+from oslo_config import cfg
 
+from node_agent.conf.types import Seconds
 from node_agent.model.hypervisor import API_GROUPS
 
 GROUP = "kubernetes"
@@ -16,7 +17,7 @@ OPTIONS = [
     ),
     cfg.Opt(
         "timeout",
-        type=types.Float(min=0.1, max=600),
+        type=Seconds(600),
         default=5,
         help="Seconds to wait for the API server's answer to one request.",
     ),

@@ -1,6 +1,8 @@
 """The [libvirt] group."""
 
-from oslo_config import cfg, types
+from oslo_config import cfg
+
+from node_agent.conf.types import Seconds
 
 GROUP = "libvirt"
 OPTIONS = [
@@ -12,7 +14,7 @@ OPTIONS = [
     ),
     cfg.Opt(
         "timeout",
-        type=types.Float(min=0.1, max=600),
+        type=Seconds(600),
         default=10,
         help="Seconds that one reading of libvirt may take before it counts as unreachable.",
     ),

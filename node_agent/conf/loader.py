@@ -20,6 +20,8 @@ LOG = logging.getLogger(__name__)
 DEFAULT_FILE = "/etc/node-agent/node-agent.conf"
 DEFAULT_FOLDER = "/etc/node-agent/node-agent.conf.d"
 _SEE_SAMPLE = "node-agent.conf.sample describes every option."
+# These log each failed request, and the agent reports an outage once.
+_QUIET = ("keystoneauth", "kubernetes", "openstack", "oslo_service", "urllib3")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,9 @@ def load(sources: Sources) -> cfg.ConfigOpts:
         placement.register_client_opts(conf)
         _check_values(conf, assignments)
     _check_names(conf, assignments, sources.publishes)
+    levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
+    conf.set_default("default_log_levels", levels)
+    conf.set_default("use_stderr", not (conf.log_file or conf.log_dir or conf.use_journal))
     return conf
 
 

@@ -18,7 +18,7 @@ Folder = dict[str, "Folder | bytes | Link"]
 class MemoryTree:
     def __init__(self, origin: str, top: Folder) -> None:
         self.origin = origin
-        self._top = top
+        self.top = top
 
     def read(self, path: str, limit: int = -1) -> bytes:
         node = self._find(path, follow_last=False)
@@ -59,7 +59,7 @@ class MemoryTree:
         self, path: str, follow_last: bool
     ) -> list[tuple[str, Folder | bytes | Link | None]] | None:
         """Each step from the top, with None for one that is absent; or None if it leaves."""
-        trail: list[tuple[str, Folder | bytes | Link | None]] = [("", self._top)]
+        trail: list[tuple[str, Folder | bytes | Link | None]] = [("", self.top)]
         pending = path.split("/")[::-1]
         links = 0
         while pending:

@@ -23,14 +23,17 @@ class Target:
 def targets(
     intent: Intent, root: Provider, children: Mapping[str, Provider], builds: bool
 ) -> list[Target]:
-    """The root first. Children that do not exist yet appear only if the agent `builds` the tree."""
+    """Children that do not exist yet appear only if the agent `builds` the tree.
+
+    The root comes last, so that its traits promise no GPU before that GPU's provider is there.
+    """
     cards = {function: gpu for gpu in intent.gpus for function in gpu.vfs}
     cards |= {gpu.address: gpu for gpu in intent.gpus}
     offers = {providers.child_name(root.name, offer): offer for offer in intent.offers if builds}
     present = {child.name: child for child in children.values()}
     for name in offers.keys() - present.keys():
         present[name] = Provider(providers.own_uuid(name, root.uuid), name, root.uuid)
-    result = [Target(root, intent.root_traits)]
+    result = []
     for name, child in sorted(present.items()):
         device = providers.device_of(root.name, name)
         card = cards.get(device.function) if device else None
@@ -45,7 +48,7 @@ def targets(
             result.append(Target(child, frozenset(), card.address if card else None))
         else:
             result.append(Target(child, frozenset()))
-    return result
+    return [*result, Target(root, intent.root_traits)]
 
 
 def _traits(card: SeenGpu | None) -> frozenset[str]:

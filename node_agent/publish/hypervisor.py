@@ -1,6 +1,6 @@
 """Keeps this host's Hypervisor object true."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -40,7 +40,7 @@ class HypervisorPublisher:
         self._known: Hypervisor | None = None
         self._schema: dict[str, Any] | None = None
         self._schema_suffices = False
-        self._last_apply: tuple[str, dict[str, Any]] | None = None
+        self._last_apply: tuple[Mapping[str, Any], dict[str, Any]] | None = None
 
     def refresh(self) -> None:
         earlier, self._known = self._known, None
@@ -130,10 +130,10 @@ class HypervisorPublisher:
         self._schema_suffices = False
         changed = status.differences(wanted, current)
         # What one apply could not change, such as a key that another writer added, no second can.
-        if changed and self._last_apply != (current.resource_version, wanted):
+        if changed and self._last_apply != (current.status, wanted):
             if not self._dry_run:
                 self._known = self._client.apply_status(current, wanted)
-                self._last_apply = self._known.resource_version, wanted
+                self._last_apply = self._known.status, wanted
             self._changed("set status of", ", ".join(changed))
         self._schema_suffices = not dropped
         return verdict
@@ -145,14 +145,14 @@ class HypervisorPublisher:
         held += sorted(current.applied_fields - {"conditions", *held})
         held += status.own_conditions(current.status)
         if held and not self._dry_run:
-            self._known = current = self._client.apply_status(current, {})
-            # An apply leaves the fields that another manager has written too.
-            leftovers: dict[str, Any] = {n: None for n in _GPU_FIELDS if n in current.status}
-            if own := status.own_conditions(current.status):
-                listed = current.status["conditions"]
-                leftovers["conditions"] = [each for each in listed if each["type"] not in own]
-            if leftovers:
-                self._known = self._client.merge(current, "status", leftovers)
+            # An apply alone would leave whatever another manager has touched.
+            removal: dict[str, Any] = dict.fromkeys(_GPU_FIELDS)
+            own = status.own_conditions(current.status)
+            listed = current.status.get("conditions", ())
+            removal["conditions"] = [each for each in listed if each["type"] not in own] or None
+            self._known = current = self._client.merge(current, "status", removal)
+            if current.applied_fields - {"conditions"}:
+                self._known = self._client.apply_status(current, {})
         if held:
             self._changed("remove status of", ", ".join(held))
         return obstacle

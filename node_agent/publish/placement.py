@@ -58,7 +58,7 @@ class PlacementPublisher:
 
     def publish(self, intent: Intent) -> Verdict:
         with self._announcing_failure():
-            verdict = retry_when_stale(lambda: self._publish(intent), self.refresh)
+            verdict = retry_when_stale(lambda: self._publish(intent), self._distrust)
         self._exchange.placement.set(verdict)
         return verdict
 
@@ -93,19 +93,19 @@ class PlacementPublisher:
             name = self._finder.name
             root = Provider(self._root_uuid or providers.own_uuid(name), name)
         if root is None:
-            self._ensure_traits(intent)
-            return self._waiting()
+            with self._with_trait_names(intent):
+                return self._waiting()
         planned = targets(intent, root, self._tree.children, self._builds)
         work = Pass(self._tree, self._store, root)
         work.record(planned)
-        self._ensure_traits(intent)
-        work.apply(planned, may_create=self._builds and not facts.terminating)
+        with self._with_trait_names(intent):
+            work.apply(planned, may_create=self._builds and not facts.terminating)
         notes = dict.fromkeys((*(intent.not_offered if self._builds else ()), *work.notes))
         message = ". ".join((f"The provider tree of {root.name} is in step", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
 
     def _read(self, intent: Intent, uuid: str | None) -> None:
-        self._tree.forget_names()
+        self._tree.check_traits(_trait_names(intent))
         root = self._tree.root
         self._tree.load(root.uuid if root and uuid in (None, root.uuid) else None)
         if self._tree.root is None:
@@ -116,10 +116,18 @@ class PlacementPublisher:
             self._tree.load(found.uuid if found else None)
         self._fresh, self._found_with = True, uuid
 
-    def _ensure_traits(self, intent: Intent) -> None:
-        names = traits.FLAVOR_TRAITS | intent.root_traits
-        self._tree.ensure_traits(names)
-        self._exchange.trait_names.set(names)
+    def _distrust(self) -> None:
+        self._tree.forget_names()
+        self._fresh = False
+
+    @contextlib.contextmanager
+    def _with_trait_names(self, intent: Intent) -> Iterator[None]:
+        self._tree.ensure_traits(_trait_names(intent))
+        try:
+            yield
+        finally:
+            # Only now, or the operator would race to put the same traits on the root.
+            self._exchange.trait_names.set(_trait_names(intent))
 
     def _waiting(self) -> Verdict:
         if self._builds:
@@ -145,6 +153,10 @@ class PlacementPublisher:
         try:
             yield
         except AgentError as error:
-            self._fresh = False  # A write may have gone through although its answer was lost.
+            self._distrust()  # A write may have gone through although its answer was lost.
             self._exchange.placement.set(Verdict.from_error(error))
             raise
+
+
+def _trait_names(intent: Intent) -> frozenset[str]:
+    return traits.FLAVOR_TRAITS | intent.root_traits

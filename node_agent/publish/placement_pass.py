@@ -33,10 +33,12 @@ class Pass:
                     ledger.traits.setdefault(uuid, set()).update(names)
 
     def apply(self, targets: Sequence[Target], may_create: bool) -> None:
+        if self._root.uuid not in self._tree.providers:
+            self._tree.create(self._root)
         # What goes comes first, so that a card is never on offer in two ways.
         leaving = [each for each in targets if each.retire and not self._retire(each.provider)]
         staying = [each for each in targets if not each.retire]
-        blockers = leaving + [each for each in staying if not providers.is_own(each.provider)]
+        blockers = leaving + [each for each in staying if each.offer is None]
         for target in leaving + staying:
             if target.offer and (blocker := self._blocker(target, blockers)):
                 self.notes.append(f"{target.gpu} is not offered while {blocker} stands for it")
@@ -64,8 +66,10 @@ class Pass:
         if target.provider.uuid in self._tree.providers:
             return None
         for other in blockers:
-            same_kind = other.retire and self._is_mdev(other) and self._is_mdev(target)
-            if other.gpu == target.gpu and other.provider.inventories and not same_kind:
+            sibling = (
+                providers.is_own(other.provider) and self._is_mdev(other) and self._is_mdev(target)
+            )
+            if other.gpu == target.gpu and other.provider.inventories and not sibling:
                 return other.provider.name
         return None
 

@@ -47,14 +47,19 @@ class Tree:
         """Someone may have deleted a trait or a resource class that was not in use."""
         self._traits, self._classes = set(), set()
 
+    def check_traits(self, names: Set[str]) -> None:
+        """The first time, learn all the cloud's names: a new card then needs fewer requests."""
+        if self._traits:
+            self._traits = (self._traits - names) | self._client.existing_traits(names)
+        else:
+            self._classes = self._client.resource_classes()
+            self._traits = self._client.custom_traits()
+
     def ensure_traits(self, names: Set[str]) -> None:
-        if unknown := names - self._traits:
-            self._traits |= self._client.existing_traits(unknown)
         for name in sorted(names - self._traits):
-            if not self._dry_run:
-                self._client.create_trait(name)
+            if self._dry_run or self._client.create_trait(name):
+                self._changed("create trait", name)
             self._traits.add(name)
-            self._changed("create trait", name)
 
     def in_use(self, provider: Provider) -> bool:
         has_children = any(each.parent_uuid == provider.uuid for each in self.providers.values())
@@ -97,11 +102,9 @@ class Tree:
         return self._keep(updated)
 
     def _ensure_classes(self, names: Iterable[str]) -> None:
-        in_tree = {name for each in self.providers.values() for name in each.inventories}
-        for name in sorted(set(names) - self._classes - in_tree):
-            if name.startswith("CUSTOM_"):
-                self._client.create_resource_class(name)
-                self._classes.add(name)
+        for name in sorted(set(names) - self._classes):
+            self._client.create_resource_class(name)
+            self._classes.add(name)
 
     def _keep(self, provider: Provider) -> Provider:
         self.providers[provider.uuid] = provider

@@ -90,12 +90,15 @@ class Worker:
                 return
         try:
             self._log(self._publish(intent, check))
+            return
         except AgentError as error:
-            self._log(Verdict.from_error(error))
-            raise
+            failure = error
         except Exception as error:
             self._log(Verdict(False, "Unexpected", repr(error)), trace=True)
             raise
+        # Inside the except block, oslo.log would append the message a second time.
+        self._log(Verdict.from_error(failure))
+        raise failure
 
     def _publish(self, intent: Intent, check: bool) -> Verdict:
         if check:

@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 LibvirtError: type[Exception] = libvirt.libvirtError
 
+# Node devices that come and go with every guest and volume.
+_GUEST_CHURN = ("net_", "block_")
 _KEEPALIVE_SECONDS, _KEEPALIVE_MISSES = 5, 2
 _DOMAIN_EVENTS = (
     libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
@@ -69,7 +71,7 @@ class Session:
             wake()
 
         def on_node_device(_connection: object, device: Any, *_: object) -> None:
-            if device.name().startswith(("pci_", "mdev_")):
+            if not device.name().startswith(_GUEST_CHURN):
                 self._other_devices = set()
                 wake()
 

@@ -1,0 +1,127 @@
+"""The installed `node-agent`, run as an operator runs it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lab import paths
+from lab.inifile import Sections, write_ini
+from lab.servers.kubernetes import Kubernetes
+from lab.servers.placement import Placement
+from lab.waiting import until
+from node_agent.host.uevents import NETLINK_KOBJECT_UEVENT
+
+
+def command(
+    *arguments: object, program: Path = paths.NODE_AGENT
+) -> subprocess.CompletedProcess[str]:
+    words = [str(each) for each in (program, *arguments)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=120, cwd="/")
+
+
+def output(*arguments: object, program: Path = paths.NODE_AGENT) -> str:
+    done = command(*arguments, program=program)
+    if done.returncode:
+        raise RuntimeError(f"node-agent ended with status {done.returncode}:\n{done.stderr}")
+    return done.stdout
+
+
+class Agent:
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        sysroot: Path,
+        kubernetes: Kubernetes | None,
+        placement: Placement | None,
+    ) -> None:
+        self.name = name
+        self.config = folder / "node-agent.conf"
+        self.state_path = folder / "state"
+        self.log_path = folder / "node-agent.log"
+        self.pid = 0
+        self._settings: Sections = {}
+        folder.mkdir(parents=True, exist_ok=True)
+        self.configure(
+            DEFAULT={"host": name, "state_path": self.state_path},
+            discovery={"sysroot": sysroot},
+            kubernetes={"kubeconfig": kubernetes.kubeconfig} if kubernetes else {"enabled": False},
+            placement=placement.credentials if placement else {"enabled": False},
+        )
+
+    def configure(self, **sections: dict[str, object]) -> None:
+        """Add to the settings. A value of None removes one."""
+        for section, options in sections.items():
+            self._settings.setdefault(section, {}).update(options)
+        write_ini(self.config, self._settings)
+
+    def command(self, *arguments: object) -> subprocess.CompletedProcess[str]:
+        return command("--config-file", self.config, *arguments)
+
+    def json(self, *arguments: object) -> Any:
+        return json.loads(output("--config-file", self.config, *arguments, "--format", "json"))
+
+    @contextlib.contextmanager
+    def running(self, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
+        """Yields once the service has said that it is ready, as it does to systemd."""
+        with (
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as supervisor,
+            self.log_path.open("wb") as log,
+        ):
+            supervisor.bind("")
+            supervisor.settimeout(0.1)
+            env = os.environ | {"NOTIFY_SOCKET": "@" + supervisor.getsockname()[1:].decode()}
+            process = subprocess.Popen(
+                [str(paths.NODE_AGENT), "--config-file", str(self.config), "run", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=env,
+                process_group=0,
+            )
+            self.pid = process.pid
+            try:
+                until(lambda: self._is_ready(process, supervisor), pause=0)
+                yield process
+            finally:
+                process.terminate()
+                try:
+                    process.wait(20)
+                finally:
+                    process.kill()
+
+    def log(self) -> str:
+        return self.log_path.read_text()
+
+    def hang_up(self) -> None:
+        assert self.pid, "the service has not been started"
+        os.kill(self.pid, signal.SIGHUP)
+
+    def uevent(self, subsystem: str = "pci") -> None:
+        """Send what the kernel would, to the agent's socket alone. This needs root."""
+        assert self.pid, "the service has not been started"
+        fields = ("change@/devices/lab", "ACTION=change", f"SUBSYSTEM={subsystem}", "")
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_KOBJECT_UEVENT) as sender:
+            sender.sendto("\0".join(fields).encode(), (self.pid, 0))
+
+    def announce_change(self) -> str:
+        """A built host has no kernel to do this. Returns what was sent."""
+        try:
+            self.uevent()
+        except OSError:
+            self.hang_up()
+            return "SIGHUP"
+        return "uevent"
+
+    def _is_ready(self, process: subprocess.Popen[bytes], supervisor: socket.socket) -> bool:
+        if process.poll() is not None:
+            raise RuntimeError(f"node-agent ended with status {process.returncode}:\n{self.log()}")
+        with contextlib.suppress(TimeoutError):
+            return b"READY=1" in supervisor.recv(256)
+        return False

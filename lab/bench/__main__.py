@@ -1,0 +1,38 @@
+import argparse
+import os
+import platform
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from lab.bench import idle, latency, rescan, startup
+from lab.bench.report import Figure
+from node_agent.cmd.output import print_table
+
+BENCHMARKS = {
+    module.__name__.rpartition(".")[2]: module for module in (rescan, startup, latency, idle)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./run bench")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    figures: list[Figure] = []
+    for name in names:
+        print(f"==> {name}: {BENCHMARKS[name].__doc__}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix="node-agent-bench-") as folder:
+            figures += BENCHMARKS[name].measure(Path(folder))
+    print(f"\nPython {platform.python_version()}, {os.cpu_count()} cores, {platform.machine()}")
+    print_table(
+        ("FIGURE", "MEASURED", "BASELINE", "GOAL", "MET"),
+        ((f.name, f.measured, f.baseline, f.goal, "yes" if f.met else "NO") for f in figures),
+    )
+    return 0 if all(figure.met for figure in figures) else 1
+
+
+sys.exit(main())

@@ -1,0 +1,73 @@
+"""What the service costs while nothing changes, with a real libvirtd and the default interval."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from lab import guests
+from lab.bench.report import Figure
+from lab.bench.rescan import reference_host
+from lab.cloud import Cloud, running_cloud
+from lab.servers.libvirtd import Libvirtd
+
+SECONDS = 180
+GUESTS = 50
+_LIBRARIES = (
+    "import kubernetes, libvirt, openstack, oslo_config.cfg, oslo_log.log, oslo_service.backend, "
+    "tenacity, time; time.sleep(3600)"
+)
+
+
+def measure(folder: Path) -> Iterator[Figure]:
+    _, root = reference_host(folder)
+    with running_cloud(folder) as cloud, Libvirtd() as libvirtd, _sleeper() as sleeper:
+        with contextlib.closing(libvirtd.connect()) as connection:
+            for index in range(GUESTS):
+                connection.defineXML(guests.domain(f"guest-{index}", kind="qemu"))
+        service = cloud.enrol(folder / "agent", "bench", root)
+        service.configure(libvirt={"uri": libvirtd.socket_uri})
+        with service.running():
+            cloud.wait_until_synced("bench")
+            time.sleep(5)
+            processes = (service.pid, sleeper)
+            writes, requests = cloud.writes(), _requests(cloud)
+            before = [_cpu_seconds(pid) for pid in processes]
+            time.sleep(SECONDS)
+            used, floor = (
+                (_cpu_seconds(pid) - start) / SECONDS
+                for pid, start in zip(processes, before, strict=True)
+            )
+            peak, libraries = map(_peak_mib, processes)
+            reads = f"{_requests(cloud) - requests} requests in all"
+            written = cloud.writes() - writes
+    yield Figure(f"idle for {SECONDS} s: writes", str(written), reads, "0", written == 0)
+    asleep = "with the libraries alone"
+    yield Figure("idle: a core", f"{used:.3%}", f"{floor:.3%} {asleep}", "<= 0.2%", used <= 0.002)
+    baseline = f"{libraries:.0f} MiB {asleep}"
+    yield Figure("peak resident memory", f"{peak:.0f} MiB", baseline, "< 128 MiB", peak < 128)
+
+
+@contextlib.contextmanager
+def _sleeper() -> Iterator[int]:
+    with subprocess.Popen([sys.executable, "-c", _LIBRARIES]) as process:
+        try:
+            yield process.pid
+        finally:
+            process.kill()
+
+
+def _requests(cloud: Cloud) -> int:
+    return len(cloud.kubernetes.agent_requests()) + len(cloud.placement.agent_requests())
+
+
+def _cpu_seconds(pid: int) -> float:
+    """The process's CPU clock, which counts threads that have ended and is finer than ticks."""
+    return time.clock_gettime((~pid << 3) | 2)
+
+
+def _peak_mib(pid: int) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024

@@ -1,0 +1,189 @@
+"""The real service against a real kube-apiserver and Placement, on a built or captured host."""
+
+import argparse
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from lab import guests, hosts, paths
+from lab.agent import Agent
+from lab.cloud import Cloud, plug_and_time, running_cloud
+from lab.servers.placement import Placement
+from lab.sysfs import Sysfs
+from lab.waiting import until
+from node_agent.cmd.output import print_table
+from node_agent.host.archive import load_archive
+from node_agent.host.capture import capture
+from node_agent.host.memory_tree import Folder, Link
+from node_agent.host.scan import scan
+from node_agent.host.sysroot import open_sysroot
+from node_agent.model.errors import AgentError
+from node_agent.policy.classify import GpuRules
+
+NAME = "hv-demo"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./run demo", description=__doc__)
+    parser.add_argument("--keep", action="store_true", help="leave it all up until Ctrl-C")
+    parser.add_argument("--sysroot", metavar="CAPTURE", help="a capture or a folder to run on")
+    arguments = parser.parse_args()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    try:
+        with tempfile.TemporaryDirectory(prefix="node-agent-demo-") as folder:
+            _demonstrate(Path(folder), arguments.sysroot, arguments.keep)
+    except AgentError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    _heading("Stopped the agent and the servers")
+    return 0
+
+
+def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
+    host = _copy_of(sysroot, folder) if sysroot else hosts.mixed_server(folder / "host")
+    _heading("Starting etcd, kube-apiserver and Placement on loopback")
+    with running_cloud(folder) as cloud:
+        service = cloud.enrol(folder / "agent", NAME, host.root)
+        if sysroot:
+            gpus = scan(open_sysroot(str(host.root)), GpuRules()).gpus
+            kinds = dict.fromkeys(kind.name for gpu in gpus for kind in gpu.mdev_types)
+            service.configure(placement={"mdev_types": ",".join(kinds)})
+        else:
+            service.configure(libvirt={"uri": _two_guests(folder)})
+        _heading(f"Starting node-agent on {sysroot or 'a built host with an A2 and two A100s'}")
+        with service.running():
+            cloud.wait_until_synced(NAME)
+            _show(cloud)
+            _plug_in(cloud, service, host)
+            if keep:
+                _keep(cloud, service, host)
+
+
+def _two_guests(folder: Path) -> str:
+    running = guests.domain("instance-00000001", hosts.MDEV)
+    shut_off = guests.domain("instance-00000002", "0000:b1:00.0", running=False)
+    return guests.driver_uri(folder / "libvirt.xml", (running, shut_off))
+
+
+def _copy_of(sysroot: str, folder: Path) -> Sysfs:
+    """The demo plugs a card in, and must not do that to the original."""
+    root = open_sysroot(os.path.join(os.environ.get("CALLER_DIR", ""), sysroot))
+    capture(root, folder / "host.tar.gz", (gpu.id for gpu in scan(root, GpuRules()).gpus))
+    _write_out(load_archive(str(folder / "host.tar.gz")).top, folder / "host")
+    return Sysfs(folder / "host")
+
+
+def _write_out(folder: Folder, path: Path) -> None:
+    path.mkdir()
+    for name, node in folder.items():
+        if isinstance(node, Link):
+            (path / name).symlink_to(node.target)
+        elif isinstance(node, bytes):
+            (path / name).write_bytes(node)
+        else:
+            _write_out(node, path / name)
+
+
+def _plug_in(cloud: Cloud, service: Agent, host: Sysfs) -> None:
+    taken = os.listdir(host.devices)
+    buses = (f"0000:{bus:02x}:" for bus in range(0xE3, 0, -1))
+    address = next(bus for bus in buses if not any(n.startswith(bus) for n in taken)) + "00.0"
+    card = host.add(address, "10de:2331", driver="vfio-pci", numa=1, plugged=False)
+    time.sleep(1.5)  # Until the check that follows the first sync is over.
+    _heading(f"Plugging in an H100 at {address}")
+    seen = len(service.log().splitlines())
+    arrival = plug_and_time(cloud, service, host, card)
+    until(
+        lambda: "CUSTOM_GPU_10DE_2331" in cloud.kubernetes.hypervisor(NAME)["spec"]["customTraits"]
+    )
+    print(
+        f"After the {arrival.event}, it was in the Hypervisor in "
+        f"{arrival.hypervisor_seconds * 1000:.0f} ms, and in Placement too in "
+        f"{arrival.both_seconds * 1000:.0f} ms. The agent's log:\n"
+    )
+    for line in service.log().splitlines()[seen:]:
+        print(" ", line.split()[1], line.partition("[-] ")[2])
+    _show(cloud)
+
+
+def _show(cloud: Cloud) -> None:
+    _heading("The Hypervisor object, read back from kube-apiserver")
+    print(cloud.kubernetes.kubectl("get", "hypervisors"))
+    hypervisor = cloud.kubernetes.hypervisor(NAME)
+    status = hypervisor["status"]
+    holders: dict[str, list[str]] = {}
+    for guest in status["gpu"].get("guests", ()):
+        for device in guest["devices"]:
+            state = "" if guest["running"] else " (shut off)"
+            holders.setdefault(device["gpu"], []).append(guest["name"] + state)
+    fields = ("pciAddress", "vendor", "model", "driver", "numaNode", "iommuGroup", "health")
+    rows = [
+        (
+            *map(device.get, fields),
+            len(device["mdevTypes"] + device["vgpuTypes"]) or None,
+            ", ".join(holders.get(device["pciAddress"], ())),
+        )
+        for device in status["gpuDevices"]
+    ]
+    print_table((*fields, "vGPU types", "guests"), rows)
+    print()
+    _print_wrapped("spec.customTraits: ", hypervisor["spec"].get("customTraits", ()))
+    for each in status["conditions"]:
+        _print_wrapped(f"{each['type']}={each['status']}: ", [each["message"]])
+    _heading("The provider tree, read back from Placement")
+    _show_tree(cloud.placement)
+
+
+def _show_tree(placement: Placement) -> None:
+    _print_wrapped(f"{NAME}: ", sorted(placement.traits(NAME)))
+    totals = placement.totals(NAME)
+    for index, (suffix, stock) in enumerate(totals.items(), 1):
+        name = f"{NAME}_{suffix}"
+        amounts = " ".join(f"{kind}={total}" for kind, total in stock.items())
+        branch = "`--" if index == len(totals) else "|--"
+        print(f"{branch} {name:<25} {amounts:<23}", *sorted(placement.traits(name)))
+
+
+def _keep(cloud: Cloud, service: Agent, host: Sysfs) -> None:
+    kubectl = paths.program(paths.KUBERNETES, "kubectl")
+    headers = "-H 'X-Auth-Token: admin' -H 'OpenStack-API-Version: placement 1.39'"
+    agent = shlex.join((str(paths.NODE_AGENT), "--config-file", str(service.config)))
+    _heading("It stays up until Ctrl-C. In another terminal:")
+    for line in (
+        shlex.join(
+            (kubectl, f"--kubeconfig={cloud.kubernetes.admin_kubeconfig}", "get", "hv", "-oyaml")
+        ),
+        f"curl -s {headers} {cloud.placement.url}/resource_providers",
+        f"{agent} discover",
+        f"tail -f {service.log_path}",
+        f"rm {host.devices}/ADDRESS && kill -HUP {service.pid}  # pull a GPU out",
+    ):
+        print(f"  {line}")
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.pause()
+
+
+def _print_wrapped(label: str, words: list[str]) -> None:
+    print(
+        textwrap.fill(
+            label + " ".join(words), 110, subsequent_indent="    ", break_on_hyphens=False
+        )
+    )
+
+
+def _heading(text: str) -> None:
+    print(f"\n==> {text}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""Cards and whole hosts, built in a folder."""
+
+from pathlib import Path
+
+from lab.sysfs import Profile, Sysfs
+
+A2_PROFILES = (
+    Profile("nvidia-745", "NVIDIA A2-2Q", 2048, 8),
+    Profile("nvidia-746", "NVIDIA A2-4Q", 4096, 4),
+    Profile("nvidia-747", "NVIDIA A2-8Q", 8192, 2),
+)
+T4_PROFILES = (
+    Profile("nvidia-230", "GRID T4-1Q", 1024, 16),
+    Profile("nvidia-232", "GRID T4-4Q", 4096, 4),
+)
+L40S_TYPES = {1147: "NVIDIA L40S-1Q", 1150: "NVIDIA L40S-4Q", 1155: "NVIDIA L40S-24Q"}
+MDEV = "5b1f0c7e-3a64-4d2b-9c58-0e6f7a1d2c90"
+
+
+def empty_server(root: Path) -> Sysfs:
+    """Two sockets, a NIC, a disk and a BMC's display, and no GPU."""
+    host = Sysfs(root)
+    host.add_machine("0-31", "32-63")
+    host.add("0000:00:00.0", "8086:09a2", "060000")
+    host.add("0000:01:00.0", "1a03:2000", "030000", driver="ast", boot_vga=1)
+    host.add("0000:02:00.0", "15b3:101d", "020000", driver="mlx5_core")
+    host.add("0000:03:00.0", "144d:a80a", "010802", driver="nvme")
+    return host
+
+
+def add_a2(host: Sysfs, address: str, vfs: int = 16) -> list[str]:
+    """mdev types on VFs."""
+    host.add(address, "10de:25b6", driver="nvidia", subsystem_device="0x157e")
+    addresses = host.add_vfs(address, vfs)
+    host.add_mdev_types(address, A2_PROFILES)
+    return addresses
+
+
+def add_t4(host: Sysfs, address: str) -> None:
+    """mdev types on the card itself."""
+    host.add(address, "10de:1eb8", driver="nvidia")
+    host.add_mdev_types(address, T4_PROFILES)
+
+
+def add_l40s(host: Sysfs, address: str, vfs: int = 2) -> list[str]:
+    """Vendor VFIO."""
+    host.add(address, "10de:26b9", driver="nvidia")
+    addresses = host.add_vfs(address, vfs)
+    for vf in addresses:
+        host.add_vendor_vfio(vf, L40S_TYPES)
+    return addresses
+
+
+def add_a100(host: Sysfs, address: str, plugged: bool = True) -> Path:
+    """Ready to be passed through."""
+    return host.add(address, "10de:20f1", driver="vfio-pci", numa=1, plugged=plugged)
+
+
+def mixed_server(root: Path) -> Sysfs:
+    """An A2 with one vGPU in being, and two A100s to pass through."""
+    host = empty_server(root)
+    vfs = add_a2(host, "0000:17:00.0")
+    host.add_mdev(vfs[0], "nvidia-746", MDEV)
+    add_a100(host, "0000:b1:00.0")
+    add_a100(host, "0000:ca:00.0")
+    return host
+
+
+MIXED_TRAITS = frozenset(
+    {
+        *("CUSTOM_NVIDIA_A2", "CUSTOM_GPU_10DE_25B6", "CUSTOM_VGPU_CAPABLE"),
+        *("CUSTOM_NVIDIA_A100_40GB", "CUSTOM_GPU_10DE_20F1", "CUSTOM_GPU_PASSTHROUGH_CAPABLE"),
+    }
+)
+"""What the mixed server's root provider should have."""

@@ -1,0 +1,20 @@
+"""Where the lab keeps its programs."""
+
+import sys
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parent.parent
+LAB = PROJECT / ".lab"
+KUBERNETES = LAB / "kubernetes"
+OPENSTACK = LAB / "openstack"
+SHARED = PROJECT.parent / "shared"
+"""Other people's recordings and schemas. It may be absent."""
+
+NODE_AGENT = Path(sys.executable).with_name("node-agent")
+
+
+def program(prefix: Path, name: str) -> str:
+    path = prefix / "bin" / name
+    if not path.exists():
+        raise RuntimeError(f"{path} is missing. `./run test` and `./run demo` install it.")
+    return str(path)

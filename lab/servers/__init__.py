@@ -1,0 +1,1 @@
+"""Real servers on loopback. Each keeps its data and its port when it is restarted."""

@@ -1,0 +1,150 @@
+"""kube-apiserver on etcd. The agent gets only the rights that the manual lists."""
+
+import json
+import secrets
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lab import paths
+from lab.servers.base import Server, unused_port
+from lab.waiting import until
+from node_agent.model.hypervisor import API_GROUPS, DOCUMENTED_GROUP
+
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+AGENT_USER = "node-agent"
+
+_RBAC = "rbac.authorization.k8s.io"
+_AGENT_RULES = [
+    {"apiGroups": list(API_GROUPS), "resources": ["hypervisors"], "verbs": ["get", "patch"]},
+    {"apiGroups": list(API_GROUPS), "resources": ["hypervisors/status"], "verbs": ["patch"]},
+    {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
+]
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived"],
+    "rules": [{"level": "Metadata", "users": [AGENT_USER]}],
+}
+
+
+class Kubernetes(Server):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.url = f"https://127.0.0.1:{self.port}"
+        self.group = DOCUMENTED_GROUP
+        self.certificate = folder / "server.crt"
+        self._etcd = [f"http://127.0.0.1:{unused_port()}" for _ in ("clients", "peers")]
+        openssl = "openssl req -x509 -noenc -newkey rsa:2048 -keyout server.key -out server.crt"
+        names = "-subj /CN=kube-apiserver -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run(f"{openssl} {names}".split(), cwd=folder, check=True, capture_output=True)
+        admin, agent = secrets.token_urlsafe(), secrets.token_urlsafe()
+        (folder / "users.csv").write_text(f"{admin},lab,1,system:masters\n{agent},{AGENT_USER},2\n")
+        (folder / "audit.yaml").write_text(json.dumps(_AUDIT_POLICY))
+        self.admin_kubeconfig = self._write_kubeconfig("admin", admin)
+        self.kubeconfig = self._write_kubeconfig("agent", agent)
+        self.http.verify = str(self.certificate)
+        self.http.headers["Authorization"] = f"Bearer {admin}"
+
+    def start(self) -> None:
+        clients, peers = self._etcd
+        self._launch(
+            paths.program(paths.KUBERNETES, "etcd"),
+            *("--data-dir", "etcd", "--listen-peer-urls", peers),
+            *("--listen-client-urls", clients, "--advertise-client-urls", clients),
+        )
+        flags = {
+            "etcd-servers": clients,
+            "bind-address": "127.0.0.1",
+            "advertise-address": "127.0.0.1",
+            "secure-port": self.port,
+            "endpoint-reconciler-type": "none",
+            "service-cluster-ip-range": "192.0.2.0/24",
+            "tls-cert-file": "server.crt",
+            "tls-private-key-file": "server.key",
+            "service-account-issuer": self.url,
+            "service-account-key-file": "server.key",
+            "service-account-signing-key-file": "server.key",
+            "token-auth-file": "users.csv",
+            "authorization-mode": "RBAC",
+            "audit-policy-file": "audit.yaml",
+            "audit-log-path": "audit.log",
+        }
+        server = paths.program(paths.KUBERNETES, "kube-apiserver")
+        self._launch(server, *(f"--{name}={value}" for name, value in flags.items()))
+        self._wait_until_up(lambda: self.answers("/readyz"))
+        self._grant_agent()
+
+    def kubectl(self, *arguments: str, stdin: str | None = None) -> str:
+        command = [
+            paths.program(paths.KUBERNETES, "kubectl"),
+            f"--kubeconfig={self.admin_kubeconfig}",
+            f"--cache-dir={self.folder}/kubectl",
+            *arguments,
+        ]
+        return subprocess.run(
+            command, input=stdin, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
+
+    def install(self, stream: str) -> None:
+        """Create or replace the CRDs in a YAML stream, and wait until they are served."""
+        self.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=stream)
+        for crd in filter(None, yaml.safe_load_all(stream)):
+            self._wait_until_served(crd["spec"]["group"], crd["spec"]["names"]["plural"])
+
+    def path(self, name: str = "", group: str | None = None) -> str:
+        return f"/apis/{group or self.group}/v1/hypervisors/{name}".rstrip("/")
+
+    def create_hypervisor(self, name: str, group: str | None = None, **spec: object) -> None:
+        group = group or self.group
+        body = {"apiVersion": f"{group}/v1", "kind": "Hypervisor", "metadata": {"name": name}}
+        self.call("POST", self.path(group=group), body | {"spec": spec})
+
+    def hypervisor(self, name: str, group: str | None = None) -> Any:
+        return self.get(self.path(name, group))
+
+    def merge(self, path: str, body: object) -> Any:
+        headers = {"Content-Type": "application/merge-patch+json"}
+        return self.call("PATCH", path, body, headers=headers)
+
+    def apply(self, path: str, body: object, manager: str) -> Any:
+        headers = {"Content-Type": "application/apply-patch+yaml"}
+        params = {"fieldManager": manager, "force": "true"}
+        return self.call("PATCH", path, body, headers=headers, params=params)
+
+    def agent_requests(self) -> list[tuple[str, str]]:
+        """Each request's verb and path, from the audit log."""
+        lines = (self.folder / "audit.log").read_text().split("\n")[:-1]
+        return [(event["verb"], event["requestURI"]) for event in map(json.loads, lines)]
+
+    def agent_writes(self) -> list[tuple[str, str]]:
+        return [each for each in self.agent_requests() if each[0] not in ("get", "list", "watch")]
+
+    def _wait_until_served(self, group: str, plural: str) -> None:
+        until(lambda: self.answers(f"/apis/{group}/v1/{plural}"))
+        until(lambda: self.answers(f"/openapi/v3/apis/{group}/v1"))
+
+    def _grant_agent(self) -> None:
+        common = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": AGENT_USER}}
+        role = common | {"kind": "ClusterRole", "rules": _AGENT_RULES}
+        binding = common | {
+            "kind": "ClusterRoleBinding",
+            "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": AGENT_USER},
+            "subjects": [{"apiGroup": _RBAC, "kind": "User", "name": AGENT_USER}],
+        }
+        self.apply(f"/apis/{_RBAC}/v1/clusterroles/{AGENT_USER}", role, "lab")
+        self.apply(f"/apis/{_RBAC}/v1/clusterrolebindings/{AGENT_USER}", binding, "lab")
+
+    def _write_kubeconfig(self, user: str, token: str) -> Path:
+        cluster = {"server": self.url, "certificate-authority": str(self.certificate)}
+        document = {
+            "current-context": user,
+            "contexts": [{"name": user, "context": {"cluster": "loopback", "user": user}}],
+            "clusters": [{"name": "loopback", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": token}}],
+        }
+        path = self.folder / f"{user}.kubeconfig"
+        path.write_text(yaml.safe_dump({"apiVersion": "v1", "kind": "Config", **document}))
+        return path

@@ -1,0 +1,29 @@
+"""An OpenStack service under gunicorn, with a log of its requests."""
+
+from lab import paths
+from lab.servers.base import Server
+
+
+class WsgiServer(Server):
+    def agent_requests(self) -> list[tuple[str, str]]:
+        """Each request's method and path, from the access log."""
+        lines = (self.folder / "access.log").read_text().split("\n")[:-1]
+        fields = (line.split(" ", 2) for line in lines)
+        return [(method, path) for method, path, client in fields if "node-agent" in client]
+
+    def agent_writes(self) -> list[tuple[str, str]]:
+        return [each for each in self.agent_requests() if each[0] != "GET"]
+
+    def _serve(self, application: str, env: dict[str, str]) -> None:
+        settings = {
+            "bind": f"127.0.0.1:{self.port}",
+            "accesslog": "access.log",
+            "access_log_format": "%(m)s %(U)s %(a)s",
+            "control_socket_disable": True,
+            "timeout": 0,
+        }
+        # In a file, since Keystone would parse gunicorn's arguments as its own.
+        lines = (f"{name} = {value!r}\n" for name, value in settings.items())
+        hide_arguments = "import sys\ndel sys.argv[1:]\n"
+        (self.folder / "gunicorn.conf.py").write_text("".join(lines) + hide_arguments)
+        self._launch(paths.program(paths.OPENSTACK, "gunicorn"), application, env=env)

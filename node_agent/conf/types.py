@@ -1,0 +1,17 @@
+"""Option types that several groups use."""
+
+import math
+from typing import Any
+
+from oslo_config import types
+
+
+class Seconds(types.Float):
+    def __init__(self, longest: float) -> None:
+        super().__init__(min=0.1, max=longest)
+
+    def __call__(self, value: Any) -> float:
+        seconds = super().__call__(value)
+        if seconds is None or math.isnan(seconds):
+            raise ValueError("Should be a number of seconds")
+        return seconds

@@ -1,0 +1,99 @@
+import json
+import multiprocessing
+import shutil
+from pathlib import Path
+
+import pytest
+
+from node_agent.model.errors import BadInput, Refused
+from node_agent.state import record
+from node_agent.state.store import DiskStore
+
+FORMAT_1 = Path(__file__).parent.parent / "data/state-v1.json"
+
+
+@pytest.fixture
+def store(tmp_path):
+    shutil.copy(FORMAT_1, tmp_path / "state.json")
+    return DiskStore(tmp_path, "/", lock_seconds=0.05)
+
+
+def test_a_state_of_format_1_opens_whole(store):
+    assert record.encode(store.read()) == json.loads(FORMAT_1.read_text())
+
+
+def test_an_update_that_changes_nothing_or_fails_writes_nothing(store, tmp_path):
+    def fail_halfway():
+        with store.update() as state:
+            state.trees.clear()
+            raise KeyError
+
+    before = (tmp_path / "state.json").stat()
+    with store.update():
+        pass
+    with pytest.raises(KeyError):
+        fail_halfway()
+    after = (tmp_path / "state.json").stat()
+    assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\xff\x00", b"[]", b'{"version": 1}', FORMAT_1.read_bytes().replace(b"false", b'"no"')],
+)
+def test_a_corrupt_state_is_set_aside_and_reported(store, tmp_path, content):
+    (tmp_path / "state.json").write_bytes(content)
+    assert store.read() == record.State("/")
+    (aside,) = tmp_path.glob("state.json.corrupt-*")
+    assert aside.read_bytes() == content
+    assert str(aside) in store.warnings()[0]
+
+
+def test_a_lost_state_is_reported(tmp_path, caplog):
+    store = DiskStore(tmp_path, "/")
+    store.read()
+    assert "lost" not in caplog.text
+    (tmp_path / "state.json").unlink()
+    store.read()
+    assert "is lost" in caplog.text
+
+
+def test_a_newer_agents_state_is_refused_and_left_alone(store, tmp_path):
+    (tmp_path / "state.json").write_text('{"version": 99}')
+    with pytest.raises(BadInput, match="newer agent"):
+        store.read()
+    assert (tmp_path / "state.json").read_text() == '{"version": 99}'
+
+
+def test_another_sysroots_state_is_refused_except_in_a_dry_run(store, tmp_path):
+    other = DiskStore(tmp_path, "/captures/one")
+    with pytest.raises(Refused, match="state_path"):
+        other.read()
+    assert other.copy_for_dry_run().read().trees == {}
+
+
+def test_the_lock_is_waited_for_with_a_timeout(store, tmp_path):
+    with DiskStore(tmp_path, "/").update(), pytest.raises(Refused, match="held"), store.update():
+        pass
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(store, tmp_path):
+    (tmp_path / "state.new").symlink_to("/dev/full")
+    with pytest.raises(BadInput, match="No space left"), store.update() as state:
+        state.withdrawn = True
+    assert (tmp_path / "state.json").read_bytes() == FORMAT_1.read_bytes()
+
+
+def test_processes_lose_none_of_each_others_updates(tmp_path):
+    def add(writer):
+        for index in range(20):
+            with DiskStore(tmp_path, "/").update() as state:
+                state.spec_traits.setdefault("key", set()).add(f"{writer}-{index}")
+
+    context = multiprocessing.get_context("fork")
+    writers = [context.Process(target=add, args=(writer,)) for writer in range(4)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert len(DiskStore(tmp_path, "/").read().spec_traits["key"]) == 80
