@@ -67,6 +67,12 @@ class Agent:
     def json(self, *arguments: object) -> Any:
         return json.loads(output("--config-file", self.config, *arguments, "--format", "json"))
 
+    def findings(self) -> Any:
+        done = self.command("doctor", "--format", "json")
+        if done.returncode not in (0, 1) or done.stderr:
+            raise RuntimeError(f"doctor ended with status {done.returncode}:\n{done.stderr}")
+        return json.loads(done.stdout)["findings"]
+
     @contextlib.contextmanager
     def running(self, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
         """Yields once the service has said that it is ready, as it does to systemd."""

@@ -59,7 +59,7 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
             kinds = dict.fromkeys(kind.name for gpu in gpus for kind in gpu.mdev_types)
             service.configure(placement={"mdev_types": ",".join(kinds)})
         else:
-            service.configure(libvirt={"uri": _two_guests(folder)})
+            service.configure(libvirt={"uri": _two_guests(folder, host)})
         _heading(f"Starting node-agent on {sysroot or 'a built host with an A2 and two A100s'}")
         with service.running():
             cloud.wait_until_synced(NAME)
@@ -69,10 +69,12 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
                 _keep(cloud, service, host)
 
 
-def _two_guests(folder: Path) -> str:
+def _two_guests(folder: Path, host: Sysfs) -> str:
     running = guests.domain("instance-00000001", hosts.MDEV)
     shut_off = guests.domain("instance-00000002", "0000:b1:00.0", running=False)
-    return guests.driver_uri(folder / "libvirt.xml", (running, shut_off))
+    return guests.driver_uri(
+        folder / "libvirt.xml", (*guests.node_devices(host), running, shut_off)
+    )
 
 
 def _copy_of(sysroot: str, folder: Path) -> Sysfs:

@@ -52,6 +52,9 @@ def main() -> None:
     ensure("Placement and Keystone", paths.OPENSTACK, recipe, install_with_pip)
     recipe = " ".join(_KUBERNETES_PACKAGES)
     ensure("etcd, kube-apiserver and kubectl", paths.KUBERNETES, recipe, install_kubernetes)
+    if "--system" in sys.argv:
+        recipe = _requirements(paths.NOVA).read_text()
+        ensure("Nova and the openstack client", paths.NOVA, recipe, install_with_pip)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 import sys
 
-from node_agent.cmd.main import main
+from node_agent.cmd.main import script
 
-sys.exit(main())
+sys.exit(script())

@@ -1,5 +1,6 @@
 """Runs the agent under oslo.service: signals, reloading and systemd's readiness."""
 
+import gc
 import importlib
 import logging
 import signal
@@ -56,6 +57,8 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
 def run(conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:
     _set_up_logging(conf)
     agent = AgentService(conf, sources, dry_run)
+    gc.collect()
+    gc.enable()  # It is off while a command starts.
     # oslo.service ends the process when its own reload fails, so it gets no files to reload.
     launcher_conf = cfg.ConfigOpts()
     launcher_conf([], default_config_files=[], default_config_dirs=[])

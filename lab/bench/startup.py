@@ -24,16 +24,17 @@ def imported_by(*arguments: str) -> set[str]:
 def measure(folder: Path) -> Iterator[Figure]:
     arguments = ("discover", "--sysroot", str(reference_host(folder)[1]))
     clients = imported_by(*arguments) & CLOUD_CLIENTS
+    baseline = median_seconds(sys.executable, "-c", "import kubernetes, openstack")
     yield Figure(
         "discover, start to exit",
-        f"{ms(_median(str(paths.NODE_AGENT), *arguments))}, {len(clients)} cloud clients",
-        f"{ms(_median(sys.executable, '-c', 'import kubernetes, openstack'))} to import them",
+        f"{ms(median_seconds(str(paths.NODE_AGENT), *arguments))}, {len(clients)} cloud clients",
+        f"{ms(baseline)} to import them",
         "no cloud client",
         not clients,
     )
 
 
-def _median(*command: str) -> float:
+def median_seconds(*command: str) -> float:
     times = []
     for _ in range(ROUNDS):
         start = time.perf_counter()

@@ -95,9 +95,9 @@ class Placement(WsgiServer):
         body = {"resource_provider_generation": provider["generation"], part: value}
         self.call("PUT", f"/resource_providers/{provider['uuid']}/{part}", body)
 
-    def allocate(self, name: str, **amounts: int) -> str:
+    def allocate(self, name: str, consumer: str | None = None, **amounts: int) -> str:
         """Returns the path that releases it, when deleted."""
-        path = f"/allocations/{uuid.uuid4()}"
+        path = f"/allocations/{consumer or uuid.uuid4()}"
         body = {
             "allocations": {self.find(name)["uuid"]: {"resources": amounts}},
             "consumer_generation": None,

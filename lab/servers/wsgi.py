@@ -6,13 +6,19 @@ from lab.servers.base import Server
 
 class WsgiServer(Server):
     def agent_requests(self) -> list[tuple[str, str]]:
-        """Each request's method and path, from the access log."""
-        lines = (self.folder / "access.log").read_text().split("\n")[:-1]
-        fields = (line.split(" ", 2) for line in lines)
-        return [(method, path) for method, path, client in fields if "node-agent" in client]
+        """Each request's method and path."""
+        return [(method, path) for method, path, client in self._log() if "node-agent" in client]
+
+    def writes(self) -> list[tuple[str, str]]:
+        """From any client."""
+        return [(method, path) for method, path, _ in self._log() if method != "GET"]
 
     def agent_writes(self) -> list[tuple[str, str]]:
         return [each for each in self.agent_requests() if each[0] != "GET"]
+
+    def _log(self) -> list[list[str]]:
+        lines = (self.folder / "access.log").read_text().split("\n")[:-1]
+        return [line.split(" ", 2) for line in lines]
 
     def _serve(self, application: str, env: dict[str, str]) -> None:
         settings = {

@@ -63,6 +63,13 @@ class PlacementClient:
         reply = self._session.request("GET", _path(provider.uuid, "usages"))
         return {name: used for name, used in reply["usages"].items() if used}
 
+    def allocations(self, provider: Provider) -> dict[str, int]:
+        """How much each consumer has."""
+        reply = self._session.request("GET", _path(provider.uuid, "allocations"))
+        return {
+            uuid: sum(each["resources"].values()) for uuid, each in reply["allocations"].items()
+        }
+
     def existing_traits(self, names: Collection[str]) -> set[str]:
         params = {"name": "in:" + ",".join(sorted(names))}
         return set(self._session.request("GET", "/traits", params=params)["traits"])

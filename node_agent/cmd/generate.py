@@ -1,20 +1,55 @@
-"""`generate`: files for the cluster."""
+"""`generate`: files for the cluster and for Nova."""
 
 import argparse
+import dataclasses
 
-from node_agent.cmd import output
+from node_agent.cmd import output, settings
+from node_agent.cmd.parser import NOVA_FILES
+from node_agent.model.errors import BadInput
+from node_agent.operations import generate as operation
+from node_agent.policy.generate import flavors, nova_conf, provider_config
 from node_agent.publish import crd
-
-FILES = ("crd", "crd-patch")
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    if arguments.what == "crd-patch":
+    if arguments.what in NOVA_FILES:
+        _for_nova(arguments)
+    elif arguments.passthrough or arguments.vgpu:
+        remedy = f"They go with {', '.join(NOVA_FILES)}."
+        raise BadInput("BadChoice", f"{arguments.what} takes no --passthrough or --vgpu", remedy)
+    elif arguments.what == "crd-patch":
         output.print_document(arguments, crd.deployed_patch())
-        return 0
+    else:
+        _definitions(arguments)
+    return 0
+
+
+def _definitions(arguments: argparse.Namespace) -> None:
     definitions = [crd.hypervisor_crd(), crd.eviction_crd()]
     if arguments.format == "json":
         output.print_document(arguments, {"apiVersion": "v1", "kind": "List", "items": definitions})
     else:
         output.print_yaml(definitions)
-    return 0
+
+
+def _for_nova(arguments: argparse.Namespace) -> None:
+    plan = operation.plan(
+        settings.load(arguments),
+        arguments.passthrough,
+        arguments.vgpu,
+        arguments.mixed_fleet,
+        arguments.live_migration,
+    )
+    output.print_warnings(plan.warnings)
+    if arguments.what == "provider-config":
+        arguments.format = "json" if arguments.format == "json" else "yaml"
+        output.print_document(arguments, provider_config.document(plan))
+        return
+    text = flavors.render(plan) if arguments.what == "flavors" else nova_conf.render(plan)
+    if output.for_people(arguments):
+        print(text, end="")
+        return
+    document: dict[str, object] = {"text": text, "warnings": plan.warnings}
+    if arguments.what == "flavors":
+        document["flavors"] = [dataclasses.asdict(each) for each in flavors.flavors(plan)]
+    output.print_document(arguments, document)

@@ -1,5 +1,7 @@
 """The entry point of `node-agent`."""
 
+import gc
+import importlib
 import logging
 import os
 import signal
@@ -14,11 +16,20 @@ class _PlainFormatter(logging.Formatter):
         return f"{record.levelname.lower()}: {super().format(record)}"
 
 
+def script() -> int:
+    # A command is mostly imports. Collecting among them, and again at exit, adds a quarter.
+    gc.disable()
+    status = main()
+    gc.freeze()
+    return status
+
+
 def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse(argv)
     _set_up_logging(bool(arguments.debug))
     try:
-        status: int = arguments.handler(arguments)
+        module, _, function = arguments.handler.rpartition(".")
+        status: int = getattr(importlib.import_module(module), function)(arguments)
         sys.stdout.flush()
     except AgentError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,10 +1,12 @@
-"""The command line's grammar."""
+"""The command line's grammar. A command's code is imported only when it runs."""
 
 import argparse
 from typing import Any
 
 from node_agent import __version__
-from node_agent.cmd import discover, generate, publish
+
+CLUSTER_FILES = ("crd", "crd-patch")
+NOVA_FILES = ("nova-conf", "provider-config", "flavors")
 
 _EPILOG = (
     "Exit status: 0 done; 1 a check failed or an action was refused; 2 bad input or "
@@ -24,11 +26,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_common(parser, "early_")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def add(name: str, summary: str, handler: Any, publishes: bool = False) -> Any:
+    def add(name: str, summary: str, handler: str, publishes: bool = False) -> Any:
         command = commands.add_parser(
             name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False
         )
-        command.set_defaults(handler=handler, publishes=publishes)
+        command.set_defaults(handler=f"node_agent.cmd.{handler}", publishes=publishes)
         _add_common(command, "")
         if publishes:
             command.add_argument(
@@ -36,21 +38,21 @@ def build_parser() -> argparse.ArgumentParser:
             )
         return command
 
-    add("discover", "list the GPUs", discover.discover)
-    capture = add("capture", "save this host for --sysroot", discover.capture)
+    add("discover", "list the GPUs", "discover.discover")
+    capture = add("capture", "save this host for --sysroot", "discover.capture")
     capture.add_argument("target", metavar="OUT.tar.gz")
-    add("run", "run the service", publish.run, publishes=True)
-    add("sync", "make one pass of the service", publish.sync, publishes=True)
+    add("run", "run the service", "publish.run", publishes=True)
+    add("sync", "make one pass of the service", "publish.sync", publishes=True)
     withdraw = add(
-        "withdraw", "take back the agent's traits and status", publish.withdraw, publishes=True
+        "withdraw", "take back the agent's traits and status", "publish.withdraw", publishes=True
     )
     withdraw.add_argument(
         "--providers",
         action="store_true",
         help="also delete the providers that the agent created, unless they have allocations",
     )
-    files = add("generate", "print a file for the cluster", generate.generate)
-    files.add_argument("what", choices=generate.FILES)
+    add("doctor", "compare the hardware, libvirt, nova.conf and Placement", "doctor.doctor")
+    _add_generate(add("generate", "print a file for the cluster or for Nova", "generate.generate"))
     return parser
 
 
@@ -63,6 +65,34 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         if getattr(arguments, name) is None:
             setattr(arguments, name, getattr(arguments, f"early_{name}"))
     return arguments
+
+
+def _add_generate(command: argparse.ArgumentParser) -> None:
+    command.add_argument("what", choices=CLUSTER_FILES + NOVA_FILES)
+    command.add_argument(
+        "--passthrough",
+        metavar="ADDRESS",
+        action="append",
+        default=[],
+        help="pass this card through, or `all`; an Intel or AMD card's VFs if they are on",
+    )
+    command.add_argument(
+        "--vgpu",
+        metavar="ADDRESS=TYPE",
+        action="append",
+        default=[],
+        help="offer this card, or `all` that can, as vGPUs of a type, by its id or name",
+    )
+    command.add_argument(
+        "--mixed-fleet",
+        action="store_true",
+        help="other hosts have other models or types: use numbered groups and a class per type",
+    )
+    command.add_argument(
+        "--live-migration",
+        action=argparse.BooleanOptionalAction,
+        help="configure it even where versions are unknown, or leave it out",
+    )
 
 
 def _add_common(parser: argparse.ArgumentParser, prefix: str) -> None:

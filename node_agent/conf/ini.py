@@ -4,6 +4,7 @@ oslo.config's own errors repeat the line at fault, which may hold a password.
 """
 
 import codecs
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -32,6 +33,11 @@ class IniError(Exception):
     def __init__(self, place: str, problem: str) -> None:
         super().__init__(f"{place}: {problem}")
         self.place = place
+
+
+def files_in(folder: str) -> list[str]:
+    names = (name for name in os.listdir(folder) if name.endswith(".conf") and name[0] != ".")
+    return [os.path.join(folder, name) for name in sorted(names)]
 
 
 def read_bytes(path: str) -> bytes:

@@ -51,13 +51,17 @@ def load(sources: Sources) -> cfg.ConfigOpts:
     _override(conf, sources)
     _check_values(conf, assignments)
     if sources.publishes and conf.placement.enabled:
-        placement.register_client_opts(conf)
-        _check_values(conf, assignments)
+        add_placement_client(conf, assignments)
     _check_names(conf, assignments, sources.publishes)
     levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
     conf.set_default("default_log_levels", levels)
     conf.set_default("use_stderr", not (conf.log_file or conf.log_dir or conf.use_journal))
     return conf
+
+
+def add_placement_client(conf: cfg.ConfigOpts, assignments: Sequence[ini.Assignment] = ()) -> None:
+    placement.register_client_opts(conf)
+    _check_values(conf, assignments)
 
 
 def reload_mutable(conf: cfg.ConfigOpts, sources: Sources) -> None:
@@ -89,8 +93,7 @@ def _paths(sources: Sources) -> Iterator[str]:
     yield from map(os.path.expanduser, sources.files)
     for folder in sources.folders:
         with _reading(folder):
-            names = sorted(name for name in os.listdir(folder) if name.endswith(".conf"))
-        yield from (os.path.join(folder, name) for name in names if not name.startswith("."))
+            yield from ini.files_in(folder)
 
 
 @contextlib.contextmanager
@@ -137,7 +140,7 @@ def _values(conf: cfg.ConfigOpts) -> Iterator[tuple[tuple[str, str], object]]:
         yield from (((group, name), values[name]) for name in names)
 
 
-def _check_values(conf: cfg.ConfigOpts, assignments: list[ini.Assignment]) -> None:
+def _check_values(conf: cfg.ConfigOpts, assignments: Sequence[ini.Assignment]) -> None:
     written = {(each.section, each.key): each for each in assignments}
     for group, (values, names) in _sections(conf).items():
         for name in names:
@@ -146,7 +149,8 @@ def _check_values(conf: cfg.ConfigOpts, assignments: list[ini.Assignment]) -> No
             except (cfg.Error, ValueError, RecursionError) as error:
                 source = written.get((group, name))
                 place = f"{source.place}: " if source else ""
-                if source and "$" in source.value:  # The error would quote part of a password.
+                if isinstance(error, cfg.NoSuchOptError | cfg.TemplateSubstitutionError):
+                    # Its own words would quote part of a password.
                     problem, remedy = "a $ starts another option's name", "Write $$ for a $."
                 else:
                     problem, remedy = one_line(str(error).split("is not valid: ")[-1]), _SEE_SAMPLE

@@ -2,10 +2,11 @@
 
 from oslo_config import cfg
 
-from node_agent.conf import default, discovery, kubernetes, libvirt, placement
+from node_agent.conf import default, discovery, kubernetes, libvirt, nova, placement
 
 GROUPS: dict[str, list[cfg.Opt]] = {
-    module.GROUP: module.OPTIONS for module in (default, discovery, libvirt, kubernetes, placement)
+    module.GROUP: module.OPTIONS
+    for module in (default, discovery, libvirt, kubernetes, placement, nova)
 }
 
 

@@ -10,6 +10,7 @@ _PADDING = b" \t\r\n\0"
 _COUNT = re.compile(rb"[0-9]{1,9}")
 _NODE = re.compile(rb"-1|[0-9]{1,4}")
 _ID = re.compile(rb"(?:0x)?([0-9a-f]{4})", re.IGNORECASE)
+_UNPADDED_ID = re.compile(rb"[0-9a-f]{1,4}")
 _CLASS = re.compile(rb"(?:0x)?([0-9a-f]{4})[0-9a-f]{2}", re.IGNORECASE)
 
 
@@ -52,6 +53,10 @@ class Attributes:
     def pci_id(self, path: str, required: bool = False) -> str | None:
         found = self._match(path, _ID, "a PCI id", required)
         return found[1].decode().lower() if found else None
+
+    def unpadded_id(self, path: str) -> str | None:
+        found = self._match(path, _UNPADDED_ID, "a PCI id", False)
+        return found[0].decode().zfill(4) if found else None
 
     def pci_class(self, path: str) -> int | None:
         """Base class and subclass, without the programming interface."""

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from node_agent import __version__
-from node_agent.host import archive, pci_names, scan, vgpu
+from node_agent.host import archive, mdevctl, pci_names, scan, vgpu
 from node_agent.host.attributes import Attributes
-from node_agent.host.card import IOMMU_GROUPS
+from node_agent.host.card import IOMMU_GROUPS, VFIO_DEVICE
 from node_agent.host.memory_tree import Link
 from node_agent.host.power import is_suspended
 from node_agent.host.sysroot import ATTRIBUTE_LIMIT, PCI_DEVICES, Sysroot
@@ -85,6 +85,7 @@ class _Recorder:
         for kind in self._subfolders(f"{path}/{vgpu.MDEV_TYPES}"):
             self._add_files(kind, _MDEV_TYPE_FILES)
             self._add_folder_of_links(f"{kind}/devices")
+        self._subfolders(f"{path}/{VFIO_DEVICE}")
         for name in filter(vgpu.UUID.fullmatch, names):
             if mdev := self._enter(f"{path}/{name}"):
                 self._add_links(mdev, "mdev_type", "iommu_group", "driver")
@@ -103,7 +104,11 @@ class _Recorder:
         kernel, release = posixpath.split(scan.KERNEL_RELEASE)
         if real := self._enter(kernel):
             self._add_files(real, [release])
-        for folder in filter(None, map(self._enter, ("dev/vfio", "dev/vfio/devices"))):
+        for mdev in mdevctl.read_definitions(self.root):
+            self.entries[f"{mdevctl.DEFINITIONS}/{mdev.parent}/{mdev.uuid}"] = b""
+        for folder in filter(
+            None, map(self._enter, (scan.VFIO_NODES, f"{scan.VFIO_NODES}/devices"))
+        ):
             # Opening a VFIO node can fail a starting guest, so only its name is taken.
             for path in (f"{folder}/{name}" for name in self.attributes.names(folder)):
                 self.entries[path] = None if self.root.is_dir(path) else b""

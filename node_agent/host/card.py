@@ -12,6 +12,7 @@ from node_agent.model.pci import GroupMember, IommuGroup, PciAddress, PciId
 from node_agent.policy import catalogue
 
 IOMMU_GROUPS = "sys/kernel/iommu_groups"
+VFIO_DEVICE = "vfio-dev"
 
 
 def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu:
@@ -36,6 +37,7 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
         iommu_group=group,
         health=bus_health(attributes, path),
         total_vfs=attributes.count(f"{path}/sriov_totalvfs") or 0,
+        vf_product=attributes.unpadded_id(f"{path}/sriov_vf_device"),
         vfs=vfs,
         mdev_types=mdev_types,
         complete=complete,
@@ -51,6 +53,7 @@ def _read_function(
     if group is not None and attributes.raw(f"{IOMMU_GROUPS}/{group}/name") == b"vfio-noiommu":
         group = None
     has_mdevs, has_vendor_vfio = vgpu.MDEV_TYPES in entries, vgpu.VENDOR_VFIO in entries
+    vfio_devices = attributes.names(f"{path}/{VFIO_DEVICE}") if VFIO_DEVICE in entries else []
     return Function(
         address,
         product_id=attributes.pci_id(f"{path}/device"),
@@ -59,6 +62,7 @@ def _read_function(
         mdev_available=vgpu.read_available(attributes, path) if has_mdevs else {},
         mdevs=vgpu.read_mdevs(attributes, path, address, entries),
         vendor_vfio=vgpu.read_vendor_vfio(attributes, path) if has_vendor_vfio else None,
+        vfio_device=min(vfio_devices, default=None),
     )
 
 

@@ -1,5 +1,6 @@
 """One pass over sysfs. Nothing is kept from the last, so nothing can be stale."""
 
+import functools
 import re
 
 from node_agent.host.attributes import Attributes
@@ -13,6 +14,7 @@ from node_agent.policy.classify import GpuRules
 
 NUMA_NODES = "sys/devices/system/node"
 KERNEL_RELEASE = "proc/sys/kernel/osrelease"
+VFIO_NODES = "dev/vfio"
 
 
 class _UnidentifiedError(Exception):
@@ -33,7 +35,8 @@ def list_functions(root: Sysroot) -> list[str]:
 def scan(root: Sysroot, rules: GpuRules) -> Hardware:
     attributes = Attributes(root)
     gpus, unidentified = [], set()
-    for name in list_functions(root):
+    names = list_functions(root)
+    for name in names:
         path = f"{PCI_DEVICES}/{name}"
         warnings = len(attributes.warnings)
         gpu, identified = None, True
@@ -54,6 +57,8 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
         gpus=tuple(sorted(gpus, key=lambda gpu: gpu.address)),
         numa_nodes=_read_numa_nodes(attributes),
         kernel=attributes.line(KERNEL_RELEASE),
+        addresses=frozenset(filter(None, map(_parse_address, names))),
+        vfio_nodes=_read_vfio_nodes(attributes),
         unidentified=frozenset(unidentified),
         warnings=tuple(dict.fromkeys(attributes.warnings)),
     )
@@ -87,12 +92,24 @@ def _is_virtual_function(root: Sysroot, path: str) -> bool:
     return True
 
 
-def _address(attributes: Attributes, name: str) -> PciAddress | None:
+@functools.lru_cache(maxsize=8192)
+def _parse_address(name: str) -> PciAddress | None:
     try:
         return PciAddress.parse(name)
     except ValueError:
-        attributes.warn(f"{PCI_DEVICES}/{name}", "is not named by a PCI address")
         return None
+
+
+def _address(attributes: Attributes, name: str) -> PciAddress | None:
+    address = _parse_address(name)
+    if address is None:
+        attributes.warn(f"{PCI_DEVICES}/{name}", "is not named by a PCI address")
+    return address
+
+
+def _read_vfio_nodes(attributes: Attributes) -> frozenset[str]:
+    devices = (f"devices/{name}" for name in attributes.names(f"{VFIO_NODES}/devices"))
+    return frozenset((*attributes.names(VFIO_NODES), *devices))
 
 
 def numa_node_ids(attributes: Attributes) -> list[int]:

@@ -1,10 +1,10 @@
 """A physical GPU, with its virtual functions and vGPUs."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from node_agent.model.pci import IommuGroup, PciAddress, PciId
+from node_agent.model.pci import IommuGroup, PciAddress, PciFunction, PciId
 
 
 class Health(enum.StrEnum):
@@ -58,6 +58,8 @@ class Function:
     """This function's `available_instances` by type; None where it could not be read."""
     mdevs: tuple[Mdev, ...] = ()
     vendor_vfio: VendorVfio | None = None
+    vfio_device: str | None = None
+    """Its node under /dev/vfio/devices, where the kernel has iommufd."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,7 @@ class Gpu:
     iommu_group: IommuGroup | None = None
     health: Health = Health.UNKNOWN
     total_vfs: int = 0
+    vf_product: str | None = None
     vfs: tuple[Function, ...] = ()
     mdev_types: tuple[MdevType, ...] = ()
     complete: bool = True
@@ -106,3 +109,19 @@ class Gpu:
     def has_vgpu(self) -> bool:
         """A full vendor VFIO card lists no types, but its files are still there."""
         return bool(self.mdev_types) or any(each.vendor_vfio for each in self.functions)
+
+    @property
+    def vfs_are_off(self) -> bool:
+        return bool(self.total_vfs and not self.vfs)
+
+    def could_have_vf(self, address: PciAddress) -> bool:
+        """A GPU is alone on its bus, and its VFs take the function numbers after its own."""
+        same_bus = (address.domain, address.bus) == (self.address.domain, self.address.bus)
+        return bool(self.total_vfs) and same_bus and address > self.address
+
+    def possible_vfs(self) -> Iterator[PciFunction]:
+        pci_id = PciId(self.id.vendor, self.vf_product or self.id.product)
+        for number in range(256):
+            address = PciAddress(self.address.domain, self.address.bus, *divmod(number, 8))
+            if self.could_have_vf(address):
+                yield PciFunction(address, pci_id, self.address)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from node_agent.model.gpu import Gpu
-from node_agent.model.pci import PciAddress
+from node_agent.model.gpu import Gpu, Mdev
+from node_agent.model.nova import NovaReading
+from node_agent.model.pci import PciAddress, PciFunction
 from node_agent.model.virt import LibvirtReading
 
 
@@ -18,6 +19,10 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()
     numa_nodes: tuple[NumaNode, ...] = ()
     kernel: str | None = None
+    addresses: frozenset[PciAddress] = frozenset()
+    """Of every PCI function."""
+    vfio_nodes: frozenset[str] = frozenset()
+    """Paths under /dev/vfio."""
     unidentified: frozenset[PciAddress] = frozenset()
     """Functions that are there, but whose class or ids could not be read."""
     warnings: tuple[str, ...] = ()
@@ -27,6 +32,10 @@ class Hardware:
 class Host:
     hardware: Hardware
     libvirt: LibvirtReading = field(default_factory=LibvirtReading)
+    nova: NovaReading = field(default_factory=NovaReading)
+    functions: tuple[PciFunction, ...] = ()
+    """Read only when Nova has a device_spec or an alias to match them with."""
+    defined_mdevs: tuple[Mdev, ...] = ()
     sysfs_problem: str | None = None
     """Why sysfs cannot be read now. `hardware` is then the last good value."""
 

@@ -1,7 +1,9 @@
 """What the outside systems should hold for this host."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from node_agent.model.finding import Finding
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress, PciId
 
@@ -34,6 +36,20 @@ class Offer:
     resource_class: str
     total: int
     mdev_type: str | None = None
+    traits: frozenset[str] = frozenset()
+    """Beside the GPU's own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Offering:
+    """The tree that Nova builds, and that the agent builds where it is the owner."""
+
+    offers: tuple[Offer, ...] = ()
+    why_not: Mapping[PciAddress, str] = field(default_factory=dict)
+    unsure: frozenset[PciAddress] = frozenset()
+    """GPUs that cannot be judged now. None of their providers is removed."""
+    known: bool = True
+    """False while nova.conf cannot be followed, which makes every GPU unsure."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +58,7 @@ class Intent:
     gpus: tuple[SeenGpu, ...]
     backend: str | None
     root_traits: frozenset[str]
-    offers: tuple[Offer, ...] = ()
-    """The tree to build where the agent owns it."""
-    unsure: frozenset[PciAddress] = frozenset()
-    """GPUs that cannot be judged now. None of their providers is removed."""
-    not_offered: tuple[str, ...] = ()
+    offering: Offering
+    findings: tuple[Finding, ...] = ()
     warnings: tuple[str, ...] = ()
     """About the agent itself; those about the machine are in `host`."""

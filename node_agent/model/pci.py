@@ -62,6 +62,16 @@ class PciId:
 
 
 @dataclass(frozen=True, slots=True)
+class PciFunction:
+    """Any function of the host, GPU or not."""
+
+    address: PciAddress
+    id: PciId
+    physfn: PciAddress | None = None
+    sriov_capable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class GroupMember:
     address: PciAddress
     pci_class: int | None

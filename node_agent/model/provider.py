@@ -32,3 +32,4 @@ class TreeLedger:
     traits: dict[str, set[str]] = field(default_factory=dict)
     reserved_before: dict[str, dict[str, int]] = field(default_factory=dict)
     """For a provider that the agent closed: what was reserved until then, by resource class."""
+    classes: dict[str, set[str]] = field(default_factory=dict)

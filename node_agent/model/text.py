@@ -1,5 +1,7 @@
 """Outside text, made safe for a log line, a terminal or a condition."""
 
+from collections.abc import Iterable
+
 
 def one_line(text: str, limit: int = 500) -> str:
     joined = " ".join(text.split())
@@ -10,3 +12,9 @@ def one_line(text: str, limit: int = 500) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(items: Iterable[object], limit: int = 4) -> str:
+    words = [str(item) for item in items]
+    more = f" and {len(words) - limit} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + more

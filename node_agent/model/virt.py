@@ -18,6 +18,9 @@ class Guest:
     pci_devices: frozenset[PciAddress] = frozenset()
     mdevs: frozenset[str] = frozenset()
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.id})"
+
 
 @dataclass(frozen=True, slots=True)
 class NumaCell:

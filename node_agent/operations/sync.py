@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 
 from oslo_config import cfg
 
-from node_agent.host.sysroot import open_sysroot, origin_of
 from node_agent.model.errors import AgentError
 from node_agent.model.outcome import Change, Report, Verdict
 from node_agent.operations import survey
 from node_agent.publish.publisher import Exchange, Publisher
-from node_agent.state.store import DiskStore, Store
+from node_agent.state.store import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +41,6 @@ class Result:
         return True
 
 
-def open_store(conf: cfg.ConfigOpts, dry_run: bool) -> Store:
-    store = DiskStore(conf.state_path, origin_of(conf.discovery.sysroot))
-    return store.copy_for_dry_run() if dry_run else store
-
-
 def set_withdrawn(store: Store, withdrawn: bool) -> None:
     with store.update() as state:
         state.withdrawn = withdrawn
@@ -75,8 +69,8 @@ def make_publishers(
 
 
 def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
-    host = survey.read_host(conf, open_sysroot(conf.discovery.sysroot))
-    store, result = open_store(conf, dry_run), Result()
+    host = survey.read_all(conf)
+    store, result = survey.open_store(conf, dry_run), Result()
     with _closing(make_publishers(conf, store, result.changes.append, dry_run)) as publishers:
         set_withdrawn(store, False)
         intent = survey.decide(conf, host, store)
@@ -92,7 +86,7 @@ def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
 
 
 def withdraw(conf: cfg.ConfigOpts, dry_run: bool, delete_providers: bool) -> Result:
-    store, result = open_store(conf, dry_run), Result()
+    store, result = survey.open_store(conf, dry_run), Result()
     publishers = make_publishers(conf, store, result.changes.append, dry_run, delete_providers)
     with _closing(publishers):
         set_withdrawn(store, True)  # A service that still runs must not put it all back.

@@ -4,6 +4,7 @@ import logging
 import random
 import threading
 import time
+from dataclasses import replace
 
 from oslo_config import cfg
 
@@ -18,6 +19,8 @@ from node_agent.model.outcome import Change
 from node_agent.model.trigger import Trigger
 from node_agent.model.virt import LibvirtReading
 from node_agent.operations import survey, sync
+from node_agent.operations.finding_log import FindingLog
+from node_agent.policy.doctor import audit
 from node_agent.policy.status import discovery_verdict
 from node_agent.publish.worker import Worker
 
@@ -33,8 +36,11 @@ class Watch:
         self._conf = conf
         self._dry_run = dry_run
         self._root = open_sysroot(conf.discovery.sysroot)
-        self._hardware = scan(self._root, survey.gpu_rules(conf))
-        self._store = sync.open_store(conf, dry_run)
+        self._surroundings = survey.Surroundings(conf, self._root)
+        self._host = Host(scan(self._root, survey.gpu_rules(conf)))
+        self._settling = audit.Settling()
+        self._host_findings = FindingLog()
+        self._store = survey.open_store(conf, dry_run)
         self._trigger = Trigger()
         self._resync_asked = threading.Event()
         self._last_summary = ""
@@ -74,11 +80,14 @@ class Watch:
             )
             for publisher in publishers
         }
+        exchange, tree_findings = publishers.exchange, FindingLog()
+        exchange.tree_findings.subscribe(
+            lambda: tree_findings.update(exchange.tree_findings.value or ())
+        )
         if publishers.hypervisor and publishers.placement:
-            exchange = publishers.exchange
-            exchange.hypervisor.on_change = workers[publishers.placement].nudge
-            exchange.trait_names.on_change = workers[publishers.hypervisor].nudge
-            exchange.placement.on_change = workers[publishers.hypervisor].nudge
+            exchange.hypervisor.subscribe(workers[publishers.placement].nudge)
+            for news in (exchange.trait_names, exchange.tree_findings, exchange.placement):
+                news.subscribe(workers[publishers.hypervisor].nudge)
         return list(workers.values())
 
     def _run(self) -> None:
@@ -106,6 +115,8 @@ class Watch:
         except Exception:
             LOG.exception("Looking at the host failed unexpectedly")
         else:
+            settled = self._settling.filter(intent.findings, time.monotonic())
+            intent = replace(intent, findings=settled)
             for worker in self._workers:
                 worker.submit(intent, resync)
             self._log_look(intent)
@@ -113,16 +124,18 @@ class Watch:
     def _read_host(self) -> Host:
         reading = self._libvirt.latest() if self._libvirt else LibvirtReading()
         try:
-            self._hardware = scan(self._root, survey.gpu_rules(self._conf))
+            hardware = scan(self._root, survey.gpu_rules(self._conf))
         except AgentError as error:
-            return Host(self._hardware, reading, sysfs_problem=str(error))
-        return Host(self._hardware, reading)
+            return replace(self._host, libvirt=reading, sysfs_problem=str(error))
+        self._host = self._surroundings.around(Host(hardware, reading))
+        return self._host
 
     def _log_look(self, intent: Intent) -> None:
         LOG.debug("Scanned the host")
         verdict = discovery_verdict(intent)
         clean = verdict.reason == "Discovered"
         self._log_once(f"Found {verdict.message}", logging.INFO if clean else logging.WARNING)
+        self._host_findings.update(intent.findings)
 
     def _log_once(self, summary: str, level: int) -> None:
         if summary != self._last_summary:

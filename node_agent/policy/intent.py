@@ -1,10 +1,14 @@
 """From a host to what should be published for it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from node_agent.model.host import Host
-from node_agent.model.intent import Intent, Offer, SeenGpu
+from node_agent.model.intent import Intent, Offering, SeenGpu
+from node_agent.model.nova import NovaConfig
+from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import offers, traits
+from node_agent.policy.nova import inventory, matching
 
 
 def intend(
@@ -14,24 +18,65 @@ def intend(
     mdev_types: Sequence[str] = (),
     warnings: tuple[str, ...] = (),
 ) -> Intent:
+    if host.nova.absent:
+        offering = _by_default(host, gpus, backend, mdev_types)
+    elif host.nova.config and not host.nova.obstacle:
+        offering = _as_nova_would(host, host.nova.config, backend)
+    else:
+        offering = Offering(known=False)
     seen = {gpu.address: gpu for gpu in gpus}
-    offered: list[Offer] = []
-    not_offered = []
-    unsure = set(host.hardware.unidentified)
-    for gpu in host.gpus:
-        decision = offers.decide(gpu, seen[gpu.address], backend, mdev_types)
-        offered += decision.offers
-        if decision.why_not:
-            not_offered.append(f"{gpu.address} is not offered: {decision.why_not}")
-        if decision.unsure or not gpu.complete:
-            unsure.add(gpu.address)
+    doubtful = (
+        gpu.address
+        for gpu in host.gpus
+        if not gpu.complete or offers.awaits_driver(gpu, seen[gpu.address])
+    )
     return Intent(
         host=host,
         gpus=gpus,
         backend=backend,
         root_traits=traits.root_traits(gpus, backend),
-        offers=tuple(offered),
-        unsure=frozenset(unsure),
-        not_offered=tuple(not_offered),
+        offering=replace(
+            offering, unsure=offering.unsure.union(doubtful, host.hardware.unidentified)
+        ),
         warnings=warnings,
     )
+
+
+def _by_default(
+    host: Host, gpus: Sequence[SeenGpu], backend: str | None, mdev_types: Sequence[str]
+) -> Offering:
+    seen = {gpu.address: gpu for gpu in gpus}
+    decisions = {
+        gpu.address: offers.decide(gpu, seen[gpu.address], backend, mdev_types) for gpu in host.gpus
+    }
+    return Offering(
+        offers=tuple(offer for decision in decisions.values() for offer in decision.offers),
+        why_not={address: each.why_not for address, each in decisions.items() if each.why_not},
+    )
+
+
+def _as_nova_would(host: Host, config: NovaConfig, backend: str | None) -> Offering:
+    matches = matching.match(config.specs, host.functions)
+    pci = inventory.pci_providers(config, matches)
+    mdev = () if backend == CLOUD_HYPERVISOR else inventory.mdev_offers(config, host.gpus)
+    # A count that could not be read is not a count of 0.
+    garbled = {
+        parent.address
+        for gpu in host.gpus
+        for parent in gpu.mdev_parents
+        if None in parent.mdev_available.values()
+    }
+    offered = tuple(offer for offer in (*pci.offers, *mdev) if offer.function not in garbled)
+    refused = {each.device: each for each in pci.refusals if each.device}
+    why_not = {gpu.address: "nova.conf offers it in no way" for gpu in host.gpus}
+    why_not |= {
+        each.card: "nova.conf passes it through without report_in_placement"
+        for each in matches
+        if each.card in why_not and not config.report_in_placement
+    }
+    why_not |= {
+        address: f"nova.conf is wrong ({each.code.name})" for address, each in refused.items()
+    }
+    for offer in offered:
+        why_not.pop(offer.gpu, None)
+    return Offering(offered, why_not, unsure=frozenset(refused))

@@ -1,4 +1,4 @@
-"""How each GPU is offered where the agent owns the provider tree."""
+"""How each GPU is offered where the agent owns the provider tree and there is no nova.conf."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,14 +8,17 @@ from node_agent.model.gpu import Gpu
 from node_agent.model.intent import VGPU, Offer, SeenGpu
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy.capacity import available_instances
-from node_agent.policy.traits import custom_name
+from node_agent.policy.nova.matching import default_class
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
     offers: tuple[Offer, ...] = ()
     why_not: str | None = None
-    unsure: bool = False
+
+
+def awaits_driver(gpu: Gpu, seen: SeenGpu) -> bool:
+    return seen.vgpu and not gpu.has_vgpu
 
 
 def decide(gpu: Gpu, seen: SeenGpu, backend: str | None, mdev_types: Sequence[str]) -> Decision:
@@ -23,12 +26,11 @@ def decide(gpu: Gpu, seen: SeenGpu, backend: str | None, mdev_types: Sequence[st
         if backend == CLOUD_HYPERVISOR:
             return Decision(why_not="it is set up for mdevs, which Cloud Hypervisor cannot attach")
         return _as_vgpu(gpu, mdev_types)
-    if seen.vgpu and not gpu.has_vgpu:
-        return Decision(why_not="its vGPU types are missing: is the driver loaded?", unsure=True)
+    if awaits_driver(gpu, seen):
+        return Decision(why_not="its vGPU types are missing: is the driver loaded?")
     if gpu.iommu_group is None:
         return Decision(why_not="it has no IOMMU group: turn the IOMMU on")
-    whole = custom_name("PCI", gpu.id.vendor, gpu.id.product)
-    return Decision((Offer(gpu.address, gpu.address, whole, 1),))
+    return Decision((Offer(gpu.address, gpu.address, default_class(gpu.id), 1),))
 
 
 def _as_vgpu(gpu: Gpu, preferred: Sequence[str]) -> Decision:

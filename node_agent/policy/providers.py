@@ -4,7 +4,6 @@ import contextlib
 import uuid
 from dataclasses import dataclass
 
-from node_agent.model.intent import Offer
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 
@@ -28,10 +27,10 @@ def is_own(provider: Provider) -> bool:
     return provider.uuid == own_uuid(provider.name, provider.parent_uuid)
 
 
-def child_name(root_name: str, offer: Offer) -> str:
-    if offer.mdev_type:
-        return f"{root_name}_{offer.function.node_device}"
-    return f"{root_name}_{str(offer.function).upper()}"
+def child_name(root_name: str, device: Device) -> str:
+    if device.is_mdev_parent:
+        return f"{root_name}_{device.function.node_device}"
+    return f"{root_name}_{str(device.function).upper()}"
 
 
 def device_of(root_name: str, name: str) -> Device | None:

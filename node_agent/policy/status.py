@@ -1,8 +1,9 @@
 """The agent's share of a Hypervisor's status."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from node_agent.model.finding import Finding
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import DEPLOYED_GROUP, OWN_CONDITIONS, Hypervisor
 from node_agent.model.intent import Intent
@@ -11,17 +12,20 @@ from node_agent.model.text import counted, one_line
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe, traits
 from node_agent.policy.describe import Json
+from node_agent.policy.doctor import audit
 
 _DEVICE_BY_TRAIT = {traits.VGPU_CAPABLE: "vgpu", traits.PASSTHROUGH_CAPABLE: "pci-passthrough"}
 _MESSAGE_LIMIT = 2000
+_FINDINGS_LIMIT = 50
 
 
-def own_fields(intent: Intent, current: Hypervisor) -> Json:
+def own_fields(intent: Intent, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
     """Where a source has failed and has no last good value, the object's own stays."""
     host = intent.host
     details = describe.details(host) | {"traits": sorted(intent.root_traits)}
+    earlier = current.status.get("gpu") or {}
+    details["findings"] = earlier.get("findings", []) if findings is None else _findings(findings)
     if _never_answered(host):
-        earlier = current.status.get("gpu") or {}
         details |= {name: earlier[name] for name in ("libvirt", "guests") if name in earlier}
     fields: Json = {"gpuDevices": _devices(host, current), "gpu": details}
     # On the deployed group kvm-node-agent owns it, and Cortex would stop migrations by it.
@@ -32,6 +36,11 @@ def own_fields(intent: Intent, current: Hypervisor) -> Json:
 
 def _never_answered(host: Host) -> bool:
     return host.libvirt.view is None and host.libvirt.status is not LibvirtStatus.OFF
+
+
+def _findings(findings: Iterable[Finding]) -> list[Json]:
+    found = audit.problems(findings)[:_FINDINGS_LIMIT]
+    return [describe.known(**audit.describe(each)) for each in found]
 
 
 def _devices(host: Host, current: Hypervisor) -> list[Json]:

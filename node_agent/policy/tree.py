@@ -29,7 +29,8 @@ def targets(
     """
     cards = {function: gpu for gpu in intent.gpus for function in gpu.vfs}
     cards |= {gpu.address: gpu for gpu in intent.gpus}
-    offers = {providers.child_name(root.name, offer): offer for offer in intent.offers if builds}
+    offering = intent.offering
+    offers = {_name(root, offer): offer for offer in offering.offers if builds}
     present = {child.name: child for child in children.values()}
     for name in offers.keys() - present.keys():
         present[name] = Provider(providers.own_uuid(name, root.uuid), name, root.uuid)
@@ -40,8 +41,10 @@ def targets(
         if device and builds and providers.is_own(child):
             address = card.address if card else device.function
             offer = offers.get(name)
-            retire = offer is None and address not in intent.unsure
-            result.append(Target(child, _traits(card), address, offer, retire))
+            retire = offer is None and offering.known and address not in offering.unsure
+            # One that is kept as it is also keeps the traits that its device_spec gave it.
+            extra = offer.traits if offer else frozenset() if retire else child.traits
+            result.append(Target(child, _traits(card) | extra, address, offer, retire))
         elif device and device.is_mdev_parent:
             result.append(Target(child, _traits(card), card.address if card else None))
         elif device:  # Nova erases any trait that it did not put on a PCI provider itself.
@@ -49,6 +52,10 @@ def targets(
         else:
             result.append(Target(child, frozenset()))
     return [*result, Target(root, intent.root_traits)]
+
+
+def _name(root: Provider, offer: Offer) -> str:
+    return providers.child_name(root.name, providers.Device(offer.function, bool(offer.mdev_type)))
 
 
 def _traits(card: SeenGpu | None) -> frozenset[str]:

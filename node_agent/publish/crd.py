@@ -16,6 +16,7 @@ def hypervisor_crd() -> Schema:
         _column("Models", ".status.gpu.models"),
         _column("Discovered", _condition(names.DISCOVERED, "status")),
         _column("Placement", _condition(names.PLACEMENT_SYNCED, "reason")),
+        _column("Audit", _condition(names.AUDIT_PASSED, "reason")),
         _column("Ready", _condition("Ready", "status")),
         _column("Backend", ".status.gpu.libvirt.backend", wide=True),
         _column("Kernel", ".status.gpu.kernel", wide=True),

@@ -12,10 +12,12 @@ from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.model import hypervisor as names
 from node_agent.model.errors import AgentError, Refused, Stale, Unreachable
+from node_agent.model.finding import Finding
 from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Change, Report, Verdict, describe_difference
 from node_agent.policy import schema, status
+from node_agent.policy.doctor import audit
 from node_agent.publish import custom_traits
 from node_agent.publish.publisher import Exchange, HypervisorFacts
 from node_agent.state.store import Store
@@ -113,7 +115,9 @@ class HypervisorPublisher:
     def _write_status(self, intent: Intent, obstacle: Verdict | None) -> Verdict:
         current = self._current
         dropped: set[str] = set()
-        wanted = schema.fit(status.own_fields(intent, current), self._schema, "status", dropped)
+        findings = self._findings(intent)
+        fields = status.own_fields(intent, findings, current)
+        wanted = schema.fit(fields, self._schema, "status", dropped)
         problems = [*filter(None, (_outdated(current, dropped), obstacle))]
         verdict = _IN_STEP
         if problems:
@@ -121,6 +125,7 @@ class HypervisorPublisher:
         verdicts: dict[str, Verdict | None] = {
             names.DISCOVERED: status.discovery_verdict(intent),
             names.HYPERVISOR_SYNCED: verdict,
+            names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
         }
         if self._with_placement:
             verdicts[names.PLACEMENT_SYNCED] = self._exchange.placement.value
@@ -137,6 +142,12 @@ class HypervisorPublisher:
             self._changed("set status of", ", ".join(changed))
         self._schema_suffices = not dropped
         return verdict
+
+    def _findings(self, intent: Intent) -> tuple[Finding, ...] | None:
+        """None until Placement has been tried, so that a restart does not clear its findings."""
+        if self._with_placement and self._exchange.placement.value is None:
+            return None
+        return (*intent.findings, *(self._exchange.tree_findings.value or ()))
 
     def _withdraw(self) -> Verdict | None:
         obstacle = self._write_traits(frozenset())

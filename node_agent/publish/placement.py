@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Iterator
 
 from oslo_config import cfg
@@ -10,12 +11,15 @@ from oslo_config import cfg
 from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.placement import PlacementClient
 from node_agent.clients.placement_session import PlacementSession
-from node_agent.model.errors import AgentError, Refused
+from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.provider import Provider
 from node_agent.policy import providers, traits
+from node_agent.policy.doctor.audit import Settling
+from node_agent.policy.doctor.subject import Subject
 from node_agent.policy.tree import targets
+from node_agent.publish.placement_audit import TreeAuditor
 from node_agent.publish.placement_pass import Pass
 from node_agent.publish.placement_root import RootFinder
 from node_agent.publish.placement_tree import SYSTEM, Tree
@@ -42,6 +46,10 @@ class PlacementPublisher:
         client = PlacementClient(PlacementSession(conf))
         self._tree = Tree(client, report, dry_run)
         self._finder = RootFinder(client, conf.placement.root_provider or conf.host)
+        self._auditor = TreeAuditor(client)
+        self._settling = Settling()
+        self._audit_due = False
+        self._dry_run = dry_run
         self._builds = conf.placement.owner == "agent"
         self._root_uuid: str | None = conf.placement.root_uuid
         self._store = store
@@ -59,6 +67,7 @@ class PlacementPublisher:
     def publish(self, intent: Intent) -> Verdict:
         with self._announcing_failure():
             verdict = retry_when_stale(lambda: self._publish(intent), self._distrust)
+            self._audit(intent)
         self._exchange.placement.set(verdict)
         return verdict
 
@@ -100,7 +109,12 @@ class PlacementPublisher:
         work.record(planned)
         with self._with_trait_names(intent):
             work.apply(planned, may_create=self._builds and not facts.terminating)
-        notes = dict.fromkeys((*(intent.not_offered if self._builds else ()), *work.notes))
+        if self._builds and (obstacle := intent.host.nova.obstacle):
+            cause = f"No provider changes until nova.conf can be followed. {obstacle.message}"
+            raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
+        why_not = intent.offering.why_not.items() if self._builds else ()
+        idle = (f"{address} is not offered: {reason}" for address, reason in why_not)
+        notes = dict.fromkeys((*idle, *work.notes))
         message = ". ".join((f"The provider tree of {root.name} is in step", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
 
@@ -109,12 +123,22 @@ class PlacementPublisher:
         root = self._tree.root
         self._tree.load(root.uuid if root and uuid in (None, root.uuid) else None)
         if self._tree.root is None:
-            view = intent.host.libvirt.view
-            earlier = (tree.root_name for tree in self._store.read().trees.values())
-            hints = (*earlier, view.hostname if view else None)
-            found = self._finder.find(uuid or self._root_uuid, hints)
+            earlier = self._store.read().trees.values()
+            found = self._finder.find(uuid or self._root_uuid, intent.host, earlier)
             self._tree.load(found.uuid if found else None)
-        self._fresh, self._found_with = True, uuid
+        self._fresh, self._found_with, self._audit_due = True, uuid, True
+
+    def _audit(self, intent: Intent) -> None:
+        """Only after a fresh read, so that it never stands between a change and its write."""
+        tree = self._tree
+        # A dry run's copy of a tree that the agent builds has providers that Placement lacks.
+        if self._audit_due and not (self._dry_run and self._builds):
+            subject = Subject(intent, self._builds)
+            found = self._auditor.audit(
+                subject, self._finder.name, tree.root, tree.children.values()
+            )
+            self._exchange.tree_findings.set(self._settling.filter(found, time.monotonic()))
+        self._audit_due = False
 
     def _distrust(self) -> None:
         self._tree.forget_names()
@@ -159,4 +183,6 @@ class PlacementPublisher:
 
 
 def _trait_names(intent: Intent) -> frozenset[str]:
-    return traits.FLAVOR_TRAITS | intent.root_traits
+    from_specs = (trait for offer in intent.offering.offers for trait in offer.traits)
+    custom = (trait for trait in from_specs if trait.startswith("CUSTOM_"))
+    return traits.FLAVOR_TRAITS.union(intent.root_traits, custom)

@@ -21,14 +21,23 @@ class Pass:
         self._ledger = store.read().trees.get(root.uuid) or TreeLedger(root.name)
 
     def record(self, targets: Sequence[Target]) -> None:
-        """All the traits to be added go to disk in one write, before any of them is sent."""
+        """All that is to be added goes to disk in one write, before any of it is sent."""
         additions = {
             target.provider.uuid: missing
             for target in targets
             if (missing := target.traits - target.provider.traits - self._own(target.provider))
         }
-        if additions:
+        classes = {
+            target.provider.uuid: target.offer.resource_class
+            for target in targets
+            if target.offer
+            and target.offer.resource_class
+            not in self._ledger.classes.get(target.provider.uuid, ())
+        }
+        if additions or classes:
             with self._recording() as ledger:
+                for uuid, name in classes.items():
+                    ledger.classes.setdefault(uuid, set()).add(name)
                 for uuid, names in additions.items():
                     ledger.traits.setdefault(uuid, set()).update(names)
 
@@ -102,9 +111,10 @@ class Pass:
             return
         name = target.offer.resource_class
         stock = self._reopened(provider)
-        outdated = [each for each in stock if each != name and _is_offer_class(each)]
+        own = self._ledger.classes.get(provider.uuid, set())
+        outdated = [each for each in stock if each != name and (each in own or _is_default(each))]
         if outdated and self._tree.in_use(provider):
-            self._close(provider)  # Another model now sits in this slot.
+            self._close(provider)  # The slot now holds another model, or nova.conf another class.
             return
         stock = {each: inventory for each, inventory in stock.items() if each not in outdated}
         self._tree.set_inventories(
@@ -126,6 +136,7 @@ class Pass:
             ledger.traits = {uuid: own for uuid, own in kept.items() if own}
             for uuid in ledger.reserved_before.keys() - still.keys():
                 del ledger.reserved_before[uuid]
+            ledger.classes = {uuid: own for uuid, own in ledger.classes.items() if uuid in still}
             return ledger
 
         if prune(copy.deepcopy(self._ledger)) != self._ledger:
@@ -150,5 +161,6 @@ def _has_room(inventory: Inventory) -> bool:
     return inventory.reserved < inventory.total
 
 
-def _is_offer_class(name: str) -> bool:
+def _is_default(name: str) -> bool:
+    """These are the agent's on its own provider, even if the state has been lost."""
     return name == VGPU or name.startswith("CUSTOM_PCI_")

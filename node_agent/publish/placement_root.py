@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from node_agent.clients.placement import PlacementClient
 from node_agent.model.errors import Refused
-from node_agent.model.provider import Provider
+from node_agent.model.host import Host
+from node_agent.model.provider import Provider, TreeLedger
 from node_agent.policy.providers import same_host
 
 _LONGEST_PAUSE = 1800.0
@@ -22,10 +23,12 @@ class RootFinder:
         found = self._client.by_name(name)
         return found if found and found.parent_uuid is None else None
 
-    def find(self, uuid: str | None, hints: Iterable[str | None]) -> Provider | None:
-        """By UUID, then by full or short name. `hints` are names that it may go by."""
+    def find(self, uuid: str | None, host: Host, earlier: Iterable[TreeLedger]) -> Provider | None:
+        """By UUID, then by full or short name."""
         if uuid and (found := self._client.by_uuid(uuid)) and found.parent_uuid is None:
             return found
+        view = host.libvirt.view
+        hints = (*(tree.root_name for tree in earlier), view.hostname if view else None)
         hinted = (hint for hint in hints if hint and same_host(hint, self.name))
         for name in dict.fromkeys((self.name, *hinted, self.name.partition(".")[0])):
             if found := self.by_exact_name(name):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+from node_agent.model.finding import Finding
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
 
@@ -32,14 +33,17 @@ class Latest(Generic[T]):
 
     def __init__(self) -> None:
         self.value: T | None = None
-        self.on_change: Callable[[], None] = lambda: None
         self.tried = threading.Event()
+        self._listeners: list[Callable[[], None]] = []
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        self._listeners.append(on_change)
 
     def set(self, value: T) -> None:
         changed, self.value = value != self.value, value
         self.tried.set()
-        if changed:
-            self.on_change()
+        for listener in self._listeners if changed else ():
+            listener()
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,4 +57,5 @@ class Exchange:
     hypervisor: Latest[HypervisorFacts] = field(default_factory=Latest)
     trait_names: Latest[frozenset[str]] = field(default_factory=Latest)
     """Those known to exist in Placement."""
+    tree_findings: Latest[tuple[Finding, ...]] = field(default_factory=Latest)
     placement: Latest[Verdict] = field(default_factory=Latest)

@@ -44,6 +44,7 @@ def encode(state: State) -> dict[str, Any]:
             root: {
                 "rootName": tree.root_name,
                 "traits": _encode_sets(tree.traits),
+                "classes": _encode_sets(tree.classes),
                 "reservedBefore": {k: dict(v) for k, v in tree.reserved_before.items() if v},
             }
             for root, tree in state.trees.items()
@@ -80,7 +81,8 @@ def _decode_tree(tree: Any) -> TreeLedger:
         uuid: {name: _typed(amount, int) for name, amount in _typed(classes, dict).items()}
         for uuid, classes in _typed(tree["reservedBefore"], dict).items()
     }
-    return TreeLedger(_typed(tree["rootName"], str), _decode_sets(tree["traits"]), reserved)
+    traits, classes = _decode_sets(tree["traits"]), _decode_sets(tree["classes"])
+    return TreeLedger(_typed(tree["rootName"], str), traits, reserved, classes)
 
 
 def _encode_sets(sets: dict[str, set[str]]) -> dict[str, list[str]]:

@@ -42,7 +42,7 @@ def test_sync_publishes_what_discover_finds_and_then_writes_no_more(cloud, kuber
     assert hypervisor["spec"]["customTraits"] == sorted(hosts.MIXED_TRAITS)
     assert {each["status"] for each in hypervisor["status"]["conditions"]} == {"True"}
     row = kubernetes.kubectl("get", "hv", name, "--no-headers")
-    assert " ".join(row.split()[1:-1]) == "3 2x NVIDIA A100 40GB, 1x NVIDIA A2 True Synced"
+    assert " ".join(row.split()[1:-1]) == "3 2x NVIDIA A100 40GB, 1x NVIDIA A2 True Synced Passed"
 
     writes = cloud.writes()
     assert agent.json("sync")["changes"] == []

@@ -95,8 +95,8 @@ def test_cloud_hypervisor_has_no_vgpus(host, look):
     hosts.add_t4(host, GPU)
     intent = look(backend="ch", mdev_types=["nvidia-230"])
     assert VGPU_CAPABLE not in intent.root_traits
-    assert intent.offers == ()
-    assert "Cloud Hypervisor" in intent.not_offered[0]
+    assert intent.offering.offers == ()
+    assert "Cloud Hypervisor" in intent.offering.why_not[PciAddress.parse(GPU)]
 
 
 def test_vgpu_capability_outlasts_a_late_driver_but_not_for_ever(host, look):
@@ -108,7 +108,7 @@ def test_vgpu_capability_outlasts_a_late_driver_but_not_for_ever(host, look):
     for now in (5000, 5099):
         intent = look(now)
         assert intent.root_traits == before
-        assert (intent.offers, intent.unsure) == ((), {PciAddress.parse(GPU)})
+        assert (intent.offering.offers, intent.offering.unsure) == ((), {PciAddress.parse(GPU)})
     assert before - look(now=5100).root_traits == {VGPU_CAPABLE}
 
 
@@ -119,7 +119,7 @@ def test_a_card_moved_to_vfio_is_a_passthrough_card_at_once(host, look):
     host.bind(GPU, "vfio-pci")
     intent = look()
     assert VGPU_CAPABLE not in intent.root_traits
-    assert [offer.resource_class for offer in intent.offers] == ["CUSTOM_PCI_10DE_25B6"]
+    assert [offer.resource_class for offer in intent.offering.offers] == ["CUSTOM_PCI_10DE_25B6"]
 
 
 def test_a_full_vendor_vfio_card_is_vgpu_capable_with_no_memory(host, look):
@@ -141,12 +141,12 @@ def test_an_unreadable_card_keeps_its_traits_and_a_removed_one_loses_them(host, 
 def test_the_mdevs_type_wins_over_the_first_configured_one_that_fits(host, look):
     hosts.add_t4(host, GPU)
     preferred = ["nvidia-746", "nvidia-232", "nvidia-230"]
-    assert "mdev_types" in look().not_offered[0]
-    assert [(o.mdev_type, o.total) for o in look(mdev_types=preferred).offers] == [
+    assert "mdev_types" in look().offering.why_not[PciAddress.parse(GPU)]
+    assert [(o.mdev_type, o.total) for o in look(mdev_types=preferred).offering.offers] == [
         ("nvidia-232", 4)
     ]
     host.add_mdev(GPU, "nvidia-230")
-    assert [(o.mdev_type, o.total) for o in look(mdev_types=preferred).offers] == [
+    assert [(o.mdev_type, o.total) for o in look(mdev_types=preferred).offering.offers] == [
         ("nvidia-230", 16)
     ]
 
@@ -192,7 +192,7 @@ def test_available_instances_is_what_creating_them_one_by_one_gives(card, name):
 def test_offers_cover_every_mdev_and_fill_but_never_overbook_the_card(card, preferred):
     hardware = Hardware((simulated_card(*card),))
     seen = memory.remember((), hardware, model_traits={}, vgpu_grace=0, now=0)
-    offers = intend(Host(hardware), seen, "qemu", preferred).offers
+    offers = intend(Host(hardware), seen, "qemu", preferred).offering.offers
     offered = [offer.mdev_type for offer in offers for _ in range(offer.total)]
 
     assert sum(SIZES[name] for name in offered) <= 24

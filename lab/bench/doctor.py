@@ -1,0 +1,30 @@
+"""How long `doctor` takes with nova.conf, libvirt and both servers to look at."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from lab import agent, guests, paths
+from lab.bench.report import Figure, ms
+from lab.bench.rescan import reference_host
+from lab.bench.startup import median_seconds
+from lab.cloud import running_cloud
+from lab.sysfs import Sysfs
+
+
+def measure(folder: Path) -> Iterator[Figure]:
+    name, root = reference_host(folder)
+    nova_conf = folder / "nova.conf"
+    generated = agent.output("generate", "nova-conf", "--sysroot", root, "--vgpu", "all=A2-4Q")
+    nova_conf.write_text(generated + '[pci]\ndevice_spec = {"vendor_id": "8086"}\n')
+    uri = guests.driver_uri(folder / "node.xml", guests.node_devices(Sysfs(root)))
+    with running_cloud(folder) as cloud:
+        host = cloud.enrol(folder / "agent", "bench", root)
+        host.configure(nova={"config_files": nova_conf}, libvirt={"uri": uri})
+        host.json("sync")
+        if skipped := [each for each in host.findings() if each["code"].endswith("NOT_CHECKED")]:
+            raise RuntimeError(f"doctor left something out: {skipped}")
+        seconds = median_seconds(str(paths.NODE_AGENT), "--config-file", str(host.config), "doctor")
+        libraries = "import kubernetes, libvirt, openstack, oslo_config.cfg, oslo_log.log"
+        baseline = f"{ms(median_seconds(sys.executable, '-c', libraries))} to import its libraries"
+    yield Figure(f"doctor on {name}, start to exit", ms(seconds), baseline, "< 1 s", seconds < 1)

@@ -1,0 +1,1 @@
+"""A real Nova, in an environment of its own."""

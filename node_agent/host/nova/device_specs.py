@@ -1,0 +1,106 @@
+"""[pci] device_spec."""
+
+import re
+import string
+from typing import Any
+
+from node_agent.host.nova import tags
+from node_agent.host.nova.options import Options
+from node_agent.model.finding import Code
+from node_agent.model.nova import AddressPattern, DeviceSpec
+
+_NAMES = (
+    ("pci", "device_spec"),
+    ("pci", "passthrough_whitelist"),
+    ("DEFAULT", "pci_passthrough_whitelist"),
+)
+# Each with its highest value and its width.
+_ADDRESS_FIELDS = {"domain": (0xFFFF, 4), "bus": (0xFF, 2), "slot": (0x1F, 2), "function": (7, 1)}
+_CUSTOM_NAME = re.compile(r"[A-Z0-9_]{1,255}")
+_EXAMPLE = (
+    'Correct it, as in device_spec = {"vendor_id": "10de", "product_id": "20f1", '
+    '"address": "0000:84:00.0"}.'
+)
+
+
+def read_device_specs(options: Options, reported: bool) -> tuple[DeviceSpec, ...]:
+    specs: list[DeviceSpec] = []
+    for source in options.every(*_NAMES):
+        try:
+            document = tags.parse_json(source.value)
+            entries = document if isinstance(document, list) else [document]
+            specs += [_parse(source.place, entry, reported) for entry in entries]
+        except ValueError as error:
+            options.refuse(Code.DEVICE_SPEC_INVALID, source, str(error), _EXAMPLE)
+    return tuple(specs)
+
+
+def _parse(place: str, entry: Any, reported: bool) -> DeviceSpec:
+    if not isinstance(entry, dict):
+        raise ValueError("is neither a JSON object nor a list of them")
+    devname = entry.get("devname")
+    if devname and entry.get("address"):
+        raise ValueError("has both an address and a devname")
+    if devname and reported:
+        raise ValueError("has a devname, which report_in_placement does not allow")
+    one_time_use = tags.boolean(entry, "one_time_use")
+    if one_time_use and not reported:
+        raise ValueError("has one_time_use, which needs report_in_placement")
+    vendor, product = tags.text(entry, "vendor_id"), tags.text(entry, "product_id")
+    spec = DeviceSpec(
+        place,
+        address=None if devname else _address(entry.get("address") or ""),
+        vendor=None if vendor is None else _hex("vendor_id", vendor.strip(), 0xFFFF, 4),
+        product=None if product is None else _hex("product_id", product, 0xFFFF, 4),
+        resource_class=tags.resource_class(entry),
+        traits=tags.traits(entry),
+        managed=tags.boolean(entry, "managed") is not False,
+        live_migratable=tags.boolean(entry, "live_migratable"),
+        one_time_use=one_time_use,
+        for_network=bool(entry.get("physical_network")),
+    )
+    names = (*spec.traits, spec.resource_class or "PGPU")
+    if reported and not all(map(_CUSTOM_NAME.fullmatch, names)):
+        raise ValueError("has a resource_class or a trait whose name Placement refuses")
+    return spec
+
+
+def _hex(name: str, value: str, highest: int, width: int) -> str | None:
+    """None for the wildcard."""
+    if value == "*":
+        return None
+    try:
+        number = int(value, 16)
+    except ValueError:
+        raise ValueError(f"has a {name} that is neither hex nor *") from None
+    if number > highest:
+        raise ValueError(f"has a {name} above {highest:x}")
+    return f"{number:0{width}x}"
+
+
+def _address(address: Any) -> AddressPattern:
+    if isinstance(address, str):
+        patterns = _glob(address)
+    elif isinstance(address, dict):
+        given = (tags.text(address, name) for name in _ADDRESS_FIELDS)
+        patterns = [".*" if pattern is None else pattern for pattern in given]
+    else:
+        raise ValueError("has an address that is neither a string nor an object")
+    try:
+        fields = tuple(map(re.compile, patterns))
+    except (re.error, OverflowError, RecursionError):
+        raise ValueError("has an address with a wrong regular expression") from None
+    return AddressPattern(fields, single=set("".join(patterns)) <= set(string.hexdigits))
+
+
+def _glob(address: str) -> list[str]:
+    """The fields fill from the right, and an empty one is a wildcard."""
+    rest, _, function = address.partition(".")
+    fields = [field.strip() or "*" for field in rest.split(":")]
+    if len(fields) > 3:
+        raise ValueError("has an address with too many colons")
+    values = [*["*"] * (3 - len(fields)), *fields, function.strip() if function else "*"]
+    return [
+        _hex(name, value, *limits) or ".*"
+        for value, (name, limits) in zip(values, _ADDRESS_FIELDS.items(), strict=True)
+    ]

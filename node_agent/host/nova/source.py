@@ -1,0 +1,83 @@
+"""Finds and reads nova-compute's files. They are parsed again only when they have changed."""
+
+import codecs
+import os
+from collections.abc import Iterator, Sequence
+
+from node_agent.conf import ini
+from node_agent.host.nova.aliases import read_aliases
+from node_agent.host.nova.device_specs import read_device_specs
+from node_agent.host.nova.mdev_sections import read_mdev_sections
+from node_agent.host.nova.options import WONT_START, Options
+from node_agent.model.finding import Code, Finding
+from node_agent.model.nova import NovaConfig, NovaReading
+
+_CHECK_OPTION = "Check [nova] config_files."
+
+
+class NovaSource:
+    def __init__(self) -> None:
+        self._last: tuple[object, NovaReading] | None = None
+
+    def read(self, paths: Sequence[str]) -> NovaReading:
+        try:
+            files = [(path, ini.read_bytes(path)) for path in _expand(paths)]
+        except FileNotFoundError as error:
+            message = f"Nova's configuration {error.filename} does not exist."
+            return _unread(Code.NOVA_CONFIG_MISSING, message, _CHECK_OPTION)
+        except OSError as error:
+            message = f"Cannot read {error.filename}: {error.strerror}."
+            return _unread(Code.NOVA_NOT_CHECKED, message, "Run as root, or in Nova's group.")
+        except ini.IniError as error:
+            return _unread(Code.NOVA_NOT_CHECKED, f"{error}.", _CHECK_OPTION)
+        # A digest, so that the passwords in the files do not stay in memory.
+        digest = [(path, hash(raw)) for path, raw in files]
+        if self._last is None or self._last[0] != digest:
+            self._last = digest, _parse(files) if files else NovaReading()
+        return self._last[1]
+
+
+def _expand(paths: Sequence[str]) -> Iterator[str]:
+    for path in paths:
+        if os.path.isdir(path):
+            yield from ini.files_in(path)
+        else:
+            yield path
+
+
+def _parse(files: Sequence[tuple[str, bytes]]) -> NovaReading:
+    findings = [finding for path, raw in files if (finding := _check_encoding(path, raw))]
+    try:
+        options = Options([ini.parse(path, ini.decode(raw)) for path, raw in files])
+    except ini.IniError as error:
+        remedy = "Write [section] and name = value lines; indent only a value's further lines."
+        return _unread(Code.NOVA_CONFIG_SYNTAX, f"{error}, so {WONT_START}.", remedy)
+    reported = options.flag(("pci", "report_in_placement"))
+    scheduled = options.flag(("filter_scheduler", "pci_in_placement"))
+    config = NovaConfig(
+        specs=read_device_specs(options, reported),
+        aliases=read_aliases(options, scheduled),
+        mdev_sections=read_mdev_sections(options),
+        report_in_placement=reported,
+        pci_in_placement=scheduled,
+    )
+    return NovaReading(config, (*findings, *options.findings))
+
+
+def _check_encoding(path: str, raw: bytes) -> Finding | None:
+    """The agent can read such a file, and does. Nova cannot."""
+    if raw.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        problem = f"{path}:1: the file starts with a byte-order mark"
+    else:
+        try:
+            raw.decode()
+            return None
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start) + 1
+            problem = f"{path}:{line}: the line is not UTF-8"
+    remedy = "Save it as UTF-8 without a byte-order mark."
+    return Finding(Code.NOVA_CONFIG_ENCODING, None, f"{problem}, so {WONT_START}.", remedy)
+
+
+def _unread(code: Code, message: str, remedy: str) -> NovaReading:
+    return NovaReading(None, (Finding(code, None, message, remedy),))

@@ -1,0 +1,122 @@
+"""What `doctor` finds. Scripts and alerts match on the codes, so none is ever renamed."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from node_agent.model.pci import PciAddress
+
+
+class Severity(enum.StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
+
+
+class Code(enum.Enum):
+    GPU_OFF_BUS = enum.auto()
+    DEVICE_UNREADABLE = enum.auto()
+    IOMMU_GROUP_MISSING = enum.auto()
+    IOMMU_GROUP_NOT_VIABLE = enum.auto()
+    IOMMU_GROUP_HAS_HOST_DEVICE = enum.auto()
+    UNMANAGED_DEVICE_NOT_BOUND = enum.auto()
+    VFIO_NODE_MISSING = enum.auto()
+    PASSTHROUGH_PF_HAS_VFS = enum.auto()
+
+    VFS_DISABLED = enum.auto()
+    VFS_WITHOUT_VGPU = enum.auto()
+    MDEV_ON_VENDOR_VFIO = enum.auto()
+    MDEV_ON_CLOUD_HYPERVISOR = enum.auto()
+    MDEV_TYPE_UNSUPPORTED = enum.auto()
+    MDEV_ADDRESS_IS_PF = enum.auto()
+    MDEV_ADDRESS_UNKNOWN = enum.auto()
+    VGPU_OVERCOMMITTED = enum.auto()
+    MDEV_TYPE_UNCONFIGURED = enum.auto()
+    MDEV_DEFINITION_ORPHANED = enum.auto()
+    VF_WITHOUT_VGPU_TYPE = enum.auto()
+
+    GUEST_MDEV_MISSING = enum.auto()
+    GUEST_DEVICE_MISSING = enum.auto()
+    GUEST_DEVICE_UNMATCHED = enum.auto()
+    LIBVIRT_DIFFERS = enum.auto()
+
+    DEVICE_SPEC_UNMATCHED = enum.auto()
+    GPU_OFFERED_TWICE = enum.auto()
+    GPU_NOT_OFFERED = enum.auto()
+    ALIAS_UNMATCHED = enum.auto()
+    ALIAS_FOR_OTHER_HOSTS = enum.auto()
+    ALIAS_NOT_LIVE_MIGRATABLE = enum.auto()
+    NOVA_OPTION_IGNORED = enum.auto()
+
+    NOVA_CONFIG_MISSING = enum.auto()
+    NOVA_CONFIG_SYNTAX = enum.auto()
+    NOVA_CONFIG_ENCODING = enum.auto()
+    DEVICE_SPEC_INVALID = enum.auto()
+    ALIAS_INVALID = enum.auto()
+    MDEV_CONFIG_INVALID = enum.auto()
+    PF_AND_VFS_MATCHED = enum.auto()
+    VFS_MIXED = enum.auto()
+    ONE_TIME_USE_ON_VF = enum.auto()
+    LIVE_MIGRATABLE_UNSUPPORTED = enum.auto()
+    PCI_REPORTING_TURNED_OFF = enum.auto()
+
+    PASSTHROUGH_NOT_IN_PLACEMENT = enum.auto()
+    PROVIDER_DEVICE_GONE = enum.auto()
+    PROVIDER_DUPLICATE = enum.auto()
+    PROVIDER_MISSING = enum.auto()
+    ALLOCATION_MISMATCH = enum.auto()
+
+    NOVA_NOT_CHECKED = enum.auto()
+    LIBVIRT_NOT_CHECKED = enum.auto()
+    PLACEMENT_NOT_CHECKED = enum.auto()
+
+    @property
+    def severity(self) -> Severity:
+        if self in _INFO:
+            return Severity.INFO
+        return Severity.WARNING if self in _WARNINGS else Severity.ERROR
+
+
+_WARNINGS = {
+    Code.DEVICE_UNREADABLE,
+    Code.MDEV_TYPE_UNCONFIGURED,
+    Code.DEVICE_SPEC_UNMATCHED,
+    Code.ALIAS_NOT_LIVE_MIGRATABLE,
+    Code.NOVA_OPTION_IGNORED,
+    Code.PASSTHROUGH_NOT_IN_PLACEMENT,
+}
+_INFO = {
+    Code.VF_WITHOUT_VGPU_TYPE,
+    Code.GPU_NOT_OFFERED,
+    Code.ALIAS_FOR_OTHER_HOSTS,
+    Code.NOVA_NOT_CHECKED,
+    Code.LIBVIRT_NOT_CHECKED,
+    Code.PLACEMENT_NOT_CHECKED,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    code: Code
+    device: PciAddress | None
+    """The card's address, even when the evidence is about one of its VFs."""
+    message: str
+    remedy: str
+
+    @property
+    def severity(self) -> Severity:
+        return self.code.severity
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message} {self.remedy}"
+
+
+def ordered(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The worst first, each once."""
+    severities = list(Severity)
+    return tuple(
+        sorted(
+            dict.fromkeys(findings),
+            key=lambda each: (severities.index(each.severity), each.code.value, each.message),
+        )
+    )

@@ -1,0 +1,60 @@
+"""Audits the host with whatever can be reached, and changes nothing."""
+
+import contextlib
+
+from oslo_config import cfg
+
+from node_agent.conf import loader
+from node_agent.model.errors import AgentError
+from node_agent.model.finding import Code, Finding, ordered
+from node_agent.model.intent import Intent
+from node_agent.operations import survey
+from node_agent.state.store import Store
+
+
+def doctor(conf: cfg.ConfigOpts) -> tuple[Finding, ...]:
+    intent, store = survey.look_only(conf)
+    try:
+        in_placement = _audit_placement(conf, intent, store)
+    except AgentError as error:
+        in_placement = _not_checked(str(error), "Then run doctor again.")
+    return ordered((*intent.findings, *in_placement))
+
+
+def _audit_placement(conf: cfg.ConfigOpts, intent: Intent, store: Store) -> tuple[Finding, ...]:
+    if not conf.placement.enabled:
+        return _not_checked("Placement is switched off.", "Set [placement] enabled = true.")
+    loader.add_placement_client(conf)
+    from node_agent.clients.placement import PlacementClient
+    from node_agent.clients.placement_session import PlacementSession
+    from node_agent.publish.placement_audit import TreeAuditor
+    from node_agent.publish.placement_root import RootFinder
+
+    client = PlacementClient(PlacementSession(conf))
+    finder = RootFinder(client, conf.placement.root_provider or conf.host)
+    trees = store.read().trees
+    # The root that the service has found saves asking Kubernetes for its UUID.
+    root = client.by_uuid(next(iter(trees))) if len(trees) == 1 else None
+    root = root or finder.find(
+        _hypervisor_id(conf) or conf.placement.root_uuid, intent.host, trees.values()
+    )
+    listed = client.tree(root.uuid) if root else []
+    children = [client.fill(each) for each in listed if each.parent_uuid]
+    return TreeAuditor(client).audit(survey.subject(conf, intent), finder.name, root, children)
+
+
+def _hypervisor_id(conf: cfg.ConfigOpts) -> str | None:
+    """Without the Hypervisor, the root is still found by its name."""
+    if not conf.kubernetes.enabled:
+        return None
+    from node_agent.clients.hypervisors import HypervisorClient
+    from node_agent.clients.kubernetes import KubernetesApi
+
+    with contextlib.suppress(AgentError), contextlib.closing(KubernetesApi(conf)) as api:
+        return HypervisorClient(api, conf.host, conf.kubernetes.api_group).get().provider_uuid
+    return None
+
+
+def _not_checked(cause: str, remedy: str) -> tuple[Finding, ...]:
+    message = f"Providers and allocations were not checked. {cause}"
+    return (Finding(Code.PLACEMENT_NOT_CHECKED, None, message, remedy),)

@@ -1,0 +1,36 @@
+"""Plans Nova's side for this host."""
+
+from collections.abc import Sequence
+
+from oslo_config import cfg
+
+from node_agent.conf import discovery, nova
+from node_agent.operations import survey
+from node_agent.policy.generate.choice import choose
+from node_agent.policy.generate.plan import Plan
+from node_agent.policy.generate.planner import Settings, make_plan
+from node_agent.policy.providers import same_host
+
+
+def plan(
+    conf: cfg.ConfigOpts,
+    passthrough: Sequence[str],
+    vgpu: Sequence[str],
+    mixed_fleet: bool,
+    live_migration: bool | None,
+) -> Plan:
+    intent, _ = survey.look_only(conf)
+    view = intent.host.libvirt.view
+    name = conf.host
+    if view and view.hostname and same_host(view.hostname, name):
+        name = view.hostname  # Nova names its root provider as libvirt names the host.
+    settings = Settings(
+        root_name=conf.placement.root_provider or name,
+        model_traits=discovery.model_traits(conf),
+        release=nova.release(conf),
+        mixed_fleet=mixed_fleet,
+        live_migration=live_migration,
+    )
+    made = make_plan(intent, choose(intent.host.gpus, passthrough, vgpu), settings)
+    made.warnings[:0] = intent.host.warnings
+    return made

@@ -1,0 +1,1 @@
+"""Rules that compare the hardware, libvirt, nova.conf and Placement."""

@@ -1,0 +1,86 @@
+"""Runs the rules, and sums their findings up."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from node_agent.model.finding import Code, Finding, Severity, ordered
+from node_agent.model.outcome import Verdict
+from node_agent.model.text import counted
+from node_agent.policy.describe import Json
+from node_agent.policy.doctor import guests, passthrough, specs, vgpu
+from node_agent.policy.doctor.subject import Subject
+
+# Two sources that are read one after the other disagree for a moment after every change.
+_SETTLING_SECONDS = {
+    Code.VFIO_NODE_MISSING: 5,
+    Code.LIBVIRT_DIFFERS: 5,
+    Code.GUEST_MDEV_MISSING: 5,
+    Code.PROVIDER_MISSING: 120,
+    Code.ALLOCATION_MISMATCH: 120,
+}
+
+
+def audit_host(subject: Subject) -> tuple[Finding, ...]:
+    """All that needs no server."""
+    rules = (passthrough.check, vgpu.check, specs.check, guests.check, _unchecked)
+    return ordered(finding for rule in rules for finding in rule(subject))
+
+
+def _unchecked(subject: Subject) -> Iterator[Finding]:
+    if subject.host.nova.absent:
+        message = "No nova.conf was found, so Nova's configuration was not checked."
+        yield Finding(
+            Code.NOVA_NOT_CHECKED, None, message, "If Nova runs here, set [nova] config_files."
+        )
+    if subject.builds or subject.config_is_whole:
+        for gpu in subject.gpus:
+            why_not = subject.intent.offering.why_not.get(gpu.address)
+            if why_not and not subject.passed_through(gpu):
+                message = f"{gpu.address} is not offered: {why_not}."
+                remedy = "None, if that is intended. Else see `node-agent generate nova-conf`."
+                yield Finding(Code.GPU_NOT_OFFERED, gpu.address, message, remedy)
+
+
+class Settling:
+    """Holds a new finding back until it has lasted. Those of the first audit pass at once."""
+
+    def __init__(self) -> None:
+        self._since: dict[Finding, float] | None = None
+
+    def filter(self, findings: Iterable[Finding], now: float) -> tuple[Finding, ...]:
+        earlier = self._since
+        self._since = {
+            each: float("-inf") if earlier is None else earlier.get(each, now) for each in findings
+        }
+        return tuple(
+            each
+            for each, since in self._since.items()
+            if now - since >= _SETTLING_SECONDS.get(each.code, 0)
+        )
+
+
+def problems(findings: Iterable[Finding]) -> list[Finding]:
+    return [each for each in ordered(findings) if each.severity is not Severity.INFO]
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    errors = sum(each.severity is Severity.ERROR for each in findings)
+    warnings = sum(each.severity is Severity.WARNING for each in findings)
+    return f"{counted(errors, 'error')}, {counted(warnings, 'warning')}."
+
+
+def verdict(findings: Iterable[Finding]) -> Verdict:
+    found = problems(findings)
+    message = " ".join((tally(found), *map(str, found)))
+    if found and found[0].severity is Severity.ERROR:
+        return Verdict(False, found[0].code.name, message)
+    return Verdict(True, "PassedWithWarnings" if found else "Passed", message)
+
+
+def describe(finding: Finding) -> Json:
+    return {
+        "code": finding.code.name,
+        "severity": finding.severity.value,
+        "device": str(finding.device) if finding.device else None,
+        "message": finding.message,
+        "remedy": finding.remedy,
+    }

@@ -1,0 +1,104 @@
+"""Whether libvirt's guests and node devices agree with the machine."""
+
+from collections.abc import Iterator
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.gpu import Function, Gpu
+from node_agent.model.pci import PciAddress
+from node_agent.model.text import counted, listed
+from node_agent.model.virt import Guest, LibvirtView, PciNodeDevice
+from node_agent.policy.doctor.subject import Subject
+
+_REFRESH = "Restart libvirt's node device daemon, and then nova-compute, which caches the list."
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    view = subject.libvirt
+    if view is None:
+        cause = subject.host.libvirt.problem or "libvirt is not read under a sysroot."
+        message = f"Guests, allocations and node devices were not checked. {cause}"
+        yield Finding(Code.LIBVIRT_NOT_CHECKED, None, message, "Set or check [libvirt] uri.")
+        return
+    for guest in view.guests:
+        yield from _devices(subject, guest)
+        yield from _mdevs(subject, guest)
+    if view.pci_devices is None:
+        message = "libvirt gives no node devices, so they were not compared with sysfs."
+        yield Finding(Code.LIBVIRT_NOT_CHECKED, None, message, "Start its node device driver.")
+    else:
+        yield from _node_devices(subject, view, {d.address: d for d in view.pci_devices})
+
+
+def _devices(subject: Subject, guest: Guest) -> Iterator[Finding]:
+    for address in sorted(guest.pci_devices):
+        if address not in subject.host.hardware.addresses:
+            yield Finding(
+                Code.GUEST_DEVICE_MISSING,
+                subject.card_at(address),
+                f"The guest {guest} holds {address}, which is gone.",
+                "Bring the device back, or move the guest by cold migration.",
+            )
+        elif subject.config_is_whole and address in subject.cards.keys() - subject.matches.keys():
+            yield Finding(
+                Code.GUEST_DEVICE_UNMATCHED,
+                subject.card_at(address),
+                f"The guest {guest} holds {address}, which no device_spec matches.",
+                "Put its device_spec back until the guest has left.",
+            )
+
+
+def _mdevs(subject: Subject, guest: Guest) -> Iterator[Finding]:
+    active = {mdev.uuid for gpu in subject.gpus for mdev in gpu.mdevs}
+    defined = subject.defined_mdevs
+    for uuid in sorted(guest.mdevs - active):
+        parent = defined.get(uuid)
+        startable = parent in subject.host.hardware.addresses and not guest.running
+        not_a_gpus = uuid in defined and not (parent and subject.card_at(parent))
+        if not (startable or not_a_gpus):
+            yield Finding(
+                Code.GUEST_MDEV_MISSING,
+                subject.card_at(parent) if parent else None,
+                f"The guest {guest} holds the mdev {uuid}, which does not exist.",
+                f"Create it again with mdevctl start -u {uuid} -p PARENT -t TYPE, on the parent "
+                "that the guest's allocation names.",
+            )
+
+
+def _node_devices(
+    subject: Subject, view: LibvirtView, devices: dict[PciAddress, PciNodeDevice]
+) -> Iterator[Finding]:
+    known_mdevs = {mdev.uuid for mdev in view.mdevs}
+    for gpu in subject.gpus:
+        differences = [
+            f"{function.address} {difference}"
+            for function in gpu.functions
+            if (difference := _difference(gpu, function, devices.get(function.address)))
+        ]
+        differences += (
+            f"the mdev {m.uuid} is absent" for m in gpu.mdevs if m.uuid not in known_mdevs
+        )
+        if differences and gpu.complete:
+            message = (
+                f"libvirt, which Nova asks, differs from sysfs in "
+                f"{counted(len(differences), 'node device')}: {listed(differences)}."
+            )
+            yield Finding(Code.LIBVIRT_DIFFERS, gpu.address, message, _REFRESH)
+    if gone := sorted(devices.keys() - subject.host.hardware.addresses):
+        message = f"libvirt still lists {listed(gone)}, which sysfs does not have."
+        yield Finding(Code.LIBVIRT_DIFFERS, subject.card_at(gone[0]), message, _REFRESH)
+
+
+def _difference(gpu: Gpu, function: Function, device: PciNodeDevice | None) -> str | None:
+    if device is None:
+        return "is absent"
+    if (device.id.vendor, device.id.product) != (gpu.id.vendor, function.product_id):
+        return f"has the id {device.id}"
+    if device.mdev_available.keys() != function.mdev_available.keys():
+        return (
+            f"has {len(device.mdev_available)} mdev types, not these {len(function.mdev_available)}"
+        )
+    if device.iommu_group not in (None, function.iommu_group):
+        return f"is in IOMMU group {device.iommu_group}"
+    if gpu.numa_node is not None and device.numa_node not in (None, gpu.numa_node):
+        return f"is on NUMA node {device.numa_node}"
+    return None

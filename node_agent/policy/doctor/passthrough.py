@@ -1,0 +1,123 @@
+"""Whether the hardware can be handed to a guest."""
+
+from collections.abc import Iterator
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.gpu import Function, Gpu, Health
+from node_agent.model.pci import GroupMember, is_passthrough_driver
+from node_agent.model.text import counted, listed
+from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.vgpu import vfs_disabled
+
+_HOST_DEVICES = {0x01: "disk controller", 0x02: "network card"}
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    for warning in subject.host.hardware.warnings:
+        yield Finding(Code.DEVICE_UNREADABLE, None, f"{warning}.", "Look in the kernel log.")
+    for gpu in subject.gpus:
+        if gpu.health is Health.UNHEALTHY:
+            yield Finding(
+                Code.GPU_OFF_BUS,
+                gpu.address,
+                f"The config space of {gpu.address} reads all ones: it has fallen off the bus.",
+                "Drain the host and power-cycle it. If it recurs, reseat or replace the card.",
+            )
+        yield from _vfio_nodes(subject, gpu)
+        functions = subject.passed_through(gpu)
+        yield from _groups_exist(subject, gpu, functions)
+        yield from _unmanaged(subject, gpu, functions)
+        if gpu.physical in functions:
+            yield from _whole_card(subject, gpu)
+
+
+def _vfio_nodes(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+    nodes = subject.host.hardware.vfio_nodes
+    lacking = [
+        function
+        for function in gpu.functions
+        if is_passthrough_driver(function.driver)
+        and function.driver != "pci-stub"
+        and function.iommu_group is not None
+        and not nodes & {str(function.iommu_group), f"devices/{function.vfio_device}"}
+    ]
+    if lacking:
+        yield Finding(
+            Code.VFIO_NODE_MISSING,
+            gpu.address,
+            f"{listed(each.address for each in lacking)} is bound to {lacking[0].driver}, but "
+            f"/dev/vfio/{lacking[0].iommu_group} does not exist.",
+            "Bind the device again. If the agent runs in a container, mount /dev/vfio into it.",
+        )
+
+
+def _groups_exist(subject: Subject, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+    # An mdev has a group of its own, but one on a VF relies on the IOMMU for that VF.
+    parents = {offer.function for offer in subject.mdev_offers(gpu)}
+    offered = functions + [vf for vf in gpu.vfs if vf.address in parents]
+    if gpu.complete and (lacking := [f.address for f in offered if f.iommu_group is None]):
+        yield Finding(
+            Code.IOMMU_GROUP_MISSING,
+            gpu.address,
+            f"{listed(lacking)} is offered, but has no IOMMU group.",
+            "Turn VT-d or AMD-Vi on in the firmware, and on Intel boot with intel_iommu=on.",
+        )
+
+
+def _unmanaged(subject: Subject, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+    unbound = [
+        function
+        for function in functions
+        if (found := subject.matches.get(function.address))
+        and not found.spec.managed
+        and not function.vendor_vfio
+        and not is_passthrough_driver(function.driver)
+    ]
+    if not unbound:
+        return
+    place = subject.matches[unbound[0].address].spec.place
+    if gpu.vfs_are_off and gpu.driver == "nvidia":
+        yield vfs_disabled(gpu, place)
+    else:
+        yield Finding(
+            Code.UNMANAGED_DEVICE_NOT_BOUND,
+            gpu.address,
+            f"{place}: managed is no, so libvirt will not rebind "
+            f"{listed(each.address for each in unbound)} from {unbound[0].driver or 'no driver'}.",
+            "Bind it to vfio-pci at boot, or remove the managed tag.",
+        )
+
+
+def _whole_card(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+    if gpu.vfs:
+        yield Finding(
+            Code.PASSTHROUGH_PF_HAS_VFS,
+            gpu.address,
+            f"{gpu.address} is offered whole with {counted(len(gpu.vfs), 'VF')} on, and vfio-pci "
+            "refuses such a card.",
+            f"Turn them off (on NVIDIA: sriov-manage -d {gpu.address}), or offer the VFs instead.",
+        )
+    for member in gpu.iommu_group.others if gpu.iommu_group else ():
+        on_host = member.driver and not is_passthrough_driver(member.driver)
+        if on_host and not member.is_bridge and (finding := _member(subject, gpu, member)):
+            yield finding
+
+
+def _member(subject: Subject, gpu: Gpu, member: GroupMember) -> Finding | None:
+    shares = f"{gpu.address} shares IOMMU group {gpu.physical.iommu_group} with {member.address}"
+    if kind := _HOST_DEVICES.get((member.pci_class or 0) >> 8):
+        return Finding(
+            Code.IOMMU_GROUP_HAS_HOST_DEVICE,
+            gpu.address,
+            f"{shares}, a {kind} that the host drives with {member.driver}.",
+            "Move one of them to another slot, or turn ACS on in the firmware.",
+        )
+    found = subject.matches.get(member.address)
+    if found and found.spec.managed:
+        return None
+    return Finding(
+        Code.IOMMU_GROUP_NOT_VIABLE,
+        gpu.address,
+        f"{shares}, which is on {member.driver} and which libvirt will not rebind.",
+        f"Bind {member.address} to vfio-pci at boot, or pass it through with the GPU.",
+    )

@@ -1,0 +1,127 @@
+"""Whether Placement's tree agrees with the machine, Nova's configuration and the guests."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Provider
+from node_agent.model.text import listed, one_line
+from node_agent.policy import providers
+from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.holdings import holdings
+from node_agent.policy.nova.matching import MANAGED_BY_NOVA
+from node_agent.policy.providers import Device
+
+
+@dataclass(frozen=True, slots=True)
+class TreeView:
+    root_name: str
+    children: tuple[Provider, ...] = ()
+    allocations: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """By provider UUID: how much each consumer has."""
+    root_exists: bool = True
+
+
+def check(subject: Subject, tree: TreeView) -> Iterator[Finding]:
+    stocked = [
+        (child, device)
+        for child in tree.children
+        if child.inventories and (device := providers.device_of(tree.root_name, child.name))
+    ]
+    yield from _gone(subject, stocked)
+    yield from _duplicates(subject, stocked)
+    yield from _missing(subject, tree, [device for _, device in stocked])
+    yield from _allocations(subject, tree, stocked)
+    reported = [child.name for child in tree.children if MANAGED_BY_NOVA in child.traits]
+    if reported and subject.config_is_whole and not subject.config.report_in_placement:
+        yield Finding(
+            Code.PCI_REPORTING_TURNED_OFF,
+            None,
+            f"[pci] report_in_placement is off, but Nova has reported {_names(reported)}, so "
+            "nova-compute will not start.",
+            "Set report_in_placement = true again.",
+        )
+
+
+def _gone(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Iterator[Finding]:
+    by_card: dict[PciAddress, list[str]] = {}
+    for child, device in stocked:
+        if device.function not in subject.host.hardware.addresses:
+            card = subject.card_at(device.function) or device.function
+            by_card.setdefault(card, []).append(child.name)
+    for card, names in by_card.items():
+        yield Finding(
+            Code.PROVIDER_DEVICE_GONE,
+            card,
+            f"Placement still has {_names(names)}, whose device is gone.",
+            "Bring the device back. If it was removed for good, move its guests, delete the "
+            "provider, and restart nova-compute at once.",
+        )
+
+
+def _duplicates(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Iterator[Finding]:
+    for gpu in subject.gpus:
+        own = [(c.name, d) for c, d in stocked if subject.cards.get(d.function) is gpu]
+        # Each VF is an mdev parent of its own. Any other provider stands for the whole card.
+        per_vf = [name for name, d in own if d.is_mdev_parent and d.function != gpu.address]
+        whole = [name for name, _ in own if name not in per_vf]
+        if len(whole) + bool(per_vf) > 1:
+            yield Finding(
+                Code.PROVIDER_DUPLICATE,
+                gpu.address,
+                f"{gpu.address} can be booked twice, through {_names(whole + per_vf)}.",
+                "Offer it in one way and by one service, then delete the other provider and "
+                "restart nova-compute at once.",
+            )
+
+
+def _missing(subject: Subject, tree: TreeView, devices: list[Device]) -> Iterator[Finding]:
+    # Under max_instances, which VFs get a provider depends on libvirt's order. So ask by card.
+    present = {(subject.card_at(each.function), each.is_mdev_parent) for each in devices}
+    wanted = {
+        (each.gpu, bool(each.mdev_type)) for each in subject.offers if each.gpu in subject.cards
+    }
+    where = f"under {one_line(tree.root_name)}" if tree.root_exists else "and this host has no root"
+    remedy = "Restart nova-compute, and read its log."
+    for card, as_vgpu in sorted(wanted - present):
+        yield Finding(
+            Code.PROVIDER_MISSING,
+            card,
+            f"{card} is offered {'as vGPU' if as_vgpu else 'by PCI'}, but has no provider {where}.",
+            "Run `node-agent sync`." if subject.builds else remedy,
+        )
+
+
+def _allocations(
+    subject: Subject, tree: TreeView, stocked: list[tuple[Provider, Device]]
+) -> Iterator[Finding]:
+    if subject.libvirt is None:
+        return
+    held: dict[Device, Counter[str]] = {}
+    for guest, devices in holdings(subject.host).items():
+        for each in devices:
+            if each.gpu and each.function and each.function in subject.cards:
+                device = Device(each.function, True) if each.mdev else Device(each.gpu, False)
+                held.setdefault(device, Counter())[guest.id] += 1
+    for child, device in stocked:
+        gpu = subject.cards.get(device.function)
+        booked, actual = Counter(tree.allocations.get(child.uuid, {})), held.get(device, Counter())
+        differences = [
+            f"{one_line(consumer, 40)} is allocated {booked[consumer]} and holds {actual[consumer]}"
+            for consumer in sorted(booked.keys() | actual.keys())
+            if booked[consumer] != actual[consumer]
+        ]
+        if gpu and differences:
+            yield Finding(
+                Code.ALLOCATION_MISMATCH,
+                gpu.address,
+                f"On {one_line(child.name)}, {listed(differences)}.",
+                "A build or a migration looks like this while it lasts. If it stays, run "
+                "nova-manage placement audit and heal_allocations.",
+            )
+
+
+def _names(names: list[str]) -> str:
+    return listed(map(one_line, names))

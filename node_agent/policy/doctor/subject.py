@@ -1,0 +1,69 @@
+"""What the rules look at."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from node_agent.model.gpu import Function, Gpu
+from node_agent.model.intent import Intent, Offer
+from node_agent.model.nova import NovaConfig
+from node_agent.model.pci import PciAddress
+from node_agent.model.virt import LibvirtView
+from node_agent.policy.nova import matching
+from node_agent.policy.nova.matching import Match
+
+
+class Subject:
+    def __init__(self, intent: Intent, builds: bool, other_aliases: Collection[str] = ()) -> None:
+        self.intent = intent
+        self.host = intent.host
+        self.gpus = intent.host.gpus
+        self.builds = builds
+        """Whether the agent owns the provider tree."""
+        self.other_aliases = other_aliases
+        self.config: NovaConfig = intent.host.nova.config or NovaConfig()
+        self.config_is_whole = bool(intent.host.nova.config and not intent.host.nova.obstacle)
+        """A rule that says "nothing configures this" needs all of the configuration."""
+
+    @property
+    def libvirt(self) -> LibvirtView | None:
+        """Only while it is current: an old view would differ from sysfs by no one's fault."""
+        return self.host.libvirt.view if self.host.libvirt.is_current else None
+
+    @cached_property
+    def offers(self) -> tuple[Offer, ...]:
+        """The providers that there should be."""
+        return self.intent.offering.offers if self.builds or self.host.nova.config else ()
+
+    @cached_property
+    def matches(self) -> dict[PciAddress, Match]:
+        found = matching.match(self.config.specs, self.host.functions)
+        return {each.function.address: each for each in found}
+
+    @cached_property
+    def cards(self) -> dict[PciAddress, Gpu]:
+        """Each GPU by the address of any of its functions."""
+        return {function.address: gpu for gpu in self.gpus for function in gpu.functions}
+
+    @cached_property
+    def defined_mdevs(self) -> dict[str, PciAddress | None]:
+        """The parent of each mdev that libvirt or mdevctl knows, running or not."""
+        listed = {mdev.uuid: mdev.parent for mdev in (self.libvirt.mdevs if self.libvirt else ())}
+        return listed | {mdev.uuid: mdev.parent for mdev in self.host.defined_mdevs}
+
+    def passed_through(self, gpu: Gpu) -> list[Function]:
+        """Those of the card's functions that a guest can get as a PCI device."""
+        if self.host.nova.config:
+            return [function for function in gpu.functions if function.address in self.matches]
+        whole = any(each.gpu == gpu.address and not each.mdev_type for each in self.offers)
+        return [gpu.physical] if whole else []
+
+    def mdev_offers(self, gpu: Gpu) -> list[Offer]:
+        return [each for each in self.offers if each.gpu == gpu.address and each.mdev_type]
+
+    def card_at(self, address: PciAddress) -> PciAddress | None:
+        """The GPU that has, or had, a function at this address."""
+        if address in self.cards:
+            return self.cards[address].address
+        earlier = (gpu.address for gpu in self.intent.gpus if address in gpu.functions)
+        possible = (gpu.address for gpu in self.gpus if gpu.could_have_vf(address))
+        return next(earlier, None) or next(possible, None)

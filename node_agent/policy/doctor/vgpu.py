@@ -1,0 +1,205 @@
+"""Whether the vGPUs that Nova is configured for can be created."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.gpu import Gpu
+from node_agent.model.nova import MdevSection
+from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.text import listed
+from node_agent.model.virt import CLOUD_HYPERVISOR
+from node_agent.policy import capacity
+from node_agent.policy.catalogue import NVIDIA
+from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.nova.inventory import section_for
+
+_GENERATE = "`node-agent generate nova-conf` prints the right section."
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    for section in subject.config.mdev_sections:
+        if subject.intent.backend == CLOUD_HYPERVISOR:
+            message = (
+                f"{section.place}: {section.type} is enabled, but Cloud Hypervisor has no mdevs."
+            )
+            remedy = "Pass the cards through whole, or run QEMU on this host."
+            yield Finding(Code.MDEV_ON_CLOUD_HYPERVISOR, None, message, remedy)
+        elif section.addresses:
+            yield from _listed_parents(subject, section)
+        elif subject.config_is_whole:
+            yield from _default_type(subject, section)
+    for gpu in subject.gpus:
+        yield from _vfs(subject, gpu)
+        yield from _overcommitment(subject, gpu)
+        yield from _unconfigured_mdevs(subject, gpu)
+    yield from _orphaned_definitions(subject)
+
+
+def vfs_disabled(gpu: Gpu, place: str) -> Finding:
+    nvidia = gpu.id.vendor == NVIDIA
+    how = f"/usr/lib/nvidia/sriov-manage -e {gpu.address}" if nvidia else "its sriov_numvfs"
+    return Finding(
+        Code.VFS_DISABLED,
+        gpu.address,
+        f"{place} needs the VFs of {gpu.address}, which are off, as they are after every reboot.",
+        f"Turn them on with {how}, at each boot and before nova-compute starts.",
+    )
+
+
+def _listed_parents(subject: Subject, section: MdevSection) -> Iterator[Finding]:
+    unknown = []
+    for text in section.addresses:
+        with contextlib.suppress(ValueError):  # A virtual parent, or reported as invalid.
+            address = PciAddress.parse(text)
+            card = subject.card_at(address)
+            gpu = subject.cards.get(card) if card else None
+            if text != str(address):
+                message = f"{section.place}: {text} is in upper case, and so matches no device."
+                yield Finding(Code.MDEV_ADDRESS_UNKNOWN, card, message, f"Write {address}.")
+            elif gpu and (address in subject.cards or gpu.vfs_are_off):
+                yield from _parent(section, gpu, address)
+            elif address not in subject.host.hardware.addresses:
+                unknown.append(address)
+    if unknown:
+        message = f"{section.place}: there is no device at {listed(unknown)}."
+        yield Finding(Code.MDEV_ADDRESS_UNKNOWN, subject.card_at(unknown[0]), message, _GENERATE)
+
+
+def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Finding]:
+    """The wording names the card alone, so that its VFs' findings merge into one."""
+    function = next((each for each in gpu.functions if each.address == address), None)
+    if function and section.type in function.mdev_available:
+        return
+    if function is None or (gpu.vfs_are_off and not gpu.mdev_types):
+        yield vfs_disabled(gpu, section.place)
+    elif gpu.has_vgpu and not gpu.mdev_types:
+        yield _on_vendor_vfio(section, gpu)
+    elif function is gpu.physical and gpu.mdev_parents and not function.mdev_available:
+        yield Finding(
+            Code.MDEV_ADDRESS_IS_PF,
+            gpu.address,
+            f"{section.place}: {address} is the card, but the parents of its mdevs are its VFs: "
+            f"{listed(each.address for each in gpu.mdev_parents)}.",
+            _GENERATE,
+        )
+    elif gpu.complete:
+        yield _unsupported(section, gpu)
+
+
+def _default_type(subject: Subject, section: MdevSection) -> Iterator[Finding]:
+    """It applies to whichever cards support it, so only one that none does is wrong."""
+    supporting = [g for g in subject.gpus if any(k.name == section.type for k in g.mdev_types)]
+    was_vgpu = {seen.address for seen in subject.intent.gpus if seen.vgpu}
+    candidates = [
+        gpu
+        for gpu in subject.gpus
+        if section_for(subject.config, gpu.address) is section
+        and not (subject.passed_through(gpu) or is_passthrough_driver(gpu.driver))
+    ]
+    off = [
+        gpu
+        for gpu in candidates
+        if gpu.vfs_are_off
+        and not gpu.mdev_types
+        and (not supporting or gpu.address in was_vgpu or gpu.id in {g.id for g in supporting})
+    ]
+    yield from (vfs_disabled(gpu, section.place) for gpu in off)
+    if supporting or off:
+        return
+    if vendor := [gpu for gpu in subject.gpus if gpu.has_vgpu and not gpu.mdev_types]:
+        yield from (_on_vendor_vfio(section, gpu) for gpu in vendor)
+    elif cards := [gpu for gpu in subject.gpus if gpu.mdev_types] or candidates:
+        yield from (_unsupported(section, gpu) for gpu in cards)
+    else:
+        message = f"{section.place}: no GPU of this host has the type {section.type}."
+        yield Finding(Code.MDEV_TYPE_UNSUPPORTED, None, message, "Remove it from nova.conf.")
+
+
+def _on_vendor_vfio(section: MdevSection, gpu: Gpu) -> Finding:
+    return Finding(
+        Code.MDEV_ON_VENDOR_VFIO,
+        gpu.address,
+        f"{section.place}: {section.type} is an mdev type, but {gpu.address} uses NVIDIA's "
+        "vendor VFIO framework, which has no mdevs.",
+        "Offer its VFs by device_spec with managed = no: see `node-agent generate nova-conf`.",
+    )
+
+
+def _unsupported(section: MdevSection, gpu: Gpu) -> Finding:
+    has = listed(kind.name for kind in gpu.mdev_types) or f"none, on {gpu.driver or 'no driver'}"
+    remedy = "Choose one of its types." if gpu.mdev_types else "Load the vendor's vGPU manager."
+    message = f"{section.place}: {gpu.address} lacks the type {section.type}. It has {has}."
+    return Finding(Code.MDEV_TYPE_UNSUPPORTED, gpu.address, message, remedy)
+
+
+def _vfs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+    """Intel's and AMD's VFs are passed through as they are. NVIDIA's are useless without a vGPU."""
+    bare = [
+        vf.address
+        for vf in gpu.vfs
+        if not (vf.mdev_available or vf.vendor_vfio or is_passthrough_driver(vf.driver))
+    ]
+    if gpu.id.vendor == NVIDIA and gpu.complete and bare and not gpu.has_vgpu:
+        yield Finding(
+            Code.VFS_WITHOUT_VGPU,
+            gpu.address,
+            f"The VFs {listed(bare)} have neither mdev types nor vendor VFIO files.",
+            "Check that the vGPU manager is loaded and nvidia-vgpu-mgr runs, then turn the VFs "
+            "off and on with sriov-manage.",
+        )
+    offered = subject.passed_through(gpu)
+    if blank := [f.address for f in offered if f.vendor_vfio and f.vendor_vfio.current == 0]:
+        yield Finding(
+            Code.VF_WITHOUT_VGPU_TYPE,
+            gpu.address,
+            f"{listed(blank)} is offered, but carries no vGPU, and Nova does not create one.",
+            "Write the type's number to the VF's nvidia/current_vgpu_type before a guest starts.",
+        )
+
+
+def _overcommitment(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+    mdevs = Counter((mdev.parent, mdev.type) for mdev in gpu.mdevs)
+    promised: Counter[str] = Counter()
+    for offer in subject.mdev_offers(gpu):
+        promised[offer.mdev_type or ""] += offer.total - mdevs[offer.function, offer.mdev_type]
+    if not capacity.can_create_all(gpu, promised):
+        kinds = [kind for kind in gpu.mdev_types if promised[kind.name]]
+        evidence = listed(
+            f"{promised[kind.name]} more {kind.name} (room for "
+            f"{capacity.available_instances(gpu, kind)})"
+            for kind in kinds
+        )
+        yield Finding(
+            Code.VGPU_OVERCOMMITTED,
+            gpu.address,
+            f"{gpu.address} cannot create all that is advertised for it: {evidence}.",
+            "List only as many of each card's VFs in device_addresses as it can carry; "
+            f"max_instances caps the whole host, not a card. {_GENERATE}",
+        )
+
+
+def _unconfigured_mdevs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+    for mdev in gpu.mdevs if subject.config_is_whole else ():
+        section = section_for(subject.config, mdev.parent)
+        if mdev.type and mdev.type != (section.type if section else None):
+            yield Finding(
+                Code.MDEV_TYPE_UNCONFIGURED,
+                gpu.address,
+                f"The mdev {mdev.uuid} on {mdev.parent} is of type {mdev.type}, but Nova has "
+                f"{section.type if section else 'no type'} there. It takes up room on the card.",
+                "If no guest holds it, remove it with mdevctl stop and mdevctl undefine.",
+            )
+
+
+def _orphaned_definitions(subject: Subject) -> Iterator[Finding]:
+    for uuid, parent in subject.defined_mdevs.items():
+        if parent and parent not in subject.host.hardware.addresses:
+            yield Finding(
+                Code.MDEV_DEFINITION_ORPHANED,
+                subject.card_at(parent),
+                f"The mdev {uuid} is defined on {parent}, which is gone. nova-compute starts every "
+                "defined mdev when it starts, and stops if that fails.",
+                f"Bring the parent back, or run mdevctl undefine -u {uuid}.",
+            )

@@ -1,0 +1,1 @@
+"""Nova's configuration and flavors for an operator's choice of GPUs."""

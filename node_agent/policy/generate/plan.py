@@ -1,0 +1,54 @@
+"""What the generated files are made from."""
+
+import re
+from dataclasses import dataclass, field
+
+from node_agent.model.gpu import Gpu
+from node_agent.model.pci import PciAddress, PciId
+
+
+@dataclass(frozen=True, slots=True)
+class MdevCard:
+    gpu: Gpu
+    traits: frozenset[str]
+    model_trait: str
+    type: str
+    label: str
+    """The type's name for people, such as NVIDIA A2-4Q."""
+    parents: tuple[PciAddress, ...]
+    capacity: int | None
+    """Set where the parents together would claim more than the card can carry."""
+    resource_class: str
+
+
+@dataclass(frozen=True, slots=True)
+class PciCard:
+    gpu: Gpu
+    traits: frozenset[str]
+    model_trait: str
+    functions: tuple[PciAddress, ...]
+    id: PciId
+    device_type: str
+    alias: str
+    label: str
+    vgpu_type: int | None = None
+    """For vendor VFIO."""
+    resource_class: str | None = None
+    managed: bool = True
+    live_migratable: bool = False
+
+
+@dataclass(slots=True)
+class Plan:
+    root_name: str
+    root_traits: frozenset[str]
+    mixed: bool
+    """Whether a flavor's trait could be met by the root while its vGPU comes from another card."""
+    mdev_cards: list[MdevCard] = field(default_factory=list)
+    pci_cards: list[PciCard] = field(default_factory=list)
+    migrate_vgpus: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+def slug(*words: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", " ".join(words).lower()).strip("-")

@@ -1,0 +1,1 @@
+"""What Nova makes of its configuration on this hardware."""

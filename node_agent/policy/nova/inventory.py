@@ -1,0 +1,98 @@
+"""The child providers that Nova builds from its configuration."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.gpu import Function, Gpu
+from node_agent.model.intent import Offer
+from node_agent.model.nova import MdevSection, NovaConfig
+from node_agent.model.pci import PciAddress
+from node_agent.model.text import listed
+from node_agent.policy.nova.matching import Match
+
+
+@dataclass(frozen=True, slots=True)
+class PciProviders:
+    offers: tuple[Offer, ...]
+    refusals: tuple[Finding, ...]
+    """Cards for which nova-compute stops rather than build a provider."""
+
+
+def section_for(config: NovaConfig, parent: PciAddress) -> MdevSection | None:
+    sections = config.mdev_sections
+    named = (each for each in sections if str(parent) in each.addresses)
+    return next(named, None) or next((each for each in sections if not each.addresses), None)
+
+
+def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
+    """`max_instances` caps a type across the host. Nova takes the parents in libvirt's order."""
+    parents = [
+        (gpu, parent, section)
+        for gpu in gpus
+        for parent in gpu.mdev_parents
+        if (section := section_for(config, parent.address))
+        and section.type in parent.mdev_available
+    ]
+    counted: Counter[str] = Counter()
+    for _, parent, section in parents:
+        counted[section.type] += _existing(parent, section)
+    offers = []
+    for gpu, parent, section in parents:
+        available = parent.mdev_available[section.type] or 0
+        if section.max_instances and counted[section.type] + available > section.max_instances:
+            continue  # Nova drops the whole parent, even its existing mdevs.
+        counted[section.type] += available
+        if total := _existing(parent, section) + available:
+            offers.append(
+                Offer(gpu.address, parent.address, section.resource_class, total, section.type)
+            )
+    return tuple(offers)
+
+
+def _existing(parent: Function, section: MdevSection) -> int:
+    return sum(mdev.type == section.type for mdev in parent.mdevs)
+
+
+def pci_providers(config: NovaConfig, matches: Sequence[Match]) -> PciProviders:
+    """A card's VFs are pooled on one provider, which is named after the card."""
+    by_card: dict[PciAddress, list[Match]] = {}
+    for each in matches if config.report_in_placement else ():
+        if not each.spec.for_network:
+            by_card.setdefault(each.card, []).append(each)
+    offers, refusals = [], []
+    for card, found in by_card.items():
+        problems = list(_refusals(card, found))
+        refusals += problems
+        if not problems:
+            first = found[0]
+            offers.append(Offer(card, card, first.resource_class, len(found), traits=first.traits))
+    return PciProviders(tuple(offers), tuple(refusals))
+
+
+def _refusals(card: PciAddress, found: Sequence[Match]) -> Iterator[Finding]:
+    vfs = [each for each in found if each.function.physfn]
+    places = listed(dict.fromkeys(each.spec.place for each in found))
+    stops = "so nova-compute will not start."
+    if vfs and len(vfs) < len(found):
+        yield Finding(
+            Code.PF_AND_VFS_MATCHED,
+            card,
+            f"{places}: device_spec matches both {card} and its VFs, {stops}",
+            "A PF's address matches its VFs too. List the VFs' own addresses, or turn them off.",
+        )
+    if len({(each.resource_class, each.traits) for each in vfs}) > 1:
+        yield Finding(
+            Code.VFS_MIXED,
+            card,
+            f"{places}: the VFs of {card} differ in their resource class or traits, {stops}",
+            "Give all VFs of one card the same resource_class, traits and live_migratable.",
+        )
+    if tagged := [each for each in vfs if each.spec.one_time_use is not None]:
+        yield Finding(
+            Code.ONE_TIME_USE_ON_VF,
+            card,
+            f"{tagged[0].spec.place}: one_time_use is set for VFs of {card}, {stops}",
+            "Remove the tag, even if it says no.",
+        )

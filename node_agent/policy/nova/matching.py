@@ -1,0 +1,94 @@
+"""Which PCI functions a device_spec matches, and which of those an alias can ask for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from node_agent.model.nova import TYPE_PCI, TYPE_PF, TYPE_VF, AddressPattern, Alias, DeviceSpec
+from node_agent.model.pci import PciAddress, PciFunction, PciId
+from node_agent.policy.traits import custom_name
+
+LIVE_MIGRATABLE = "HW_PCI_LIVE_MIGRATABLE"
+ONE_TIME_USE = "HW_PCI_ONE_TIME_USE"
+MANAGED_BY_NOVA = "COMPUTE_MANAGED_PCI_DEVICE"
+
+_HIGHEST_DOMAIN = 0xFFFF
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    function: PciFunction
+    spec: DeviceSpec
+
+    @property
+    def card(self) -> PciAddress:
+        return self.function.physfn or self.function.address
+
+    @property
+    def device_type(self) -> str:
+        return device_type(self.function)
+
+    @property
+    def resource_class(self) -> str:
+        return self.spec.resource_class or default_class(self.function.id)
+
+    @property
+    def traits(self) -> frozenset[str]:
+        """Those that Nova gives the provider, without its own markers."""
+        flags = {LIVE_MIGRATABLE: self.spec.live_migratable, ONE_TIME_USE: self.spec.one_time_use}
+        return self.spec.traits.union(trait for trait, is_set in flags.items() if is_set)
+
+
+def device_type(function: PciFunction) -> str:
+    if function.physfn:
+        return TYPE_VF
+    return TYPE_PF if function.sriov_capable else TYPE_PCI
+
+
+def default_class(pci_id: PciId) -> str:
+    return custom_name("PCI", pci_id.vendor, pci_id.product)
+
+
+def spec_matches(spec: DeviceSpec, function: PciFunction) -> bool:
+    if spec.address is None or function.address.domain > _HIGHEST_DOMAIN:
+        return False
+    if spec.vendor not in (None, function.id.vendor):
+        return False
+    if spec.product not in (None, function.id.product):
+        return False
+    by_parent = spec.address.single and function.physfn and _is_at(spec.address, function.physfn)
+    return bool(by_parent) or _is_at(spec.address, function.address)
+
+
+def _is_at(pattern: AddressPattern, address: PciAddress) -> bool:
+    fields = str(address).replace(".", ":").split(":")
+    return all(regex.match(field) for regex, field in zip(pattern.fields, fields, strict=True))
+
+
+def match(specs: Sequence[DeviceSpec], functions: Iterable[PciFunction]) -> tuple[Match, ...]:
+    """The first spec that matches a function is its spec."""
+    found = ((f, next((s for s in specs if spec_matches(s, f)), None)) for f in functions)
+    return tuple(Match(function, spec) for function, spec in found if spec)
+
+
+def alias_names(alias: Alias, found: Match) -> bool:
+    """Whether the alias means this kind of device, whatever else it asks for."""
+    ids = found.function.id
+    if not (alias.vendor or alias.product):
+        return alias.resource_class == found.resource_class
+    return alias.vendor in (None, ids.vendor) and alias.product in (None, ids.product)
+
+
+def alias_objection(alias: Alias, found: Match, in_placement: bool) -> str | None:
+    """Why the scheduler would not give this device, which the alias names, to a guest."""
+    if found.device_type != (alias.device_type or found.device_type):
+        return f"it asks for {alias.device_type}, and the device is {found.device_type}"
+    if found.device_type == TYPE_PF and alias.device_type is None:
+        return f"the device is {TYPE_PF}, which Nova gives only to an alias with that device_type"
+    if alias.live_migratable not in (None, found.spec.live_migratable):
+        return f"its live_migratable is not that of the device_spec at {found.spec.place}"
+    if not in_placement:
+        return None
+    wanted = alias.resource_class or default_class(found.function.id)
+    if wanted != found.resource_class:
+        return f"it asks for the class {wanted}, and the device has {found.resource_class}"
+    return None
