@@ -6,16 +6,16 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lab import paths
+from lab import paths, uevent
 from lab.inifile import Sections, write_ini
 from lab.servers.kubernetes import Kubernetes
 from lab.servers.placement import Placement
 from lab.waiting import until
-from node_agent.host.uevents import NETLINK_KOBJECT_UEVENT
 
 
 def command(
@@ -109,17 +109,27 @@ class Agent:
         assert self.pid, "the service has not been started"
         os.kill(self.pid, signal.SIGHUP)
 
-    def uevent(self, subsystem: str = "pci") -> None:
-        """Send what the kernel would, to the agent's socket alone. This needs root."""
+    def uevent(self, subsystem: str = "pci", count: int = 1) -> None:
         assert self.pid, "the service has not been started"
-        fields = ("change@/devices/lab", "ACTION=change", f"SUBSYSTEM={subsystem}", "")
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_KOBJECT_UEVENT) as sender:
-            sender.sendto("\0".join(fields).encode(), (self.pid, 0))
+        try:
+            uevent.send(self.pid, subsystem, count)
+        except PermissionError:
+            sender = (
+                sys.executable,
+                "-B",
+                "-m",
+                "lab.uevent",
+                str(self.pid),
+                subsystem,
+                str(count),
+            )
+            subprocess.run(("sudo", "-n", *sender), cwd=paths.PROJECT, check=True)
 
     def announce_change(self) -> str:
         """A built host has no kernel to do this. Returns what was sent."""
+        assert self.pid, "the service has not been started"
         try:
-            self.uevent()
+            uevent.send(self.pid)
         except OSError:
             self.hang_up()
             return "SIGHUP"

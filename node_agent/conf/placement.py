@@ -36,7 +36,8 @@ OPTIONS = [
     ),
 ]
 
-_TIMEOUT_SECONDS = 6
+# A login can take two of these, and a command must give up on all its servers within 30 s.
+_TIMEOUT_SECONDS = 5
 
 
 def client_options() -> list[cfg.Opt]:

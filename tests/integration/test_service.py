@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -22,8 +23,10 @@ def service(cloud, agent, name):
 
 @pytest.fixture
 def may_send_uevents():
-    if os.geteuid() != 0 and not os.environ.get("CI"):
-        pytest.skip("only root may send a uevent")
+    if os.geteuid() == 0 or os.environ.get("CI"):
+        return
+    if not shutil.which("sudo") or subprocess.run(["sudo", "-n", "true"]).returncode:
+        pytest.skip("sending a uevent needs root, or sudo without a password")
 
 
 def gpus(kubernetes, name):
@@ -61,14 +64,12 @@ def test_a_burst_of_uevents_costs_few_scans_and_misses_nothing(
     may_send_uevents, kubernetes, service, agent, mixed, name
 ):
     before = scans(agent)
-    for _ in range(20):
-        agent.uevent("net")
+    agent.uevent("net", count=20)
     time.sleep(0.3)
     assert scans(agent) == before
 
     card = hosts.add_a100(mixed, NEW, plugged=False)
-    for _ in range(500):
-        agent.uevent()
+    agent.uevent(count=500)
     mixed.plug(card)
     agent.uevent()
     until(lambda: NEW in gpus(kubernetes, name))
