@@ -59,22 +59,26 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
             kinds = dict.fromkeys(kind.name for gpu in gpus for kind in gpu.mdev_types)
             service.configure(placement={"mdev_types": ",".join(kinds)})
         else:
-            service.configure(libvirt={"uri": _two_guests(folder, host)})
+            _add_guests(cloud, service, host)
         _heading(f"Starting node-agent on {sysroot or 'a built host with an A2 and two A100s'}")
         with service.running():
             cloud.wait_until_synced(NAME)
+            time.sleep(1.5)  # Until the check that follows the first pass is over.
             _show(cloud)
             _plug_in(cloud, service, host)
             if keep:
                 _keep(cloud, service, host)
 
 
-def _two_guests(folder: Path, host: Sysfs) -> str:
-    running = guests.domain("instance-00000001", hosts.MDEV)
-    shut_off = guests.domain("instance-00000002", "0000:b1:00.0", running=False)
-    return guests.driver_uri(
-        folder / "libvirt.xml", (*guests.node_devices(host), running, shut_off)
-    )
+def _add_guests(cloud: Cloud, service: Agent, host: Sysfs) -> None:
+    """As a scheduler would: an allocation each, which needs the providers to be there."""
+    service.json("sync")
+    vgpu, whole = "instance-00000001", "instance-00000002"
+    cloud.placement.allocate(f"{NAME}_pci_0000_17_00_4", guests.guest_id(vgpu), VGPU=1)
+    cloud.placement.allocate(f"{NAME}_0000:B1:00.0", guests.guest_id(whole), CUSTOM_PCI_10DE_20F1=1)
+    domains = (guests.domain(vgpu, hosts.MDEV), guests.domain(whole, "0000:b1:00.0", running=False))
+    parts = (*guests.node_devices(host), *domains)
+    service.configure(libvirt={"uri": guests.driver_uri(host.root / "libvirt.xml", parts)})
 
 
 def _copy_of(sysroot: str, folder: Path) -> Sysfs:
@@ -101,7 +105,6 @@ def _plug_in(cloud: Cloud, service: Agent, host: Sysfs) -> None:
     buses = (f"0000:{bus:02x}:" for bus in range(0xE3, 0, -1))
     address = next(bus for bus in buses if not any(n.startswith(bus) for n in taken)) + "00.0"
     card = host.add(address, "10de:2331", driver="vfio-pci", numa=1, plugged=False)
-    time.sleep(1.5)  # Until the check that follows the first sync is over.
     _heading(f"Plugging in an H100 at {address}")
     seen = len(service.log().splitlines())
     arrival = plug_and_time(cloud, service, host, card)

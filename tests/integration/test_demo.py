@@ -16,6 +16,7 @@ def test_the_demo_shows_both_servers_before_and_after_a_new_gpu():
     assert "hv-demo_pci_0000_17_00_4" in before
     assert "instance-00000002 (shut off)" in before
     assert "H100" not in before
+    assert "=False" not in before + after
     assert "CUSTOM_PCI_10DE_2331=1" in after
 
 
