@@ -103,7 +103,9 @@ class Sysfs:
             group = (folder / "iommu_group").resolve().name
             self.write(self.root / "dev/vfio", **{group: "", "vfio": ""})
 
-    def add_vfs(self, address: str, count: int, product: str | None = None) -> list[str]:
+    def add_vfs(
+        self, address: str, count: int, product: str | None = None, group: int | bool = True
+    ) -> list[str]:
         """VFs are the PF's siblings, from function 4 on, and spill over into the next slots."""
         pf, first = self.path(address), PciAddress.parse(address)
         vendor, own_product, pci_class = (
@@ -120,6 +122,7 @@ class Sysfs:
                 pci_class,
                 driver=driver,
                 numa=int((pf / "numa_node").read_text()),
+                group=group,
                 under=pf.parent,
                 plugged=False,
             )

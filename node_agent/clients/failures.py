@@ -1,12 +1,13 @@
 """What the two clients share: naming a failure, and trying again after a conflict."""
 
+import json
 import ssl
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
-from node_agent.model.errors import Stale
+from node_agent.model.errors import AgentError, Stale
 from node_agent.model.text import one_line
 
 T = TypeVar("T")
@@ -33,6 +34,29 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.__cause__ or error.__context__
+
+
+class _Fields(dict[str, Any]):
+    def __init__(self, foreign: Callable[[], AgentError], fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self._foreign = foreign
+
+    def __missing__(self, key: str) -> None:
+        raise self._foreign()
+
+
+def parse_reply(data: bytes, foreign: Callable[[], AgentError]) -> dict[str, Any]:
+    """A JSON object. `foreign` makes the error if it is none, or lacks a field that is read.
+
+    A wrong address often leads to some other server, which answers 200 to everything.
+    """
+    try:
+        document = json.loads(data)
+    except ValueError:
+        document = None
+    if not isinstance(document, dict):
+        raise foreign()
+    return _Fields(foreign, document)
 
 
 def retry_when_stale(attempt: Callable[[], T], reread: Callable[[], object]) -> T:

@@ -4,6 +4,7 @@ The kubernetes package supplies the credentials and the connection pool. Its gen
 would cost memory, and know nothing of custom resources.
 """
 
+import functools
 import json
 import tempfile
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from kubernetes import client, config
 from oslo_config import cfg
 
 from node_agent import __version__
-from node_agent.clients.failures import network_cause
+from node_agent.clients.failures import network_cause, parse_reply
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
@@ -67,10 +68,14 @@ class KubernetesApi:
         except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
             self._disconnect()
             raise _unreachable(settings.host, network_cause(error)) from None
-        document = _json(response.data)
-        if response.status < 300 and document is None:
-            raise _unreachable(settings.host, "its answer is not JSON")
-        reply = Reply(response.status, document or {}, response.headers.get("ETag"))
+        foreign = functools.partial(_unreachable, settings.host, "another kind of server answers")
+        try:
+            document = parse_reply(response.data, foreign)
+        except Unreachable:
+            if response.status < 300:
+                raise
+            document = {}  # Errors from the API server's own router are plain text.
+        reply = Reply(response.status, document, response.headers.get("ETag"))
         if reply.status < 300 or reply.status in allow:
             return reply
         if reply.status == 401:
@@ -112,14 +117,6 @@ class KubernetesApi:
             cause = f"The kubeconfig {self._kubeconfig} is malformed{place}"
         remedy = "Name a working one in [kubernetes] kubeconfig, or set enabled = false there."
         return BadInput("BadConfiguration", one_line(cause), remedy)
-
-
-def _json(data: bytes) -> dict[str, Any] | None:
-    try:
-        document = json.loads(data)
-    except ValueError:
-        return None
-    return document if isinstance(document, dict) else None
 
 
 def _failure(server: str, request: str, reply: Reply) -> AgentError:

@@ -11,7 +11,7 @@ from openstack.config import cloud_region
 from oslo_config import cfg
 
 from node_agent import __version__
-from node_agent.clients.failures import network_cause
+from node_agent.clients.failures import network_cause, parse_reply
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
@@ -53,7 +53,12 @@ class PlacementSession:
             if response.status_code in allow:
                 return None
             _check(f"{method} {path}", response)
-            return response.json() if response.content else None
+            if method != "GET" and not response.content:
+                return None
+            address = _origin(response)
+            return parse_reply(
+                response.content, lambda: _unreachable(address, "another kind of server answers")
+            )
 
     def status(self, method: str, path: str) -> int:
         with self._translating():
@@ -114,7 +119,7 @@ def _check(request: str, response: requests.Response) -> None:
     if status < 300:
         return
     if status == 429 or status >= 500:
-        raise _unreachable("/".join(response.url.split("/")[:3]), f"it answers {status}")
+        raise _unreachable(_origin(response), f"it answers {status}")
     try:
         error = response.json()["errors"][0]
         # The first paragraph only restates the status.
@@ -131,6 +136,10 @@ def _check(request: str, response: requests.Response) -> None:
         remedy = "Find out what else writes to this host's providers, or uses their names."
         raise Stale("PlacementConflict", cause, remedy)
     raise Refused("PlacementRefused", cause, "Check [placement] and [DEFAULT] host.")
+
+
+def _origin(response: requests.Response) -> str:
+    return "/".join(response.url.split("/")[:3])
 
 
 def _stable(text: str) -> str:

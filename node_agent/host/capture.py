@@ -38,7 +38,7 @@ _FUNCTION_FILES = (
 _WAKING_FILES = ("current_link_speed", "current_link_width", "max_link_speed", "max_link_width")
 _CONFIG_HEADER_BYTES = 64
 _MDEV_TYPE_FILES = ("name", "description", "device_api", "available_instances")
-_LINK_FOLDERS = ("sys/class/mdev_bus", "sys/bus/mdev/devices")
+_LINK_FOLDERS = (scan.MDEV_PARENTS, "sys/bus/mdev/devices")
 
 
 @dataclass(frozen=True, slots=True)

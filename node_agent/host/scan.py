@@ -14,6 +14,7 @@ from node_agent.policy.classify import GpuRules
 
 NUMA_NODES = "sys/devices/system/node"
 KERNEL_RELEASE = "proc/sys/kernel/osrelease"
+MDEV_PARENTS = "sys/class/mdev_bus"
 VFIO_NODES = "dev/vfio"
 
 
@@ -58,6 +59,7 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
         numa_nodes=_read_numa_nodes(attributes),
         kernel=attributes.line(KERNEL_RELEASE),
         addresses=frozenset(filter(None, map(_parse_address, names))),
+        mdev_parents=frozenset(filter(None, map(_parse_address, attributes.names(MDEV_PARENTS)))),
         vfio_nodes=_read_vfio_nodes(attributes),
         unidentified=frozenset(unidentified),
         warnings=tuple(dict.fromkeys(attributes.warnings)),

@@ -19,6 +19,7 @@ class Code(enum.Enum):
     IOMMU_GROUP_MISSING = enum.auto()
     IOMMU_GROUP_NOT_VIABLE = enum.auto()
     IOMMU_GROUP_HAS_HOST_DEVICE = enum.auto()
+    IOMMU_GROUP_SHARED = enum.auto()
     UNMANAGED_DEVICE_NOT_BOUND = enum.auto()
     VFIO_NODE_MISSING = enum.auto()
     PASSTHROUGH_PF_HAS_VFS = enum.auto()
@@ -31,6 +32,8 @@ class Code(enum.Enum):
     MDEV_ADDRESS_IS_PF = enum.auto()
     MDEV_ADDRESS_UNKNOWN = enum.auto()
     VGPU_OVERCOMMITTED = enum.auto()
+    MAX_INSTANCES_TOO_LOW = enum.auto()
+    VF_TYPES_MIXED = enum.auto()
     MDEV_TYPE_UNCONFIGURED = enum.auto()
     MDEV_DEFINITION_ORPHANED = enum.auto()
     VF_WITHOUT_VGPU_TYPE = enum.auto()
@@ -63,6 +66,7 @@ class Code(enum.Enum):
     PASSTHROUGH_NOT_IN_PLACEMENT = enum.auto()
     PROVIDER_DEVICE_GONE = enum.auto()
     PROVIDER_DUPLICATE = enum.auto()
+    PROVIDER_OVERSTOCKED = enum.auto()
     PROVIDER_MISSING = enum.auto()
     ALLOCATION_MISMATCH = enum.auto()
 
@@ -79,6 +83,7 @@ class Code(enum.Enum):
 
 _WARNINGS = {
     Code.DEVICE_UNREADABLE,
+    Code.IOMMU_GROUP_SHARED,
     Code.MDEV_TYPE_UNCONFIGURED,
     Code.DEVICE_SPEC_UNMATCHED,
     Code.ALIAS_NOT_LIVE_MIGRATABLE,

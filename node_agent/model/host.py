@@ -21,6 +21,8 @@ class Hardware:
     kernel: str | None = None
     addresses: frozenset[PciAddress] = frozenset()
     """Of every PCI function."""
+    mdev_parents: frozenset[PciAddress] = frozenset()
+    """GPUs or not."""
     vfio_nodes: frozenset[str] = frozenset()
     """Paths under /dev/vfio."""
     unidentified: frozenset[PciAddress] = frozenset()

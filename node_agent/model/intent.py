@@ -49,7 +49,7 @@ class Offering:
     unsure: frozenset[PciAddress] = frozenset()
     """GPUs that cannot be judged now. None of their providers is removed."""
     known: bool = True
-    """False while nova.conf cannot be followed, which makes every GPU unsure."""
+    """False while nova.conf cannot be followed, which makes every GPU that is there unsure."""
 
 
 @dataclass(frozen=True, slots=True)

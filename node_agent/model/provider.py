@@ -33,3 +33,5 @@ class TreeLedger:
     reserved_before: dict[str, dict[str, int]] = field(default_factory=dict)
     """For a provider that the agent closed: what was reserved until then, by resource class."""
     classes: dict[str, set[str]] = field(default_factory=dict)
+    found_for: str | None = None
+    """The configured name for which this root was last found, however it is named itself."""

@@ -34,9 +34,8 @@ def _audit_placement(conf: cfg.ConfigOpts, intent: Intent, store: Store) -> tupl
     finder = RootFinder(client, conf.placement.root_provider or conf.host)
     trees = store.read().trees
     # The root that the service has found saves asking Kubernetes for its UUID.
-    root = client.by_uuid(next(iter(trees))) if len(trees) == 1 else None
-    root = root or finder.find(
-        _hypervisor_id(conf) or conf.placement.root_uuid, intent.host, trees.values()
+    root = finder.remembered(trees) or finder.find(
+        _hypervisor_id(conf) or conf.placement.root_uuid, intent.host, {}
     )
     listed = client.tree(root.uuid) if root else []
     children = [client.fill(each) for each in listed if each.parent_uuid]

@@ -5,7 +5,7 @@ from typing import Any
 
 from node_agent.model.finding import Finding
 from node_agent.model.host import Host
-from node_agent.model.hypervisor import DEPLOYED_GROUP, OWN_CONDITIONS, Hypervisor
+from node_agent.model.hypervisor import AUDIT_PASSED, DEPLOYED_GROUP, OWN_CONDITIONS, Hypervisor
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted, one_line
@@ -13,6 +13,7 @@ from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe, traits
 from node_agent.policy.describe import Json
 from node_agent.policy.doctor import audit
+from node_agent.policy.doctor.placement import TREE_CODES
 
 _DEVICE_BY_TRAIT = {traits.VGPU_CAPABLE: "vgpu", traits.PASSTHROUGH_CAPABLE: "pci-passthrough"}
 _MESSAGE_LIMIT = 2000
@@ -84,6 +85,12 @@ def discovery_verdict(intent: Intent) -> Verdict:
 def own_conditions(status: Mapping[str, Any]) -> dict[str, Json]:
     listed = status.get("conditions") or ()
     return {each["type"]: each for each in listed if each.get("type") in OWN_CONDITIONS}
+
+
+def reports_on_tree(current: Hypervisor) -> bool:
+    """Whether the audit has failed for something that only Placement can show."""
+    reason = own_conditions(current.status).get(AUDIT_PASSED, {}).get("reason")
+    return any(reason == code.name for code in TREE_CODES)
 
 
 def conditions(verdicts: Mapping[str, Verdict | None], current: Hypervisor, now: str) -> list[Json]:

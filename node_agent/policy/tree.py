@@ -41,7 +41,8 @@ def targets(
         if device and builds and providers.is_own(child):
             address = card.address if card else device.function
             offer = offers.get(name)
-            retire = offer is None and offering.known and address not in offering.unsure
+            judged = offering.known or device.function not in intent.host.hardware.addresses
+            retire = offer is None and judged and address not in offering.unsure
             # One that is kept as it is also keeps the traits that its device_spec gave it.
             extra = offer.traits if offer else frozenset() if retire else child.traits
             result.append(Target(child, _traits(card) | extra, address, offer, retire))
@@ -62,13 +63,9 @@ def _traits(card: SeenGpu | None) -> frozenset[str]:
     return card.traits if card else frozenset()
 
 
-def stocked(inventory: Inventory | None, total: int) -> Inventory:
-    """The inventory at a new total. What others have reserved stays reserved."""
-    if inventory is None:
-        return Inventory(total, total)
-    fully_reserved = inventory.reserved >= inventory.total
-    reserved = total if fully_reserved else min(inventory.reserved, total)
-    return Inventory(total, total, reserved)
+def stocked(total: int, reserved: int) -> Inventory:
+    """What others have reserved stays reserved, even if the card now has less than that."""
+    return Inventory(max(total, reserved), max(total, reserved), reserved)
 
 
 def closed(stock: Mapping[str, Inventory]) -> dict[str, Inventory]:

@@ -144,10 +144,15 @@ class HypervisorPublisher:
         return verdict
 
     def _findings(self, intent: Intent) -> tuple[Finding, ...] | None:
-        """None until Placement has been tried, so that a restart does not clear its findings."""
-        if self._with_placement and self._exchange.placement.value is None:
-            return None
-        return (*intent.findings, *(self._exchange.tree_findings.value or ()))
+        """None while Placement's are unknown and the object's may be those: they then stand."""
+        in_tree = self._exchange.tree_findings.value
+        if self._with_placement and in_tree is None:
+            untried = self._exchange.placement.value is None
+            if untried or (
+                status.reports_on_tree(self._current) and audit.verdict(intent.findings).ok
+            ):
+                return None
+        return (*intent.findings, *(in_tree or ()))
 
     def _withdraw(self) -> Verdict | None:
         obstacle = self._write_traits(frozenset())

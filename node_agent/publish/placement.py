@@ -48,7 +48,7 @@ class PlacementPublisher:
         self._finder = RootFinder(client, conf.placement.root_provider or conf.host)
         self._auditor = TreeAuditor(client)
         self._settling = Settling()
-        self._audit_due = False
+        self._just_read = False
         self._dry_run = dry_run
         self._builds = conf.placement.owner == "agent"
         self._root_uuid: str | None = conf.placement.root_uuid
@@ -104,13 +104,16 @@ class PlacementPublisher:
         if root is None:
             with self._with_trait_names(intent):
                 return self._waiting()
+        if self._builds and self._just_read:
+            self._finder.refuse_second_tree(root, self._store.read().trees)
+        self._finder.remember(root, self._store)
         planned = targets(intent, root, self._tree.children, self._builds)
         work = Pass(self._tree, self._store, root)
         work.record(planned)
         with self._with_trait_names(intent):
             work.apply(planned, may_create=self._builds and not facts.terminating)
         if self._builds and (obstacle := intent.host.nova.obstacle):
-            cause = f"No provider changes until nova.conf can be followed. {obstacle.message}"
+            cause = f"No offer changes until nova.conf can be followed. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
         why_not = intent.offering.why_not.items() if self._builds else ()
         idle = (f"{address} is not offered: {reason}" for address, reason in why_not)
@@ -123,22 +126,22 @@ class PlacementPublisher:
         root = self._tree.root
         self._tree.load(root.uuid if root and uuid in (None, root.uuid) else None)
         if self._tree.root is None:
-            earlier = self._store.read().trees.values()
+            earlier = self._store.read().trees
             found = self._finder.find(uuid or self._root_uuid, intent.host, earlier)
             self._tree.load(found.uuid if found else None)
-        self._fresh, self._found_with, self._audit_due = True, uuid, True
+        self._fresh, self._found_with, self._just_read = True, uuid, True
 
     def _audit(self, intent: Intent) -> None:
         """Only after a fresh read, so that it never stands between a change and its write."""
         tree = self._tree
         # A dry run's copy of a tree that the agent builds has providers that Placement lacks.
-        if self._audit_due and not (self._dry_run and self._builds):
+        if self._just_read and not (self._dry_run and self._builds):
             subject = Subject(intent, self._builds)
             found = self._auditor.audit(
                 subject, self._finder.name, tree.root, tree.children.values()
             )
             self._exchange.tree_findings.set(self._settling.filter(found, time.monotonic()))
-        self._audit_due = False
+        self._just_read = False
 
     def _distrust(self) -> None:
         self._tree.forget_names()

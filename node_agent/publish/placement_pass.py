@@ -59,16 +59,33 @@ class Pass:
         self._forget_undone(targets)
 
     def undo(self, delete_providers: bool) -> None:
+        if delete_providers and providers.is_novas(self._root):
+            # Deleting a provider that Nova has cached stops its builds for minutes.
+            self.notes.append(f"Nova owns the tree of {self._root.name}, so no provider is deleted")
+            delete_providers = False
         for provider in sorted(self._tree.providers.values(), key=lambda p: p.parent_uuid is None):
             if providers.is_own(provider) and delete_providers:
-                if not providers.is_novas(provider) and not self._tree.in_use(provider):
+                if not self._is_needed(provider):
                     self._tree.delete(provider)
                     continue
-                self.notes.append(f"{provider.name} is in use, and stays")
+                self.notes.append(f"{provider.name} is in use or reserved, and stays")
             provider = self._tree.set_traits(provider, provider.traits - self._own(provider))
-            self._tree.set_inventories(provider, self._reopened(provider))
-        with self._store.update() as state:
-            state.trees.pop(self._root.uuid, None)
+            if (stock := self._reopened(provider)) != provider.inventories:
+                self._tree.set_inventories(provider, stock)
+                self.notes.append(
+                    f"{provider.name} is on offer again, though its GPU was not usable"
+                )
+        with self._recording() as ledger:
+            ledger.traits, ledger.reserved_before = {}, {}
+        # While its providers stand, the tree stays on record: no second one may be built.
+        if not any(map(providers.is_own, self._tree.children.values())):
+            with self._store.update() as state:
+                state.trees.pop(self._root.uuid, None)
+
+    def _is_needed(self, provider: Provider) -> bool:
+        """Deleting it would drop an allocation, a child, or someone else's reservation."""
+        reserved = any(each.reserved for each in self._reopened(provider).values())
+        return reserved or self._tree.in_use(provider)
 
     def _blocker(self, target: Target, blockers: Sequence[Target]) -> str | None:
         """Another provider through which the same card could be booked."""
@@ -87,8 +104,8 @@ class Pass:
         return bool(device and device.is_mdev_parent)
 
     def _retire(self, provider: Provider) -> bool:
-        """Delete it; or, while it has allocations, see that it gets no more."""
-        if not self._tree.in_use(provider):
+        """Delete it; or, while it is needed, see that it gets no more allocations."""
+        if not self._is_needed(provider):
             self._tree.delete(provider)
             return True
         self._close(provider)
@@ -100,7 +117,7 @@ class Pass:
             with self._recording() as ledger:
                 ledger.reserved_before.setdefault(provider.uuid, {}).update(open_now)
             self._tree.set_inventories(provider, closed(stock))
-        self.notes.append(f"{provider.name} is closed, and stays until its allocations have gone")
+        self.notes.append(f"{provider.name} is closed, and stays while it is in use or reserved")
 
     def _update(self, target: Target) -> None:
         provider = self._tree.providers[target.provider.uuid]
@@ -116,10 +133,11 @@ class Pass:
         if outdated and self._tree.in_use(provider):
             self._close(provider)  # The slot now holds another model, or nova.conf another class.
             return
-        stock = {each: inventory for each, inventory in stock.items() if each not in outdated}
-        self._tree.set_inventories(
-            provider, stock | {name: stocked(stock.get(name), target.offer.total)}
+        reserved = max(
+            (stock[each].reserved for each in (name, *outdated) if each in stock), default=0
         )
+        stock = {each: inventory for each, inventory in stock.items() if each not in outdated}
+        self._tree.set_inventories(provider, stock | {name: stocked(target.offer.total, reserved)})
         if provider.uuid in self._ledger.reserved_before:
             with self._recording() as ledger:
                 ledger.reserved_before.pop(provider.uuid, None)

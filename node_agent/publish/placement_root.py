@@ -1,13 +1,14 @@
 """Finds this host's root provider."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from node_agent.clients.placement import PlacementClient
 from node_agent.model.errors import Refused
 from node_agent.model.host import Host
 from node_agent.model.provider import Provider, TreeLedger
-from node_agent.policy.providers import same_host
+from node_agent.policy.providers import is_own, same_host
+from node_agent.state.store import Store
 
 _LONGEST_PAUSE = 1800.0
 
@@ -23,17 +24,49 @@ class RootFinder:
         found = self._client.by_name(name)
         return found if found and found.parent_uuid is None else None
 
-    def find(self, uuid: str | None, host: Host, earlier: Iterable[TreeLedger]) -> Provider | None:
-        """By UUID, then by full or short name."""
-        if uuid and (found := self._client.by_uuid(uuid)) and found.parent_uuid is None:
+    def remembered(self, trees: Mapping[str, TreeLedger]) -> Provider | None:
+        uuids = (uuid for uuid, tree in trees.items() if tree.found_for == self.name)
+        return self._by_uuid(next(uuids, None))
+
+    def remember(self, root: Provider, store: Store) -> None:
+        """So that the root is not lost while the Hypervisor, which may name it, cannot be read."""
+        known = store.read().trees.get(root.uuid)
+        if known is None or known.found_for != self.name:
+            with store.update() as state:
+                for tree in state.trees.values():
+                    tree.found_for = None
+                state.trees.setdefault(root.uuid, TreeLedger(root.name)).found_for = self.name
+
+    def find(
+        self, uuid: str | None, host: Host, trees: Mapping[str, TreeLedger]
+    ) -> Provider | None:
+        """By UUID, then as it was last found, then by full or short name."""
+        if found := self._by_uuid(uuid) or self.remembered(trees):
             return found
         view = host.libvirt.view
-        hints = (*(tree.root_name for tree in earlier), view.hostname if view else None)
-        hinted = (hint for hint in hints if hint and same_host(hint, self.name))
+        hinted = (
+            [view.hostname]
+            if view and view.hostname and same_host(view.hostname, self.name)
+            else []
+        )
         for name in dict.fromkeys((self.name, *hinted, self.name.partition(".")[0])):
             if found := self.by_exact_name(name):
                 return found
         return self._search() if "." not in self.name else None
+
+    def refuse_second_tree(self, root: Provider, trees: Mapping[str, TreeLedger]) -> None:
+        for uuid in trees.keys() - {root.uuid}:
+            if any(each.parent_uuid and is_own(each) for each in self._client.tree(uuid)):
+                raise Refused(
+                    "SecondTree",
+                    f"The agent has built a tree for these GPUs under {trees[uuid].root_name}, "
+                    f"and one under {root.name} would book them twice",
+                    "Run `node-agent withdraw --providers`, and then sync.",
+                )
+
+    def _by_uuid(self, uuid: str | None) -> Provider | None:
+        found = self._client.by_uuid(uuid) if uuid else None
+        return found if found and found.parent_uuid is None else None
 
     def _search(self) -> Provider | None:
         """Listing a region's providers is dear, so it gets rarer the longer it finds nothing."""

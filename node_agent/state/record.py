@@ -43,6 +43,7 @@ def encode(state: State) -> dict[str, Any]:
         "trees": {
             root: {
                 "rootName": tree.root_name,
+                "foundFor": tree.found_for,
                 "traits": _encode_sets(tree.traits),
                 "classes": _encode_sets(tree.classes),
                 "reservedBefore": {k: dict(v) for k, v in tree.reserved_before.items() if v},
@@ -82,7 +83,8 @@ def _decode_tree(tree: Any) -> TreeLedger:
         for uuid, classes in _typed(tree["reservedBefore"], dict).items()
     }
     traits, classes = _decode_sets(tree["traits"]), _decode_sets(tree["classes"])
-    return TreeLedger(_typed(tree["rootName"], str), traits, reserved, classes)
+    found_for = _typed(tree["foundFor"], str, type(None))
+    return TreeLedger(_typed(tree["rootName"], str), traits, reserved, classes, found_for)
 
 
 def _encode_sets(sets: dict[str, set[str]]) -> dict[str, list[str]]:

@@ -131,7 +131,42 @@ def test_the_agents_own_tree_follows_nova_conf(placement, nova_conf, agent, name
         assert (done.returncode, placement.agent_writes()) == (2, writes)
         assert "nova.conf" in done.stderr
 
+    placement.put(card, "inventories", {"CUSTOM_BIG": {"total": 1, "reserved": 1}})
     nova_conf.write_text(NOVA_CONF.replace("big", "huge").replace("fast", "slow"))
     agent.json("sync")
     assert placement.totals(name) == tree | {"0000:B1:00.0": {"CUSTOM_HUGE": 1}}
     assert placement.traits(card) & {"CUSTOM_FAST", "CUSTOM_SLOW"} == {"CUSTOM_SLOW"}
+    assert placement.inventories(card)["CUSTOM_HUGE"]["reserved"] == 1
+
+
+def test_a_provider_with_more_than_its_card_can_carry(nova_tree, placement, agent, name):
+    placement.put(f"{name}_pci_0000_17_00_4", "inventories", {"VGPU": {"total": 16}})
+    assert problems(agent) == [("PROVIDER_OVERSTOCKED", A2)]
+
+
+def test_a_finding_stands_while_placement_cannot_be_asked(
+    cloud, nova_tree, placement, agent, proxy, name
+):
+    placement.create(f"{name}_pci_0000_99_00_0", name, VGPU=4)
+    agent.json("sync")
+    proxy.before = lambda *_: 503
+    assert agent.command("sync").returncode == 3
+    assert cloud.conditions(name)["GPUAuditPassed"]["reason"] == "PROVIDER_DEVICE_GONE"
+
+
+def test_another_kind_of_server_at_placements_address(agent, proxy):
+    proxy.before = lambda *_: 200
+    done = agent.command("sync")
+    assert done.returncode == 3
+    assert "another kind of server" in done.stderr
+    assert agent.findings()[-1]["code"] == "PLACEMENT_NOT_CHECKED"
+
+
+def test_a_card_that_has_gone_is_not_offered_while_nova_conf_is_wrong(
+    placement, nova_conf, agent, mixed, name
+):
+    agent.json("sync")
+    nova_conf.write_text("nonsense")
+    mixed.remove(A100)
+    agent.command("sync")
+    assert placement.totals(name).keys() == {"pci_0000_17_00_4", "pci_0000_17_00_5"}

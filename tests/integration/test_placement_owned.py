@@ -71,7 +71,7 @@ def test_a_provider_with_allocations_is_closed_and_never_removed(placement, agen
     allocation = placement.allocate(t4, VGPU=1)
     mixed.remove("0000:3b:00.0")
 
-    assert "until its allocations have gone" in agent.json("sync")["warnings"][0]
+    assert "stays while it is in use" in agent.json("sync")["warnings"][0]
     assert t4 not in placement.candidates(name, "VGPU:1")
     assert agent.json("sync")["changes"] == []
 
@@ -81,6 +81,10 @@ def test_a_provider_with_allocations_is_closed_and_never_removed(placement, agen
 
     mixed.remove("0000:3b:00.0")
     placement.call("DELETE", allocation)
+    agent.json("sync")
+    assert placement.inventories(t4)["VGPU"]["reserved"] == 16
+
+    placement.put(t4, "inventories", {"VGPU": {"total": 16}})
     agent.json("sync")
     assert placement.totals(name) == MIXED_TREE
 
@@ -203,3 +207,38 @@ def test_a_pass_cut_short_after_any_write_is_completed_and_can_be_undone(
     assert placement.totals(name) == MIXED_TREE
     agent.json("withdraw")
     assert not any(map(placement.traits, placement.names(name)))
+
+
+def test_a_reservation_outlasts_a_smaller_total(placement, agent, t4):
+    placement.put(t4, "inventories", {"VGPU": {"total": 16, "reserved": 6}})
+    for kind, total in (("nvidia-232", 6), ("nvidia-230", 16)):
+        agent.configure(placement={"mdev_types": kind})
+        agent.json("sync")
+        inventory = placement.inventories(t4)["VGPU"]
+        assert (inventory["total"], inventory["reserved"]) == (total, 6)
+
+
+def test_a_root_that_the_hypervisor_named_is_not_lost_without_it(
+    kubernetes, placement, agent, mixed, name
+):
+    uuid = placement.create(f"other-{name}")
+    kubernetes.merge(kubernetes.path(name) + "/status", {"status": {"hypervisorId": uuid}})
+    agent.json("sync")
+    kubernetes.call("DELETE", kubernetes.path(name))
+    mixed.remove("0000:b1:00.0")
+    agent.command("sync")
+    assert placement.names(name) == []
+    assert MIXED_TREE.keys() - placement.totals(f"other-{name}").keys() == {"0000:B1:00.0"}
+
+
+def test_a_renamed_host_gets_no_second_tree_until_the_first_has_gone(placement, agent, name):
+    agent.json("sync")
+    agent.json("withdraw")
+    agent.configure(placement={"root_provider": f"new-{name}"})
+    done = agent.command("sync")
+    assert (done.returncode, placement.names(f"new-{name}")) == (1, [])
+    assert "withdraw --providers" in done.stderr
+
+    agent.json("withdraw", "--providers")
+    agent.json("sync")
+    assert (placement.names(name), placement.totals(f"new-{name}")) == ([], MIXED_TREE)

@@ -63,3 +63,21 @@ def test_a_running_service_does_not_put_it_back(cloud, placement, agent, name):
         agent.json("sync")
         cloud.wait_until_synced(name)
         assert placement.traits(name) == hosts.MIXED_TRAITS
+
+
+def test_no_provider_goes_from_a_tree_that_nova_has_taken_over(placement, agent, name):
+    agent.json("sync")
+    placement.put(name, "inventories", {"VCPU": {"total": 64}})
+    tree = placement.totals(name)
+    assert "Nova owns" in agent.command("withdraw", "--providers").stderr
+    assert placement.totals(name) == tree
+
+
+def test_a_closed_provider_is_reopened_with_a_warning(placement, agent, mixed, name):
+    card = f"{name}_0000:B1:00.0"
+    agent.json("sync")
+    placement.allocate(card, CUSTOM_PCI_10DE_20F1=1)
+    mixed.remove("0000:b1:00.0")
+    agent.json("sync")
+    assert f"{card} is on offer again" in agent.command("withdraw").stderr
+    assert placement.inventories(card)["CUSTOM_PCI_10DE_20F1"]["reserved"] == 0

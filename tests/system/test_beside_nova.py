@@ -74,14 +74,16 @@ def test_the_generated_flavors_boot_on_the_right_cards(
         def boot(flavor):
             return functions_of(nova, nova.boot(flavor, name))
 
-        a2_vfs = [boot("gpu.small.a2-nvidia-746") for _ in range(4)]
+        a2_vfs = [boot("gpu.small.a2-nvidia-746-mixed") for _ in range(4)]
         assert set().union(*a2_vfs) == {f"0000:17:00.{function}" for function in (4, 5, 6, 7)}
         # The T4 has VGPUs to spare, and the root has the A2's trait.
-        assert "No valid host" in nova.boot("gpu.small.a2-nvidia-746", name)["fault"]["message"]
-        assert boot("gpu.small.t4-nvidia-232") == {T4}
+        assert (
+            "No valid host" in nova.boot("gpu.small.a2-nvidia-746-mixed", name)["fault"]["message"]
+        )
+        assert boot("gpu.small.t4-nvidia-232-mixed") == {T4}
         assert boot("gpu.multi.a100-40gb-20f1") == A100S
         assert boot("gpu.dedicated.h100-80gb-2331-pf") == {H100}
-        assert boot("gpu.small.l40s-vgpu-1155") < {"0000:26:00.4", "0000:26:00.5"}
+        assert boot("gpu.small.l40s-vgpu-1155-live") < {"0000:26:00.4", "0000:26:00.5"}
         assert boot("gpu.small.mi300x-74b5-vf") < {"0000:45:00.4", "0000:45:00.5"}
 
     libvirt = nova.control("hypervisor")

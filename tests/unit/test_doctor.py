@@ -184,6 +184,7 @@ def test_mdev_types_on_a_vendor_vfio_card(doctor, mixed, addresses):
         ("nvidia-746", "nvidia-558", ("MDEV_TYPE_UNSUPPORTED", A2)),
         (VFS, A2, ("MDEV_ADDRESS_IS_PF", A2)),
         (VFS, "0000:99:00.4", ("MDEV_ADDRESS_UNKNOWN", None)),
+        (VFS, "0000:02:00.0", ("MDEV_ADDRESS_UNKNOWN", None)),
     ],
 )
 def test_a_wrong_type_or_parent(doctor, old, new, expected):
@@ -321,6 +322,58 @@ def test_a_wrong_or_missing_file_is_the_only_finding(doctor, tmp_path):
     assert doctor(HEALTHY.replace(SPEC, "{"), parts=held) == [("DEVICE_SPEC_INVALID", None)]
     absent = {"config_files": tmp_path / "absent.conf"}
     assert doctor(parts=held, nova=absent) == [("NOVA_CONFIG_MISSING", None)]
+
+
+def test_the_fleets_aliases_for_a_card_that_is_used_otherwise_here(doctor, mixed):
+    assert doctor(HEALTHY + alias(product_id="25b6", device_type="type-PF")) == []
+    vf = hosts.add_l40s(mixed, OTHER)[0]
+    nova = HEALTHY + "[filter_scheduler]\npci_in_placement = true\n"
+    nova += spec(address=vf, managed="no", resource_class="big")
+    small = alias(name="small", product_id="26b9", resource_class="small")
+    assert doctor(nova + small) == [("ALIAS_UNMATCHED", OTHER)]
+    assert doctor(nova + small, nova={"other_aliases": "small"}) == []
+    assert doctor(nova + small + alias(product_id="26b9", resource_class="big")) == []
+
+
+def test_a_host_without_gpus_may_have_the_fleets_aliases(doctor, mixed):
+    for address in (A2, A100, "0000:ca:00.0"):
+        mixed.remove(address)
+    assert doctor(alias(product_id="20f1")) == []
+
+
+@pytest.mark.parametrize(
+    ("driver", "code"), [("nvidia", "IOMMU_GROUP_NOT_VIABLE"), ("vfio-pci", "IOMMU_GROUP_SHARED")]
+)
+def test_two_gpus_in_one_group(doctor, mixed, driver, code):
+    for address in (OTHER, "0000:42:00.0"):
+        mixed.add(address, "10de:20f1", driver=driver, group=70)
+    assert doctor() == [(code, OTHER), (code, "0000:42:00.0")]
+
+
+def test_vfs_in_their_cards_group(doctor, mixed):
+    mixed.add(OTHER, "8086:56c0", "038000", driver="i915", group=70)
+    (vf,) = mixed.add_vfs(OTHER, 1, group=70)
+    assert doctor(HEALTHY + spec(address=vf)) == [("IOMMU_GROUP_NOT_VIABLE", OTHER)]
+
+
+def test_vendor_vfio_functions_without_a_vgpu_or_with_different_ones(doctor, mixed):
+    one, two = hosts.add_l40s(mixed, OTHER)
+    broad = HEALTHY + spec(address={"bus": "41", "function": "[4-7]"}, managed="no")
+    mixed.add_vendor_vfio(one, {}, current=1155)
+    assert doctor(broad) == []
+    mixed.add_vendor_vfio(two, {})
+    assert doctor(broad) == [("VGPU_OVERCOMMITTED", OTHER)]
+    mixed.add_vendor_vfio(two, {}, current=1150)
+    assert doctor(broad) == [("VF_TYPES_MIXED", OTHER)]
+    promised = spec(address=two, managed="no", resource_class="CUSTOM_VGPU_NVIDIA_1155")
+    assert doctor(HEALTHY + promised) == [("VF_TYPES_MIXED", OTHER)]
+
+
+def test_a_limit_that_leaves_a_whole_card_out(doctor, mixed):
+    hosts.add_t4(mixed, OTHER)
+    nova = HEALTHY.replace("= nvidia-746", "= nvidia-746,nvidia-230") + "[mdev_nvidia-230]\n"
+    assert doctor(nova + "max_instances = 16\n") == []
+    assert doctor(nova + "max_instances = 8\n") == [("MAX_INSTANCES_TOO_LOW", OTHER)]
 
 
 def test_a_finding_that_comes_of_a_race_must_last_before_the_service_reports_it():

@@ -74,7 +74,10 @@ def test_two_types_on_one_model_get_a_class_each(nova, generate, mixed):
     choice = ("--vgpu", f"{A2}=A2-4Q", "--vgpu", f"{GPU}=A2-8Q")
     classes = [section.resource_class for section in nova(*choice).mdev_sections]
     assert classes == ["CUSTOM_VGPU_NVIDIA_746", "CUSTOM_VGPU_NVIDIA_747"]
-    assert f"resources1:{classes[1]}" in properties(generate, *choice)["gpu.small.a2-nvidia-747"]
+    assert (
+        f"resources1:{classes[1]}"
+        in properties(generate, *choice)["gpu.small.a2-nvidia-747-class-mixed"]
+    )
 
 
 def test_an_sriov_card_passed_whole_is_type_pf_and_leaves_its_vfs_out(nova, generate):
@@ -127,7 +130,7 @@ def test_flavors_use_a_numbered_group_only_on_a_mixed_host_or_fleet(generate, mi
     choice = ("--vgpu", "all=A2-4Q", "--passthrough", "all")
     flavors = properties(generate, *choice)
     assert [name.split(".")[1] for name in flavors] == ["small", "dedicated", "multi"]
-    assert flavors["gpu.small.a2-nvidia-746"]["trait1:CUSTOM_NVIDIA_A2"] == "required"
+    assert flavors["gpu.small.a2-nvidia-746-mixed"]["trait1:CUSTOM_NVIDIA_A2"] == "required"
 
     for address in (A100, "0000:ca:00.0"):
         mixed.remove(address)
@@ -137,7 +140,7 @@ def test_flavors_use_a_numbered_group_only_on_a_mixed_host_or_fleet(generate, mi
         "trait:CUSTOM_NVIDIA_A2": "required",
         "trait:CUSTOM_GPU_UNHEALTHY": "forbidden",
     }
-    fleet = properties(generate, *choice, "--mixed-fleet")["gpu.small.a2-nvidia-746"]
+    fleet = properties(generate, *choice, "--mixed-fleet")["gpu.small.a2-nvidia-746-class-mixed"]
     assert "resources1:CUSTOM_VGPU_NVIDIA_746" in fleet
 
 

@@ -6,7 +6,7 @@ from node_agent.model.finding import Code, Finding, Severity, ordered
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
 from node_agent.policy.describe import Json
-from node_agent.policy.doctor import guests, passthrough, specs, vgpu
+from node_agent.policy.doctor import aliases, guests, passthrough, specs, vendor_vfio, vgpu
 from node_agent.policy.doctor.subject import Subject
 
 # Two sources that are read one after the other disagree for a moment after every change.
@@ -15,13 +15,22 @@ _SETTLING_SECONDS = {
     Code.LIBVIRT_DIFFERS: 5,
     Code.GUEST_MDEV_MISSING: 5,
     Code.PROVIDER_MISSING: 120,
+    Code.PROVIDER_OVERSTOCKED: 120,
     Code.ALLOCATION_MISMATCH: 120,
 }
 
 
 def audit_host(subject: Subject) -> tuple[Finding, ...]:
     """All that needs no server."""
-    rules = (passthrough.check, vgpu.check, specs.check, guests.check, _unchecked)
+    rules = (
+        passthrough.check,
+        vgpu.check,
+        vendor_vfio.check,
+        specs.check,
+        aliases.check,
+        guests.check,
+        _unchecked,
+    )
     return ordered(finding for rule in rules for finding in rule(subject))
 
 

@@ -10,6 +10,7 @@ from node_agent.policy.doctor.subject import Subject
 from node_agent.policy.doctor.vgpu import vfs_disabled
 
 _HOST_DEVICES = {0x01: "disk controller", 0x02: "network card"}
+_ISOLATE = "Use another slot, or turn ACS on in the firmware."
 
 
 def check(subject: Subject) -> Iterator[Finding]:
@@ -27,6 +28,7 @@ def check(subject: Subject) -> Iterator[Finding]:
         functions = subject.passed_through(gpu)
         yield from _groups_exist(subject, gpu, functions)
         yield from _unmanaged(subject, gpu, functions)
+        yield from _vf_groups(gpu, functions)
         if gpu.physical in functions:
             yield from _whole_card(subject, gpu)
 
@@ -61,6 +63,20 @@ def _groups_exist(subject: Subject, gpu: Gpu, functions: list[Function]) -> Iter
             gpu.address,
             f"{listed(lacking)} is offered, but has no IOMMU group.",
             "Turn VT-d or AMD-Vi on in the firmware, and on Intel boot with intel_iommu=on.",
+        )
+
+
+def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+    """Without ACS, a card's VFs land in their PF's group, and its driver keeps the group."""
+    group = gpu.physical.iommu_group
+    caught = [f.address for f in functions if f is not gpu.physical and f.iommu_group == group]
+    if caught and group is not None and gpu.driver and not is_passthrough_driver(gpu.driver):
+        yield Finding(
+            Code.IOMMU_GROUP_NOT_VIABLE,
+            gpu.address,
+            f"The VFs {listed(caught)} share IOMMU group {group} with their card, which must "
+            f"stay on {gpu.driver}.",
+            _ISOLATE,
         )
 
 
@@ -99,21 +115,31 @@ def _whole_card(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
         )
     for member in gpu.iommu_group.others if gpu.iommu_group else ():
         on_host = member.driver and not is_passthrough_driver(member.driver)
-        if on_host and not member.is_bridge and (finding := _member(subject, gpu, member)):
+        if member.is_bridge or member.address in (vf.address for vf in gpu.vfs):
+            continue
+        if on_host and (finding := _member(subject, gpu, member)):
             yield finding
+        elif (other := subject.cards.get(member.address)) and subject.passed_through(other):
+            message = f"{_shares(gpu, member)}, so they cannot go to different guests."
+            yield Finding(Code.IOMMU_GROUP_SHARED, gpu.address, message, _ISOLATE)
+
+
+def _shares(gpu: Gpu, member: GroupMember) -> str:
+    return f"{gpu.address} shares IOMMU group {gpu.physical.iommu_group} with {member.address}"
 
 
 def _member(subject: Subject, gpu: Gpu, member: GroupMember) -> Finding | None:
-    shares = f"{gpu.address} shares IOMMU group {gpu.physical.iommu_group} with {member.address}"
+    shares = _shares(gpu, member)
     if kind := _HOST_DEVICES.get((member.pci_class or 0) >> 8):
         return Finding(
             Code.IOMMU_GROUP_HAS_HOST_DEVICE,
             gpu.address,
             f"{shares}, a {kind} that the host drives with {member.driver}.",
-            "Move one of them to another slot, or turn ACS on in the firmware.",
+            _ISOLATE,
         )
     found = subject.matches.get(member.address)
-    if found and found.spec.managed:
+    # libvirt rebinds only what the guest gets, and another GPU is given out on its own.
+    if found and found.spec.managed and member.address not in subject.cards:
         return None
     return Finding(
         Code.IOMMU_GROUP_NOT_VIABLE,

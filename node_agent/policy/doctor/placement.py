@@ -8,11 +8,22 @@ from node_agent.model.finding import Code, Finding
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 from node_agent.model.text import listed, one_line
-from node_agent.policy import providers
+from node_agent.policy import capacity, providers
 from node_agent.policy.doctor.subject import Subject
 from node_agent.policy.holdings import holdings
 from node_agent.policy.nova.matching import MANAGED_BY_NOVA
 from node_agent.policy.providers import Device
+
+TREE_CODES = frozenset(
+    {
+        Code.PCI_REPORTING_TURNED_OFF,
+        Code.PROVIDER_DEVICE_GONE,
+        Code.PROVIDER_DUPLICATE,
+        Code.PROVIDER_OVERSTOCKED,
+        Code.PROVIDER_MISSING,
+        Code.ALLOCATION_MISMATCH,
+    }
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +43,7 @@ def check(subject: Subject, tree: TreeView) -> Iterator[Finding]:
     ]
     yield from _gone(subject, stocked)
     yield from _duplicates(subject, stocked)
+    yield from _overstocked(subject, stocked)
     yield from _missing(subject, tree, [device for _, device in stocked])
     yield from _allocations(subject, tree, stocked)
     reported = [child.name for child in tree.children if MANAGED_BY_NOVA in child.traits]
@@ -74,6 +86,32 @@ def _duplicates(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Ite
                 f"{gpu.address} can be booked twice, through {_names(whole + per_vf)}.",
                 "Offer it in one way and by one service, then delete the other provider and "
                 "restart nova-compute at once.",
+            )
+
+
+def _overstocked(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Iterator[Finding]:
+    """More than the card can carry, and more than the configuration explains."""
+    for gpu in subject.gpus:
+        offers = subject.mdev_offers(gpu)
+        kinds = [k for k in gpu.mdev_types if any(each.mdev_type == k.name for each in offers)]
+        if len(kinds) != 1 or kinds[0].max_instances is None:
+            continue
+        on_offer = sum(
+            inventory.total - inventory.reserved
+            for child, device in stocked
+            if device.is_mdev_parent and subject.cards.get(device.function) is gpu
+            for inventory in child.inventories.values()
+        )
+        existing = sum(mdev.type == kinds[0].name for mdev in gpu.mdevs)
+        limit = existing + (capacity.available_instances(gpu, kinds[0]) or 0)
+        if on_offer > max(limit, sum(each.total for each in offers)):
+            yield Finding(
+                Code.PROVIDER_OVERSTOCKED,
+                gpu.address,
+                f"Placement offers {on_offer} vGPUs on {gpu.address}, which can carry {limit} "
+                f"of {kinds[0].name}.",
+                "Restart nova-compute if nova.conf has changed. It does not remove the providers "
+                "of addresses that are no longer listed: delete those first.",
             )
 
 

@@ -30,6 +30,7 @@ def check(subject: Subject) -> Iterator[Finding]:
             yield from _listed_parents(subject, section)
         elif subject.config_is_whole:
             yield from _default_type(subject, section)
+        yield from _limit(subject, section)
     for gpu in subject.gpus:
         yield from _vfs(subject, gpu)
         yield from _overcommitment(subject, gpu)
@@ -40,11 +41,16 @@ def check(subject: Subject) -> Iterator[Finding]:
 def vfs_disabled(gpu: Gpu, place: str) -> Finding:
     nvidia = gpu.id.vendor == NVIDIA
     how = f"/usr/lib/nvidia/sriov-manage -e {gpu.address}" if nvidia else "its sriov_numvfs"
+    remedy = f"Turn them on with {how}, at each boot and before nova-compute starts."
+    if nvidia and gpu.driver != "nvidia":
+        remedy = (
+            f"First load the vGPU manager: the card is on {gpu.driver or 'no driver'}. {remedy}"
+        )
     return Finding(
         Code.VFS_DISABLED,
         gpu.address,
         f"{place} needs the VFs of {gpu.address}, which are off, as they are after every reboot.",
-        f"Turn them on with {how}, at each boot and before nova-compute starts.",
+        remedy,
     )
 
 
@@ -60,10 +66,10 @@ def _listed_parents(subject: Subject, section: MdevSection) -> Iterator[Finding]
                 yield Finding(Code.MDEV_ADDRESS_UNKNOWN, card, message, f"Write {address}.")
             elif gpu and (address in subject.cards or gpu.vfs_are_off):
                 yield from _parent(section, gpu, address)
-            elif address not in subject.host.hardware.addresses:
+            elif address not in subject.host.hardware.mdev_parents:
                 unknown.append(address)
     if unknown:
-        message = f"{section.place}: there is no device at {listed(unknown)}."
+        message = f"{section.place}: there is no mdev parent at {listed(unknown)}."
         yield Finding(Code.MDEV_ADDRESS_UNKNOWN, subject.card_at(unknown[0]), message, _GENERATE)
 
 
@@ -112,9 +118,32 @@ def _default_type(subject: Subject, section: MdevSection) -> Iterator[Finding]:
         yield from (_on_vendor_vfio(section, gpu) for gpu in vendor)
     elif cards := [gpu for gpu in subject.gpus if gpu.mdev_types] or candidates:
         yield from (_unsupported(section, gpu) for gpu in cards)
-    else:
+    elif not subject.host.hardware.mdev_parents:  # Other kinds of device have mdevs too.
         message = f"{section.place}: no GPU of this host has the type {section.type}."
         yield Finding(Code.MDEV_TYPE_UNSUPPORTED, None, message, "Remove it from nova.conf.")
+
+
+def _limit(subject: Subject, section: MdevSection) -> Iterator[Finding]:
+    """Nova does not trim a parent to max_instances. It leaves the parent out."""
+    if not (section.max_instances and subject.config_is_whole):
+        return
+    if any(offer.mdev_type == section.type for offer in subject.offers):
+        return
+    for gpu in subject.gpus:
+        for parent in gpu.mdev_parents:
+            available = parent.mdev_available.get(section.type) or 0
+            total = available + sum(mdev.type == section.type for mdev in parent.mdevs)
+            if (
+                total > section.max_instances
+                and section_for(subject.config, parent.address) is section
+            ):
+                yield Finding(
+                    Code.MAX_INSTANCES_TOO_LOW,
+                    gpu.address,
+                    f"{parent.address} can carry {total} of {section.type}, which is above that "
+                    f"type's max_instances of {section.max_instances}, so Nova offers none.",
+                    "Remove max_instances. It is meant for cards whose VFs are the parents.",
+                )
 
 
 def _on_vendor_vfio(section: MdevSection, gpu: Gpu) -> Finding:
@@ -148,14 +177,6 @@ def _vfs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
             f"The VFs {listed(bare)} have neither mdev types nor vendor VFIO files.",
             "Check that the vGPU manager is loaded and nvidia-vgpu-mgr runs, then turn the VFs "
             "off and on with sriov-manage.",
-        )
-    offered = subject.passed_through(gpu)
-    if blank := [f.address for f in offered if f.vendor_vfio and f.vendor_vfio.current == 0]:
-        yield Finding(
-            Code.VF_WITHOUT_VGPU_TYPE,
-            gpu.address,
-            f"{listed(blank)} is offered, but carries no vGPU, and Nova does not create one.",
-            "Write the type's number to the VF's nvidia/current_vgpu_type before a guest starts.",
         )
 
 

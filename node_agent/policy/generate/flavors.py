@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from node_agent.model.intent import VGPU
 from node_agent.model.nova import TYPE_VF
 from node_agent.policy.generate.plan import MdevCard, PciCard, Plan, slug
 from node_agent.policy.traits import PASSTHROUGH_CAPABLE, UNHEALTHY, VGPU_CAPABLE
@@ -40,7 +41,9 @@ def _vgpu(card: MdevCard, mixed: bool) -> Flavor:
         f"trait{group}:{card.model_trait}": "required",
         f"trait{group}:{UNHEALTHY}": "forbidden",
     }
-    name = f"gpu.small.{slug(card.gpu.model, card.type)}"
+    # Flavors are the whole cloud's. One name for two forms would add up to two vGPUs.
+    form = "" if card.resource_class == VGPU else "class"
+    name = f"gpu.small.{slug(card.gpu.model, card.type, form, 'mixed' if mixed else '')}"
     return Flavor(name, f"One {card.label}", *_SHARED, properties)
 
 

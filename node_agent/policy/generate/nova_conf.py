@@ -62,7 +62,7 @@ def _pci_section(cards: list[PciCard]) -> Iterator[str]:
         for function in card.functions:
             yield f"device_spec = {json.dumps(_device_spec(card, function))}"
     for alias in dict.fromkeys(card.alias for card in cards):
-        yield f"alias = {json.dumps(_alias([card for card in cards if card.alias == alias]))}"
+        yield f"alias = {json.dumps(_alias(next(card for card in cards if card.alias == alias)))}"
 
 
 def _device_spec(card: PciCard, function: PciAddress) -> Json:
@@ -82,8 +82,7 @@ def _device_spec(card: PciCard, function: PciAddress) -> Json:
     )
 
 
-def _alias(cards: list[PciCard]) -> Json:
-    card = cards[0]
+def _alias(card: PciCard) -> Json:
     return known(
         name=card.alias,
         vendor_id=card.id.vendor,
@@ -91,5 +90,5 @@ def _alias(cards: list[PciCard]) -> Json:
         device_type=card.device_type,
         resource_class=card.resource_class,
         traits=card.model_trait,
-        live_migratable="yes" if any(each.live_migratable for each in cards) else None,
+        live_migratable="yes" if card.live_migratable else None,
     )

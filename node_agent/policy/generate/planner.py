@@ -169,7 +169,8 @@ class _Planner:
             return card
         # The variant driver for Grace's GPUs cannot migrate.
         migratable = not drivers[0].startswith("nvgrace") and self._may_migrate(card.gpu)
-        return replace(card, managed=False, live_migratable=migratable)
+        alias = slug(card.alias, "live" if migratable else "")
+        return replace(card, managed=False, live_migratable=migratable, alias=alias)
 
     def _may_migrate(self, gpu: Gpu) -> bool:
         """With a libvirt or QEMU that is too old, the tag stops nova-compute from starting."""

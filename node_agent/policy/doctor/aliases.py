@@ -1,0 +1,120 @@
+"""Whether Nova's PCI aliases can ask for the devices on offer."""
+
+from collections.abc import Iterator
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.nova import Alias
+from node_agent.model.pci import PciFunction, PciId
+from node_agent.model.text import listed, one_line
+from node_agent.policy import catalogue
+from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.nova import matching
+from node_agent.policy.nova.matching import Match
+
+_OR_DECLARE = "If it is meant for other hosts, list it in [nova] other_aliases."
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    aliases = subject.config.aliases if subject.config_is_whole else ()
+    for name in dict.fromkeys(alias.name for alias in aliases):
+        yield from _alias(subject, [each for each in aliases if each.name == name])
+
+
+def _alias(subject: Subject, alternatives: list[Alias]) -> Iterator[Finding]:
+    usable = [
+        (alias, found)
+        for alias in alternatives
+        for found in subject.matches.values()
+        if _can_ask(subject, alias, found)
+    ]
+    if not usable:
+        yield _unusable(subject, alternatives)
+    for alias, found in usable:
+        if found.spec.live_migratable and alias.live_migratable is None:
+            yield Finding(
+                Code.ALIAS_NOT_LIVE_MIGRATABLE,
+                subject.card_at(found.function.address),
+                f"{alias.place}: the alias {_quoted(alias)} lacks the live_migratable of the "
+                f"device_spec at {found.spec.place}, so its guests can never migrate live.",
+                'Add "live_migratable": "yes" to the alias, on the API hosts too.',
+            )
+
+
+def _objection(subject: Subject, alias: Alias, found: Match) -> str | None:
+    config = subject.config
+    if objection := matching.alias_objection(alias, found, config.pci_in_placement):
+        return objection
+    if config.pci_in_placement and not config.report_in_placement:
+        return "pci_in_placement is on, but report_in_placement is off"
+    # provider.yaml can add the GPU's own traits, and so can the agent to a tree that it owns.
+    own = (gpu.traits for gpu in subject.intent.gpus if gpu.address == found.card)
+    lacking = alias.traits - found.traits.union(*own) - {matching.MANAGED_BY_NOVA}
+    if config.pci_in_placement and lacking:
+        return f"the device lacks the trait {listed(sorted(lacking))}"
+    return None
+
+
+def _unusable(subject: Subject, alternatives: list[Alias]) -> Finding:
+    alias = alternatives[0]
+    start = f"{alias.place}: the alias {_quoted(alias)} can match nothing"
+    named = [
+        (a, m) for a in alternatives for m in subject.matches.values() if matching.alias_names(a, m)
+    ]
+    present = [f for f in subject.host.functions if f.id in map(_ids, alternatives)]
+    if alias.name in subject.other_aliases or _is_for_other_hosts(
+        subject, alternatives, named, present
+    ):
+        message = f"{start} on this host, and seems meant for others."
+        return Finding(Code.ALIAS_FOR_OTHER_HOSTS, None, message, "None, if that is so.")
+    if named:
+        each, found = named[0]
+        message = f"{start}. For {found.function.address}, {_objection(subject, each, found)}."
+        remedy = f"Correct it here and on the API hosts. {_OR_DECLARE}"
+        return Finding(Code.ALIAS_UNMATCHED, subject.card_at(found.card), message, remedy)
+    return Finding(
+        Code.ALIAS_UNMATCHED,
+        subject.card_at(present[0].address) if present else None,
+        f"{start}: {_absence(alias, present)}.",
+        f"Correct the alias or add a device_spec. {_OR_DECLARE}",
+    )
+
+
+def _absence(alias: Alias, present: list[PciFunction]) -> str:
+    if present:
+        return f"no device_spec matches {listed(each.address for each in present)}"
+    return f"no device_spec offers {_ids(alias) or alias.resource_class}"
+
+
+def _is_for_other_hosts(
+    subject: Subject,
+    alternatives: list[Alias],
+    named: list[tuple[Alias, Match]],
+    present: list[PciFunction],
+) -> bool:
+    """Every compute needs every alias. But while a GPU here lacks one, this may be its own."""
+    if not any(_ids(each) in catalogue.MODELS for each in alternatives):
+        return False
+    # The same card, with another vGPU type.
+    if not all(
+        a.resource_class and m.spec.resource_class not in (None, a.resource_class) for a, m in named
+    ):
+        return False
+    matched = [each for each in subject.matches.values() if each.card in subject.cards]
+    offered = {each.gpu for each in subject.offers} | {each.card for each in matched}
+    return (
+        all(any(_can_ask(subject, a, each) for a in subject.config.aliases) for each in matched)
+        and all(subject.card_at(each.address) in offered for each in present)
+        and bool(offered or not subject.gpus)
+    )
+
+
+def _can_ask(subject: Subject, alias: Alias, found: Match) -> bool:
+    return matching.alias_names(alias, found) and not _objection(subject, alias, found)
+
+
+def _ids(alias: Alias) -> PciId | None:
+    return PciId(alias.vendor, alias.product) if alias.vendor and alias.product else None
+
+
+def _quoted(alias: Alias) -> str:
+    return repr(one_line(alias.name, 80))
