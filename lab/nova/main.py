@@ -90,7 +90,7 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
             CONF.clear_override("debug")  # Any change of an override drops the cached values.
             self.start_compute(name, connection=self.connection)
         except Exception as error:
-            return f"{type(error).__name__}: {error}"
+            return "\n".join((f"{type(error).__name__}: {error}", *self.errors.messages))
         return None
 
     def set_devices(self, documents: list[str]) -> None:

@@ -41,7 +41,8 @@ def compute(nova, everything, beside_nova, name, tmp_path):
             text += f"[compute]\nprovider_config_location = {tmp_path}/providers\n"
         (tmp_path / "nova.conf").write_text(text)
         beside_nova.configure(nova={"config_files": tmp_path / "nova.conf"})
-        assert nova.start_compute(name, everything, [tmp_path / "nova.conf"]) is None
+        refusal = nova.start_compute(name, everything, [tmp_path / "nova.conf"])
+        assert refusal is None, refusal
         return generate("flavors")
 
     return start
