@@ -15,6 +15,7 @@ from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.provider import Provider
+from node_agent.model.text import listed
 from node_agent.policy import providers, traits
 from node_agent.policy.doctor.audit import Settling
 from node_agent.policy.doctor.subject import Subject
@@ -115,17 +116,16 @@ class PlacementPublisher:
         if self._builds and (obstacle := intent.host.nova.obstacle):
             cause = f"No offer changes until nova.conf can be followed. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
-        why_not = intent.offering.why_not.items() if self._builds else ()
-        idle = (f"{address} is not offered: {reason}" for address, reason in why_not)
-        notes = dict.fromkeys((*idle, *work.notes))
+        notes = dict.fromkeys((*(_not_offered(intent) if self._builds else ()), *work.notes))
         message = ". ".join((f"The provider tree of {root.name} is in step", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
 
     def _read(self, intent: Intent, uuid: str | None) -> None:
         self._tree.check_traits(_trait_names(intent))
         root = self._tree.root
-        self._tree.load(root.uuid if root and uuid in (None, root.uuid) else None)
-        if self._tree.root is None:
+        if root and uuid in (None, root.uuid):
+            self._tree.load(root.uuid)
+        if not (root := self._tree.root) or uuid not in (None, root.uuid):
             earlier = self._store.read().trees
             found = self._finder.find(uuid or self._root_uuid, intent.host, earlier)
             self._tree.load(found.uuid if found else None)
@@ -183,6 +183,14 @@ class PlacementPublisher:
             self._distrust()  # A write may have gone through although its answer was lost.
             self._exchange.placement.set(Verdict.from_error(error))
             raise
+
+
+def _not_offered(intent: Intent) -> Iterator[str]:
+    why_not = intent.offering.why_not
+    for reason in dict.fromkeys(why_not.values()):
+        first, *others = (address for address, each in why_not.items() if each == reason)
+        likewise = f". The same goes for {listed(others, 32)}" if others else ""
+        yield f"{first} is not offered: {reason}{likewise}"
 
 
 def _trait_names(intent: Intent) -> frozenset[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import tenacity
 
-from node_agent.model.errors import AgentError
+from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
 from node_agent.publish.publisher import Publisher
@@ -16,7 +16,7 @@ LOG = logging.getLogger(__name__)
 
 # The check for drift waits this long after a change, to keep out of the way of the next one.
 _CHECK_DELAY = 1.0
-_LONGEST_BACKOFF = 20.0
+_LONGEST_OUTAGE_BACKOFF = 20.0
 
 
 class Worker:
@@ -117,7 +117,10 @@ class Worker:
         self._last_verdict = verdict
 
     def _backoff(self, state: tenacity.RetryCallState) -> float:
-        longest = min(self._interval(), _LONGEST_BACKOFF)
+        """A server comes back by itself. A refusal, or a wrong password, waits for a person."""
+        longest = self._interval()
+        if state.outcome and isinstance(state.outcome.exception(), Unreachable):
+            longest = min(longest, _LONGEST_OUTAGE_BACKOFF)
         return tenacity.wait_random_exponential(0.25, max=longest, min=0.05)(state)
 
     def _pause(self, seconds: float) -> None:
