@@ -96,7 +96,7 @@ def _spec(rng: random.Random, host: Sysfs) -> dict[str, object]:
         dict(
             zip(
                 ("domain", "bus", "slot", "function"),
-                str(at).replace(".", ":").split(":"),
+                at.fields,
                 strict=True,
             )
         ),

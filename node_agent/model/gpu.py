@@ -61,6 +61,9 @@ class Function:
     vfio_device: str | None = None
     """Its node under /dev/vfio/devices, where the kernel has iommufd."""
 
+    def count_mdevs(self, kind: str) -> int:
+        return sum(mdev.type == kind for mdev in self.mdevs)
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
@@ -98,6 +101,9 @@ class Gpu:
     @property
     def mdevs(self) -> tuple[Mdev, ...]:
         return tuple(mdev for function in self.functions for mdev in function.mdevs)
+
+    def count_mdevs(self, kind: str) -> int:
+        return sum(function.count_mdevs(kind) for function in self.functions)
 
     @property
     def vgpu_types(self) -> tuple[VgpuType, ...]:

@@ -7,6 +7,9 @@ from node_agent.model.finding import Code, Finding
 
 TYPE_PCI, TYPE_PF, TYPE_VF = "type-PCI", "type-PF", "type-VF"
 
+HIGHEST_DOMAIN = 0xFFFF
+"""Nova skips a device in a higher PCI domain, as VMD makes them."""
+
 Release = tuple[int, int]
 """Such as (2025, 1)."""
 

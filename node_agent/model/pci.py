@@ -36,6 +36,11 @@ class PciAddress:
         """libvirt's name for this function."""
         return f"pci_{self.domain:04x}_{self.bus:02x}_{self.slot:02x}_{self.function:x}"
 
+    @property
+    def fields(self) -> list[str]:
+        """The domain, bus, slot and function, in zero-padded hex."""
+        return str(self).replace(".", ":").split(":")
+
     def shares_slot(self, other: "PciAddress") -> bool:
         return (self.domain, self.bus, self.slot) == (other.domain, other.bus, other.slot)
 
@@ -81,6 +86,11 @@ class GroupMember:
     @property
     def is_bridge(self) -> bool:
         return self.pci_class in _PCI_BRIDGES
+
+    @property
+    def blocks_vfio(self) -> bool:
+        """While it stays on its host driver, no guest can have the group."""
+        return bool(self.driver) and not self.is_bridge and not is_passthrough_driver(self.driver)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from node_agent.operations import survey
 from node_agent.policy.generate.choice import choose
 from node_agent.policy.generate.plan import Plan
 from node_agent.policy.generate.planner import Settings, make_plan
-from node_agent.policy.providers import same_host
+from node_agent.policy.providers import libvirt_name
 
 
 def plan(
@@ -20,12 +20,8 @@ def plan(
     live_migration: bool | None,
 ) -> Plan:
     intent, _ = survey.look_only(conf)
-    view = intent.host.libvirt.view
-    name = conf.host
-    if view and view.hostname and same_host(view.hostname, name):
-        name = view.hostname  # Nova names its root provider as libvirt names the host.
     settings = Settings(
-        root_name=conf.placement.root_provider or name,
+        root_name=conf.placement.root_provider or libvirt_name(intent.host, conf.host),
         model_traits=discovery.model_traits(conf),
         release=nova.release(conf),
         mixed_fleet=mixed_fleet,

@@ -34,10 +34,10 @@ def can_create_all(gpu: Gpu, counts: Mapping[str, int]) -> bool:
 def _room(gpu: Gpu, kind: MdevType) -> int | None:
     if kind.max_instances is None:
         return None
-    mdevs, free = gpu.mdevs, _free_memory(gpu)
+    free = _free_memory(gpu)
     if not kind.framebuffer_mib or free is None:
-        return kind.max_instances - len(mdevs)
-    by_count = kind.max_instances - sum(mdev.type == kind.name for mdev in mdevs)
+        return kind.max_instances - len(gpu.mdevs)
+    by_count = kind.max_instances - gpu.count_mdevs(kind.name)
     return min(free // kind.framebuffer_mib, by_count)
 
 

@@ -1,11 +1,12 @@
 """From a host to what should be published for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.host import Host
 from node_agent.model.intent import Intent, Offering, SeenGpu
 from node_agent.model.nova import NovaConfig
+from node_agent.model.pci import PciAddress
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import offers, traits
 from node_agent.policy.nova import inventory, matching
@@ -18,13 +19,13 @@ def intend(
     mdev_types: Sequence[str] = (),
     warnings: tuple[str, ...] = (),
 ) -> Intent:
+    seen = {gpu.address: gpu for gpu in gpus}
     if host.nova.absent:
-        offering = _by_default(host, gpus, backend, mdev_types)
+        offering = _by_default(host, seen, backend, mdev_types)
     elif host.nova.config and not host.nova.obstacle:
         offering = _as_nova_would(host, host.nova.config, backend)
     else:
         offering = Offering(known=False)
-    seen = {gpu.address: gpu for gpu in gpus}
     doubtful = (
         gpu.address
         for gpu in host.gpus
@@ -43,9 +44,8 @@ def intend(
 
 
 def _by_default(
-    host: Host, gpus: Sequence[SeenGpu], backend: str | None, mdev_types: Sequence[str]
+    host: Host, seen: Mapping[PciAddress, SeenGpu], backend: str | None, mdev_types: Sequence[str]
 ) -> Offering:
-    seen = {gpu.address: gpu for gpu in gpus}
     decisions = {
         gpu.address: offers.decide(gpu, seen[gpu.address], backend, mdev_types) for gpu in host.gpus
     }

@@ -50,7 +50,7 @@ def _as_vgpu(gpu: Gpu, preferred: Sequence[str]) -> Decision:
             continue  # The card is incomplete, so this parent's provider stays as it is.
         free = min(available, room) if name == card_type else 0
         room -= free
-        if total := free + sum(mdev.type == name for mdev in parent.mdevs):
+        if total := free + parent.count_mdevs(name):
             offers.append(Offer(gpu.address, parent.address, VGPU, total, name))
     return Decision(tuple(offers), None if offers else f"it can create no {card_type} now")
 

@@ -4,6 +4,7 @@ import contextlib
 import uuid
 from dataclasses import dataclass
 
+from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 
@@ -47,6 +48,12 @@ def device_of(root_name: str, name: str) -> Device | None:
 def same_host(one: str, other: str) -> bool:
     """hv1 and hv1.example.org are one host; hv1.example.org and hv1.example.net are two."""
     return one in (other, other.partition(".")[0]) or other == one.partition(".")[0]
+
+
+def libvirt_name(host: Host, name: str) -> str:
+    """Nova names its root as libvirt names the host. Else, or for another host, `name` itself."""
+    view = host.libvirt.view
+    return view.hostname if view and view.hostname and same_host(view.hostname, name) else name
 
 
 def is_novas(root: Provider) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from node_agent.model.gpu import Gpu
 from node_agent.model.intent import SeenGpu
-from node_agent.model.pci import GroupMember, PciAddress, PciId, is_passthrough_driver
+from node_agent.model.pci import GroupMember, PciAddress, PciId
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import catalogue
 
@@ -41,9 +41,7 @@ def passthrough_blockers(gpu: Gpu, gpus: Collection[PciAddress]) -> list[GroupMe
     return [
         member
         for member in (gpu.iommu_group.others if gpu.iommu_group else ())
-        if member.driver
-        and not is_passthrough_driver(member.driver)
-        and not member.is_bridge
+        if member.blocks_vfio
         and not member.address.shares_slot(gpu.address)
         and member.address not in gpus
     ]

@@ -7,7 +7,7 @@ from node_agent.clients.placement import PlacementClient
 from node_agent.model.errors import Refused
 from node_agent.model.host import Host
 from node_agent.model.provider import Provider, TreeLedger
-from node_agent.policy.providers import is_own, same_host
+from node_agent.policy.providers import is_own, libvirt_name
 from node_agent.state.store import Store
 
 _LONGEST_PAUSE = 1800.0
@@ -43,13 +43,8 @@ class RootFinder:
         """By UUID, then as it was last found, then by full or short name."""
         if found := self._by_uuid(uuid) or self.remembered(trees):
             return found
-        view = host.libvirt.view
-        hinted = (
-            [view.hostname]
-            if view and view.hostname and same_host(view.hostname, self.name)
-            else []
-        )
-        for name in dict.fromkeys((self.name, *hinted, self.name.partition(".")[0])):
+        names = (self.name, libvirt_name(host, self.name), self.name.partition(".")[0])
+        for name in dict.fromkeys(names):
             if found := self.by_exact_name(name):
                 return found
         return self._search() if "." not in self.name else None

@@ -114,10 +114,9 @@ def _whole_card(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
             f"Turn them off (on NVIDIA: sriov-manage -d {gpu.address}), or offer the VFs instead.",
         )
     for member in gpu.iommu_group.others if gpu.iommu_group else ():
-        on_host = member.driver and not is_passthrough_driver(member.driver)
         if member.is_bridge or member.address in (vf.address for vf in gpu.vfs):
             continue
-        if on_host and (finding := _member(subject, gpu, member)):
+        if member.blocks_vfio and (finding := _member(subject, gpu, member)):
             yield finding
         elif (other := subject.cards.get(member.address)) and subject.passed_through(other):
             message = f"{_shares(gpu, member)}, so they cannot go to different guests."

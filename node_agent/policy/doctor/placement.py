@@ -102,7 +102,7 @@ def _overstocked(subject: Subject, stocked: list[tuple[Provider, Device]]) -> It
             if device.is_mdev_parent and subject.cards.get(device.function) is gpu
             for inventory in child.inventories.values()
         )
-        existing = sum(mdev.type == kinds[0].name for mdev in gpu.mdevs)
+        existing = gpu.count_mdevs(kinds[0].name)
         limit = existing + (capacity.available_instances(gpu, kinds[0]) or 0)
         if on_offer > max(limit, sum(each.total for each in offers)):
             yield Finding(

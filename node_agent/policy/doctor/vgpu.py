@@ -132,7 +132,7 @@ def _limit(subject: Subject, section: MdevSection) -> Iterator[Finding]:
     for gpu in subject.gpus:
         for parent in gpu.mdev_parents:
             available = parent.mdev_available.get(section.type) or 0
-            total = available + sum(mdev.type == section.type for mdev in parent.mdevs)
+            total = available + parent.count_mdevs(section.type)
             if (
                 total > section.max_instances
                 and section_for(subject.config, parent.address) is section

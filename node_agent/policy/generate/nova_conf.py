@@ -69,7 +69,7 @@ def _device_spec(card: PciCard, function: PciAddress) -> Json:
     address: object = str(function)
     if card.device_type == TYPE_PF and card.gpu.vfs:
         # A PF's plain address would match its VFs as well. A regex does not.
-        domain, bus, slot, number = str(function).replace(".", ":").split(":")
+        domain, bus, slot, number = function.fields
         address = {"domain": domain, "bus": bus, "slot": slot, "function": f"[{number}]"}
     return known(
         vendor_id=card.id.vendor,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Function, Gpu, MdevType, VgpuType
 from node_agent.model.intent import VGPU, Intent
-from node_agent.model.nova import TYPE_PCI, TYPE_PF, TYPE_VF, Release
-from node_agent.model.pci import PciId, is_passthrough_driver
+from node_agent.model.nova import HIGHEST_DOMAIN, TYPE_PCI, TYPE_PF, TYPE_VF, Release
+from node_agent.model.pci import PciId
 from node_agent.model.text import listed
 from node_agent.model.virt import CLOUD_HYPERVISOR, QEMU
 from node_agent.policy import traits, versions
@@ -77,7 +77,7 @@ class _Planner:
         if on_vfs and kind.max_instances:
             # A VF with another type's mdev offers nothing until that has gone, and so keeps the
             # count right both before and after.
-            parents.sort(key=lambda vf: (all(m.type != kind.name for m in vf.mdevs), not vf.mdevs))
+            parents.sort(key=lambda vf: (not vf.count_mdevs(kind.name), not vf.mdevs))
             parents = parents[: kind.max_instances]
         if others := [mdev.uuid for mdev in gpu.mdevs if mdev.type != kind.name]:
             self._warn(gpu, f"has mdevs of other types, which take up room: {listed(others)}")
@@ -112,7 +112,7 @@ class _Planner:
                 gpu, f"has VFs on. Before a guest can have it: sriov-manage -d {gpu.address}"
             )
         for member in gpu.iommu_group.others if gpu.iommu_group else ():
-            if member.driver and not member.is_bridge and not is_passthrough_driver(member.driver):
+            if member.blocks_vfio:
                 self._warn(
                     gpu, f"shares its IOMMU group with {member.address}: bind that to vfio-pci"
                 )
@@ -146,7 +146,7 @@ class _Planner:
     ) -> PciCard:
         if any(each.iommu_group is None for each in functions):
             self._warn(gpu, "has no IOMMU group. Turn the IOMMU on before you offer it")
-        if gpu.address.domain > 0xFFFF:
+        if gpu.address.domain > HIGHEST_DOMAIN:
             cause = f"Nova cannot name {gpu.address}, whose PCI domain is above ffff"
             raise Refused("DomainTooHigh", cause, "Turn VMD off for its slot.")
         pci_id = PciId(gpu.id.vendor, functions[0].product_id or gpu.id.product)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from node_agent.model.finding import Code, Finding
-from node_agent.model.gpu import Function, Gpu
+from node_agent.model.gpu import Gpu
 from node_agent.model.intent import Offer
 from node_agent.model.nova import MdevSection, NovaConfig
 from node_agent.model.pci import PciAddress
@@ -37,22 +37,18 @@ def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
     ]
     counted: Counter[str] = Counter()
     for _, parent, section in parents:
-        counted[section.type] += _existing(parent, section)
+        counted[section.type] += parent.count_mdevs(section.type)
     offers = []
     for gpu, parent, section in parents:
         available = parent.mdev_available[section.type] or 0
         if section.max_instances and counted[section.type] + available > section.max_instances:
             continue  # Nova drops the whole parent, even its existing mdevs.
         counted[section.type] += available
-        if total := _existing(parent, section) + available:
+        if total := parent.count_mdevs(section.type) + available:
             offers.append(
                 Offer(gpu.address, parent.address, section.resource_class, total, section.type)
             )
     return tuple(offers)
-
-
-def _existing(parent: Function, section: MdevSection) -> int:
-    return sum(mdev.type == section.type for mdev in parent.mdevs)
 
 
 def pci_providers(config: NovaConfig, matches: Sequence[Match]) -> PciProviders:

@@ -3,15 +3,21 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from node_agent.model.nova import TYPE_PCI, TYPE_PF, TYPE_VF, AddressPattern, Alias, DeviceSpec
+from node_agent.model.nova import (
+    HIGHEST_DOMAIN,
+    TYPE_PCI,
+    TYPE_PF,
+    TYPE_VF,
+    AddressPattern,
+    Alias,
+    DeviceSpec,
+)
 from node_agent.model.pci import PciAddress, PciFunction, PciId
 from node_agent.policy.traits import custom_name
 
 LIVE_MIGRATABLE = "HW_PCI_LIVE_MIGRATABLE"
 ONE_TIME_USE = "HW_PCI_ONE_TIME_USE"
 MANAGED_BY_NOVA = "COMPUTE_MANAGED_PCI_DEVICE"
-
-_HIGHEST_DOMAIN = 0xFFFF
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +55,7 @@ def default_class(pci_id: PciId) -> str:
 
 
 def spec_matches(spec: DeviceSpec, function: PciFunction) -> bool:
-    if spec.address is None or function.address.domain > _HIGHEST_DOMAIN:
+    if spec.address is None or function.address.domain > HIGHEST_DOMAIN:
         return False
     if spec.vendor not in (None, function.id.vendor):
         return False
@@ -60,8 +66,9 @@ def spec_matches(spec: DeviceSpec, function: PciFunction) -> bool:
 
 
 def _is_at(pattern: AddressPattern, address: PciAddress) -> bool:
-    fields = str(address).replace(".", ":").split(":")
-    return all(regex.match(field) for regex, field in zip(pattern.fields, fields, strict=True))
+    return all(
+        regex.match(field) for regex, field in zip(pattern.fields, address.fields, strict=True)
+    )
 
 
 def match(specs: Sequence[DeviceSpec], functions: Iterable[PciFunction]) -> tuple[Match, ...]:
