@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lab import paths, uevent
+from lab.api import Api
 from lab.inifile import Sections, write_ini
 from lab.servers.kubernetes import Kubernetes
 from lab.servers.placement import Placement
@@ -45,6 +46,7 @@ class Agent:
         self.config = folder / "node-agent.conf"
         self.state_path = folder / "state"
         self.log_path = folder / "node-agent.log"
+        self.api = Api(self.state_path / "api.sock")
         self.pid = 0
         self._settings: Sections = {}
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lab import agent
 from lab.agent import Agent
@@ -29,6 +30,19 @@ class Cloud:
     def conditions(self, name: str) -> dict[str, dict[str, str]]:
         status = self.kubernetes.hypervisor(name).get("status", {})
         return {each["type"]: each for each in status.get("conditions", ())}
+
+    def gpu(self, name: str, address: str) -> Any:
+        """Its entry in status.gpuDevices, or an empty one."""
+        listed = self.kubernetes.hypervisor(name).get("status", {}).get("gpuDevices", ())
+        return next((each for each in listed if each["pciAddress"] == address), {})
+
+    def fences(self, name: str) -> dict[str, Any]:
+        details = self.kubernetes.hypervisor(name).get("status", {}).get("gpu", {})
+        return {each["pciAddress"]: each for each in details.get("fences", ())}
+
+    def events(self, name: str) -> list[Any]:
+        selector = f"involvedObject.name={name}"
+        return list(self.kubernetes.get("/api/v1/events", fieldSelector=selector)["items"])
 
     def wait_until_synced(self, name: str) -> None:
         until(lambda: self.conditions(name).get("GPUPlacementSynced", {}).get("status") == "True")

@@ -11,7 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from lab import guests, hosts, paths
+from lab import faults, guests, hosts, paths
 from lab.agent import Agent
 from lab.cloud import Cloud, plug_and_time, running_cloud
 from lab.servers.placement import Placement
@@ -27,6 +27,7 @@ from node_agent.model.errors import AgentError
 from node_agent.policy.classify import GpuRules
 
 NAME = "hv-demo"
+GRACE, HOLD_DOWN = 1, 2
 
 
 def main() -> int:
@@ -54,6 +55,7 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
     _heading("Starting etcd, kube-apiserver and Placement on loopback")
     with running_cloud(folder) as cloud:
         service = cloud.enrol(folder / "agent", NAME, host.root)
+        service.configure(health={"grace": GRACE, "hold_down": HOLD_DOWN})
         if sysroot:
             gpus = scan(open_sysroot(str(host.root)), GpuRules()).gpus
             kinds = dict.fromkeys(kind.name for gpu in gpus for kind in gpu.mdev_types)
@@ -65,7 +67,8 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
             cloud.wait_until_synced(NAME)
             time.sleep(1.5)  # Until the check that follows the first pass is over.
             _show(cloud)
-            _plug_in(cloud, service, host)
+            card = _plug_in(cloud, service, host)
+            _break_and_mend(cloud, service, host, card)
             if keep:
                 _keep(cloud, service, host)
 
@@ -100,7 +103,7 @@ def _write_out(folder: Folder, path: Path) -> None:
             _write_out(node, path / name)
 
 
-def _plug_in(cloud: Cloud, service: Agent, host: Sysfs) -> None:
+def _plug_in(cloud: Cloud, service: Agent, host: Sysfs) -> str:
     taken = os.listdir(host.devices)
     buses = (f"0000:{bus:02x}:" for bus in range(0xE3, 0, -1))
     address = next(bus for bus in buses if not any(n.startswith(bus) for n in taken)) + "00.0"
@@ -116,9 +119,39 @@ def _plug_in(cloud: Cloud, service: Agent, host: Sysfs) -> None:
         f"{arrival.hypervisor_seconds * 1000:.0f} ms, and in Placement too in "
         f"{arrival.both_seconds * 1000:.0f} ms. The agent's log:\n"
     )
-    for line in service.log().splitlines()[seen:]:
-        print(" ", line.split()[1], line.partition("[-] ")[2])
+    _show_log(service, seen)
     _show(cloud)
+    return address
+
+
+def _break_and_mend(cloud: Cloud, service: Agent, host: Sysfs, address: str) -> None:
+    def show_candidates() -> None:
+        found = cloud.placement.candidates(NAME, "CUSTOM_PCI_10DE_2331:1")
+        print(f"\nPlacement's candidates for one H100: {', '.join(found) or 'none'}")
+
+    _heading(f"The H100 falls off the bus (grace {GRACE} s and hold-down {HOLD_DOWN} s here)")
+    seen = len(service.log().splitlines())
+    faults.fall_off_bus(host, address)
+    service.announce_change()
+    until(lambda: cloud.fences(NAME).get(address, {}).get("effective"))
+    _show_log(service, seen)
+    show_candidates()
+    _heading("It answers again")
+    seen = len(service.log().splitlines())
+    faults.answer_again(host, address)
+    service.announce_change()
+    until(lambda: cloud.events(NAME)[-1]["reason"] == "GPUUnfenced")
+    until(lambda: cloud.placement.candidates(NAME, "CUSTOM_PCI_10DE_2331:1"))
+    _show_log(service, seen)
+    show_candidates()
+    _heading("The Events, read back from kube-apiserver")
+    for event in cloud.events(NAME):
+        _print_wrapped(f"{event['type']} {event['reason']}: ", [event["message"]])
+
+
+def _show_log(service: Agent, seen: int) -> None:
+    for line in service.log().splitlines()[seen:]:
+        _print_wrapped(f"  {line.split()[1]} ", [line.partition("[-] ")[2]])
 
 
 def _show(cloud: Cloud) -> None:

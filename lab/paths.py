@@ -7,6 +7,7 @@ PROJECT = Path(__file__).resolve().parent.parent
 LAB = PROJECT / ".lab"
 KUBERNETES = LAB / "kubernetes"
 OPENSTACK = LAB / "openstack"
+PROMETHEUS = LAB / "prometheus/usr"
 NOVA = LAB / "nova"
 SHARED = PROJECT.parent / "shared"
 """Other people's recordings and schemas. It may be absent."""

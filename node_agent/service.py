@@ -27,6 +27,10 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         self._conf = conf
         self._sources = sources
         self._watch = Watch(conf, dry_run)
+        if conf.api.enabled:
+            from node_agent.serve import application
+
+            application.start(conf, self._watch, dry_run)
 
     def start(self) -> None:
         LOG.info("node-agent %s is starting for %s", __version__, self._conf.host)

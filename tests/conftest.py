@@ -5,6 +5,7 @@ import pytest
 
 from lab import hosts, paths
 from lab.cloud import running_cloud
+from lab.servers.exporter import Exporter
 from lab.servers.kubernetes import CRDS
 from lab.servers.libvirtd import Libvirtd
 from lab.servers.proxy import Proxy
@@ -93,3 +94,19 @@ def deployed(shared, kubernetes, name):
     kubernetes.call("DELETE", f"{CRDS}/hypervisors.{DEPLOYED_GROUP}")
     until(lambda: not kubernetes.answers(f"{CRDS}/hypervisors.{DEPLOYED_GROUP}"))
     until(lambda: not kubernetes.answers(f"/openapi/v3/apis/{DEPLOYED_GROUP}/v1"))
+
+
+@pytest.fixture
+def remove_for_good(agent, mixed):
+    def remove(*addresses):
+        for address in addresses:
+            mixed.remove(address)
+        return [agent.json("forget", address) for address in addresses][-1]
+
+    return remove
+
+
+@pytest.fixture
+def exporter():
+    with Exporter() as running:
+        yield running

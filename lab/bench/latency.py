@@ -52,6 +52,7 @@ def measure(folder: Path) -> Iterator[Figure]:
                     bare.append(_bare_writes(cloud, root, new_names=case == _NEW_TO_CLOUD))
                     host.remove(_ADDRESS)
                     service.announce_change()
+                    service.json("forget", _ADDRESS)
                     until(lambda: not cloud.placement.find(f"bench_{_ADDRESS.upper()}"))
                 yield from _figures(f"{case}, by {arrival.event}", times, bare)
 

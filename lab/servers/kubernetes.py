@@ -18,9 +18,14 @@ AGENT_USER = "node-agent"
 
 _RBAC = "rbac.authorization.k8s.io"
 _AGENT_RULES = [
-    {"apiGroups": list(API_GROUPS), "resources": ["hypervisors"], "verbs": ["get", "patch"]},
+    {
+        "apiGroups": list(API_GROUPS),
+        "resources": ["hypervisors"],
+        "verbs": ["get", "list", "watch", "patch"],
+    },
     {"apiGroups": list(API_GROUPS), "resources": ["hypervisors/status"], "verbs": ["patch"]},
     {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
+    {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
 ]
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",

@@ -1,14 +1,17 @@
 """This host's Hypervisor object, in whichever API group serves it."""
 
+import time
 from typing import Any
 from urllib.parse import quote
 
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.model.errors import Refused
-from node_agent.model.hypervisor import API_GROUPS, Hypervisor
+from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, Hypervisor
+from node_agent.model.text import one_line, timestamp
 
 FIELD_MANAGER = "node-agent"
 
+_JSON = {"Content-Type": "application/json"}
 _MERGE = {"Content-Type": "application/merge-patch+json"}
 _APPLY = {"Content-Type": "application/apply-patch+yaml"}
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
@@ -25,7 +28,7 @@ class HypervisorClient:
         for group in self._groups:
             reply = self._api.request("GET", self._path(group), allow=(404,))
             if reply.status != 404:
-                return _parse(group, reply.body)
+                return parse(group, reply.body)
             if (reply.body.get("details") or {}).get("name"):
                 raise Refused(
                     "HypervisorMissing",
@@ -80,17 +83,38 @@ class HypervisorClient:
         annotations: dict[str, str] = reply.body.get("metadata", {}).get("annotations") or {}
         return annotations.get(key)
 
+    def record_event(self, current: Hypervisor, reason: str, message: str, warning: bool) -> None:
+        now = timestamp(time.time())
+        body = {
+            "metadata": {"name": f"{self._name}.{time.time_ns():x}"},
+            "involvedObject": {
+                "apiVersion": f"{current.group}/v1",
+                "kind": "Hypervisor",
+                "name": self._name,
+                "uid": current.uid,
+            },
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": one_line(message, 1000),
+            "source": {"component": FIELD_MANAGER, "host": self._name},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        # Events of an object that has no namespace go into the default one.
+        self._api.request("POST", "/api/v1/namespaces/default/events", body, _JSON)
+
     def _patch(
         self, current: Hypervisor, suffix: str, body: object, headers: dict[str, str]
     ) -> Hypervisor:
         reply = self._api.request("PATCH", self._path(current.group) + suffix, body, headers)
-        return _parse(current.group, reply.body)
+        return parse(current.group, reply.body)
 
     def _path(self, group: str) -> str:
         return f"/apis/{group}/v1/hypervisors/{quote(self._name, safe='')}"
 
 
-def _parse(group: str, document: dict[str, Any]) -> Hypervisor:
+def parse(group: str, document: dict[str, Any]) -> Hypervisor:
     metadata, spec = document["metadata"], document.get("spec") or {}
     applied = [
         field.removeprefix("f:")
@@ -106,4 +130,6 @@ def _parse(group: str, document: dict[str, Any]) -> Hypervisor:
         terminating=spec.get("maintenance") == "termination",
         status=document.get("status") or {},
         applied_fields=frozenset(applied) - {"."},
+        uid=metadata.get("uid"),
+        fence_annotation=(metadata.get("annotations") or {}).get(FENCE_ANNOTATION),
     )

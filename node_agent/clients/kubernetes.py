@@ -4,11 +4,14 @@ The kubernetes package supplies the credentials and the connection pool. Its gen
 would cost memory, and know nothing of custom resources.
 """
 
+import contextlib
 import functools
 import json
 import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlencode
 
 import urllib3
 import yaml
@@ -19,6 +22,8 @@ from node_agent import __version__
 from node_agent.clients.failures import network_cause, parse_reply
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
+
+_PAGE_SIZE = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,25 +55,59 @@ class KubernetesApi:
     ) -> Reply:
         """A status of 300 or more raises, unless it is in `allow`."""
         settings, pool = self._session or self._connect()
-        try:
-            credentials = {each["key"]: each["value"] for each in settings.auth_settings().values()}
+        with self._translating(settings.host):
             response = pool.request(
                 method,
                 settings.host + path,
                 body=None if body is None else json.dumps(body),
-                headers={
-                    "Accept": "application/json",
-                    "User-Agent": f"node-agent/{__version__}",
-                    **{name: value for name, value in credentials.items() if value},
-                    **(headers or {}),
-                },
+                headers=_headers(settings) | (headers or {}),
                 timeout=urllib3.Timeout(total=self._timeout),
                 retries=False,
             )
+        return self._checked(settings.host, f"{method} {path}", response, allow)
+
+    def pages(self, path: str, query: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+        """A list, in pieces that are small enough to hold."""
+        more: dict[str, str] = {}
+        while True:
+            parameters = urlencode({**query, "limit": _PAGE_SIZE, **more})
+            page = self.request("GET", f"{path}?{parameters}").body
+            token = page["metadata"].get("continue")
+            yield page
+            if not token:
+                return
+            more = {"continue": token}
+
+    def stream(self, path: str, seconds: float) -> Iterator[dict[str, Any]]:
+        """The events of a watch that the server ends after `seconds`."""
+        settings, pool = self._session or self._connect()
+        with self._translating(settings.host):
+            response = pool.request(
+                "GET",
+                settings.host + path,
+                headers=_headers(settings),
+                timeout=urllib3.Timeout(connect=self._timeout, read=seconds + self._timeout),
+                retries=False,
+                preload_content=False,
+            )
+            with contextlib.closing(response):
+                if response.status != 200:
+                    self._checked(settings.host, f"GET {path}", response, ())
+                for line in response:
+                    yield parse_reply(line, lambda: _unreachable(settings.host, "a watch was cut"))
+
+    @contextlib.contextmanager
+    def _translating(self, server: str) -> Iterator[None]:
+        try:
+            yield
         except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
             self._disconnect()
-            raise _unreachable(settings.host, network_cause(error)) from None
-        foreign = functools.partial(_unreachable, settings.host, "another kind of server answers")
+            raise _unreachable(server, network_cause(error)) from None
+
+    def _checked(
+        self, server: str, request: str, response: urllib3.BaseHTTPResponse, allow: tuple[int, ...]
+    ) -> Reply:
+        foreign = functools.partial(_unreachable, server, "another kind of server answers")
         try:
             document = parse_reply(response.data, foreign)
         except Unreachable:
@@ -80,7 +119,7 @@ class KubernetesApi:
             return reply
         if reply.status == 401:
             self._disconnect()
-        raise _failure(settings.host, f"{method} {path.partition('?')[0]}", reply)
+        raise _failure(server, request.partition("?")[0], reply)
 
     def _connect(self) -> tuple[Any, urllib3.PoolManager]:
         settings = client.Configuration()
@@ -96,14 +135,14 @@ class KubernetesApi:
                 config.load_incluster_config(client_configuration=settings)
         except Exception as error:  # A malformed kubeconfig surfaces as any kind of error.
             raise self._bad_credentials(error) from None
-        self._session = settings, client.rest.RESTClientObject(settings).pool_manager
-        return self._session
+        self._session = session = settings, client.rest.RESTClientObject(settings).pool_manager
+        return session
 
     def _disconnect(self) -> None:
         """The next request reads the credentials again, in case they were rotated."""
-        if self._session:
-            self._session[1].clear()
-        self._session = None
+        session, self._session = self._session, None
+        if session:
+            session[1].clear()
 
     def _bad_credentials(self, error: Exception) -> AgentError:
         if not self._kubeconfig:
@@ -119,15 +158,24 @@ class KubernetesApi:
         return BadInput("BadConfiguration", one_line(cause), remedy)
 
 
+def _headers(settings: Any) -> dict[str, str]:
+    credentials = {each["key"]: each["value"] for each in settings.auth_settings().values()}
+    return {
+        "Accept": "application/json",
+        "User-Agent": f"node-agent/{__version__}",
+        **{name: value for name, value in credentials.items() if value},
+    }
+
+
 def _failure(server: str, request: str, reply: Reply) -> AgentError:
     message = one_line(str(reply.body.get("message", "")))
     cause = f"The Kubernetes API server answered {request} with {reply.status}: {message}"
     if "field not declared in schema" in message:
         return Stale("CRDOutdated", cause, "Update the CRD: see `node-agent generate crd-patch`.")
-    if reply.status in (404, 409):
+    if reply.status in (404, 409, 410):
         return Stale("HypervisorConflict", cause, "Something else keeps changing it; try again.")
     if reply.status in (401, 403):
-        remedy = "Check the credentials, and that they may get and patch hypervisors and status."
+        remedy = "Check the credentials, and that their role has the rights in the install manual."
         return BadInput("KubernetesDenied", cause, remedy)
     if reply.status == 429 or reply.status >= 500:
         return _unreachable(server, f"it answers {reply.status} {message}".rstrip())

@@ -6,10 +6,12 @@ from pathlib import Path
 from node_agent.cmd import output, settings
 from node_agent.host.scan import scan
 from node_agent.host.sysroot import open_sysroot
-from node_agent.model.gpu import Gpu
+from node_agent.model.gpu import Gpu, Health
+from node_agent.model.health import GpuHealth, HostHealth
 from node_agent.model.host import Host
 from node_agent.model.text import counted
 from node_agent.operations import survey
+from node_agent.operations.decide import gpu_rules
 from node_agent.policy import describe
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.holdings import holdings
@@ -18,19 +20,12 @@ from node_agent.policy.holdings import holdings
 def discover(arguments: argparse.Namespace) -> int:
     conf = settings.load(arguments)
     host = survey.read_host(conf, open_sysroot(conf.discovery.sysroot))
-    output.print_warnings(host.warnings)
+    intent, _ = survey.look_only(conf, host)
+    output.print_warnings(describe.warnings(host))
     if output.for_people(arguments):
-        _print_tables(host)
+        _print_tables(host, intent.health)
         return 0
-    view = host.libvirt.view
-    document = describe.known(
-        gpuDevices=[describe.gpu_device(gpu) for gpu in host.gpus],
-        gpu=describe.details(host),
-        domainCapabilities=describe.domain_capabilities(view) if view else None,
-        nodeDevices=describe.node_devices(view) if view else None,
-        warnings=list(host.warnings),
-    )
-    output.print_document(arguments, document)
+    output.print_document(arguments, describe.inventory(host, intent.health))
     return 0
 
 
@@ -39,7 +34,7 @@ def capture(arguments: argparse.Namespace) -> int:
 
     conf = settings.load(arguments)
     root = open_sysroot(conf.discovery.sysroot)
-    gpus = scan(root, survey.gpu_rules(conf)).gpus
+    gpus = scan(root, gpu_rules(conf)).gpus
     saved = recorder.capture(root, Path(arguments.target), (gpu.id for gpu in gpus))
     output.print_warnings(saved.warnings)
     if output.for_people(arguments):
@@ -53,22 +48,22 @@ def capture(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_tables(host: Host) -> None:
-    if not host.gpus:
+def _print_tables(host: Host, health: HostHealth) -> None:
+    if not health.gpus:
         print("No GPUs found.")
         return
+    gpus = {gpu.address: gpu for gpu in host.gpus}
     output.print_table(
         ("ADDRESS", "GPU", "ID", "DRIVER", "NUMA", "IOMMU", "VFS", "HEALTH", "VGPU"),
-        (
-            (
-                *(gpu.address, f"{gpu.vendor} {gpu.model}", gpu.id, gpu.driver, gpu.numa_node),
-                gpu.physical.iommu_group,
-                f"{len(gpu.vfs)}/{gpu.total_vfs}" if gpu.total_vfs else None,
-                *(gpu.health, _vgpu_summary(gpu)),
-            )
-            for gpu in host.gpus
-        ),
+        (_row(each, gpus.get(address)) for address, each in health.gpus.items()),
     )
+    for each in health.gpus.values():
+        if each.health in (Health.DEGRADED, Health.UNHEALTHY):
+            print(f"\n{each.address} is {each.health}. {each.message}")
+        if each.fence and each.is_fenced:
+            print(
+                f"\n{each.address} is fenced until {each.fence.until}. Reason: {each.fence.reason}"
+            )
     creatable = [
         (gpu.address, kind.name, kind.description, f"{free} of {kind.max_instances or '?'}")
         for gpu in host.gpus
@@ -90,6 +85,16 @@ def _print_tables(host: Host) -> None:
         print()
         header = ("ADDRESS", "HELD BY", "GUEST ID", "STATE", "DEVICE")
         output.print_table(header, sorted(held, key=lambda row: str(row[0])))
+
+
+def _row(verdict: GpuHealth, gpu: Gpu | None) -> tuple[object, ...]:
+    return (
+        *(verdict.address, f"{verdict.vendor} {verdict.model}", verdict.id),
+        *(gpu and gpu.driver, verdict.numa_node, gpu and gpu.physical.iommu_group),
+        f"{len(gpu.vfs)}/{gpu.total_vfs}" if gpu and gpu.total_vfs else None,
+        f"{verdict.health}, fenced" if verdict.is_fenced else verdict.health,
+        gpu and _vgpu_summary(gpu),
+    )
 
 
 def _vgpu_summary(gpu: Gpu) -> str | None:

@@ -5,8 +5,10 @@ import dataclasses
 
 from node_agent.cmd import output, settings
 from node_agent.cmd.parser import NOVA_FILES
+from node_agent.conf import health
 from node_agent.model.errors import BadInput
 from node_agent.operations import generate as operation
+from node_agent.policy import alerts
 from node_agent.policy.generate import flavors, nova_conf, provider_config
 from node_agent.publish import crd
 
@@ -19,9 +21,18 @@ def generate(arguments: argparse.Namespace) -> int:
         raise BadInput("BadChoice", f"{arguments.what} takes no --passthrough or --vgpu", remedy)
     elif arguments.what == "crd-patch":
         output.print_document(arguments, crd.deployed_patch())
+    elif arguments.what == "alerts":
+        _alerts(arguments)
     else:
         _definitions(arguments)
     return 0
+
+
+def _alerts(arguments: argparse.Namespace) -> None:
+    conf = settings.load(arguments)
+    arguments.format = "json" if arguments.format == "json" else "yaml"
+    rules = alerts.rules(health.rules(conf), conf.health.max_memory_use, conf.discovery.interval)
+    output.print_document(arguments, rules)
 
 
 def _definitions(arguments: argparse.Namespace) -> None:

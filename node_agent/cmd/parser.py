@@ -1,11 +1,12 @@
 """The command line's grammar. A command's code is imported only when it runs."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from node_agent import __version__
 
-CLUSTER_FILES = ("crd", "crd-patch")
+CLUSTER_FILES = ("crd", "crd-patch", "alerts")
 NOVA_FILES = ("nova-conf", "provider-config", "flavors")
 
 _EPILOG = (
@@ -52,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="also delete the providers that the agent created, unless they have allocations",
     )
     add("doctor", "compare the hardware, libvirt, nova.conf and Placement", "doctor.doctor")
+    _add_fencing(add)
     _add_generate(add("generate", "print a file for the cluster or for Nova", "generate.generate"))
     return parser
 
@@ -65,6 +67,22 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         if getattr(arguments, name) is None:
             setattr(arguments, name, getattr(arguments, f"early_{name}"))
     return arguments
+
+
+def _add_fencing(add: Callable[..., Any]) -> None:
+    fence = add("fence", "take a GPU out of scheduling", "fencing.fence", publishes=True)
+    unfence = add(
+        "unfence", "put a GPU back, and clear its faults", "fencing.unfence", publishes=True
+    )
+    forget = add("forget", "stop listing a GPU that was removed", "fencing.forget", publishes=True)
+    for command in (fence, unfence, forget):
+        command.add_argument("address", metavar="ADDRESS", help="its PCI address")
+    fence.add_argument("--reason", metavar="TEXT", required=True, help="for whoever finds it")
+    unfence.add_argument(
+        "--force",
+        action="store_true",
+        help="also release what others have reserved, or what awaits cleaning after one use",
+    )
 
 
 def _add_generate(command: argparse.ArgumentParser) -> None:

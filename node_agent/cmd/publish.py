@@ -1,9 +1,9 @@
 """`run`, `sync` and `withdraw`: the commands that write to the cloud."""
 
 import argparse
-import dataclasses
 import signal
 import sys
+from typing import Any
 
 from node_agent.cmd import output, settings
 from node_agent.operations import sync as operations
@@ -22,29 +22,30 @@ def run(arguments: argparse.Namespace) -> int:
 
 def sync(arguments: argparse.Namespace) -> int:
     result = operations.sync(settings.load(arguments), arguments.dry_run)
-    return _report(arguments, result, "Nothing to change.")
+    return report(arguments, result, nothing="Nothing to change.")
 
 
 def withdraw(arguments: argparse.Namespace) -> int:
     result = operations.withdraw(settings.load(arguments), arguments.dry_run, arguments.providers)
-    return _report(arguments, result, "Nothing to take back.")
+    return report(arguments, result, nothing="Nothing to take back.")
 
 
-def _report(arguments: argparse.Namespace, result: operations.Result, nothing: str) -> int:
+def report(
+    arguments: argparse.Namespace,
+    result: operations.Result,
+    fields: dict[str, Any] | None = None,
+    *,
+    summary: str | None = None,
+    nothing: str | None = None,
+) -> int:
     if not output.for_people(arguments):
-        document = {
-            "changes": [dataclasses.asdict(change) for change in result.changes],
-            "dryRun": arguments.dry_run,
-            "warnings": result.warnings,
-            "errors": [{"reason": error.reason, "message": str(error)} for error in result.errors],
-        }
-        output.print_document(arguments, document)
-    elif result.changes:
-        if arguments.dry_run:
+        output.print_document(arguments, (fields or {}) | result.document(arguments.dry_run))
+    else:
+        if arguments.dry_run and (result.changes or summary):
             print("Dry run: none of this was written.")
-        print(*result.changes, sep="\n")
-    elif not result.errors:
-        print(nothing)
+        lines = [*result.changes, summary, None if result.changes or result.errors else nothing]
+        for line in filter(None, lines):
+            print(line)
     sys.stdout.flush()
     output.print_warnings(result.warnings)
     for error in result.errors:

@@ -2,11 +2,11 @@
 
 from oslo_config import cfg
 
-from node_agent.conf import default, discovery, kubernetes, libvirt, nova, placement
+from node_agent.conf import api, default, discovery, health, kubernetes, libvirt, nova, placement
 
 GROUPS: dict[str, list[cfg.Opt]] = {
     module.GROUP: module.OPTIONS
-    for module in (default, discovery, libvirt, kubernetes, placement, nova)
+    for module in (default, discovery, libvirt, kubernetes, placement, nova, health, api)
 }
 
 

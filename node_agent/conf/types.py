@@ -7,8 +7,8 @@ from oslo_config import types
 
 
 class Seconds(types.Float):
-    def __init__(self, longest: float) -> None:
-        super().__init__(min=0.1, max=longest)
+    def __init__(self, longest: float, shortest: float = 0.1) -> None:
+        super().__init__(min=shortest, max=longest)
 
     def __call__(self, value: Any) -> float:
         seconds = super().__call__(value)

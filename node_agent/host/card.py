@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 
 from node_agent.host import pci_names, vgpu
 from node_agent.host.attributes import Attributes
-from node_agent.host.power import bus_health
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
+from node_agent.host.vitals import read_vitals
 from node_agent.model.gpu import Function, Gpu
 from node_agent.model.pci import GroupMember, IommuGroup, PciAddress, PciId
 from node_agent.policy import catalogue
@@ -27,6 +27,7 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
     # No trait or provider rests on the attributes that are read after this.
     complete = len(attributes.warnings) == warnings
     vendor, model = _names(attributes.root, pci_id, subsystem)
+    health, vitals = read_vitals(attributes, address)
     return Gpu(
         id=pci_id,
         vendor=vendor,
@@ -35,7 +36,8 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
         subsystem=subsystem,
         numa_node=attributes.numa_node(f"{path}/numa_node"),
         iommu_group=group,
-        health=bus_health(attributes, path),
+        health=health,
+        vitals=vitals,
         total_vfs=attributes.count(f"{path}/sriov_totalvfs") or 0,
         vf_product=attributes.unpadded_id(f"{path}/sriov_vf_device"),
         vfs=vfs,

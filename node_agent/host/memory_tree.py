@@ -20,11 +20,11 @@ class MemoryTree:
         self.origin = origin
         self.top = top
 
-    def read(self, path: str, limit: int = -1) -> bytes:
+    def read(self, path: str, limit: int = -1, offset: int = 0) -> bytes:
         node = self._find(path, follow_last=False)
         if not isinstance(node, bytes):
             raise _error(errno.ELOOP if isinstance(node, Link) else errno.EISDIR)
-        return node if limit < 0 else node[:limit]
+        return node[offset:] if limit < 0 else node[offset : offset + limit]
 
     def readlink(self, path: str) -> str:
         node = self._find(path, follow_last=False)

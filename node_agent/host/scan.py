@@ -14,6 +14,7 @@ from node_agent.policy.classify import GpuRules
 
 NUMA_NODES = "sys/devices/system/node"
 KERNEL_RELEASE = "proc/sys/kernel/osrelease"
+BOOT_ID = "proc/sys/kernel/random/boot_id"
 MDEV_PARENTS = "sys/class/mdev_bus"
 VFIO_NODES = "dev/vfio"
 
@@ -112,6 +113,10 @@ def _address(attributes: Attributes, name: str) -> PciAddress | None:
 def _read_vfio_nodes(attributes: Attributes) -> frozenset[str]:
     devices = (f"devices/{name}" for name in attributes.names(f"{VFIO_NODES}/devices"))
     return frozenset((*attributes.names(VFIO_NODES), *devices))
+
+
+def read_boot_id(root: Sysroot) -> str | None:
+    return Attributes(root).line(BOOT_ID)
 
 
 def numa_node_ids(attributes: Attributes) -> list[int]:

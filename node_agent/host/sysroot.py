@@ -18,7 +18,7 @@ class Sysroot(Hashable, Protocol):
 
     origin: str
 
-    def read(self, path: str, limit: int = ATTRIBUTE_LIMIT) -> bytes: ...
+    def read(self, path: str, limit: int = ATTRIBUTE_LIMIT, offset: int = 0) -> bytes: ...
 
     def readlink(self, path: str) -> str: ...
 
@@ -35,11 +35,11 @@ class Directory:
         self.origin = os.path.realpath(path)
         self._prefix = self.origin.rstrip("/") + "/"
 
-    def read(self, path: str, limit: int = ATTRIBUTE_LIMIT) -> bytes:
+    def read(self, path: str, limit: int = ATTRIBUTE_LIMIT, offset: int = 0) -> bytes:
         # No attribute is a link or a FIFO; in a copied tree one could leak a file, or block.
         descriptor = os.open(self._prefix + path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            return os.read(descriptor, limit)
+            return os.pread(descriptor, limit, offset) if offset else os.read(descriptor, limit)
         finally:
             os.close(descriptor)
 

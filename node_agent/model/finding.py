@@ -15,6 +15,9 @@ class Severity(enum.StrEnum):
 
 class Code(enum.Enum):
     GPU_OFF_BUS = enum.auto()
+    GPU_UNHEALTHY = enum.auto()
+    GPU_DEGRADED = enum.auto()
+    GPU_FENCED = enum.auto()
     DEVICE_UNREADABLE = enum.auto()
     IOMMU_GROUP_MISSING = enum.auto()
     IOMMU_GROUP_NOT_VIABLE = enum.auto()
@@ -73,6 +76,7 @@ class Code(enum.Enum):
     NOVA_NOT_CHECKED = enum.auto()
     LIBVIRT_NOT_CHECKED = enum.auto()
     PLACEMENT_NOT_CHECKED = enum.auto()
+    HEALTH_NOT_CHECKED = enum.auto()
 
     @property
     def severity(self) -> Severity:
@@ -82,6 +86,7 @@ class Code(enum.Enum):
 
 
 _WARNINGS = {
+    Code.GPU_DEGRADED,
     Code.DEVICE_UNREADABLE,
     Code.IOMMU_GROUP_SHARED,
     Code.MDEV_TYPE_UNCONFIGURED,
@@ -91,6 +96,8 @@ _WARNINGS = {
     Code.PASSTHROUGH_NOT_IN_PLACEMENT,
 }
 _INFO = {
+    Code.GPU_FENCED,
+    Code.HEALTH_NOT_CHECKED,
     Code.VF_WITHOUT_VGPU_TYPE,
     Code.GPU_NOT_OFFERED,
     Code.ALIAS_FOR_OTHER_HOSTS,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from node_agent.model.pci import IommuGroup, PciAddress, PciFunction, PciId
+from node_agent.model.signals import Vitals
 
 
 class Health(enum.StrEnum):
@@ -75,6 +76,8 @@ class Gpu:
     numa_node: int | None = None
     iommu_group: IommuGroup | None = None
     health: Health = Health.UNKNOWN
+    """What the bus alone says at this moment. The verdict is in `Intent.health`."""
+    vitals: Vitals = field(default_factory=Vitals, compare=False)
     total_vfs: int = 0
     vf_product: str | None = None
     vfs: tuple[Function, ...] = ()

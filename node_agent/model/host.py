@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress, PciFunction
+from node_agent.model.signals import Signals
 from node_agent.model.virt import LibvirtReading
 
 
@@ -40,6 +41,8 @@ class Host:
     defined_mdevs: tuple[Mdev, ...] = ()
     sysfs_problem: str | None = None
     """Why sysfs cannot be read now. `hardware` is then the last good value."""
+    signals: Signals = field(default_factory=Signals, compare=False)
+    """Like a GPU's vitals, they are news only when they change a verdict."""
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:

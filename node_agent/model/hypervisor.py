@@ -13,7 +13,10 @@ DISCOVERED = "GPUDiscovered"
 PLACEMENT_SYNCED = "GPUPlacementSynced"
 HYPERVISOR_SYNCED = "GPUHypervisorSynced"
 AUDIT_PASSED = "GPUAuditPassed"
-OWN_CONDITIONS = (AUDIT_PASSED, DISCOVERED, HYPERVISOR_SYNCED, PLACEMENT_SYNCED)
+HEALTHY = "GPUHealthy"
+OWN_CONDITIONS = (AUDIT_PASSED, DISCOVERED, HEALTHY, HYPERVISOR_SYNCED, PLACEMENT_SYNCED)
+
+FENCE_ANNOTATION = "node-agent.c5c3.io/fence"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,8 @@ class Hypervisor:
     status: Mapping[str, Any]
     applied_fields: frozenset[str]
     """The status fields that the agent's field manager holds."""
+    uid: str | None = None
+    fence_annotation: str | None = None
 
     @property
     def key(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from node_agent.model.finding import Finding
+from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress, PciId
 
@@ -59,6 +60,14 @@ class Intent:
     backend: str | None
     root_traits: frozenset[str]
     offering: Offering
+    health: HostHealth = field(default_factory=HostHealth)
     findings: tuple[Finding, ...] = ()
     warnings: tuple[str, ...] = ()
     """About the agent itself; those about the machine are in `host`."""
+    unsaved: bool = False
+    """The state could not be brought up to date with this look."""
+
+    def card_of(self, function: PciAddress) -> SeenGpu | None:
+        """The GPU that has, or had, a function at this address."""
+        itself = (gpu for gpu in self.gpus if gpu.address == function)
+        return next(itself, None) or next((gpu for gpu in self.gpus if function in gpu.vfs), None)

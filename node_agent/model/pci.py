@@ -27,6 +27,12 @@ class PciAddress:
         return cls(*(int(part, 16) for part in found.groups()))
 
     @classmethod
+    def parse_typed(cls, text: str) -> Self:
+        """As a person gives it: lspci leaves the domain out."""
+        text = text.strip()
+        return cls.parse(f"0000:{text}" if re.fullmatch(r"\w\w:\w\w\.\w", text) else text)
+
+    @classmethod
     def from_node_device(cls, name: str) -> Self | None:
         found = _NODE_DEVICE.fullmatch(name)
         return cls(*(int(part, 16) for part in found.groups())) if found else None

@@ -35,3 +35,5 @@ class TreeLedger:
     classes: dict[str, set[str]] = field(default_factory=dict)
     found_for: str | None = None
     """The configured name for which this root was last found, however it is named itself."""
+    reopening: dict[str, int] = field(default_factory=dict)
+    """The generation of a closed provider to which the agent has sent its reopening."""

@@ -1,6 +1,7 @@
-"""Outside text, made safe for a log line, a terminal or a condition."""
+"""Text that is fit and safe for a log line, a terminal or a condition."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 
 def one_line(text: str, limit: int = 500) -> str:
@@ -18,3 +19,7 @@ def listed(items: Iterable[object], limit: int = 4) -> str:
     words = [str(item) for item in items]
     more = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + more
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -9,6 +9,7 @@ from node_agent.model.errors import AgentError
 from node_agent.model.finding import Code, Finding, ordered
 from node_agent.model.intent import Intent
 from node_agent.operations import survey
+from node_agent.operations.decide import subject
 from node_agent.state.store import Store
 
 
@@ -39,7 +40,7 @@ def _audit_placement(conf: cfg.ConfigOpts, intent: Intent, store: Store) -> tupl
     )
     listed = client.tree(root.uuid) if root else []
     children = [client.fill(each) for each in listed if each.parent_uuid]
-    return TreeAuditor(client).audit(survey.subject(conf, intent), finder.name, root, children)
+    return TreeAuditor(client).audit(subject(conf, intent), finder.name, root, children)
 
 
 def _hypervisor_id(conf: cfg.ConfigOpts) -> str | None:

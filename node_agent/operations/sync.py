@@ -1,26 +1,43 @@
 """One pass of the publishers, and its undoing."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from oslo_config import cfg
 
 from node_agent.model.errors import AgentError
+from node_agent.model.health import Effects
+from node_agent.model.host import Host
+from node_agent.model.intent import Intent
 from node_agent.model.outcome import Change, Report, Verdict
+from node_agent.model.pci import PciAddress
 from node_agent.operations import survey
-from node_agent.publish.publisher import Exchange, Publisher
+from node_agent.operations.decide import Decider, Order
+from node_agent.policy.health import annotation
+from node_agent.policy.health.annotation import Annotation
+from node_agent.publish.publisher import Exchange, FollowingPublisher, Publisher
 from node_agent.state.store import Store
 
 
 @dataclass(frozen=True, slots=True)
 class Publishers:
     exchange: Exchange
-    hypervisor: Publisher | None
+    hypervisor: FollowingPublisher | None
     placement: Publisher | None
 
     def __iter__(self) -> Iterator[Publisher]:
         return filter(None, (self.hypervisor, self.placement))
+
+    @property
+    def fence_annotation(self) -> Annotation | None:
+        """None while the Hypervisor has not been read. The fences on record then stand."""
+        facts = self.exchange.hypervisor.value
+        if self.hypervisor is None:
+            return annotation.parse(None)
+        return annotation.parse(facts.fence_annotation) if facts else None
 
 
 @dataclass(slots=True)
@@ -28,6 +45,16 @@ class Result:
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[AgentError] = field(default_factory=list)
+    intent: Intent | None = None
+    effects: Effects | None = None
+
+    def document(self, dry_run: bool) -> dict[str, Any]:
+        return {
+            "changes": [dataclasses.asdict(change) for change in self.changes],
+            "dryRun": dry_run,
+            "warnings": self.warnings,
+            "errors": [{"reason": error.reason, "message": str(error)} for error in self.errors],
+        }
 
     def attempt(self, step: Callable[[], Verdict | None]) -> bool:
         """One system's failure does not stop the other's pass."""
@@ -52,15 +79,18 @@ def make_publishers(
     report: Report,
     dry_run: bool,
     delete_providers: bool = False,
+    release: Collection[PciAddress] = (),
 ) -> Publishers:
     """A client that is switched off is not imported."""
     exchange = Exchange()
-    hypervisor: Publisher | None = None
+    hypervisor: FollowingPublisher | None = None
     placement: Publisher | None = None
     if conf.placement.enabled:
         from node_agent.publish.placement import PlacementPublisher
 
-        placement = PlacementPublisher(conf, store, exchange, report, dry_run, delete_providers)
+        placement = PlacementPublisher(
+            conf, store, exchange, report, dry_run, delete_providers, release
+        )
     if conf.kubernetes.enabled:
         from node_agent.publish.hypervisor import HypervisorPublisher
 
@@ -69,19 +99,33 @@ def make_publishers(
 
 
 def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
-    host = survey.read_all(conf)
-    store, result = survey.open_store(conf, dry_run), Result()
-    with _closing(make_publishers(conf, store, result.changes.append, dry_run)) as publishers:
-        set_withdrawn(store, False)
-        intent = survey.decide(conf, host, store)
-        result.warnings += (*host.warnings, *intent.warnings)
+    return make_pass(conf, survey.read_all(conf), survey.open_store(conf, dry_run), dry_run)
+
+
+def make_pass(
+    conf: cfg.ConfigOpts,
+    host: Host,
+    store: Store,
+    dry_run: bool,
+    order: Order | None = None,
+    release: Collection[PciAddress] = (),
+) -> Result:
+    """`release` are GPUs on which every reservation ends, whoever made it."""
+    result = Result()
+    publishers = make_publishers(conf, store, result.changes.append, dry_run, release=release)
+    with _closing(publishers):
+        if order is None:
+            set_withdrawn(store, False)
         hypervisor, placement = publishers.hypervisor, publishers.placement
         # The Hypervisor names Placement's root, and then reports how Placement fared.
         readable = hypervisor and result.attempt(hypervisor.refresh)
+        intent = Decider(conf, store).decide(host, publishers.fence_annotation, order)
+        result.warnings += (*host.warnings, *intent.warnings, *intent.health.notes)
         if placement:
             result.attempt(lambda: placement.publish(intent))
         if hypervisor and readable:
             result.attempt(lambda: hypervisor.publish(intent))
+    result.intent, result.effects = intent, publishers.exchange.effects.value
     return result
 
 

@@ -1,6 +1,8 @@
 """Keeps looking at the host, on every event and interval, and feeds the publishers."""
 
+import contextlib
 import logging
+import math
 import random
 import threading
 import time
@@ -8,25 +10,28 @@ from dataclasses import replace
 
 from oslo_config import cfg
 
-from node_agent.host import uevents
-from node_agent.host.libvirt.watcher import LibvirtWatcher
-from node_agent.host.scan import scan
-from node_agent.host.sysroot import open_sysroot
 from node_agent.model.errors import AgentError
-from node_agent.model.host import Host
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Change
 from node_agent.model.trigger import Trigger
-from node_agent.model.virt import LibvirtReading
 from node_agent.operations import survey, sync
+from node_agent.operations.decide import Decider
 from node_agent.operations.finding_log import FindingLog
+from node_agent.operations.health_log import HealthLog
+from node_agent.operations.sensors import Sensors
 from node_agent.policy.doctor import audit
+from node_agent.policy.health.annotation import Annotation
 from node_agent.policy.status import discovery_verdict
+from node_agent.publish.metrics import Metrics
+from node_agent.publish.publisher import Publisher
 from node_agent.publish.worker import Worker
+from node_agent.state import changes
 
 LOG = logging.getLogger(__name__)
 
 _JITTER = 0.1
+_STUCK_SECONDS = 30.0
+_TIMER_SLACK = 0.01
 _STOP_GRACE_SECONDS = 2.0
 
 
@@ -35,32 +40,38 @@ class Watch:
         """Raises for whatever is wrong with the set-up. A server that is down is no such thing."""
         self._conf = conf
         self._dry_run = dry_run
-        self._root = open_sysroot(conf.discovery.sysroot)
-        self._surroundings = survey.Surroundings(conf, self._root)
-        self._host = Host(scan(self._root, survey.gpu_rules(conf)))
+        self._trigger = Trigger()
+        self._store = survey.open_store(conf, dry_run)
+        self._decider = Decider(conf, self._store)
+        self._looking = threading.Lock()
         self._settling = audit.Settling()
         self._host_findings = FindingLog()
-        self._store = survey.open_store(conf, dry_run)
-        self._trigger = Trigger()
+        self._health_log = HealthLog()
         self._resync_asked = threading.Event()
         self._last_summary = ""
+        self._annotation_used: Annotation | None = None
         self._foretold: set[Change] = set()
-        publishers = sync.make_publishers(conf, self._store, self._log_change, dry_run)
+        self._publishers = sync.make_publishers(conf, self._store, self._log_change, dry_run)
+        self.metrics = Metrics(self._publishers.exchange, conf.placement.enabled)
+        self._sensors = Sensors(conf, self.metrics, self._trigger.pull)
         sync.set_withdrawn(self._store, False)
-        self._workers = self._make_workers(publishers)
-        self._libvirt = None
-        if uris := survey.libvirt_uris(conf):
-            self._libvirt = LibvirtWatcher(
-                uris, lambda: survey.gpu_rules(conf), conf.libvirt.timeout, self._trigger.pull
-            )
+        self._workers = self._make_workers(self._publishers)
+        self._expected_by: float = time.monotonic() + conf.libvirt.timeout + _STUCK_SECONDS
+        self.intent: Intent | None = None
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the loop has stopped going round. No server can make it so."""
+        return time.monotonic() > self._expected_by
 
     def start(self) -> None:
-        # Listening comes before the first look, so that nothing falls between them.
-        uevents.listen(self._trigger.pull)
-        if self._libvirt:
-            self._libvirt.start()
-        for worker in self._workers:
+        self._sensors.start()
+        if not self._dry_run:
+            changes.follow(self._conf.state_path, self._on_state_change)
+        for worker in self._workers.values():
             worker.start()
+        if hypervisor := self._publishers.hypervisor:
+            hypervisor.follow(self._workers[hypervisor].check)
         threading.Thread(target=self._run, name="scanner", daemon=True).start()
 
     def resync(self) -> None:
@@ -68,15 +79,16 @@ class Watch:
         self._trigger.pull()
 
     def stop(self) -> None:
-        for worker in self._workers:
+        for worker in self._workers.values():
             worker.stop(_STOP_GRACE_SECONDS)
 
-    def _make_workers(self, publishers: sync.Publishers) -> list[Worker]:
+    def _make_workers(self, publishers: sync.Publishers) -> dict[Publisher, Worker]:
         workers = {
             publisher: Worker(
                 publisher,
                 is_withdrawn=lambda: self._store.read().withdrawn,
                 interval=lambda: self._conf.discovery.interval,
+                count_pass=self.metrics.count_pass,
             )
             for publisher in publishers
         }
@@ -84,57 +96,84 @@ class Watch:
         exchange.tree_findings.subscribe(
             lambda: tree_findings.update(exchange.tree_findings.value or ())
         )
+        exchange.hypervisor.subscribe(self._on_hypervisor_change)
         if publishers.hypervisor and publishers.placement:
             exchange.hypervisor.subscribe(workers[publishers.placement].nudge)
-            for news in (exchange.trait_names, exchange.tree_findings, exchange.placement):
+            for news in (
+                exchange.trait_names,
+                exchange.tree_findings,
+                exchange.effects,
+                exchange.placement,
+            ):
                 news.subscribe(workers[publishers.hypervisor].nudge)
-        return list(workers.values())
+        return workers
+
+    def _on_hypervisor_change(self) -> None:
+        if self._publishers.fence_annotation != self._annotation_used:
+            self._trigger.pull()
+
+    def _on_state_change(self) -> None:
+        """Most writes are the service's own, and no reason to look."""
+        with self._looking, contextlib.suppress(AgentError):
+            now, last = self._store.read(), self._decider.state
+            if last and now.withdrawn != last.withdrawn:
+                self.resync()
+            elif last and now.history != last.history:
+                self._trigger.pull()
 
     def _run(self) -> None:
         self._look(resync=False)
         due = self._next_resync()
         while True:
-            self._trigger.wait(max(0, due - time.monotonic()))
+            timer = self._seconds_to_timer()
+            pause = min(due - time.monotonic(), timer, self._conf.health.interval)
+            self._expected_by = time.monotonic() + pause + _STUCK_SECONDS
+            pulled = self._trigger.wait(max(0, pause))
             resync = self._resync_asked.is_set() or time.monotonic() >= due
             if resync:
                 self._resync_asked.clear()
                 due = self._next_resync()
-            self._look(resync)
-            if resync and self._libvirt:
-                self._libvirt.look_again()
+            if pulled or resync or pause >= timer or self._sensors.vitals_have_changed():
+                self._look(resync)
+            if resync:
+                self._sensors.look_again()
+
+    def _seconds_to_timer(self) -> float:
+        """Until a grace or a hold-down runs out."""
+        at = self.intent.health.next_change_at if self.intent else None
+        return math.inf if at is None else max(at - time.time(), 0) + _TIMER_SLACK
 
     def _next_resync(self) -> float:
         interval: float = self._conf.discovery.interval
         return time.monotonic() + interval * random.uniform(1 - _JITTER, 1)
 
     def _look(self, resync: bool) -> None:
+        began = time.monotonic()
         try:
-            intent = survey.decide(self._conf, self._read_host(), self._store)
+            host = self._sensors.read()
+            with self._looking:
+                self._annotation_used = self._publishers.fence_annotation
+                intent = self._decider.decide(host, self._annotation_used)
         except AgentError as error:
+            self.intent = None
             self._log_once(str(error), logging.ERROR)
         except Exception:
+            self.intent = None
             LOG.exception("Looking at the host failed unexpectedly")
         else:
             settled = self._settling.filter(intent.findings, time.monotonic())
-            intent = replace(intent, findings=settled)
-            for worker in self._workers:
-                worker.submit(intent, resync)
+            self.intent = intent = replace(intent, findings=settled)
             self._log_look(intent)
-
-    def _read_host(self) -> Host:
-        reading = self._libvirt.latest() if self._libvirt else LibvirtReading()
-        try:
-            hardware = scan(self._root, survey.gpu_rules(self._conf))
-        except AgentError as error:
-            return replace(self._host, libvirt=reading, sysfs_problem=str(error))
-        self._host = self._surroundings.around(Host(hardware, reading))
-        return self._host
+            for worker in self._workers.values():
+                worker.submit(intent, resync)
+            self.metrics.count_look(intent, time.monotonic() - began)
 
     def _log_look(self, intent: Intent) -> None:
         LOG.debug("Scanned the host")
         verdict = discovery_verdict(intent)
         clean = verdict.reason == "Discovered"
         self._log_once(f"Found {verdict.message}", logging.INFO if clean else logging.WARNING)
+        self._health_log.update(intent.health)
         self._host_findings.update(intent.findings)
 
     def _log_once(self, summary: str, level: int) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from node_agent.model.pci import PciId
-from node_agent.policy.catalogue import AMD, HABANA, HUAWEI, INTEL, MODELS, NVIDIA
+from node_agent.policy.catalogue import AMD, HABANA, HUAWEI, INTEL, MODELS, NVIDIA, VENDORS
 
 _DISPLAY, _ACCELERATOR = 0x03, 0x12
 _COPROCESSOR = 0x0B40
@@ -26,6 +26,10 @@ class GpuRules:
             or pci_class == _COPROCESSOR
             or bool(self.include)
         )
+
+    def rules_out(self, pci_id: PciId) -> bool:
+        """Whether a card that once counted has been configured away."""
+        return pci_id in self.exclude or not (pci_id.vendor in VENDORS or pci_id in self.include)
 
     def is_gpu(self, pci_id: PciId, pci_class: int) -> bool:
         """The verdict by class and ids. A VF passes too: only its `physfn` link tells it apart."""

@@ -4,7 +4,9 @@ from collections import Counter
 from typing import Any
 
 from node_agent.model.gpu import Function, Gpu
+from node_agent.model.health import GpuHealth, HostHealth
 from node_agent.model.host import Host
+from node_agent.model.pci import PciAddress
 from node_agent.model.virt import LibvirtView
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.holdings import holdings
@@ -15,6 +17,57 @@ Json = dict[str, Any]
 def known(**fields: Any) -> Json:
     """What is unknown is left out, never written as null or zero."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def inventory(host: Host, health: HostHealth) -> Json:
+    view = host.libvirt.view
+    return known(
+        gpuDevices=list(gpu_devices(host, health).values()),
+        gpu=details(host),
+        domainCapabilities=domain_capabilities(view) if view else None,
+        nodeDevices=node_devices(view) if view else None,
+        warnings=warnings(host),
+    )
+
+
+def warnings(host: Host) -> list[str]:
+    """Not the kernel log's: listing the GPUs needs no root, and reading that mostly does."""
+    problem = host.signals.dcgm.problem if host.signals.dcgm else None
+    return [*host.warnings, *filter(None, [problem])]
+
+
+def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, Json]:
+    """In order, with those that have vanished."""
+    devices = {gpu.address: gpu_device(gpu) for gpu in host.gpus}
+    for address, gpu in health.gpus.items():
+        if not gpu.present:
+            devices[address] = _vanished(gpu)
+        if address in devices:
+            devices[address] |= health_fields(gpu)
+    return dict(sorted(devices.items()))
+
+
+def health_fields(gpu: GpuHealth) -> Json:
+    return known(
+        health=gpu.health.value,
+        healthReason=gpu.reason,
+        healthMessage=gpu.message,
+        fenced=gpu.is_fenced or None,
+    )
+
+
+def _vanished(gpu: GpuHealth) -> Json:
+    return known(
+        pciAddress=str(gpu.address),
+        vendor=gpu.vendor,
+        model=gpu.model,
+        vendorId=gpu.id.vendor,
+        productId=gpu.id.product,
+        numaNode=gpu.numa_node,
+        mdevCapable=False,
+        mdevTypes=[],
+        vgpuTypes=[],
+    )
 
 
 def gpu_device(gpu: Gpu) -> Json:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
 from node_agent.model.intent import Intent, Offering, SeenGpu
 from node_agent.model.nova import NovaConfig
@@ -18,7 +19,9 @@ def intend(
     backend: str | None,
     mdev_types: Sequence[str] = (),
     warnings: tuple[str, ...] = (),
+    health: HostHealth | None = None,
 ) -> Intent:
+    health = health or HostHealth()
     seen = {gpu.address: gpu for gpu in gpus}
     if host.nova.absent:
         offering = _by_default(host, seen, backend, mdev_types)
@@ -31,14 +34,14 @@ def intend(
         for gpu in host.gpus
         if not gpu.complete or offers.awaits_driver(gpu, seen[gpu.address])
     )
+    unsure = offering.unsure.union(doubtful, host.hardware.unidentified, health.silent)
     return Intent(
         host=host,
         gpus=gpus,
         backend=backend,
         root_traits=traits.root_traits(gpus, backend),
-        offering=replace(
-            offering, unsure=offering.unsure.union(doubtful, host.hardware.unidentified)
-        ),
+        offering=replace(offering, unsure=unsure),
+        health=health,
         warnings=warnings,
     )
 

@@ -1,12 +1,12 @@
 """Carries what was known of each GPU over moments when sysfs shows less."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from node_agent.model.gpu import Gpu
 from node_agent.model.host import Hardware
 from node_agent.model.intent import SeenGpu
-from node_agent.model.pci import PciId, is_passthrough_driver
+from node_agent.model.pci import PciAddress, PciId, is_passthrough_driver
 from node_agent.policy import traits
 
 
@@ -14,14 +14,17 @@ def remember(
     earlier: Iterable[SeenGpu],
     hardware: Hardware,
     *,
+    listed: Collection[PciAddress] = (),
     model_traits: Mapping[PciId, str],
     vgpu_grace: float,
     now: float,
 ) -> tuple[SeenGpu, ...]:
-    """The GPUs that count now: those found, and known ones that cannot be identified."""
+    """The GPUs that count now: those found, those that cannot be identified, and those that
+    are still `listed` although they have vanished."""
     before = {seen.address: seen for seen in earlier}
     addresses = {gpu.address for gpu in hardware.gpus}
-    result = [seen for address, seen in before.items() if address in hardware.unidentified]
+    kept = hardware.unidentified.union(listed) - addresses
+    result = [seen for address, seen in before.items() if address in kept]
     for gpu in hardware.gpus:
         seen = SeenGpu(
             gpu.address,

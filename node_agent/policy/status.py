@@ -16,6 +16,7 @@ from node_agent.policy.doctor import audit
 from node_agent.policy.doctor.placement import TREE_CODES
 
 _DEVICE_BY_TRAIT = {traits.VGPU_CAPABLE: "vgpu", traits.PASSTHROUGH_CAPABLE: "pci-passthrough"}
+_HEALTH_FIELDS = ("healthReason", "healthMessage", "fenced")
 _MESSAGE_LIMIT = 2000
 _FINDINGS_LIMIT = 50
 
@@ -28,7 +29,7 @@ def own_fields(intent: Intent, findings: Iterable[Finding] | None, current: Hype
     details["findings"] = earlier.get("findings", []) if findings is None else _findings(findings)
     if _never_answered(host):
         details |= {name: earlier[name] for name in ("libvirt", "guests") if name in earlier}
-    fields: Json = {"gpuDevices": _devices(host, current), "gpu": details}
+    fields: Json = {"gpuDevices": _devices(intent, current), "gpu": details}
     # On the deployed group kvm-node-agent owns it, and Cortex would stop migrations by it.
     if current.group != DEPLOYED_GROUP:
         fields["domainCapabilities"] = _domain_capabilities(intent, current)
@@ -44,12 +45,15 @@ def _findings(findings: Iterable[Finding]) -> list[Json]:
     return [describe.known(**audit.describe(each)) for each in found]
 
 
-def _devices(host: Host, current: Hypervisor) -> list[Json]:
-    devices = {gpu.address: describe.gpu_device(gpu) for gpu in host.gpus}
+def _devices(intent: Intent, current: Hypervisor) -> list[Json]:
+    devices = describe.gpu_devices(intent.host, intent.health)
     earlier = {each.get("pciAddress"): each for each in current.status.get("gpuDevices") or ()}
-    for address in host.hardware.unidentified:
+    for address in intent.host.hardware.unidentified:
         if str(address) in earlier:
-            devices[address] = earlier[str(address)] | {"health": "Unknown"}
+            kept = {k: v for k, v in earlier[str(address)].items() if k not in _HEALTH_FIELDS}
+            verdict = intent.health.gpus.get(address)
+            health = describe.health_fields(verdict) if verdict else {"health": "Unknown"}
+            devices[address] = kept | health
     return [devices[address] for address in sorted(devices)]
 
 

@@ -1,12 +1,23 @@
 """What each provider in a host's tree should become."""
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from node_agent.model.intent import Intent, Offer, SeenGpu
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Inventory, Provider
 from node_agent.policy import providers
+from node_agent.policy.providers import Device
+from node_agent.policy.traits import UNHEALTHY
+
+
+class Reserve(enum.Enum):
+    """What becomes of the agent's own reservation on a provider."""
+
+    ALL = enum.auto()
+    AS_IT_IS = enum.auto()
+    NOTHING = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,41 +29,78 @@ class Target:
     """Set only on the agent's own providers."""
     retire: bool = False
     """The agent's own provider, for something that is no longer on offer."""
+    reserve: Reserve = Reserve.AS_IT_IS
 
 
 def targets(
-    intent: Intent, root: Provider, children: Mapping[str, Provider], builds: bool
+    intent: Intent,
+    root: Provider,
+    children: Mapping[str, Provider],
+    builds: bool,
+    fenced: Collection[PciAddress] = (),
+    vacated: Collection[PciAddress] = (),
 ) -> list[Target]:
     """Children that do not exist yet appear only if the agent `builds` the tree.
 
     The root comes last, so that its traits promise no GPU before that GPU's provider is there.
     """
-    cards = {function: gpu for gpu in intent.gpus for function in gpu.vfs}
-    cards |= {gpu.address: gpu for gpu in intent.gpus}
-    offering = intent.offering
-    offers = {_name(root, offer): offer for offer in offering.offers if builds}
+    offers = {_name(root, offer): offer for offer in intent.offering.offers if builds}
     present = {child.name: child for child in children.values()}
     for name in offers.keys() - present.keys():
         present[name] = Provider(providers.own_uuid(name, root.uuid), name, root.uuid)
     result = []
     for name, child in sorted(present.items()):
         device = providers.device_of(root.name, name)
-        card = cards.get(device.function) if device else None
-        if device and builds and providers.is_own(child):
-            address = card.address if card else device.function
-            offer = offers.get(name)
-            judged = offering.known or device.function not in intent.host.hardware.addresses
-            retire = offer is None and judged and address not in offering.unsure
-            # One that is kept as it is also keeps the traits that its device_spec gave it.
-            extra = offer.traits if offer else frozenset() if retire else child.traits
-            result.append(Target(child, _traits(card) | extra, address, offer, retire))
-        elif device and device.is_mdev_parent:
-            result.append(Target(child, _traits(card), card.address if card else None))
-        elif device:  # Nova erases any trait that it did not put on a PCI provider itself.
-            result.append(Target(child, frozenset(), card.address if card else None))
-        else:
+        if device is None:
             result.append(Target(child, frozenset()))
+            continue
+        card = intent.card_of(device.function)
+        is_fenced = bool(card and card.address in fenced)
+        if builds and providers.is_own(child):
+            result.append(_own(intent, child, device, card, offers.get(name), is_fenced))
+        else:
+            left = card is None and device.function in vacated
+            result.append(_anothers(intent, child, device, card, is_fenced, left))
     return [*result, Target(root, intent.root_traits)]
+
+
+def _own(
+    intent: Intent,
+    child: Provider,
+    device: Device,
+    card: SeenGpu | None,
+    offer: Offer | None,
+    is_fenced: bool,
+) -> Target:
+    offering, address = intent.offering, card.address if card else device.function
+    judged = offering.known or device.function not in intent.host.hardware.addresses
+    retire = offer is None and judged and address not in offering.unsure
+    # One that is kept as it is also keeps the traits that its device_spec gave it.
+    extra = offer.traits if offer else frozenset() if retire else child.traits
+    reserve = Reserve.ALL if is_fenced else Reserve.NOTHING if offer else Reserve.AS_IT_IS
+    return Target(child, _traits(card) | extra, address, offer, retire, reserve)
+
+
+def _anothers(
+    intent: Intent,
+    child: Provider,
+    device: Device,
+    card: SeenGpu | None,
+    is_fenced: bool,
+    left: bool,
+) -> Target:
+    """Nova erases foreign traits on a PCI provider, and resets `reserved` on an mdev parent for
+    as long as that is there. One that is gone gets the trait too, for when it returns."""
+    vanished = bool(card and card.address not in {gpu.address for gpu in intent.host.gpus})
+    absent = vanished or device.function not in intent.host.hardware.addresses
+    traits = _traits(card) if device.is_mdev_parent else frozenset()
+    if is_fenced and device.is_mdev_parent:
+        traits |= {UNHEALTHY}
+    if left or (is_fenced and (absent or not device.is_mdev_parent)):
+        reserve = Reserve.ALL
+    else:
+        reserve = Reserve.AS_IT_IS if is_fenced else Reserve.NOTHING
+    return Target(child, traits, card.address if card else None, reserve=reserve)
 
 
 def _name(root: Provider, offer: Offer) -> str:
@@ -66,6 +114,10 @@ def _traits(card: SeenGpu | None) -> frozenset[str]:
 def stocked(total: int, reserved: int) -> Inventory:
     """What others have reserved stays reserved, even if the card now has less than that."""
     return Inventory(max(total, reserved), max(total, reserved), reserved)
+
+
+def has_room(stock: Mapping[str, Inventory]) -> bool:
+    return any(each.reserved < each.total for each in stock.values())
 
 
 def closed(stock: Mapping[str, Inventory]) -> dict[str, Inventory]:

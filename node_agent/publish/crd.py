@@ -14,6 +14,7 @@ def hypervisor_crd() -> Schema:
     columns = [
         _column("GPUs", ".status.gpu.count", "integer"),
         _column("Models", ".status.gpu.models"),
+        _column("Health", _condition(names.HEALTHY, "reason")),
         _column("Discovered", _condition(names.DISCOVERED, "status")),
         _column("Placement", _condition(names.PLACEMENT_SYNCED, "reason")),
         _column("Audit", _condition(names.AUDIT_PASSED, "reason")),
@@ -101,6 +102,9 @@ def _gpu_fields() -> dict[str, Schema]:
         numaNode=_integer("Left out when unknown."),
         iommuGroup=_integer("Left out without an IOMMU."),
         health=_string() | {"enum": [health.value for health in Health]},
+        healthReason=_string("A stable code. Left out when Healthy."),
+        healthMessage=_string("Left out when Healthy."),
+        fenced=_typed("boolean", "Left out unless true. status.gpu.fences has the details."),
         mdevCapable=_boolean(),
         mdevTypes=_list(
             _object(

@@ -1,13 +1,15 @@
 """Keeps this host's Hypervisor object true."""
 
-from collections.abc import Mapping, Set
+import time
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 from oslo_config import cfg
 
+from node_agent.clients import hypervisors
 from node_agent.clients.failures import retry_when_stale
+from node_agent.clients.follower import Follower
 from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.model import hypervisor as names
@@ -16,9 +18,12 @@ from node_agent.model.finding import Finding
 from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Change, Report, Verdict, describe_difference
+from node_agent.model.text import timestamp
 from node_agent.policy import schema, status
 from node_agent.policy.doctor import audit
+from node_agent.policy.health import report as health_report
 from node_agent.publish import custom_traits
+from node_agent.publish.events import Announcer
 from node_agent.publish.publisher import Exchange, HypervisorFacts
 from node_agent.state.store import Store
 
@@ -39,6 +44,8 @@ class HypervisorPublisher:
         self._exchange = exchange
         self._report = report
         self._dry_run = dry_run
+        self._name: str = conf.host
+        self._announcer = Announcer(self._client, store, report, dry_run)
         self._known: Hypervisor | None = None
         self._schema: dict[str, Any] | None = None
         self._schema_suffices = False
@@ -48,8 +55,7 @@ class HypervisorPublisher:
         earlier, self._known = self._known, None
         try:
             current = self._client.get()
-            facts = HypervisorFacts(current.provider_uuid, current.terminating)
-            self._exchange.hypervisor.set(facts)
+            self._exchange.hypervisor.set(HypervisorFacts.of(current))
         finally:
             self._exchange.hypervisor.tried.set()
         if not (self._schema_suffices and earlier and earlier.group == current.group):
@@ -57,7 +63,29 @@ class HypervisorPublisher:
         self._known = current
 
     def publish(self, intent: Intent) -> Verdict:
-        return retry_when_stale(lambda: self._publish(intent), self.refresh)
+        verdict = retry_when_stale(lambda: self._publish(intent), self.refresh)
+        self._announcer.announce(self._current, intent.health)
+        return verdict
+
+    def follow(self, on_change: Callable[[], None]) -> None:
+        known = self._exchange.hypervisor
+
+        def reduce(document: dict[str, Any]) -> HypervisorFacts:
+            group = document["apiVersion"].partition("/")[0]
+            return HypervisorFacts.of(hypervisors.parse(group, document))
+
+        def compare() -> None:
+            if (follower.objects or {}).get(self._name) != known.value:
+                on_change()
+
+        follower = Follower(
+            self._api,
+            lambda: f"/apis/{known.wait().group}/v1/hypervisors",
+            (f"metadata.name={self._name}",),
+            reduce,
+            compare,
+        )
+        follower.start("hypervisor-watch")
 
     def withdraw(self) -> None:
         try:
@@ -117,6 +145,15 @@ class HypervisorPublisher:
         dropped: set[str] = set()
         findings = self._findings(intent)
         fields = status.own_fields(intent, findings, current)
+        effects = self._exchange.effects.value
+        reported = (
+            effects.fences
+            if effects
+            else health_report.published_effects(current.status, intent.health)
+        )
+        fields["gpu"]["fences"] = health_report.fences(
+            intent.health, reported, self._with_placement
+        )
         wanted = schema.fit(fields, self._schema, "status", dropped)
         problems = [*filter(None, (_outdated(current, dropped), obstacle))]
         verdict = _IN_STEP
@@ -124,13 +161,13 @@ class HypervisorPublisher:
             verdict = replace(problems[0], message=" ".join(each.message for each in problems))
         verdicts: dict[str, Verdict | None] = {
             names.DISCOVERED: status.discovery_verdict(intent),
+            names.HEALTHY: health_report.verdict(intent.health),
             names.HYPERVISOR_SYNCED: verdict,
             names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
         }
         if self._with_placement:
             verdicts[names.PLACEMENT_SYNCED] = self._exchange.placement.value
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        wanted["conditions"] = status.conditions(verdicts, current, now)
+        wanted["conditions"] = status.conditions(verdicts, current, timestamp(time.time()))
         # Until the apply has gone through, the schema may be what is wrong.
         self._schema_suffices = False
         changed = status.differences(wanted, current)

@@ -4,32 +4,44 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from oslo_config import cfg
 
 from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.placement import PlacementClient
 from node_agent.clients.placement_session import PlacementSession
-from node_agent.model.errors import AgentError, BadInput, Refused
+from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Report, Verdict
-from node_agent.model.provider import Provider
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Provider, TreeLedger
 from node_agent.model.text import listed
 from node_agent.policy import providers, traits
 from node_agent.policy.doctor.audit import Settling
 from node_agent.policy.doctor.subject import Subject
-from node_agent.policy.tree import targets
+from node_agent.policy.health.effects import effects
+from node_agent.policy.tree import Reserve, Target, targets
 from node_agent.publish.placement_audit import TreeAuditor
 from node_agent.publish.placement_pass import Pass
 from node_agent.publish.placement_root import RootFinder
 from node_agent.publish.placement_tree import SYSTEM, Tree
 from node_agent.publish.publisher import Exchange, HypervisorFacts
-from node_agent.state.store import Store
+from node_agent.state.store import Store, Turn
 
 LOG = logging.getLogger(__name__)
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
+# A command and the service would otherwise each take the other's reservation for a stranger's.
+_TURN = Turn(
+    SYSTEM,
+    12.0,
+    lambda: Unreachable(
+        "PlacementUnreachable",
+        "Another node-agent process on this host is still waiting for Placement's answer",
+        "Check Placement, and try again.",
+    ),
+)
 
 
 class PlacementPublisher:
@@ -43,6 +55,7 @@ class PlacementPublisher:
         report: Report,
         dry_run: bool,
         delete_providers: bool = False,
+        release: Collection[PciAddress] = (),
     ) -> None:
         client = PlacementClient(PlacementSession(conf))
         self._tree = Tree(client, report, dry_run)
@@ -56,6 +69,8 @@ class PlacementPublisher:
         self._store = store
         self._exchange = exchange
         self._delete_providers = delete_providers
+        self._release = release
+        self._ledger_left: TreeLedger | None = None
         self._fresh = False
         self._found_with: str | None = None
         if not conf.kubernetes.enabled:
@@ -66,8 +81,12 @@ class PlacementPublisher:
         self._fresh = False
 
     def publish(self, intent: Intent) -> Verdict:
+        # At the start: a root that the Hypervisor names by UUID beats one found by name.
+        self._exchange.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
+        self._exchange.hypervisor.tried.set()
         with self._announcing_failure():
-            verdict = retry_when_stale(lambda: self._publish(intent), self._distrust)
+            with self._store.exclusively(_TURN):
+                verdict = retry_when_stale(lambda: self._publish(intent), self._distrust)
             self._audit(intent)
         self._exchange.placement.set(verdict)
         return verdict
@@ -77,17 +96,15 @@ class PlacementPublisher:
         roots = list(self._store.read().trees)
         if self._delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
             roots.append(named.uuid)
-        for uuid in dict.fromkeys(roots):
-            retry_when_stale(functools.partial(self._withdraw, uuid), self.refresh)
+        with self._store.exclusively(_TURN):
+            for uuid in dict.fromkeys(roots):
+                retry_when_stale(functools.partial(self._withdraw, uuid), self.refresh)
         self._tree.load(None)
 
     def close(self) -> None:
         pass
 
     def _publish(self, intent: Intent) -> Verdict:
-        # At the start: a root that the Hypervisor names by UUID beats one found by name.
-        self._exchange.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
-        self._exchange.hypervisor.tried.set()
         facts = self._exchange.hypervisor.value or HypervisorFacts()
         if not self._fresh or facts.provider_uuid != self._found_with:
             self._read(intent, facts.provider_uuid)
@@ -103,22 +120,46 @@ class PlacementPublisher:
             name = self._finder.name
             root = Provider(self._root_uuid or providers.own_uuid(name), name)
         if root is None:
+            self._exchange.effects.set(effects(intent.health.fenced, [], {}, self._builds))
             with self._with_trait_names(intent):
                 return self._waiting()
         if self._builds and self._just_read:
             self._finder.refuse_second_tree(root, self._store.read().trees)
         self._finder.remember(root, self._store)
-        planned = targets(intent, root, self._tree.children, self._builds)
-        work = Pass(self._tree, self._store, root)
-        work.record(planned)
-        with self._with_trait_names(intent):
-            work.apply(planned, may_create=self._builds and not facts.terminating)
+        work = self._make_pass(intent, root, may_create=self._builds and not facts.terminating)
         if self._builds and (obstacle := intent.host.nova.obstacle):
             cause = f"No offer changes until nova.conf can be followed. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
         notes = dict.fromkeys((*(_not_offered(intent) if self._builds else ()), *work.notes))
         message = ". ".join((f"The provider tree of {root.name} is in step", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
+
+    def _make_pass(self, intent: Intent, root: Provider, may_create: bool) -> Pass:
+        # The state's fences, since a command may have changed them after this intent was made.
+        history = self._store.read().history
+        fenced = history.fenced | (intent.health.fenced if intent.unsaved else frozenset())
+
+        def plan() -> list[Target]:
+            children = self._tree.children
+            return targets(intent, root, children, self._builds, fenced, history.vacated)
+
+        work, planned = Pass(self._tree, self._store, root), plan()
+        ledger = work.ledger.now
+        closing = any(each.reserve is Reserve.ALL for each in planned)
+        # Whose a reservation is must not be judged from an old copy of the tree.
+        if (
+            closing or ledger.reserved_before or ledger != self._ledger_left
+        ) and not self._just_read:
+            self._tree.load(root.uuid)
+            planned = plan()
+        work.fence(planned)
+        work.release(planned, self._release)
+        work.record(planned)
+        with self._with_trait_names(intent):
+            work.apply(planned, may_create)
+        self._ledger_left = work.ledger.now
+        self._exchange.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
+        return work
 
     def _read(self, intent: Intent, uuid: str | None) -> None:
         self._tree.check_traits(_trait_names(intent))

@@ -1,13 +1,16 @@
 """One pass that brings a provider tree to its targets, recording the agent's work first."""
 
-import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
-from node_agent.model.intent import VGPU
+from node_agent.model.intent import VGPU, Offer
+from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Inventory, Provider, TreeLedger
 from node_agent.policy import providers, traits
-from node_agent.policy.tree import Target, closed, reopened, stocked
+from node_agent.policy.tree import Reserve, Target, stocked
+from node_agent.publish.placement_ledger import Ledger
+from node_agent.publish.placement_reservations import Reservations
 from node_agent.publish.placement_tree import Tree
 from node_agent.state.store import Store
 
@@ -18,7 +21,22 @@ class Pass:
         self._tree = tree
         self._store = store
         self._root = root
-        self._ledger = store.read().trees.get(root.uuid) or TreeLedger(root.name)
+        self.ledger = Ledger(store, root)
+        self._reservations = Reservations(tree, self.ledger)
+
+    def fence(self, targets: Sequence[Target]) -> None:
+        """Before all else, and from a tree that has just been read."""
+        self._reservations.settle()
+        closing = (each.provider.uuid for each in targets if each.reserve is Reserve.ALL)
+        self._reservations.close([*filter(None, map(self._tree.providers.get, closing))])
+
+    def release(self, targets: Sequence[Target], gpus: Collection[PciAddress]) -> None:
+        """Whatever keeps these GPUs out of scheduling, whoever put it there."""
+        for target in targets:
+            if target.gpu in gpus and (provider := self._tree.providers.get(target.provider.uuid)):
+                provider = self._tree.set_traits(provider, provider.traits - {traits.UNHEALTHY})
+                stock = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
+                self._reservations.set_open(provider, stock)
 
     def record(self, targets: Sequence[Target]) -> None:
         """All that is to be added goes to disk in one write, before any of it is sent."""
@@ -32,10 +50,10 @@ class Pass:
             for target in targets
             if target.offer
             and target.offer.resource_class
-            not in self._ledger.classes.get(target.provider.uuid, ())
+            not in self.ledger.now.classes.get(target.provider.uuid, ())
         }
         if additions or classes:
-            with self._recording() as ledger:
+            with self.ledger.recording() as ledger:
                 for uuid, name in classes.items():
                     ledger.classes.setdefault(uuid, set()).add(name)
                 for uuid, names in additions.items():
@@ -63,6 +81,7 @@ class Pass:
             # Deleting a provider that Nova has cached stops its builds for minutes.
             self.notes.append(f"Nova owns the tree of {self._root.name}, so no provider is deleted")
             delete_providers = False
+        self._reservations.settle()
         for provider in sorted(self._tree.providers.values(), key=lambda p: p.parent_uuid is None):
             if providers.is_own(provider) and delete_providers:
                 if not self._is_needed(provider):
@@ -70,13 +89,12 @@ class Pass:
                     continue
                 self.notes.append(f"{provider.name} is in use or reserved, and stays")
             provider = self._tree.set_traits(provider, provider.traits - self._own(provider))
-            if (stock := self._reopened(provider)) != provider.inventories:
-                self._tree.set_inventories(provider, stock)
+            if self._reopen(provider, self._reservations.without_own(provider)):
                 self.notes.append(
                     f"{provider.name} is on offer again, though its GPU was not usable"
                 )
-        with self._recording() as ledger:
-            ledger.traits, ledger.reserved_before = {}, {}
+        with self.ledger.recording() as ledger:
+            ledger.traits, ledger.reserved_before, ledger.reopening = {}, {}, {}
         # While its providers stand, the tree stays on record: no second one may be built.
         if not any(map(providers.is_own, self._tree.children.values())):
             with self._store.update() as state:
@@ -84,7 +102,8 @@ class Pass:
 
     def _is_needed(self, provider: Provider) -> bool:
         """Deleting it would drop an allocation, a child, or someone else's reservation."""
-        reserved = any(each.reserved for each in self._reopened(provider).values())
+        reserved = any(each.reserved for each in self._reservations.without_own(provider).values())
+        reserved |= self._reservations.awaits_cleaning(provider)
         return reserved or self._tree.in_use(provider)
 
     def _blocker(self, target: Target, blockers: Sequence[Target]) -> str | None:
@@ -105,6 +124,7 @@ class Pass:
 
     def _retire(self, provider: Provider) -> bool:
         """Delete it; or, while it is needed, see that it gets no more allocations."""
+        provider = self._tree.providers[provider.uuid]
         if not self._is_needed(provider):
             self._tree.delete(provider)
             return True
@@ -112,11 +132,7 @@ class Pass:
         return False
 
     def _close(self, provider: Provider) -> None:
-        stock = provider.inventories
-        if open_now := {name: each.reserved for name, each in stock.items() if _has_room(each)}:
-            with self._recording() as ledger:
-                ledger.reserved_before.setdefault(provider.uuid, {}).update(open_now)
-            self._tree.set_inventories(provider, closed(stock))
+        self._reservations.close([provider])
         self.notes.append(f"{provider.name} is closed, and stays while it is in use or reserved")
 
     def _update(self, target: Target) -> None:
@@ -124,11 +140,15 @@ class Pass:
         # Traits before inventory: a provider is never on offer without them.
         wanted = traits.merge(provider.traits, target.traits, self._own(provider))
         provider = self._tree.set_traits(provider, wanted)
-        if target.offer is None:
-            return
-        name = target.offer.resource_class
-        stock = self._reopened(provider)
-        own = self._ledger.classes.get(provider.uuid, set())
+        if target.offer:
+            self._restock(provider, target.offer, fenced=target.reserve is Reserve.ALL)
+        elif target.reserve is Reserve.NOTHING:
+            self._reopen(provider, self._reservations.without_own(provider))
+
+    def _restock(self, provider: Provider, offer: Offer, fenced: bool) -> None:
+        name = offer.resource_class
+        stock = self._reservations.without_own(provider)
+        own = self.ledger.now.classes.get(provider.uuid, set())
         outdated = [each for each in stock if each != name and (each in own or _is_default(each))]
         if outdated and self._tree.in_use(provider):
             self._close(provider)  # The slot now holds another model, or nova.conf another class.
@@ -137,10 +157,22 @@ class Pass:
             (stock[each].reserved for each in (name, *outdated) if each in stock), default=0
         )
         stock = {each: inventory for each, inventory in stock.items() if each not in outdated}
-        self._tree.set_inventories(provider, stock | {name: stocked(target.offer.total, reserved)})
-        if provider.uuid in self._ledger.reserved_before:
-            with self._recording() as ledger:
-                ledger.reserved_before.pop(provider.uuid, None)
+        stock[name] = stocked(offer.total, reserved)
+        if fenced:
+            self._reservations.set_closed(provider, stock)
+        else:
+            self._reopen(provider, stock)
+
+    def _reopen(self, provider: Provider, stock: Mapping[str, Inventory]) -> bool:
+        """Whether that changed anything."""
+        if self._reservations.awaits_cleaning(provider):
+            self.notes.append(
+                f"{provider.name} stays reserved, since it is for one-time use and may await "
+                "cleaning; `node-agent unfence --force` releases it"
+            )
+            return False
+        self._reservations.set_open(provider, stock)
+        return stock != provider.inventories
 
     def _forget_undone(self, targets: Sequence[Target]) -> None:
         """A trait that someone else adds later must not pass for the agent's own."""
@@ -157,26 +189,12 @@ class Pass:
             ledger.classes = {uuid: own for uuid, own in ledger.classes.items() if uuid in still}
             return ledger
 
-        if prune(copy.deepcopy(self._ledger)) != self._ledger:
-            with self._recording() as ledger:
+        if prune(copy.deepcopy(self.ledger.now)) != self.ledger.now:
+            with self.ledger.recording() as ledger:
                 prune(ledger)
 
     def _own(self, provider: Provider) -> set[str]:
-        return self._ledger.traits.get(provider.uuid, set())
-
-    def _reopened(self, provider: Provider) -> dict[str, Inventory]:
-        return reopened(provider.inventories, self._ledger.reserved_before.get(provider.uuid, {}))
-
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[TreeLedger]:
-        with self._store.update() as state:
-            ledger = state.trees.setdefault(self._root.uuid, TreeLedger(self._root.name))
-            yield ledger
-        self._ledger = copy.deepcopy(ledger)
-
-
-def _has_room(inventory: Inventory) -> bool:
-    return inventory.reserved < inventory.total
+        return self.ledger.now.traits.get(provider.uuid, set())
 
 
 def _is_default(name: str) -> bool:

@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from node_agent.model.finding import Finding
+from node_agent.model.health import Effects
+from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
 
@@ -28,19 +30,31 @@ class Publisher(Protocol):
     def close(self) -> None: ...
 
 
+class FollowingPublisher(Publisher, Protocol):
+    def follow(self, on_change: Callable[[], None]) -> None:
+        """From now on, call back when others change what the agent acts on."""
+
+
 class Latest(Generic[T]):
     """A value that one publisher sets and another reads. None until it is known."""
 
     def __init__(self) -> None:
         self.value: T | None = None
         self.tried = threading.Event()
+        self._known = threading.Event()
         self._listeners: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
         self._listeners.append(on_change)
 
+    def wait(self) -> T:
+        self._known.wait()
+        assert self.value is not None
+        return self.value
+
     def set(self, value: T) -> None:
         changed, self.value = value != self.value, value
+        self._known.set()
         self.tried.set()
         for listener in self._listeners if changed else ():
             listener()
@@ -48,8 +62,16 @@ class Latest(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class HypervisorFacts:
+    group: str | None = None
     provider_uuid: str | None = None
     terminating: bool = False
+    fence_annotation: str | None = None
+
+    @classmethod
+    def of(cls, current: Hypervisor) -> Self:
+        return cls(
+            current.group, current.provider_uuid, current.terminating, current.fence_annotation
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,4 +80,5 @@ class Exchange:
     trait_names: Latest[frozenset[str]] = field(default_factory=Latest)
     """Those known to exist in Placement."""
     tree_findings: Latest[tuple[Finding, ...]] = field(default_factory=Latest)
+    effects: Latest[Effects] = field(default_factory=Latest)
     placement: Latest[Verdict] = field(default_factory=Latest)

@@ -21,11 +21,16 @@ _LONGEST_OUTAGE_BACKOFF = 20.0
 
 class Worker:
     def __init__(
-        self, publisher: Publisher, is_withdrawn: Callable[[], bool], interval: Callable[[], float]
+        self,
+        publisher: Publisher,
+        is_withdrawn: Callable[[], bool],
+        interval: Callable[[], float],
+        count_pass: Callable[[str, bool, float], None],
     ) -> None:
         self._publisher = publisher
         self._is_withdrawn = is_withdrawn
         self._interval = interval
+        self._count_pass = count_pass
         self._wakeup = threading.Condition()
         self._intent: Intent | None = None
         self._changed = False
@@ -49,6 +54,12 @@ class Worker:
         """Something other than the intent has changed what should be published."""
         with self._wakeup:
             self._changed = True
+            self._wakeup.notify()
+
+    def check(self) -> None:
+        """The server has changed, and should be read again."""
+        with self._wakeup:
+            self._check_at = time.monotonic()
             self._wakeup.notify()
 
     def stop(self, grace: float) -> None:
@@ -88,14 +99,18 @@ class Worker:
                 self._check_at = now + _CHECK_DELAY
             if self._stopping or intent is None:
                 return
+        worked = False
         try:
             self._log(self._publish(intent, check))
+            worked = True
             return
         except AgentError as error:
             failure = error
         except Exception as error:
             self._log(Verdict(False, "Unexpected", repr(error)), trace=True)
             raise
+        finally:
+            self._count_pass(self._publisher.name, worked, time.monotonic() - now)
         # Inside the except block, oslo.log would append the message a second time.
         self._log(Verdict.from_error(failure))
         raise failure

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from node_agent.model.history import History
 from node_agent.model.intent import SeenGpu
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.provider import TreeLedger
+from node_agent.state import history_record
+from node_agent.state.fields import NOTHING, counts, strings, typed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(slots=True)
@@ -20,6 +23,9 @@ class State:
     """By the root provider's UUID."""
     spec_traits: dict[str, set[str]] = field(default_factory=dict)
     """What the agent put into spec.customTraits, by API group and name."""
+    history: History = field(default_factory=History)
+    announced: dict[str, str] = field(default_factory=dict)
+    """What the last Event said of each GPU that is not simply healthy."""
 
 
 def encode(state: State) -> dict[str, Any]:
@@ -47,44 +53,60 @@ def encode(state: State) -> dict[str, Any]:
                 "traits": _encode_sets(tree.traits),
                 "classes": _encode_sets(tree.classes),
                 "reservedBefore": {k: dict(v) for k, v in tree.reserved_before.items() if v},
+                "reopening": dict(tree.reopening),
             }
             for root, tree in state.trees.items()
         },
         "specTraits": _encode_sets(state.spec_traits),
+        "health": history_record.encode(state.history),
+        "announced": dict(state.announced),
     }
 
 
 def decode(document: Any) -> State:
     """Raises KeyError, TypeError or ValueError for anything but a whole state."""
+    if document["version"] == 1:
+        document = _from_version_1(document)
     return State(
-        sysroot=_typed(document["sysroot"], str),
-        withdrawn=_typed(document["withdrawn"], bool),
-        backend=_typed(document["backend"], str, type(None)),
+        sysroot=typed(document["sysroot"], str),
+        withdrawn=typed(document["withdrawn"], bool),
+        backend=typed(document["backend"], str, NOTHING),
         gpus=tuple(
             SeenGpu(
-                PciAddress.parse(_typed(gpu["address"], str)),
-                PciId.parse(_typed(gpu["id"], str)),
-                frozenset(_strings(gpu["traits"])),
-                passthrough=_typed(gpu["passthrough"], bool),
-                vgpu=_typed(gpu["vgpu"], bool),
-                vgpu_missing_since=_typed(gpu["vgpuMissingSince"], float, int, type(None)),
-                vfs=frozenset(map(PciAddress.parse, _strings(gpu["vfs"]))),
+                PciAddress.parse(typed(gpu["address"], str)),
+                PciId.parse(typed(gpu["id"], str)),
+                frozenset(strings(gpu["traits"])),
+                passthrough=typed(gpu["passthrough"], bool),
+                vgpu=typed(gpu["vgpu"], bool),
+                vgpu_missing_since=typed(gpu["vgpuMissingSince"], float, int, NOTHING),
+                vfs=frozenset(map(PciAddress.parse, strings(gpu["vfs"]))),
             )
-            for gpu in _typed(document["gpus"], list)
+            for gpu in typed(document["gpus"], list)
         ),
-        trees={root: _decode_tree(tree) for root, tree in _typed(document["trees"], dict).items()},
+        trees={root: _decode_tree(tree) for root, tree in typed(document["trees"], dict).items()},
         spec_traits=_decode_sets(document["specTraits"]),
+        history=history_record.decode(document["health"]),
+        announced={key: typed(v, str) for key, v in typed(document["announced"], dict).items()},
     )
 
 
-def _decode_tree(tree: Any) -> TreeLedger:
-    reserved = {
-        uuid: {name: _typed(amount, int) for name, amount in _typed(classes, dict).items()}
-        for uuid, classes in _typed(tree["reservedBefore"], dict).items()
+def _from_version_1(document: Any) -> Any:
+    trees = {
+        uuid: tree | {"reopening": {}} for uuid, tree in typed(document["trees"], dict).items()
     }
-    traits, classes = _decode_sets(tree["traits"]), _decode_sets(tree["classes"])
-    found_for = _typed(tree["foundFor"], str, type(None))
-    return TreeLedger(_typed(tree["rootName"], str), traits, reserved, classes, found_for)
+    return document | {"trees": trees, "health": history_record.encode(History()), "announced": {}}
+
+
+def _decode_tree(tree: Any) -> TreeLedger:
+    reserved = typed(tree["reservedBefore"], dict)
+    return TreeLedger(
+        root_name=typed(tree["rootName"], str),
+        traits=_decode_sets(tree["traits"]),
+        reserved_before={uuid: counts(classes) for uuid, classes in reserved.items()},
+        classes=_decode_sets(tree["classes"]),
+        found_for=typed(tree["foundFor"], str, NOTHING),
+        reopening=counts(tree["reopening"]),
+    )
 
 
 def _encode_sets(sets: dict[str, set[str]]) -> dict[str, list[str]]:
@@ -92,14 +114,4 @@ def _encode_sets(sets: dict[str, set[str]]) -> dict[str, list[str]]:
 
 
 def _decode_sets(lists: Any) -> dict[str, set[str]]:
-    return {key: set(_strings(names)) for key, names in _typed(lists, dict).items()}
-
-
-def _strings(values: Any) -> list[str]:
-    return [_typed(value, str) for value in _typed(values, list)]
-
-
-def _typed(value: Any, *kinds: type) -> Any:
-    if not isinstance(value, kinds):
-        raise TypeError(f"a {type(value).__name__} stands where a {kinds[0].__name__} belongs")
-    return value
+    return {key: set(strings(names)) for key, names in typed(lists, dict).items()}

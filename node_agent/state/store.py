@@ -8,8 +8,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -23,7 +24,16 @@ STATE_FILE = "state.json"
 LOCK_FILE = "lock"
 LOCK_SECONDS = 10.0
 
-_CONSEQUENCE = "Traits that the agent added before then will not be removed"
+_CONSEQUENCE = "Earlier faults are forgotten, and earlier traits and reservations are not removed"
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """Work that only one may do at a time."""
+
+    name: str
+    seconds: float
+    on_timeout: Callable[[], AgentError]
 
 
 class Store(Protocol):
@@ -33,6 +43,9 @@ class Store(Protocol):
         """Saves the state if the block changed it. Call no server or libvirt inside it."""
 
     def warnings(self) -> tuple[str, ...]: ...
+
+    def exclusively(self, turn: Turn) -> AbstractContextManager[object]:
+        """Keeps other threads and processes from the same work. The state stays free."""
 
 
 class DiskStore:
@@ -68,6 +81,13 @@ class DiskStore:
             "this warning."
             for path in sorted(self._folder.glob(f"{STATE_FILE}.corrupt-*"))
         )
+
+    @contextlib.contextmanager
+    def exclusively(self, turn: Turn) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with self._reporting():
+                stack.enter_context(self._flocked(f"{turn.name}.lock", turn))
+            yield
 
     def copy_for_dry_run(self) -> "MemoryStore":
         """Touches nothing on disk. Another sysroot's state says nothing about this one."""
@@ -127,20 +147,29 @@ class DiskStore:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
-        deadline = time.monotonic() + self._lock_seconds
-        with contextlib.ExitStack() as stack:
-            if not self._threads.acquire(timeout=self._lock_seconds):
-                raise self._lock_held()
-            stack.callback(self._threads.release)
-            self._folder.mkdir(mode=0o750, parents=True, exist_ok=True)
-            lock = os.open(self._folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
-            stack.callback(os.close, lock)
-            _give_to_owner_of(self._folder, self._folder / LOCK_FILE)
+        if not self._threads.acquire(timeout=self._lock_seconds):
+            raise self._lock_held()
+        try:
+            turn = Turn("state", self._lock_seconds, self._lock_held)
+            with self._flocked(LOCK_FILE, turn) as lock:
+                yield lock
+        finally:
+            self._threads.release()
+
+    @contextlib.contextmanager
+    def _flocked(self, name: str, turn: Turn) -> Iterator[int]:
+        deadline = time.monotonic() + turn.seconds
+        self._folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+        lock = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            _give_to_owner_of(self._folder, self._folder / name)
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
-                    raise self._lock_held()
+                    raise turn.on_timeout()
                 time.sleep(0.005)
             yield lock
+        finally:
+            os.close(lock)
 
     def _lock_held(self) -> AgentError:
         return Refused(
@@ -179,6 +208,9 @@ class MemoryStore:
 
     def warnings(self) -> tuple[str, ...]:
         return ()
+
+    def exclusively(self, turn: Turn) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
 
 class _CorruptError(Exception):

@@ -168,5 +168,5 @@ def test_a_card_that_has_gone_is_not_offered_while_nova_conf_is_wrong(
     agent.json("sync")
     nova_conf.write_text("nonsense")
     mixed.remove(A100)
-    agent.command("sync")
+    agent.command("forget", A100)
     assert placement.totals(name).keys() == {"pci_0000_17_00_4", "pci_0000_17_00_5"}

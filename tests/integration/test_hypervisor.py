@@ -42,7 +42,10 @@ def test_sync_publishes_what_discover_finds_and_then_writes_no_more(cloud, kuber
     assert hypervisor["spec"]["customTraits"] == sorted(hosts.MIXED_TRAITS)
     assert {each["status"] for each in hypervisor["status"]["conditions"]} == {"True"}
     row = kubernetes.kubectl("get", "hv", name, "--no-headers")
-    assert " ".join(row.split()[1:-1]) == "3 2x NVIDIA A100 40GB, 1x NVIDIA A2 True Synced Passed"
+    assert (
+        " ".join(row.split()[1:-1])
+        == "3 2x NVIDIA A100 40GB, 1x NVIDIA A2 Healthy True Synced Passed"
+    )
 
     writes = cloud.writes()
     assert agent.json("sync")["changes"] == []
@@ -57,7 +60,9 @@ def test_a_dry_run_foretells_the_changes_and_writes_nothing(cloud, agent):
     assert foretold == agent.json("sync")["changes"]
 
 
-def test_other_writers_fields_conditions_and_traits_survive(kubernetes, agent, mixed, name):
+def test_other_writers_fields_conditions_and_traits_survive(
+    kubernetes, agent, remove_for_good, name
+):
     path = kubernetes.path(name)
     theirs = ["CUSTOM_ZONE_B", "CUSTOM_NVIDIA_A2"]
     kubernetes.merge(path, {"spec": {"customTraits": theirs, "reboot": True}})
@@ -66,9 +71,7 @@ def test_other_writers_fields_conditions_and_traits_survive(kubernetes, agent, m
     agent.json("sync")
     traits = kubernetes.hypervisor(name)["spec"]["customTraits"]
     assert traits == sorted(hosts.MIXED_TRAITS | set(theirs))
-    for address in ("0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0"):
-        mixed.remove(address)
-    agent.json("sync")
+    remove_for_good("0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0")
 
     hypervisor = kubernetes.hypervisor(name)
     assert hypervisor["spec"] == {"customTraits": sorted(theirs), "reboot": True}

@@ -24,7 +24,9 @@ def test_it_waits_for_novas_root_and_creates_only_trait_names(cloud, placement, 
     assert MIXED_TRAITS | {"CUSTOM_GPU_UNHEALTHY"} <= set(placement.get("/traits")["traits"])
 
 
-def test_it_keeps_traits_and_touches_nothing_else(placement, beside_nova, nova_tree, mixed, name):
+def test_it_keeps_traits_and_touches_nothing_else(
+    placement, beside_nova, nova_tree, remove_for_good, name
+):
     theirs = {"COMPUTE_NODE", "CUSTOM_RACK_7"}
     beside_nova.json("sync")
 
@@ -33,9 +35,7 @@ def test_it_keeps_traits_and_touches_nothing_else(placement, beside_nova, nova_t
     assert placement.traits(f"{name}_0000:B1:00.0") == {"COMPUTE_MANAGED_PCI_DEVICE"}
     assert beside_nova.json("sync")["changes"] == []
 
-    for address in ("0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0"):
-        mixed.remove(address)
-    beside_nova.json("sync")
+    remove_for_good("0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0")
     assert placement.traits(name) == theirs
     assert placement.traits(f"{name}_pci_0000_17_00_4") == set()
     assert placement.totals(name) == nova_tree
@@ -55,12 +55,11 @@ def test_a_child_that_nova_makes_anew_gets_its_traits_again(
 
 
 def test_a_trait_that_was_there_first_or_came_later_is_not_the_agents(
-    placement, beside_nova, mixed, name
+    placement, beside_nova, remove_for_good, name
 ):
     placement.create(name, traits={"CUSTOM_NVIDIA_A2"}, VCPU=64)
     beside_nova.json("sync")
-    mixed.remove("0000:17:00.0")
-    beside_nova.json("sync")
+    remove_for_good("0000:17:00.0")
     placement.set_traits(name, placement.traits(name) | {"CUSTOM_VGPU_CAPABLE"})
     beside_nova.json("withdraw")
     assert placement.traits(name) == {"CUSTOM_NVIDIA_A2", "CUSTOM_VGPU_CAPABLE"}

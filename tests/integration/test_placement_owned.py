@@ -53,13 +53,13 @@ def test_every_recording_syncs_and_settles(shared, cloud, name, tmp_path):
         assert agent.json("sync")["changes"] == []
 
 
-def test_a_gpu_that_goes_takes_its_providers_and_traits_along(placement, agent, mixed, name):
+def test_a_gpu_that_is_forgotten_takes_its_providers_and_traits_along(
+    placement, agent, remove_for_good, name
+):
     agent.json("sync")
     placement.set_traits(name, MIXED_TRAITS | {"CUSTOM_RACK_7"})
-    mixed.remove("0000:17:00.0")
-    mixed.remove("0000:b1:00.0")
 
-    agent.json("sync")
+    remove_for_good("0000:17:00.0", "0000:b1:00.0")
 
     gone = {"CUSTOM_NVIDIA_A2", "CUSTOM_GPU_10DE_25B6", "CUSTOM_VGPU_CAPABLE"}
     assert placement.totals(name) == {"0000:CA:00.0": {A100: 1}}
@@ -71,7 +71,7 @@ def test_a_provider_with_allocations_is_closed_and_never_removed(placement, agen
     allocation = placement.allocate(t4, VGPU=1)
     mixed.remove("0000:3b:00.0")
 
-    assert "stays while it is in use" in agent.json("sync")["warnings"][0]
+    assert "stays while it is in use" in agent.json("forget", "3b:00.0")["warnings"][0]
     assert t4 not in placement.candidates(name, "VGPU:1")
     assert agent.json("sync")["changes"] == []
 
@@ -81,7 +81,7 @@ def test_a_provider_with_allocations_is_closed_and_never_removed(placement, agen
 
     mixed.remove("0000:3b:00.0")
     placement.call("DELETE", allocation)
-    agent.json("sync")
+    agent.json("forget", "3b:00.0")
     assert placement.inventories(t4)["VGPU"]["reserved"] == 16
 
     placement.put(t4, "inventories", {"VGPU": {"total": 16}})
@@ -226,7 +226,7 @@ def test_a_root_that_the_hypervisor_named_is_not_lost_without_it(
     agent.json("sync")
     kubernetes.call("DELETE", kubernetes.path(name))
     mixed.remove("0000:b1:00.0")
-    agent.command("sync")
+    agent.command("forget", "b1:00.0")
     assert placement.names(name) == []
     assert MIXED_TREE.keys() - placement.totals(f"other-{name}").keys() == {"0000:B1:00.0"}
 

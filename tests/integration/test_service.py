@@ -166,6 +166,7 @@ def test_with_placement_down_the_hypervisor_stays_in_step(cloud, service, agent,
     with cloud.placement.stopped():
         mixed.add(NEW, "10de:233b", driver="vfio-pci")
         mixed.remove("0000:17:00.0")
+        assert agent.command("forget", "0000:17:00.0").returncode == 3
         agent.hang_up()
         until(lambda: cloud.conditions(name)["GPUPlacementSynced"]["status"] == "False")
         until(lambda: "CUSTOM_NVIDIA_A2" not in spec_traits())
@@ -189,7 +190,7 @@ def test_with_kubernetes_down_placement_stays_in_step(cloud, service, agent, mix
         agent.hang_up()
         until(lambda: cloud.placement.totals(name).get(NEW.upper()))
         mixed.remove("0000:b1:00.0")
-        assert agent.command("sync").returncode == 3
+        assert agent.command("forget", "0000:b1:00.0").returncode == 3
         assert "0000:B1:00.0" not in cloud.placement.totals(name)
         agent.hang_up()
     until(lambda: gpus(cloud.kubernetes, name) == ["0000:17:00.0", "0000:ca:00.0", NEW])

@@ -73,11 +73,10 @@ def test_no_provider_goes_from_a_tree_that_nova_has_taken_over(placement, agent,
     assert placement.totals(name) == tree
 
 
-def test_a_closed_provider_is_reopened_with_a_warning(placement, agent, mixed, name):
+def test_a_closed_provider_is_reopened_with_a_warning(placement, agent, remove_for_good, name):
     card = f"{name}_0000:B1:00.0"
     agent.json("sync")
     placement.allocate(card, CUSTOM_PCI_10DE_20F1=1)
-    mixed.remove("0000:b1:00.0")
-    agent.json("sync")
+    remove_for_good("0000:b1:00.0")
     assert f"{card} is on offer again" in agent.command("withdraw").stderr
     assert placement.inventories(card)["CUSTOM_PCI_10DE_20F1"]["reserved"] == 0

@@ -48,16 +48,6 @@ def compute(nova, everything, beside_nova, name, tmp_path):
     return start
 
 
-def functions_of(nova, server):
-    assert server["status"] == "ACTIVE", server.get("fault")
-    libvirt = nova.control("hypervisor")
-    guest = documents.parse_guest([libvirt["guests"][server["id"]]], running=True)
-    parents = {
-        mdev.uuid: mdev.parent for mdev in map(documents.parse_node_device, libvirt["mdevs"])
-    }
-    return {str(each) for each in (*guest.pci_devices, *map(parents.get, guest.mdevs))}
-
-
 def snapshot(placement, name):
     return {
         each: (placement.find(each)["generation"], placement.traits(each))
@@ -66,14 +56,14 @@ def snapshot(placement, name):
 
 
 def test_the_generated_flavors_boot_on_the_right_cards(
-    cloud, nova, compute, everything, beside_nova, name, tmp_path
+    cloud, nova, compute, functions_of, everything, beside_nova, name, tmp_path
 ):
     nova.run_commands(compute())
     with beside_nova.running():
         cloud.wait_until_synced(name)
 
         def boot(flavor):
-            return functions_of(nova, nova.boot(flavor, name))
+            return functions_of(nova.boot(flavor, name))
 
         a2_vfs = [boot("gpu.small.a2-nvidia-746-mixed") for _ in range(4)]
         assert set().union(*a2_vfs) == {f"0000:17:00.{function}" for function in (4, 5, 6, 7)}

@@ -4,8 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from lab import faults
+from lab.inifile import write_ini
 from lab.sysfs import Sysfs
 from node_agent.cmd.main import main
+from node_agent.conf import loader
+from node_agent.model.pci import PciAddress
+from node_agent.operations import survey
+from node_agent.operations.decide import Decider
+from node_agent.policy.health import orders
+from node_agent.state.store import DiskStore
 
 
 @pytest.fixture
@@ -40,3 +48,46 @@ def discover(cli, tmp_path):
         return json.loads(done.out)
 
     return run
+
+
+class Looks:
+    """The agent's looks at a built host, each as after a restart, on a clock of the test's."""
+
+    def __init__(self, host, folder):
+        self.now = 1_800_000_000.0
+        self.store = DiskStore(folder / "state", str(host.root))
+        self._host = host
+        self._config = folder / "looks.conf"
+        self.configure()
+
+    def configure(self, **health):
+        write_ini(self._config, {"health": health})
+        self.conf = loader.load(loader.Sources([str(self._config)], sysroot=str(self._host.root)))
+
+    def __call__(self, after=0, annotation=None, order=None):
+        self.now += after
+        decider = Decider(self.conf, self.store, clock=lambda: self.now)
+        self.health = decider.decide(survey.read_all(self.conf), annotation, order).health
+        return self
+
+    def unfence(self, address):
+        card = PciAddress.parse(address)
+        return self(order=lambda state: orders.unfence(state.history, state.history.card(card)))
+
+    @property
+    def faults(self):
+        return {
+            str(address): f"{gpu.health} {gpu.reason}"
+            for address, gpu in self.health.gpus.items()
+            if gpu.health != "Healthy"
+        }
+
+    @property
+    def fenced(self):
+        return {str(address) for address in self.health.fenced}
+
+
+@pytest.fixture
+def look(mixed, tmp_path):
+    faults.boot(mixed)
+    return Looks(mixed, tmp_path)()

@@ -377,7 +377,9 @@ def test_a_limit_that_leaves_a_whole_card_out(doctor, mixed):
 
 
 def test_a_finding_that_comes_of_a_race_must_last_before_the_service_reports_it():
-    racy, plain = (Finding(code, None, "", "") for code in (Code.LIBVIRT_DIFFERS, Code.GPU_OFF_BUS))
+    racy, plain = (
+        Finding(code, None, "", "") for code in (Code.LIBVIRT_DIFFERS, Code.VFS_DISABLED)
+    )
     settling = Settling()
     assert settling.filter([racy], now=0) == (racy,)
     assert settling.filter([], now=1) == ()

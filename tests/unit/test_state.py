@@ -10,6 +10,7 @@ from node_agent.state import record
 from node_agent.state.store import DiskStore
 
 FORMAT_1 = Path(__file__).parent.parent / "data/state-v1.json"
+FORMAT_2 = FORMAT_1.with_name("state-v2.json")
 
 
 @pytest.fixture
@@ -19,7 +20,14 @@ def store(tmp_path):
 
 
 def test_a_state_of_format_1_opens_whole(store):
-    assert record.encode(store.read()) == json.loads(FORMAT_1.read_text())
+    old, new = json.loads(FORMAT_1.read_text()), record.encode(store.read())
+    assert [tree.pop("reopening") for tree in new["trees"].values()] == [{}]
+    assert {name: new[name] for name in old} == old | {"version": record.FORMAT_VERSION}
+
+
+def test_a_state_of_format_2_opens_whole(store, tmp_path):
+    shutil.copy(FORMAT_2, tmp_path / "state.json")
+    assert record.encode(store.read()) == json.loads(FORMAT_2.read_text())
 
 
 def test_an_update_that_changes_nothing_or_fails_writes_nothing(store, tmp_path):

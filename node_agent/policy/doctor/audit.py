@@ -6,11 +6,12 @@ from node_agent.model.finding import Code, Finding, Severity, ordered
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
 from node_agent.policy.describe import Json
-from node_agent.policy.doctor import aliases, guests, passthrough, specs, vendor_vfio, vgpu
+from node_agent.policy.doctor import aliases, guests, health, passthrough, specs, vendor_vfio, vgpu
 from node_agent.policy.doctor.subject import Subject
 
 # Two sources that are read one after the other disagree for a moment after every change.
 _SETTLING_SECONDS = {
+    Code.GPU_OFF_BUS: 5,
     Code.VFIO_NODE_MISSING: 5,
     Code.LIBVIRT_DIFFERS: 5,
     Code.GUEST_MDEV_MISSING: 5,
@@ -23,6 +24,7 @@ _SETTLING_SECONDS = {
 def audit_host(subject: Subject) -> tuple[Finding, ...]:
     """All that needs no server."""
     rules = (
+        health.check,
         passthrough.check,
         vgpu.check,
         vendor_vfio.check,

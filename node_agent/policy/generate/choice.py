@@ -53,7 +53,7 @@ def _all(gpus: Sequence[Gpu], wanted: str | None) -> list[tuple[Gpu, MdevType | 
 
 def _card(gpus: Sequence[Gpu], text: str) -> Gpu:
     try:
-        address = PciAddress.parse(text if text.count(":") == 2 else f"0000:{text}")
+        address = PciAddress.parse_typed(text)
     except ValueError:
         cause = f"{one_line(text)} is neither a PCI address nor {ALL}"
         raise BadInput("BadChoice", cause, _inventory(gpus)) from None

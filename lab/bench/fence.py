@@ -1,0 +1,116 @@
+"""From the verdict on a GPU to Placement's offering it no more."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab import faults, hosts
+from lab.agent import Agent
+from lab.bench.report import Figure, ms, percentile
+from lab.cloud import Cloud, running_cloud
+from lab.servers.placement import Placement
+from lab.sysfs import Profile, Sysfs
+from lab.waiting import until
+from node_agent.policy.traits import UNHEALTHY
+
+ROUNDS = 30
+_CARD = "0000:17:00.0"
+
+
+@dataclass(frozen=True)
+class _Case:
+    title: str
+    owner: str
+    vfs: int
+
+    @property
+    def resources(self) -> str:
+        return "VGPU:1" if self.vfs else "CUSTOM_PCI_10DE_20F1:1"
+
+
+_CASES = (
+    _Case("a whole card", "agent", 0),
+    _Case("4 VFs, reserved", "agent", 4),
+    _Case("4 VFs of Nova's, by trait", "nova", 4),
+    _Case("16 VFs, reserved", "agent", 16),
+)
+
+
+def measure(folder: Path) -> Iterator[Figure]:
+    with running_cloud(folder) as cloud:
+        for index, case in enumerate(_CASES):
+            name = f"bench{index}"
+            host = _build(folder / name, case)
+            service = cloud.enrol(folder / f"{name}-agent", name, host.root)
+            service.configure(placement={"mdev_types": "nvidia-744"})
+            service.json("sync")
+            service.json("withdraw")
+            service.configure(placement={"owner": case.owner}, health={"grace": 0, "hold_down": 0})
+            with service.running():
+                cloud.wait_until_synced(name)
+                pauses = random.Random(0)
+                rounds = [_round(cloud, service, host, case, pauses) for _ in range(ROUNDS)]
+            bare = [_bare_writes(cloud.placement, name) for _ in range(ROUNDS)]
+            tail = percentile(rounds, 0.95)
+            yield Figure(
+                f"fence, {case.title}: median, p95",
+                f"{ms(percentile(rounds, 0.5))}, {ms(tail)}",
+                f"{ms(percentile(bare, 0.5))}, {ms(percentile(bare, 0.95))} for the bare writes",
+                "p95 <= 250 ms",
+                tail <= 0.25,
+            )
+
+
+def _build(root: Path, case: _Case) -> Sysfs:
+    host = hosts.empty_server(root)
+    if case.vfs:
+        host.add(_CARD, "10de:25b6", driver="nvidia")
+        host.add_vfs(_CARD, case.vfs)
+        host.add_mdev_types(_CARD, [Profile("nvidia-744", "NVIDIA A2-1Q", 1024, 16)])
+    else:
+        hosts.add_a100(host, _CARD)
+    return host
+
+
+def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: random.Random) -> float:
+    """The clock starts at the fault itself, so it includes the scan that leads to the verdict."""
+    placement = cloud.placement
+
+    def candidates() -> list[str]:
+        return placement.candidates(service.name, case.resources, required=f"!{UNHEALTHY}")
+
+    providers = case.vfs or 1
+    until(lambda: len(candidates()) == providers, pause=0.2)
+    time.sleep(pauses.uniform(0.3, 1.2))
+    with (placement.folder / "access.log").open() as log:
+        log.seek(0, 2)
+        start, written = time.perf_counter(), 0
+        faults.fall_off_bus(host, _CARD)
+        service.announce_change()
+        while written < providers and time.perf_counter() < start + 30:
+            written += sum(line.startswith("PUT") for line in log.readlines())
+            time.sleep(0.001)
+        elapsed = time.perf_counter() - start
+    if left := candidates():
+        raise RuntimeError(f"{left} can still be scheduled")
+    faults.answer_again(host, _CARD)
+    service.announce_change()
+    return elapsed
+
+
+def _bare_writes(placement: Placement, root: str) -> float:
+    """One list of the tree, and one inventory for each provider."""
+    children = [name for name in placement.names(root) if name != root]
+    stock = {name: placement.inventories(name) for name in children}
+    uuid = placement.find(root)["uuid"]
+    start = time.perf_counter()
+    for each in placement.get("/resource_providers", in_tree=uuid)["resource_providers"]:
+        if each["name"] in stock:
+            flipped = {
+                k: v | {"reserved": 1 - v["reserved"]} for k, v in stock[each["name"]].items()
+            }
+            body = {"resource_provider_generation": each["generation"], "inventories": flipped}
+            placement.call("PUT", f"/resource_providers/{each['uuid']}/inventories", body)
+    return time.perf_counter() - start

@@ -1,0 +1,125 @@
+"""Scrapes dcgm-exporter, and keeps only the values that are evidence about a GPU."""
+
+import contextlib
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping
+
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from node_agent.clients.failures import network_cause
+from node_agent.host.attributes import Attributes
+from node_agent.host.sysroot import Sysroot
+from node_agent.model.pci import PciAddress
+from node_agent.model.signals import DcgmReading, DcgmValues
+from node_agent.policy import dcgm as fields
+
+MAX_BYTES = 16 << 20
+NVIDIA_GPUS = "proc/driver/nvidia/gpus"
+
+_WANTED = (
+    fields.DOUBLE_BIT,
+    fields.SINGLE_BIT,
+    fields.REMAP_FAILURE,
+    fields.TEMPERATURE,
+    fields.LICENCE,
+)
+_UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]+)\s*$", re.MULTILINE)
+
+
+def scrape(url: str, timeout: float, max_age: float, root: Sysroot) -> DcgmReading:
+    try:
+        text = _fetch(url, timeout)
+    except (urllib3.exceptions.HTTPError, OSError) as error:
+        return _failed(url, network_cause(error))
+    if text.strip() and "DCGM_" not in text:
+        return _failed(url, "its answer has no DCGM metric")
+    return DcgmReading(parse(text, time.time() - max_age, root))
+
+
+def parse(text: str, oldest: float, root: Sysroot) -> dict[PciAddress, DcgmValues]:
+    """A card has a series for each MIG instance and each pod. The worst of them counts."""
+    samples = [each for each in _samples(text) if _is_evidence(each, oldest)]
+    unplaced = any("pci_bus_id" not in each.labels for each in samples)
+    by_uuid = _addresses_by_uuid(root) if unplaced else {}
+    found: dict[PciAddress, dict[str, list[int]]] = {}
+    for sample in samples:
+        if address := _address(sample, by_uuid):
+            found.setdefault(address, {}).setdefault(sample.name, []).append(int(sample.value))
+    return {address: _worst(values) for address, values in found.items()}
+
+
+def _fetch(url: str, timeout: float) -> str:
+    deadline = time.monotonic() + timeout
+    with (
+        urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(total=timeout)) as pool,
+        contextlib.closing(pool.request("GET", url, preload_content=False)) as reply,
+    ):
+        if reply.status != 200:
+            raise OSError(0, f"it answers {reply.status}")
+        body = bytearray()
+        while chunk := reply.read1(65536):
+            body += chunk
+            if len(body) > MAX_BYTES:
+                raise OSError(0, f"its answer exceeds {MAX_BYTES >> 20} MiB")
+            if time.monotonic() > deadline:
+                raise TimeoutError
+    return body.decode("utf-8-sig", errors="replace")
+
+
+def _samples(text: str) -> Iterator[Sample]:
+    """Line by line, so that one that is malformed costs only itself."""
+    for line in map(str.strip, text.splitlines()):
+        if line.startswith(_WANTED):
+            with contextlib.suppress(ValueError, IndexError):
+                for family in text_string_to_metric_families(line):
+                    yield from family.samples
+
+
+def _is_evidence(sample: Sample, oldest: float) -> bool:
+    stale = sample.timestamp is not None and float(sample.timestamp) < oldest
+    if stale or math.isnan(sample.value) or not 0 <= sample.value < fields.BLANK:
+        return False
+    model = sample.labels.get("modelName", "")
+    return sample.name != fields.LICENCE or bool(re.fullmatch(fields.VGPU_MODEL, model))
+
+
+def _address(sample: Sample, by_uuid: Mapping[str, PciAddress]) -> PciAddress | None:
+    """Never by the `gpu` index, which skips the cards that the driver does not have."""
+    with contextlib.suppress(KeyError, ValueError):
+        return PciAddress.parse(sample.labels["pci_bus_id"])
+    return by_uuid.get(sample.labels.get("UUID") or sample.labels.get("uuid", ""))
+
+
+def _addresses_by_uuid(root: Sysroot) -> dict[str, PciAddress]:
+    attributes = Attributes(root)
+    addresses = {}
+    for name in attributes.names(NVIDIA_GPUS):
+        if found := _UUID.search(attributes.text(f"{NVIDIA_GPUS}/{name}/information") or ""):
+            with contextlib.suppress(ValueError):
+                addresses[found[1]] = PciAddress.parse(name)
+    return addresses
+
+
+def _worst(values: Mapping[str, list[int]]) -> DcgmValues:
+    def highest(name: str) -> int | None:
+        return max(values.get(name, ()), default=None)
+
+    return DcgmValues(
+        double_bit_errors=highest(fields.DOUBLE_BIT),
+        single_bit_errors=highest(fields.SINGLE_BIT),
+        remap_failures=highest(fields.REMAP_FAILURE),
+        temperature=highest(fields.TEMPERATURE),
+        licensed=all(values[fields.LICENCE]) if fields.LICENCE in values else None,
+    )
+
+
+def _failed(url: str, cause: str) -> DcgmReading:
+    place = re.sub(r"//[^/]*@", "//", url).partition("?")[0]
+    return DcgmReading(
+        problem=f"dcgm-exporter at {place} cannot be read ({cause}), so ECC errors and "
+        "temperatures go unseen. Check that it runs, and [health] dcgm_url."
+    )

@@ -1,0 +1,157 @@
+"""Follows the kernel log for NVIDIA's Xids and for fatal PCIe errors."""
+
+import logging
+import os
+import re
+import select
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from node_agent.host.sysroot import Sysroot
+from node_agent.model.pci import PciAddress
+from node_agent.model.signals import LogEntry, Logged, LogReading
+
+LOG = logging.getLogger(__name__)
+
+KMSG = "dev/kmsg"
+SAVED_LOG_LIMIT = 32 << 20
+
+_RECORD_BYTES = 8192
+_MOST_ENTRIES = 4096
+_ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]"
+# A record of /dev/kmsg, or a line that dmesg or the journal has printed.
+_PREFIX = re.compile(
+    r"[0-9]{1,4},(?P<position>[0-9]{1,19}),(?P<microseconds>[0-9]{1,19}),[^;]*;"
+    r"|(?:[^\[;]{0,80}? kernel: )?(?:\[[^\]]{1,40}\] )?"
+)
+# Anchored, since a message can end in a process's name, which anyone can choose.
+_XID = re.compile(
+    rf"NVRM: Xid \((?:PCI:)?({_ADDRESS})(?:\.([0-7]))?[^)]*\): ([0-9]{{1,4}})\b(.*)", re.I
+)
+_XID_DETAIL = re.compile(r"\s(Nonfatal|Fatal)\s+XC|changed from .* to 0x0 \((None)\)")
+_FATAL = r"Uncorrect(?:ed|able) \(Fatal\)"
+_FATAL_PCIE = re.compile(
+    rf"\S+ ({_ADDRESS}\.[0-7]): (?:AER: )?PCIe Bus Error: severity={_FATAL}"
+    rf"|pcieport \S+ AER: (?:Multiple )?{_FATAL} error (?:message )?received(?::| from) "
+    rf"({_ADDRESS}\.[0-7])"
+)
+_DRIVER_LOADED = "NVRM: loading NVIDIA"
+
+
+def parse(line: str, number: int, uptime: float | None = None) -> LogEntry | None:
+    """`number` is the position of a line that states none."""
+    prefix = _PREFIX.match(line)
+    assert prefix
+    message = line[prefix.end() :]
+    position = int(prefix["position"] or number)
+    if found := _XID.match(message):
+        device = PciAddress.parse(f"{found[1]}.{found[2] or 0}")
+        word = _XID_DETAIL.search(found[4])
+        detail = (word[1] or word[2]) if word else ""
+        entry = LogEntry(position, Logged.XID, device, int(found[3]), detail)
+    elif found := _FATAL_PCIE.match(message):
+        entry = LogEntry(position, Logged.FATAL_PCIE_ERROR, PciAddress.parse(found[1] or found[2]))
+    elif message.startswith(_DRIVER_LOADED):
+        entry = LogEntry(position, Logged.DRIVER_LOADED)
+    else:
+        return None
+    if uptime and prefix["microseconds"]:
+        return replace(entry, age=max(0, uptime - int(prefix["microseconds"]) / 1e6))
+    return entry
+
+
+class KernelLog:
+    """Keeps the latest entry of each kind for each device, so a flood costs no memory."""
+
+    def __init__(self, root: Sysroot) -> None:
+        self._root = root
+        self._path = os.path.join(root.origin, KMSG)
+        self._lock = threading.Lock()
+        self._descriptor: int | None = None
+        self._latest: dict[tuple[object, ...], LogEntry] = {}
+        self._on_entry: Callable[[LogEntry], None] | None = None
+
+    def follow(self, on_entry: Callable[[LogEntry], None]) -> None:
+        """From the next `read` that can open the log, for as long as the process lives."""
+        self._on_entry = on_entry
+
+    def read(self) -> LogReading | None:
+        """None where a sysroot has no log."""
+        with self._lock:
+            try:
+                self._catch_up()
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and self._root.origin != "/":
+                    return None
+                problem = (
+                    f"The kernel log cannot be read ({error.strerror}), so Xids go unseen. Give "
+                    "the service /dev/kmsg and CAP_SYSLOG, or set [health] kernel_log = false."
+                )
+                return LogReading(problem=problem)
+            return LogReading(tuple(sorted(self._latest.values(), key=lambda e: e.position)))
+
+    def _catch_up(self) -> None:
+        if self._descriptor is not None:
+            self._drain(self._descriptor)
+        elif _is_device(self._path):
+            self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+            self._drain(self._descriptor, uptime=time.monotonic())
+            if self._on_entry:
+                threading.Thread(target=self._follow, name="kernel-log", daemon=True).start()
+        else:
+            self._latest = {}
+            text = self._root.read(KMSG, SAVED_LOG_LIMIT).decode("utf-8-sig", errors="replace")
+            for number, line in enumerate(text.split("\n")):
+                self._keep(parse(line, number))
+
+    def _drain(self, descriptor: int, uptime: float | None = None) -> list[LogEntry]:
+        # A record's further lines are keys and values, and no message.
+        lines = (each.decode(errors="replace").partition("\n")[0] for each in _records(descriptor))
+        return [entry for line in lines if (entry := self._keep(parse(line, 0, uptime)))]
+
+    def _keep(self, entry: LogEntry | None) -> LogEntry | None:
+        if entry:
+            key = entry.kind, entry.device, entry.xid, entry.detail
+            self._latest.pop(key, None)
+            self._latest[key] = entry
+            if len(self._latest) > _MOST_ENTRIES:
+                del self._latest[next(iter(self._latest))]
+        return entry
+
+    def _follow(self) -> None:
+        assert self._descriptor is not None
+        assert self._on_entry
+        waiting = select.poll()
+        waiting.register(self._descriptor, select.POLLIN)
+        while waiting.poll():
+            try:
+                with self._lock:
+                    entries = self._drain(self._descriptor)
+            except OSError as error:
+                LOG.warning("Stopped following the kernel log: %s", error.strerror)
+                return
+            for entry in entries:
+                self._on_entry(entry)
+
+
+def _is_device(path: str) -> bool:
+    try:
+        return stat.S_ISCHR(os.lstat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _records(descriptor: int) -> Iterator[bytes]:
+    while True:
+        try:
+            record = os.read(descriptor, _RECORD_BYTES)
+        except BlockingIOError:
+            return
+        except BrokenPipeError:
+            continue  # The ring has overwritten what was next. Reading goes on at its oldest.
+        if not record:  # A container can have /dev/null in its place.
+            raise OSError(0, "it is not the kernel's")
+        yield record

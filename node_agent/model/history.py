@@ -1,0 +1,99 @@
+"""What is remembered of each card's health, across restarts and reboots."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from node_agent.model.gpu import Health
+from node_agent.model.pci import PciAddress, PciId
+
+GONE, OFF_BUS = "DeviceGone", "OffBus"
+
+
+class Lasts(enum.StrEnum):
+    WHILE_SEEN = "whileSeen"
+    UNTIL_QUIET = "untilQuiet"
+    UNTIL_RESET = "untilReset"
+    UNTIL_UNFENCE = "untilUnfence"
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    reason: str
+    message: str
+    """Without figures that keep moving, which would rewrite the status each time."""
+    health: Health
+    lasts: Lasts
+    at: float
+    """When it began. For one that lasts until quiet, when it last happened."""
+
+    @property
+    def is_absence(self) -> bool:
+        return self.reason in (GONE, OFF_BUS)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A fence that a person asked for."""
+
+    reason: str
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """The fence that faults call for. It outlasts them by the hold-down."""
+
+    reason: str
+    since: float
+    certain: bool
+    """The card was gone, so no limit applies."""
+    enforced: bool = False
+    recovered_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    address: PciAddress
+    id: PciId
+    vendor: str
+    model: str
+    subsystem: PciId | None = None
+    serial: str | None = None
+    numa_node: int | None = None
+    driver: str | None = None
+    """The last that it had."""
+    silent_since: float | None = None
+    widest_link: int | None = None
+    counters: Mapping[str, int] = field(default_factory=dict)
+    faults: tuple[Fault, ...] = ()
+    hold: Hold | None = None
+    relapses: int = 0
+    lifted_at: float | None = None
+    by_command: Request | None = None
+    by_annotation: Request | None = None
+
+    @property
+    def is_fenced(self) -> bool:
+        return bool(self.by_command or self.by_annotation or (self.hold and self.hold.enforced))
+
+    @property
+    def unhealthy(self) -> tuple[Fault, ...]:
+        return tuple(fault for fault in self.faults if fault.health is Health.UNHEALTHY)
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    cards: tuple[Card, ...] = ()
+    boot: str | None = None
+    log_position: int = -1
+    """Of the last kernel message that has been counted in this boot."""
+    vacated: frozenset[PciAddress] = frozenset()
+    """Functions of cards that were forgotten or have moved. Nova keeps their providers."""
+
+    @property
+    def fenced(self) -> frozenset[PciAddress]:
+        return frozenset(card.address for card in self.cards if card.is_fenced)
+
+    def card(self, address: PciAddress) -> Card | None:
+        return next((card for card in self.cards if card.address == address), None)

@@ -1,0 +1,78 @@
+"""Evidence about the GPUs' health, as it was read. None of it is a verdict yet."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from node_agent.model.pci import PciAddress
+
+CORRECTABLE, NONFATAL, FATAL = "correctable", "nonfatal", "fatal"
+CARD, PORT, ROOT_PORT = "card", "port", "root"
+
+
+@dataclass(frozen=True, slots=True)
+class Vitals:
+    """What sysfs shows of a card, whichever driver or guest has it."""
+
+    answers: bool | None = None
+    """None when that cannot be told without waking the card."""
+    serial: str | None = None
+    link_width: int | None = None
+    port: PciAddress | None = None
+    errors: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """AER totals, by where they are counted and their severity."""
+
+
+class Logged(enum.Enum):
+    XID = enum.auto()
+    FATAL_PCIE_ERROR = enum.auto()
+    DRIVER_LOADED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class LogEntry:
+    position: int
+    kind: Logged
+    device: PciAddress | None = None
+    xid: int = 0
+    detail: str = ""
+    """The one word of the message that changes what an Xid means."""
+    age: float = 0.0
+    """In seconds, for an entry from before the log was opened."""
+
+
+@dataclass(frozen=True, slots=True)
+class LogReading:
+    entries: tuple[LogEntry, ...] = ()
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DcgmValues:
+    """None is no evidence."""
+
+    double_bit_errors: int | None = None
+    single_bit_errors: int | None = None
+    remap_failures: int | None = None
+    temperature: int | None = None
+    licensed: bool | None = None
+    """Only a vGPU has a licence."""
+
+
+@dataclass(frozen=True, slots=True)
+class DcgmReading:
+    gpus: Mapping[PciAddress, DcgmValues] = field(default_factory=dict)
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Signals:
+    """A source that is switched off is None."""
+
+    boot: str | None = None
+    log: LogReading | None = None
+    dcgm: DcgmReading | None = None
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return tuple(each.problem for each in (self.log, self.dcgm) if each and each.problem)

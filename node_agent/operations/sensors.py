@@ -1,0 +1,109 @@
+"""The service's eyes on the machine. Each source wakes it, and fails alone."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from oslo_config import cfg
+
+from node_agent.conf import health
+from node_agent.host import uevents
+from node_agent.host.attributes import Attributes
+from node_agent.host.kernel_log import KernelLog
+from node_agent.host.libvirt.watcher import LibvirtWatcher
+from node_agent.host.scan import read_boot_id, scan
+from node_agent.host.sysroot import open_sysroot
+from node_agent.host.vitals import read_vitals
+from node_agent.model.errors import AgentError
+from node_agent.model.host import Host
+from node_agent.model.signals import DcgmReading, LogEntry, Signals
+from node_agent.model.trigger import Trigger
+from node_agent.model.virt import LibvirtReading
+from node_agent.operations import survey
+from node_agent.operations.decide import gpu_rules
+from node_agent.policy.health.assess import matters
+from node_agent.publish.metrics import Metrics
+
+LOG = logging.getLogger(__name__)
+
+
+class Sensors:
+    def __init__(self, conf: cfg.ConfigOpts, metrics: Metrics, wake: Callable[[], None]) -> None:
+        self._conf = conf
+        self._metrics = metrics
+        self._wake = wake
+        self._root = open_sysroot(conf.discovery.sysroot)
+        self._surroundings = survey.Surroundings(conf, self._root)
+        self._host = Host(scan(self._root, gpu_rules(conf)))
+        self._log = KernelLog(self._root) if conf.health.kernel_log else None
+        self._scrape_asked = Trigger()
+        self._scrapes: list[DcgmReading] = []
+        self._dcgm: DcgmReading | None = None
+        self._libvirt = None
+        if uris := survey.libvirt_uris(conf):
+            self._libvirt = LibvirtWatcher(
+                uris, lambda: gpu_rules(conf), conf.libvirt.timeout, wake
+            )
+
+    def start(self) -> None:
+        """Listening comes before the first look, so that nothing falls between them."""
+        uevents.listen(self._wake)
+        if self._libvirt:
+            self._libvirt.start()
+        if self._log:
+            self._log.follow(self._on_log_entry)
+        if self._conf.health.dcgm_url:
+            threading.Thread(target=self._scrape_for_ever, name="dcgm", daemon=True).start()
+
+    def look_again(self) -> None:
+        """For the sources that are read on threads of their own."""
+        self._scrape_asked.pull()
+        if self._libvirt:
+            self._libvirt.look_again()
+
+    def read(self) -> Host:
+        reading = self._libvirt.latest() if self._libvirt else LibvirtReading()
+        try:
+            hardware = scan(self._root, gpu_rules(self._conf))
+        except AgentError as error:
+            host = replace(self._host, libvirt=reading, sysfs_problem=str(error))
+        else:
+            host = self._surroundings.around(Host(hardware, reading, signals=self._signals()))
+            self._host = host
+        self._metrics.count_sources(host)
+        return host
+
+    def vitals_have_changed(self) -> bool:
+        """Far cheaper than a look, so it can be asked more often."""
+        attributes = Attributes(self._root)
+        host = self._host
+        if self._log and self._log.read() != host.signals.log:
+            return True
+        return any(
+            read_vitals(attributes, gpu.address) != (gpu.health, gpu.vitals) for gpu in host.gpus
+        )
+
+    def _signals(self) -> Signals:
+        # A scrape counts once. After a reset and `unfence`, its old count would fence anew.
+        fresh, self._scrapes = self._scrapes, []
+        self._dcgm = fresh[-1] if fresh else self._dcgm and replace(self._dcgm, gpus={})
+        return Signals(
+            read_boot_id(self._root), self._log.read() if self._log else None, self._dcgm
+        )
+
+    def _on_log_entry(self, entry: LogEntry) -> None:
+        if matters(entry, health.rules(self._conf)):
+            self._wake()
+
+    def _scrape_for_ever(self) -> None:
+        while True:
+            try:
+                reading = survey.scrape_dcgm(self._conf, self._root)
+            except Exception:
+                LOG.exception("Scraping dcgm-exporter failed unexpectedly")
+            else:
+                self._metrics.count_source("dcgm", reading.problem is None)
+                self._scrapes = [reading]
+                self._wake()
+            self._scrape_asked.wait(self._conf.health.dcgm_interval)

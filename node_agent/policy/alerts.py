@@ -1,0 +1,147 @@
+"""Prometheus alerting rules, for the agent's metrics and for dcgm-exporter's."""
+
+from typing import Any
+
+from node_agent.model.health import HealthRules
+from node_agent.policy import dcgm
+
+_GPU = "{{ $labels.pci_address }} on {{ $labels.instance }}"
+_DCGM_GPU = "GPU {{ $labels.gpu }} ({{ $labels.UUID }}) on {{ $labels.instance }}"
+_DOCTOR = "Run `node-agent doctor` on the host."
+
+
+def rules(limits: HealthRules, max_memory_use: int, interval: float) -> dict[str, Any]:
+    """`interval` is the agent's between resyncs."""
+    return {
+        "groups": [
+            {"name": "node-agent", "rules": _of_the_agent(interval)},
+            {"name": "node-agent-dcgm", "rules": _of_dcgm(limits, max_memory_use)},
+        ]
+    }
+
+
+def _of_the_agent(interval: float) -> list[dict[str, Any]]:
+    window = f"{max(600, round(5 * interval))}s"
+    return [
+        _rule(
+            "GPUUnhealthy",
+            'node_agent_gpu_fault{health="Unhealthy"}',
+            ("1m", "critical"),
+            f"{_GPU} is Unhealthy: {{{{ $labels.reason }}}}",
+            f"Its guests may be affected. {_DOCTOR}",
+        ),
+        _rule(
+            "GPUDegraded",
+            'node_agent_gpu_fault{health="Degraded"}',
+            ("15m", "warning"),
+            f"{_GPU} is Degraded: {{{{ $labels.reason }}}}",
+            f"It stays on offer. {_DOCTOR}",
+        ),
+        _rule(
+            "GPUFenceIneffective",
+            "node_agent_gpu_fence_effective == 0",
+            ("5m", "critical"),
+            f"{_GPU} should be fenced, and can still be scheduled",
+            "status.gpu.fences in the host's Hypervisor says why.",
+        ),
+        _rule(
+            "GPUFencedForLong",
+            "node_agent_gpu_fenced == 1",
+            ("1d", "info"),
+            f"{_GPU} has been fenced for a day",
+            "Service it and run `node-agent unfence`, or remove it and run `node-agent forget`.",
+        ),
+        _rule(
+            "GPUAuditFailed",
+            'node_agent_findings{severity="error",code!~"GPU_UNHEALTHY|GPU_OFF_BUS"} > 0',
+            ("15m", "warning"),
+            "{{ $labels.instance }} has the finding {{ $labels.code }}",
+            _DOCTOR,
+        ),
+        _rule(
+            "NodeAgentSourceDown",
+            "node_agent_source_up == 0",
+            ("10m", "warning"),
+            "The agent on {{ $labels.instance }} cannot read {{ $labels.source }}",
+            "What it knows from there is old. The agent's log has the cause.",
+        ),
+        _rule(
+            "NodeAgentPublisherDown",
+            "node_agent_publisher_up == 0",
+            ("10m", "warning"),
+            "The agent on {{ $labels.instance }} cannot publish to {{ $labels.publisher }}",
+            "Changes and fences do not arrive there. The agent's log has the cause.",
+        ),
+        _rule(
+            "NodeAgentStuck",
+            f"increase(node_agent_scan_duration_seconds_count[{window}]) == 0",
+            ("5m", "critical"),
+            "The agent on {{ $labels.instance }} has stopped looking at its host",
+            "A failing GPU would go unnoticed. Read its log, and restart it.",
+        ),
+        _rule(
+            "NodeAgentDown",
+            "up == 0 and on (job, instance) max_over_time(node_agent_build_info[1d])",
+            ("10m", "warning"),
+            "The agent on {{ $labels.instance }} does not answer",
+            "Fences stay as they are, and no new one is made.",
+        ),
+    ]
+
+
+def _of_dcgm(limits: HealthRules, max_memory_use: int) -> list[dict[str, Any]]:
+    def above(metric: str, limit: int) -> str:
+        """Once for a card, however many MIG instances and pods repeat it. Never for a blank."""
+        return f"max by (instance, gpu, UUID) ({metric} < {dcgm.BLANK}) > {limit}"
+
+    licence = f'{dcgm.LICENCE}{{modelName=~"{dcgm.VGPU_MODEL}"}}'
+    return [
+        _rule(
+            "GPUDoubleBitErrors",
+            above(dcgm.DOUBLE_BIT, limits.max_double_bit_errors),
+            ("0s", "critical"),
+            f"{_DCGM_GPU} has double-bit ECC errors",
+            "Move its guests, and reset or replace the card.",
+        ),
+        _rule(
+            "GPUSingleBitErrors",
+            above(dcgm.SINGLE_BIT, limits.max_single_bit_errors),
+            ("0s", "warning"),
+            f"{_DCGM_GPU} has single-bit ECC errors",
+            "They were corrected. Many of them foretell a double-bit one.",
+        ),
+        _rule(
+            "GPUTooHot",
+            above(dcgm.TEMPERATURE, limits.max_temperature),
+            ("5m", "warning"),
+            f"{_DCGM_GPU} is above {limits.max_temperature} degrees Celsius",
+            "Check the fans and the airflow.",
+        ),
+        _rule(
+            "GPUMemoryBusy",
+            above(dcgm.MEMORY_USE, max_memory_use),
+            ("30m", "info"),
+            f"{_DCGM_GPU} has a memory utilisation above {max_memory_use}%",
+            "This is load, and no fault.",
+        ),
+        _rule(
+            "VGPUUnlicensed",
+            f"min by (instance, gpu, UUID) ({licence}) == 0",
+            ("15m", "warning"),
+            f"{_DCGM_GPU} is a vGPU without a licence",
+            "Its driver will throttle it. Check the licence server.",
+        ),
+    ]
+
+
+def _rule(
+    name: str, expression: str, urgency: tuple[str, str], summary: str, description: str
+) -> dict[str, Any]:
+    lasting, severity = urgency
+    return {
+        "alert": name,
+        "expr": expression,
+        "for": lasting,
+        "labels": {"severity": severity},
+        "annotations": {"summary": summary, "description": description},
+    }

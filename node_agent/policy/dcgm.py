@@ -1,0 +1,14 @@
+"""The names in dcgm-exporter's output."""
+
+DOUBLE_BIT = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"
+SINGLE_BIT = "DCGM_FI_DEV_ECC_SBE_VOL_TOTAL"
+REMAP_FAILURE = "DCGM_FI_DEV_ROW_REMAP_FAILURE"
+TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
+MEMORY_USE = "DCGM_FI_DEV_MEM_COPY_UTIL"
+LICENCE = "DCGM_FI_DEV_VGPU_LICENSE_STATUS"
+
+VGPU_MODEL = r".*-[0-9]+(A|B|B4|C|CME|Q)"
+"""A vGPU's `modelName` ends in its size and series, as GRID A100-10C does."""
+
+BLANK = 0x7FFFFFF0
+"""From here up, a value means "no data", "not supported" or "not permitted"."""

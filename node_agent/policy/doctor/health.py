@@ -1,0 +1,28 @@
+"""Faults and fences, so that one command shows all that is wrong with a host."""
+
+from collections.abc import Iterator
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.gpu import Health
+from node_agent.model.history import OFF_BUS
+from node_agent.policy.doctor.subject import Subject
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    health = subject.intent.health
+    for address, gpu in health.gpus.items():
+        message = f"{address} is {gpu.health}. {gpu.message}"
+        if gpu.health is Health.UNHEALTHY and gpu.reason != OFF_BUS:
+            remedy = "Move its guests, and reset or service the card."
+            if not gpu.present:
+                remedy = f"If it was removed on purpose, run `node-agent forget {address}`."
+            yield Finding(Code.GPU_UNHEALTHY, address, message, remedy)
+        elif gpu.health is Health.DEGRADED:
+            yield Finding(Code.GPU_DEGRADED, address, message, "It stays on offer. Watch it.")
+        if gpu.fence and gpu.is_fenced:
+            message = f"{address} is fenced: {gpu.fence.reason}."
+            yield Finding(
+                Code.GPU_FENCED, address, message, f"It stays so until {gpu.fence.until}."
+            )
+    for problem in subject.host.signals.problems:
+        yield Finding(Code.HEALTH_NOT_CHECKED, None, problem, "Then run doctor again.")

@@ -1,0 +1,116 @@
+"""The next history, from the last one, the host and the time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from node_agent.model.gpu import Gpu
+from node_agent.model.health import HealthRules
+from node_agent.model.history import Card, History, Request
+from node_agent.model.host import Host
+from node_agent.model.intent import SeenGpu
+from node_agent.model.pci import PciAddress
+from node_agent.model.signals import LogEntry, Logged
+from node_agent.policy import catalogue
+from node_agent.policy.classify import GpuRules
+from node_agent.policy.health import fences, identity, xids
+from node_agent.policy.health.annotation import Annotation
+from node_agent.policy.health.faults import Examination
+
+
+def matters(entry: LogEntry, rules: HealthRules) -> bool:
+    if entry.kind is not Logged.XID:
+        return True
+    return xids.announces_recovery(entry) or xids.meaning(entry, rules) is not None
+
+
+def assess(
+    history: History,
+    seen: Sequence[SeenGpu],
+    host: Host,
+    gpu_rules: GpuRules,
+    rules: HealthRules,
+    now: float,
+) -> History:
+    """`seen` are the GPUs of the last look. While sysfs cannot be read, time stands still."""
+    if host.sysfs_problem:
+        return history
+    hardware, boot = host.hardware, host.signals.boot or history.boot
+    rebooted = history.boot not in (None, boot)
+    known = [
+        card
+        for card in (*history.cards, *_without_history(seen, history))
+        if not (card.address in hardware.addresses and gpu_rules.rules_out(card.id))
+    ]
+    position = -1 if rebooted else history.log_position
+    logged = host.signals.log.entries if host.signals.log else ()
+    news = [each for each in logged if each.position > position and matters(each, rules)]
+    gpus = {gpu.address: gpu for gpu in hardware.gpus}
+    cards = []
+    for card in identity.line_up(known, hardware, recent=now - rules.grace):
+        examination = Examination(card, rules, now)
+        if rebooted:
+            examination.after_reboot()
+        if gpu := gpus.get(card.address):
+            examination.found(gpu)
+        elif card.address not in hardware.unidentified:
+            examination.missing()
+        examination.logged(each for each in news if _concerns(each, card, gpu))
+        if gpu and host.signals.dcgm and card.address in host.signals.dcgm.gpus:
+            examination.measured(host.signals.dcgm.gpus[card.address])
+        cards.append(fences.follow_faults(card, examination.result(), rules, now))
+    staying = {(card.address, card.id) for card in cards}
+    left = [
+        function
+        for gpu in seen
+        if (gpu.address, gpu.id) not in staying and not gpu_rules.rules_out(gpu.id)
+        for function in gpu.functions
+    ]
+    return History(
+        cards=fences.enforce(cards, rules),
+        boot=boot,
+        log_position=max((each.position for each in news), default=position),
+        vacated=history.vacated.union(left) - _in_use(hardware.gpus),
+    )
+
+
+def annotate(
+    history: History, annotation: Annotation, seen: Iterable[SeenGpu], now: float
+) -> History:
+    """A VF's address stands for its card."""
+    requests = annotation.requests
+    reasons = {
+        gpu.address: requests[function]
+        for gpu in seen
+        for function in sorted(gpu.functions & requests.keys(), reverse=True)
+    }
+
+    def request(card: Card) -> Request | None:
+        if card.address not in reasons:
+            return card.by_annotation if annotation.problem else None
+        return Request(
+            reasons[card.address], card.by_annotation.since if card.by_annotation else now
+        )
+
+    cards = (replace(card, by_annotation=request(card)) for card in history.cards)
+    return replace(history, cards=tuple(cards))
+
+
+def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card]:
+    """The first format of the state has GPUs and no history."""
+    for gpu in seen:
+        if not history.card(gpu.address):
+            vendor = catalogue.VENDORS.get(gpu.id.vendor, f"Vendor {gpu.id.vendor}")
+            model = catalogue.model_name(gpu.id, None) or f"Device {gpu.id.product}"
+            yield Card(gpu.address, gpu.id, vendor, model)
+
+
+def _concerns(entry: LogEntry, card: Card, gpu: Gpu | None) -> bool:
+    if entry.device is None or entry.device.shares_slot(card.address):
+        return True
+    if gpu is None:
+        return False
+    return entry.device == gpu.vitals.port or any(vf.address == entry.device for vf in gpu.vfs)
+
+
+def _in_use(gpus: Iterable[Gpu]) -> set[PciAddress]:
+    return {function.address for gpu in gpus for function in gpu.functions}

@@ -1,0 +1,61 @@
+"""Whether each fence keeps its GPU out of scheduling, judged by the providers as they now are."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from node_agent.model.health import RESERVED, TRAIT, Effect, Effects, Fence
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Provider
+from node_agent.policy.nova.matching import MANAGED_BY_NOVA
+from node_agent.policy.traits import UNHEALTHY
+from node_agent.policy.tree import Reserve, Target, has_room
+
+PLACEMENT_OFF = Effect(False, "[placement] enabled is false, so nothing is taken off offer.")
+PENDING = Effect(False, "It has not reached Placement yet; see GPUPlacementSynced.")
+_NO_PROVIDER = "The GPU has no provider in Placement."
+_ASKS_PLACEMENT = "The scheduler takes its candidates from Placement"
+
+
+def effects(
+    fenced: Collection[PciAddress],
+    targets: Sequence[Target],
+    providers: Mapping[str, Provider],
+    builds: bool,
+) -> Effects:
+    stocked: dict[PciAddress, list[tuple[Target, Provider]]] = {}
+    for target in targets:
+        provider = providers.get(target.provider.uuid)
+        if target.gpu and provider and provider.inventories:
+            stocked.setdefault(target.gpu, []).append((target, provider))
+    return Effects(
+        fences={gpu: _effect(stocked.get(gpu, []), builds) for gpu in fenced},
+        still_reserved=frozenset(
+            gpu
+            for gpu, found in stocked.items()
+            if gpu not in fenced and not any(_is_on_offer(provider) for _, provider in found)
+        ),
+    )
+
+
+def of_fence(fence: Fence, reported: Effect | None, with_placement: bool) -> Effect:
+    if fence.withheld:
+        return Effect(False, fence.withheld)
+    return (reported or PENDING) if with_placement else PLACEMENT_OFF
+
+
+def _is_on_offer(provider: Provider) -> bool:
+    return has_room(provider.inventories) and UNHEALTHY not in provider.traits
+
+
+def _effect(stocked: Sequence[tuple[Target, Provider]], builds: bool) -> Effect:
+    if not stocked:
+        advice = "" if builds else " Passthrough needs [pci] report_in_placement in nova.conf."
+        return Effect(False, _NO_PROVIDER + advice)
+    if any(_is_on_offer(provider) for _, provider in stocked):
+        return PENDING
+    if any(target.reserve is not Reserve.ALL for target, _ in stocked):
+        return Effect(True, f"{_ASKS_PLACEMENT}, and every vGPU flavor forbids {UNHEALTHY}.", TRAIT)
+    if any(MANAGED_BY_NOVA in provider.traits for _, provider in stocked):
+        return Effect(
+            True, f"{_ASKS_PLACEMENT}, with [filter_scheduler] pci_in_placement.", RESERVED
+        )
+    return Effect(True, f"{_ASKS_PLACEMENT}.", RESERVED)

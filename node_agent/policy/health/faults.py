@@ -1,0 +1,157 @@
+"""Turns one look's evidence about a card into its faults. No evidence changes nothing."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from node_agent.model import signals
+from node_agent.model.gpu import Gpu, Health
+from node_agent.model.health import HealthRules
+from node_agent.model.history import GONE, OFF_BUS, Card, Fault, Lasts
+from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
+from node_agent.policy.catalogue import NVIDIA
+from node_agent.policy.health import fences, xids
+
+DOUBLE_BIT, SINGLE_BIT = "DoubleBitEcc", "SingleBitEcc"
+REMAP_FAILED = "RowRemapFailed"
+
+_COOLING_DEGREES = 3
+"""So that a card which hovers at the limit does not flap."""
+_OLD_NEWS_SECONDS = 60
+_LINK_NARROWED = "LinkNarrowed"
+
+
+class Examination:
+    def __init__(self, card: Card, rules: HealthRules, now: float) -> None:
+        self._card = card
+        self._rules = rules
+        self._now = now
+        self._counters = dict(card.counters)
+        self._faults = {
+            fault.reason: fault
+            for fault in (replace(each, at=min(each.at, now)) for each in card.faults)
+            if (end := fences.expiry(card, fault, rules)) is None or now < end
+        }
+
+    def result(self) -> Card:
+        faults = tuple(self._faults[reason] for reason in sorted(self._faults))
+        return replace(self._card, counters=self._counters, faults=faults)
+
+    def after_reboot(self) -> None:
+        self._counters = {}
+        self._was_reset()
+        # Time in which the host was down is not time in which the card failed to answer.
+        if not any(fault.is_absence for fault in self._card.faults):
+            self._card = replace(self._card, silent_since=None)
+        elif OFF_BUS in self._faults:
+            self._faults[GONE] = replace(self._faults.pop(OFF_BUS), reason=GONE)
+
+    def missing(self) -> None:
+        self._silent(GONE, "It is gone from the PCI bus")
+
+    def found(self, gpu: Gpu) -> None:
+        card, vitals = self._card, gpu.vitals
+        if vitals.answers is False:
+            self._silent(OFF_BUS, "Its config space reads all ones: it has fallen off the bus")
+        elif card.silent_since is not None and (vitals.answers or OFF_BUS not in self._faults):
+            self._card = replace(card, silent_since=None)
+            self._clear(GONE, OFF_BUS)
+            self._was_reset()
+        if gpu.driver and gpu.driver != card.driver:
+            self._card = replace(self._card, driver=gpu.driver)
+            self._was_reset()
+        self._check_link(vitals)
+        self._check_errors(vitals)
+
+    def logged(self, entries: Iterable[LogEntry]) -> None:
+        for entry in entries:
+            if entry.kind is Logged.FATAL_PCIE_ERROR:
+                self._fatal_error(entry.age)
+            elif entry.kind is Logged.DRIVER_LOADED or xids.announces_recovery(entry):
+                if self._card.id.vendor == NVIDIA:
+                    self._clear(*self._lasting(Lasts.UNTIL_RESET))
+            elif meaning := xids.meaning(entry, self._rules):
+                text = f"The driver logged Xid {entry.xid}, {meaning.text}"
+                self._raise(f"Xid{entry.xid}", text, meaning.health, meaning.lasts, entry.age)
+
+    def measured(self, values: DcgmValues) -> None:
+        rules = self._rules
+        if self._is_news(DOUBLE_BIT, values.double_bit_errors, rules.max_double_bit_errors):
+            text = "DCGM counts double-bit ECC errors"
+            self._raise(DOUBLE_BIT, text, Health.UNHEALTHY, Lasts.UNTIL_UNFENCE)
+        if self._is_news(REMAP_FAILED, values.remap_failures, 0):
+            text = "DCGM says that a memory row could not be remapped"
+            self._raise(REMAP_FAILED, text, Health.UNHEALTHY, Lasts.UNTIL_UNFENCE)
+        if values.single_bit_errors is not None:
+            worn = values.single_bit_errors > rules.max_single_bit_errors
+            self._degrade(worn, SINGLE_BIT, "DCGM counts single-bit ECC errors")
+        if values.temperature is not None:
+            limit = rules.max_temperature
+            hot = values.temperature > limit - _COOLING_DEGREES * ("Overheated" in self._faults)
+            self._degrade(hot, "Overheated", f"Its temperature has risen above {limit} °C")
+        if values.licensed is not None:
+            self._degrade(not values.licensed, "Unlicensed", "It is a vGPU without a licence")
+
+    def _silent(self, reason: str, text: str) -> None:
+        since = self._now if self._card.silent_since is None else self._card.silent_since
+        self._card = replace(self._card, silent_since=min(since, self._now))
+        faulty = any(fault.is_absence for fault in self._faults.values())
+        if faulty or self._now - min(since, self._now) >= self._rules.grace:
+            self._clear(*{GONE, OFF_BUS} - {reason})
+            self._raise(reason, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
+
+    def _was_reset(self) -> None:
+        """DCGM's last word goes too: it may never see the card again, as under vfio-pci."""
+        measured = set(self._lasting(Lasts.WHILE_SEEN)) - {GONE, OFF_BUS, _LINK_NARROWED}
+        self._clear(*self._lasting(Lasts.UNTIL_RESET), *measured)
+
+    def _check_link(self, vitals: Vitals) -> None:
+        """By the card's own past: a healthy one can sit in a slot with fewer lanes than it has."""
+        if width := vitals.link_width:
+            widest = max(width, self._card.widest_link or 0)
+            self._card = replace(self._card, widest_link=widest)
+            text = f"Its PCIe link is x{width}, and was x{widest}"
+            self._degrade(width < widest, _LINK_NARROWED, text)
+
+    def _check_errors(self, vitals: Vitals) -> None:
+        for (place, severity), count in vitals.errors.items():
+            name = f"{place}/{severity}"
+            before, self._counters[name] = self._counters.get(name, count), count
+            if count > before and severity == signals.FATAL:
+                self._fatal_error()
+            elif count > before:
+                text = "The count of PCIe errors on it or its port is rising"
+                self._raise("PcieErrors", text, Health.DEGRADED, Lasts.UNTIL_QUIET)
+
+    def _fatal_error(self, age: float = 0) -> None:
+        text = "It or its port had a fatal PCIe error"
+        self._raise("FatalPcieError", text, Health.UNHEALTHY, Lasts.UNTIL_QUIET, age)
+
+    def _is_news(self, name: str, count: int | None, allowed: int) -> bool:
+        """A count that `unfence` has accepted stands until the card is reset, and is no news."""
+        if count is None:
+            return False
+        before = self._counters.pop(name, 0)
+        if count > allowed:
+            self._counters[name] = count
+        return count > allowed and count != before
+
+    def _degrade(self, applies: bool, reason: str, text: str) -> None:
+        if applies:
+            self._raise(reason, text, Health.DEGRADED, Lasts.WHILE_SEEN)
+        else:
+            self._clear(reason)
+
+    def _raise(self, reason: str, text: str, health: Health, lasts: Lasts, age: float = 0) -> None:
+        at = self._now
+        if lasts is not Lasts.UNTIL_QUIET:
+            at = self._faults[reason].at if reason in self._faults else at
+        elif age > max(self._rules.hold_down, _OLD_NEWS_SECONDS):
+            return
+        self._faults[reason] = Fault(reason, text, health, lasts, at)
+
+    def _clear(self, *reasons: str) -> None:
+        for reason in reasons:
+            self._faults.pop(reason, None)
+
+    def _lasting(self, lasts: Lasts) -> list[str]:
+        return [reason for reason, fault in self._faults.items() if fault.lasts is lasts]

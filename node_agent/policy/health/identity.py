@@ -1,0 +1,66 @@
+"""Tells a card that is gone from one that has moved or was replaced."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from node_agent.model.gpu import Gpu
+from node_agent.model.history import Card
+from node_agent.model.host import Hardware
+from node_agent.model.pci import PciAddress
+
+
+def line_up(known: Sequence[Card], hardware: Hardware, recent: float) -> list[Card]:
+    """Each card at the address that it has now, or is missing from. A replaced one is dropped.
+
+    Without a serial number, only a card that was still there at `recent` can have moved.
+    """
+    unmatched = {card.address: card for card in known if card.address not in hardware.unidentified}
+    matched: dict[PciAddress, Card] = {}
+
+    def same_serial(card: Card, gpu: Gpu) -> bool:
+        # The GPUs of one board can share a serial number, so the address is tried first.
+        return card.serial is not None and card.serial == gpu.vitals.serial
+
+    def same_place(card: Card, gpu: Gpu) -> bool:
+        return card.address == gpu.address
+
+    def just_went(card: Card, _: Gpu) -> bool:
+        return card.silent_since is None or card.silent_since >= recent
+
+    for tests in ((same_serial, same_place), (same_serial,), (same_place,), (just_went,)):
+        for gpu in (each for each in hardware.gpus if each.address not in matched):
+            for card in unmatched.values():
+                if _could_be(card, gpu) and all(test(card, gpu) for test in tests):
+                    matched[gpu.address] = unmatched.pop(card.address)
+                    break
+    taken = {gpu.address for gpu in hardware.gpus}
+    left = sorted({card.address for card in matched.values()} - taken)
+    cards = [card for card in known if card.address in hardware.unidentified]
+    cards += (_as_found(matched.get(gpu.address), gpu) for gpu in hardware.gpus)
+    for card in unmatched.values():
+        if card.address not in taken:
+            cards.append(card)
+        elif card.address in matched and left:
+            # Buses were renumbered around a dead card. It is missing from the one left over.
+            cards.append(replace(card, address=left.pop(0)))
+    return sorted(cards, key=lambda card: card.address)
+
+
+def _could_be(card: Card, gpu: Gpu) -> bool:
+    pairs = ((card.subsystem, gpu.subsystem), (card.serial, gpu.vitals.serial))
+    return card.id == gpu.id and all(old is None or new in (None, old) for old, new in pairs)
+
+
+def _as_found(card: Card | None, gpu: Gpu) -> Card:
+    card = card or Card(gpu.address, gpu.id, gpu.vendor, gpu.model)
+    if card.address != gpu.address:  # Another slot has another link, and another port.
+        counters = {name: count for name, count in card.counters.items() if "/" not in name}
+        card = replace(card, address=gpu.address, widest_link=None, counters=counters)
+    return replace(
+        card,
+        vendor=gpu.vendor,
+        model=gpu.model,
+        subsystem=gpu.subsystem or card.subsystem,
+        serial=gpu.vitals.serial or card.serial,
+        numa_node=gpu.numa_node,
+    )

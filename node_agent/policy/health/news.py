@@ -1,0 +1,58 @@
+"""What has changed about each GPU since it was last announced."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from node_agent.model.gpu import Health
+from node_agent.model.health import GpuHealth, HostHealth
+
+_FAULTY = (Health.DEGRADED, Health.UNHEALTHY)
+
+
+@dataclass(frozen=True, slots=True)
+class News:
+    topic: str
+    gist: str | None
+    """What to remember of it. None when all is well again."""
+    reason: str
+    message: str
+
+    @property
+    def address(self) -> str:
+        return self.topic.partition("/")[0]
+
+
+def since(announced: Mapping[str, str], health: HostHealth) -> list[News]:
+    """Unknown is no news: an idle card under vfio-pci sleeps between any two guests."""
+    current = {news.topic: news for gpu in health.gpus.values() for news in _about(gpu)}
+    changed = [news for topic, news in current.items() if announced.get(topic) != news.gist]
+    for topic in sorted(announced.keys() - current.keys()):
+        message = f"{topic.partition('/')[0]} was forgotten or has moved, and is no longer listed."
+        changed.append(News(topic, None, "GPUForgotten" if "/" not in topic else "", message))
+    return changed
+
+
+def note(announced: dict[str, str], topic: str, gist: str | None) -> None:
+    if gist is None:
+        announced.pop(topic, None)
+    else:
+        announced[topic] = gist
+
+
+def _about(gpu: GpuHealth) -> Iterator[News]:
+    name, topic = f"{gpu.address} ({gpu.vendor} {gpu.model})", str(gpu.address)
+    if gpu.health in _FAULTY:
+        message = f"{name} is {gpu.health}. {gpu.message}"
+        yield News(topic, f"{gpu.health} {gpu.reason}", f"GPU{gpu.health}", message)
+    else:
+        yield News(topic, None, "GPUHealthy", f"{name} has no fault any more.")
+    topic, fence = f"{topic}/fence", gpu.fence
+    if fence is None:
+        yield News(topic, None, "GPUUnfenced", f"{name} is no longer fenced.")
+    elif fence.withheld:
+        yield News(
+            topic, "withheld", "GPUFenceWithheld", f"{name} stays on offer: {fence.withheld}"
+        )
+    else:
+        message = f"{name} is fenced until {fence.until}. Reason: {fence.reason}"
+        yield News(topic, "fenced", "GPUFenced", message)

@@ -1,0 +1,99 @@
+"""What the history says of each GPU now."""
+
+from collections.abc import Iterator
+
+from node_agent.model.gpu import Gpu, Health
+from node_agent.model.health import (
+    BY_ANNOTATION,
+    BY_COMMAND,
+    BY_FAULT,
+    Fence,
+    GpuHealth,
+    HealthRules,
+    HostHealth,
+)
+from node_agent.model.history import Card, History, Lasts
+from node_agent.model.host import Host
+from node_agent.model.hypervisor import FENCE_ANNOTATION
+from node_agent.model.text import counted
+from node_agent.policy.health import fences
+
+_UNTIL = {
+    Lasts.WHILE_SEEN: "it has answered again for {wait} s",
+    Lasts.UNTIL_QUIET: "it has had no such error for {wait} s",
+    Lasts.UNTIL_RESET: "{wait} s after a reboot or a driver reload, or `{unfence}` after a reset",
+    Lasts.UNTIL_UNFENCE: "it has been serviced, and `{unfence}` is run",
+}
+
+
+def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
+    gpus = {gpu.address: gpu for gpu in host.gpus}
+    verdicts = {}
+    for card in history.cards:
+        health, reason, message = _judge(card, gpus.get(card.address))
+        verdicts[card.address] = GpuHealth(
+            *(card.address, card.id, card.vendor, card.model, card.numa_node),
+            present=card.address in gpus or card.address in host.hardware.unidentified,
+            health=health,
+            reason=reason,
+            message=message,
+            fence=_fence(card, rules, len(history.cards)),
+        )
+    moments = (moment for card in history.cards for moment in _timers(card, rules))
+    return HostHealth(
+        gpus=verdicts,
+        silent=frozenset(c.address for c in history.cards if c.silent_since is not None),
+        notes=host.signals.problems,
+        next_change_at=None if host.sysfs_problem else min(filter(None, moments), default=None),
+    )
+
+
+def _judge(card: Card, gpu: Gpu | None) -> tuple[Health, str | None, str | None]:
+    if faults := fences.worst_first(card.faults):
+        return faults[0].health, faults[0].reason, " ".join(f"{each.message}." for each in faults)
+    if card.silent_since is not None:
+        return Health.UNKNOWN, "NotAnswering", "It has just stopped answering, as during a reset."
+    if gpu and gpu.health is Health.HEALTHY:
+        return Health.HEALTHY, None, None
+    return Health.UNKNOWN, "NotRead", "No fault is known, but it is suspended or cannot be read."
+
+
+def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
+    unfence = f"node-agent unfence {card.address}"
+    parts = []
+    if request := card.by_command:
+        parts.append((BY_COMMAND, request.reason, request.since, f"`{unfence}` is run"))
+    if request := card.by_annotation:
+        until = f"it is taken out of the annotation {FENCE_ANNOTATION}"
+        parts.append((BY_ANNOTATION, request.reason, request.since, until))
+    asked = bool(parts)
+    if hold := card.hold:
+        wait = f"{fences.hold_down(card, rules):g}"
+        lasts = max((each.lasts for each in card.unhealthy), key=list(Lasts).index, default=None)
+        until = _UNTIL[lasts] if lasts else "it has been healthy for {wait} s"
+        parts.append((BY_FAULT, hold.reason, hold.since, until.format(wait=wait, unfence=unfence)))
+    if not parts:
+        return None
+    sources, reasons, starts, ends = zip(*parts, strict=True)
+    return Fence(
+        sources,
+        reason="; ".join(reasons),
+        since=min(starts),
+        until=", and ".join(ends),
+        lifts_at=None if asked else fences.lifts_at(card, rules),
+        withheld=None if card.is_fenced else _why_withheld(rules, gpus),
+    )
+
+
+def _why_withheld(rules: HealthRules, gpus: int) -> str:
+    if not rules.enforce:
+        return "[health] fencing is report."
+    most = counted(fences.limit(gpus, rules), "GPU")
+    return f"[health] max_fenced lets counters, logs and DCGM fence only {most} of this host."
+
+
+def _timers(card: Card, rules: HealthRules) -> Iterator[float | None]:
+    if card.silent_since is not None and not any(fault.is_absence for fault in card.faults):
+        yield card.silent_since + rules.grace
+    yield from (fences.expiry(card, fault, rules) for fault in card.faults)
+    yield fences.lifts_at(card, rules)

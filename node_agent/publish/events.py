@@ -1,0 +1,51 @@
+"""A Kubernetes Event for each change of a GPU's health or fence."""
+
+import logging
+
+from node_agent.clients.hypervisors import HypervisorClient
+from node_agent.model.errors import AgentError, Unreachable
+from node_agent.model.health import HostHealth
+from node_agent.model.hypervisor import Hypervisor
+from node_agent.model.outcome import Change, Report
+from node_agent.policy.health import news
+from node_agent.state.store import Store
+
+LOG = logging.getLogger(__name__)
+
+
+class Announcer:
+    def __init__(
+        self, client: HypervisorClient, store: Store, report: Report, dry_run: bool
+    ) -> None:
+        self._client = client
+        self._store = store
+        self._report = report
+        self._dry_run = dry_run
+        self._refused = False
+
+    def announce(self, current: Hypervisor, health: HostHealth) -> None:
+        """Each is noted before it is sent, or a command and the service might both send it."""
+        state = self._store.read()
+        if state.history.fenced != health.fenced:
+            return  # A command has overtaken this verdict, and a newer one is on its way.
+        for each in news.since(state.announced, health):
+            with self._store.update() as state:
+                earlier = state.announced.get(each.topic)
+                news.note(state.announced, each.topic, each.gist)
+            if earlier != each.gist and each.reason:
+                self._send(current, each, earlier)
+
+    def _send(self, current: Hypervisor, each: news.News, earlier: str | None) -> None:
+        try:
+            if not self._dry_run:
+                self._client.record_event(current, each.reason, each.message, bool(each.gist))
+        except Unreachable:
+            with self._store.update() as state:
+                news.note(state.announced, each.topic, earlier)
+            raise
+        except AgentError as error:
+            if not self._refused:
+                LOG.warning("No Event is recorded. %s", error)
+            self._refused = True
+        else:
+            self._report(Change("hypervisor", "record event", each.reason, f"for {each.address}"))

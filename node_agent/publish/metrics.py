@@ -1,0 +1,154 @@
+"""Prometheus metrics. Those of the GPUs are worked out from the latest intent at each scrape."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from node_agent import __version__
+from node_agent.model.gpu import Health
+from node_agent.model.host import Host
+from node_agent.model.intent import Intent
+from node_agent.model.virt import LibvirtStatus
+from node_agent.policy.capacity import available_instances
+from node_agent.policy.health import effects
+from node_agent.policy.holdings import holdings
+from node_agent.publish.publisher import Exchange
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
+_ADDRESS = "pci_address"
+
+
+class _Outcomes:
+    def __init__(self, registry: CollectorRegistry, kind: str, attempt: str) -> None:
+        name = f"node_agent_{kind}"
+        self._up = Gauge(
+            f"{name}_up", f"Whether its last {attempt} worked.", [kind], registry=registry
+        )
+        self._errors = Counter(
+            f"{name}_errors", f"Each {attempt} that failed.", [kind], registry=registry
+        )
+        self._last_success = Gauge(
+            f"{name}_last_success_timestamp_seconds",
+            f"When a {attempt} last worked; 0 if none has.",
+            [kind],
+            registry=registry,
+        )
+
+    def count(self, name: str, ok: bool) -> None:
+        self._up.labels(name).set(ok)
+        self._errors.labels(name).inc(not ok)
+        last_success = self._last_success.labels(name)
+        if ok:
+            last_success.set(time.time())
+
+
+class Metrics(Collector):
+    def __init__(self, exchange: Exchange, with_placement: bool) -> None:
+        self.intent: Intent | None = None
+        self.registry = registry = CollectorRegistry()
+        self._exchange = exchange
+        self._with_placement = with_placement
+        self._sources = _Outcomes(registry, "source", "read")
+        self._publishers = _Outcomes(registry, "publisher", "pass")
+        self._scans = Histogram(
+            "node_agent_scan_duration_seconds",
+            "Reading the host and judging it.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._syncs = Histogram(
+            "node_agent_sync_duration_seconds",
+            "One pass of a publisher.",
+            ["publisher"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        build = Gauge(
+            "node_agent_build_info", "The agent's version.", ["version"], registry=registry
+        )
+        build.labels(__version__).set(1)
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def count_source(self, name: str, ok: bool) -> None:
+        self._sources.count(name, ok)
+
+    def count_sources(self, host: Host) -> None:
+        """Those that every look reads. One that is switched off has no series."""
+        self.count_source("sysfs", host.sysfs_problem is None)
+        if host.libvirt.status is not LibvirtStatus.OFF:
+            self.count_source("libvirt", host.libvirt.is_current)
+        if not host.nova.absent:
+            self.count_source("nova_conf", host.nova.obstacle is None)
+        if host.signals.log:
+            self.count_source("kernel_log", host.signals.log.problem is None)
+
+    def count_look(self, intent: Intent, seconds: float) -> None:
+        self.intent = intent
+        self._scans.observe(seconds)
+
+    def count_pass(self, publisher: str, ok: bool, seconds: float) -> None:
+        self._publishers.count(publisher, ok)
+        self._syncs.labels(publisher).observe(seconds)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        if intent := self.intent:
+            yield from _inventory(intent.host)
+            yield from self._health(intent)
+            findings = _gauge("findings", "Doctor's findings.", "code", "severity")
+            found = (*intent.findings, *(self._exchange.tree_findings.value or ()))
+            for code, count in Tally(each.code for each in found).items():
+                findings.add_metric([code.name, code.severity.value], count)
+            yield findings
+
+    def _health(self, intent: Intent) -> Iterator[GaugeMetricFamily]:
+        health = _gauge("gpu_health", "1 for the GPU's present health.", _ADDRESS, "health")
+        fault = _gauge("gpu_fault", "A faulty GPU's worst fault.", _ADDRESS, "health", "reason")
+        fenced = _gauge("gpu_fenced", "Whether the GPU is fenced.", _ADDRESS)
+        effective = _gauge(
+            "gpu_fence_effective",
+            "Whether a fence that is called for keeps it off offer.",
+            _ADDRESS,
+        )
+        reported = self._exchange.effects.value
+        for address, gpu in intent.health.gpus.items():
+            for level in Health:
+                health.add_metric([str(address), level.value], gpu.health is level)
+            if gpu.reason and gpu.health is not Health.UNKNOWN:
+                fault.add_metric([str(address), gpu.health.value, gpu.reason], 1)
+            fenced.add_metric([str(address)], gpu.is_fenced)
+            if gpu.fence:
+                known = reported.fences.get(address) if reported else None
+                effect = effects.of_fence(gpu.fence, known, self._with_placement)
+                effective.add_metric([str(address)], effect.effective)
+        yield from (health, fault, fenced, effective)
+
+
+def _inventory(host: Host) -> Iterator[GaugeMetricFamily]:
+    count = _gauge("gpus", "GPUs on the PCI bus.")
+    count.add_metric([], len(host.gpus))
+    labels = ("vendor", "model", "vendor_id", "product_id", "driver", "numa_node")
+    info = _gauge("gpu_info", "What each GPU is.", _ADDRESS, *labels)
+    mdevs = _gauge("gpu_mdevs", "mdevs that exist.", _ADDRESS, "type")
+    free = _gauge("gpu_mdevs_available", "mdevs that the card can still create.", _ADDRESS, "type")
+    guests = _gauge("gpu_guests", "Guests that hold the GPU or a part of it.", _ADDRESS)
+    holders = Tally(gpu for held in holdings(host).values() for gpu in {each.gpu for each in held})
+    for gpu in host.gpus:
+        address, numa = str(gpu.address), "" if gpu.numa_node is None else str(gpu.numa_node)
+        identity = (gpu.vendor, gpu.model, gpu.id.vendor, gpu.id.product)
+        info.add_metric([address, *identity, gpu.driver or "", numa], 1)
+        for kind in gpu.mdev_types:
+            mdevs.add_metric([address, kind.name], gpu.count_mdevs(kind.name))
+            if (available := available_instances(gpu, kind)) is not None:
+                free.add_metric([address, kind.name], available)
+        if host.libvirt.is_current:
+            guests.add_metric([address], holders[gpu.address])
+    yield from (count, info, mdevs, free, guests)
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"node_agent_{name}", text, labels=labels)

@@ -1,0 +1,22 @@
+"""The state's record of the agent's work in one provider tree."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+from node_agent.model.provider import Provider, TreeLedger
+from node_agent.state.store import Store
+
+
+class Ledger:
+    def __init__(self, store: Store, root: Provider) -> None:
+        self._store = store
+        self._root = root
+        self.now = store.read().trees.get(root.uuid) or TreeLedger(root.name)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[TreeLedger]:
+        with self._store.update() as state:
+            ledger = state.trees.setdefault(self._root.uuid, TreeLedger(self._root.name))
+            yield ledger
+        self.now = copy.deepcopy(ledger)

@@ -1,0 +1,1 @@
+"""What the service offers to others: the HTTP API."""

@@ -1,0 +1,159 @@
+"""The sockets on which the API is served, each by a threaded server of its own."""
+
+import contextlib
+import logging
+import os
+import socket
+import ssl
+import stat
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from cheroot import wsgi
+from cheroot.ssl.builtin import BuiltinSSLAdapter
+from oslo_config import cfg
+
+from node_agent.conf.api import host_and_port
+from node_agent.model.errors import BadInput
+
+LOG = logging.getLogger(__name__)
+
+Application = Callable[..., Any]
+
+_THREADS = 6
+_IDLE_SECONDS = 10
+_HEADER_BYTES = 16384
+_TLS_OPTIONS = ("tls_cert_file", "tls_key_file", "tls_client_ca_file")
+
+
+class _Server(wsgi.Server):
+    max_request_header_size = _HEADER_BYTES
+    expiration_interval = 5  # The default wakes an idle process twice a second.
+
+    def __init__(self, address: Any, application: Application) -> None:
+        super().__init__(
+            address,
+            application,
+            numthreads=_THREADS,
+            server_name="node-agent",
+            request_queue_size=64,
+            timeout=_IDLE_SECONDS,
+        )
+
+    def error_log(self, msg: str = "", level: int = 20, traceback: bool = False) -> None:
+        """A client's failed handshake or cut connection is not the agent's trouble."""
+        LOG.debug("%s", msg, exc_info=traceback)
+
+    @staticmethod
+    def bind_socket(socket_: socket.socket, bind_addr: Any) -> socket.socket:
+        if socket_.family == socket.AF_UNIX:
+            os.fchmod(socket_.fileno(), 0o600)
+        socket_.bind(bind_addr)
+        return socket_
+
+
+class _MutualTls(BuiltinSSLAdapter):
+    def wrap(self, sock: socket.socket) -> tuple[ssl.SSLSocket, dict[str, str]]:
+        """The handshake is left to a worker, so that a silent client holds up no other."""
+        secured = self.context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+        return secured, {"wsgi.url_scheme": "https"}
+
+
+def serve(conf: cfg.ConfigOpts, whole: Application, probes: Application, local: bool) -> None:
+    """For as long as the process lives. `local` is whether to open the unix socket."""
+    options, servers = conf.api, []
+    if options.listen:
+        adapter = _mutual_tls(options)
+        servers.append(_on_tcp("listen", options.listen, whole, adapter))
+    if options.metrics_listen:
+        servers.append(_on_tcp("metrics_listen", options.metrics_listen, probes))
+    if local and (server := _on_unix_socket(conf, whole)):
+        servers.append(server)
+    for server in servers:
+        threading.Thread(target=server.serve, name="api", daemon=True).start()
+
+
+def _on_tcp(
+    option: str, address: str, application: Application, tls: _MutualTls | None = None
+) -> _Server:
+    server = _Server(host_and_port(address), application)
+    server.ssl_adapter = tls
+    try:
+        _prepare(server)
+    except OSError as error:
+        cause = f"Cannot listen on [api] {option} = {address}: {str(error).rpartition(' -- ')[2]}"
+        raise BadInput("BadConfiguration", cause, "Choose a free port of this host.") from None
+    return server
+
+
+def _on_unix_socket(conf: cfg.ConfigOpts, application: Application) -> _Server | None:
+    """The default place must not keep the agent from its main job."""
+    path = conf.api.socket or os.path.join(conf.state_path, "api.sock")
+    try:
+        with contextlib.ExitStack() as stack:
+            folder = os.open(os.path.dirname(path) or ".", os.O_PATH | os.O_DIRECTORY)
+            stack.callback(os.close, folder)
+            # An address holds only 107 bytes, and a folder's path can be longer.
+            short = f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+            _refuse_if_taken(short)
+            server = _Server(short, application)
+            _prepare(server)
+            os.chmod(path, 0o660)
+    except OSError as error:
+        cause = f"Cannot serve the API on {path}: {error.strerror or error}"
+        problem = BadInput("BadConfiguration", cause, "Name another place in [api] socket.")
+        if conf.api.socket:
+            raise problem from None
+        LOG.warning("%s", problem)
+        return None
+    return server
+
+
+def _refuse_if_taken(path: str) -> None:
+    """The server would delete whatever is there."""
+    with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+            raise OSError(0, "something other than a socket is there")
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            probe.connect(path)
+        raise OSError(0, "another process serves there")
+
+
+def _prepare(server: _Server) -> None:
+    """From a daemon thread, since its workers inherit that and must not delay an exit."""
+    failures: list[OSError] = []
+
+    def prepare() -> None:
+        try:
+            server.prepare()
+        except OSError as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=prepare, daemon=True)
+    thread.start()
+    thread.join()
+    if failures:
+        raise failures[0]
+
+
+def _mutual_tls(options: Any) -> _MutualTls:
+    if missing := [name for name in _TLS_OPTIONS if not options[name]]:
+        raise BadInput(
+            "BadConfiguration",
+            f"[api] listen needs TLS and client certificates, and {', '.join(missing)} is not set",
+            "Set all three, or use metrics_listen for the probes and metrics alone.",
+        )
+    for name in _TLS_OPTIONS:
+        if not os.access(options[name], os.R_OK):
+            cause = f"Cannot read [api] {name} = {options[name]}"
+            raise BadInput("BadConfiguration", cause, "Check the path and its permissions.")
+    try:
+        adapter = _MutualTls(*(options[name] for name in _TLS_OPTIONS), private_key_password="")
+    except OSError as error:
+        cause = f"The files in the TLS options of [api] cannot be used: {error}"
+        remedy = "Give a certificate, its key without a passphrase, and a CA, all as PEM."
+        raise BadInput("BadConfiguration", cause, remedy) from None
+    adapter.context.verify_mode = ssl.CERT_REQUIRED
+    return adapter

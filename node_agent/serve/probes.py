@@ -1,0 +1,34 @@
+"""/healthz, /readyz and /metrics. A server that is down fails neither probe."""
+
+import falcon
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from node_agent.operations.watch import Watch
+
+
+class Probes:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def add_to(self, application: falcon.App[falcon.Request, falcon.Response]) -> None:
+        for name in ("healthz", "readyz", "metrics"):
+            application.add_route(f"/{name}", self, suffix=name)
+
+    def on_get_healthz(self, _: falcon.Request, reply: falcon.Response) -> None:
+        if self._watch.is_stuck:
+            raise falcon.HTTPServiceUnavailable(
+                title="Stuck", description="The agent has stopped looking at the host. Restart it."
+            )
+        reply.media = {"status": "ok"}
+
+    def on_get_readyz(self, request: falcon.Request, reply: falcon.Response) -> None:
+        intent = self._watch.intent
+        if intent is None or intent.host.sysfs_problem:
+            raise falcon.HTTPServiceUnavailable(
+                title="NotReady", description="The host has not been read. See the agent's log."
+            )
+        self.on_get_healthz(request, reply)
+
+    def on_get_metrics(self, _: falcon.Request, reply: falcon.Response) -> None:
+        reply.content_type = CONTENT_TYPE_PLAIN_0_0_4
+        reply.data = generate_latest(self._watch.metrics.registry)

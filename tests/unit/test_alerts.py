@@ -1,0 +1,84 @@
+"""The generated rules, run by Prometheus's own promtool."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from lab import paths
+
+AGENT = 'instance="hv1",job="agent"'
+GPU = f'{AGENT},pci_address="0000:17:00.0"'
+DCGM = 'instance="hv1",gpu="0",UUID="GPU-0"'
+MINUTES = 25 * 60
+
+# For each alert: a series, the values that leave it quiet, and those that make it fire.
+CASES = {
+    "GPUUnhealthy": (f'node_agent_gpu_fault{{{GPU},health="Unhealthy",reason="X"}}', None, "1"),
+    "GPUDegraded": (f'node_agent_gpu_fault{{{GPU},health="Degraded",reason="X"}}', None, "1"),
+    "GPUFenceIneffective": (f"node_agent_gpu_fence_effective{{{GPU}}}", "1", "0"),
+    "GPUFencedForLong": (f"node_agent_gpu_fenced{{{GPU}}}", "0", "1"),
+    "GPUAuditFailed": (f'node_agent_findings{{{AGENT},severity="error",code="X"}}', None, "2"),
+    "NodeAgentSourceDown": (f'node_agent_source_up{{{AGENT},source="dcgm"}}', "1", "0"),
+    "NodeAgentPublisherDown": (f'node_agent_publisher_up{{{AGENT},publisher="x"}}', "1", "0"),
+    "NodeAgentStuck": (f"node_agent_scan_duration_seconds_count{{{AGENT}}}", "1+1", "7"),
+    "NodeAgentDown": (f"up{{{AGENT}}}", "1", "0"),
+    "GPUDoubleBitErrors": (f"DCGM_FI_DEV_ECC_DBE_VOL_TOTAL{{{DCGM}}}", str(0x7FFFFFF2), "1"),
+    "GPUSingleBitErrors": (f"DCGM_FI_DEV_ECC_SBE_VOL_TOTAL{{{DCGM}}}", "0", "1"),
+    "GPUTooHot": (f"DCGM_FI_DEV_GPU_TEMP{{{DCGM}}}", "85", "86"),
+    "GPUMemoryBusy": (f"DCGM_FI_DEV_MEM_COPY_UTIL{{{DCGM}}}", "95", "96"),
+    "VGPUUnlicensed": (
+        f'DCGM_FI_DEV_VGPU_LICENSE_STATUS{{{DCGM},modelName="GRID A100-10C"}}',
+        "1",
+        "0",
+    ),
+}
+ALWAYS = [
+    (f"node_agent_build_info{{{AGENT}}}", "1"),
+    ('up{instance="db1",job="other"}', "0"),
+    ('DCGM_FI_DEV_VGPU_LICENSE_STATUS{gpu="1",modelName="NVIDIA A100-SXM4-40GB"}', "0"),
+]
+
+
+def promtool(*arguments):
+    done = subprocess.run(
+        [paths.program(paths.PROMETHEUS, "promtool"), *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def rules(cli, tmp_path):
+    (tmp_path / "rules.yaml").write_text(cli("generate", "alerts").out)
+    return tmp_path / "rules.yaml"
+
+
+def scenario(series, firing):
+    def values(start):
+        return f"{start if '+' in start else start + '+0'}x{MINUTES}"
+
+    query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+    samples = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
+    return {
+        "interval": "1m",
+        "input_series": [{"series": s, "values": values(v)} for s, v in (*series, *ALWAYS) if v],
+        "promql_expr_test": [{"expr": query, "eval_time": f"{MINUTES}m", "exp_samples": samples}],
+    }
+
+
+def test_each_alert_fires_for_its_own_cause_and_not_short_of_it(rules, tmp_path):
+    groups = yaml.safe_load(rules.read_text())["groups"]
+    assert {rule["alert"] for group in groups for rule in group["rules"]} == CASES.keys()
+    tests = [scenario([(series, quiet) for series, quiet, _ in CASES.values()], [])]
+    tests += [scenario([(series, loud)], [name]) for name, (series, _, loud) in CASES.items()]
+    document = {"rule_files": [str(rules)], "evaluation_interval": "5m", "tests": tests}
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump(document))
+    promtool("check", "rules", rules)
+    promtool("test", "rules", tmp_path / "tests.yaml")
+
+
+def test_the_rules_take_the_configured_thresholds(cli, tmp_path):
+    (tmp_path / "agent.conf").write_text("[health]\nmax_temperature = 70\n")
+    done = cli("--config-file", tmp_path / "agent.conf", "generate", "alerts")
+    rules = {rule["alert"]: rule for rule in yaml.safe_load(done.out)["groups"][1]["rules"]}
+    assert rules["GPUTooHot"]["expr"].endswith("> 70")

@@ -1,0 +1,278 @@
+"""Verdicts and fences over time, from sysfs and the kernel log."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from lab import faults, hosts
+from node_agent.model.errors import Refused
+from node_agent.model.pci import PciAddress
+from node_agent.policy.health import annotation
+
+A2, ONE, TWO, SPARE = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0", "0000:e3:00.0"
+PORT = "0000:e2:01.0"
+
+
+@pytest.fixture
+def behind_port(mixed, look):
+    port = mixed.add(PORT, "8086:347a", "060400", driver="pcieport", aer_rootport_total_err_fatal=0)
+    mixed.add(SPARE, "10de:2331", driver="vfio-pci", under=port, current_link_width=16)
+    for address in (PORT, SPARE):
+        faults.count_errors(mixed, address, correctable=7, fatal=1)
+    assert look().faults == {}
+
+
+@pytest.mark.parametrize(
+    ("leave", "back", "reason"),
+    [
+        (faults.fall_off_bus, faults.answer_again, "OffBus"),
+        (lambda host, address: host.remove(address), hosts.add_a100, "DeviceGone"),
+    ],
+)
+def test_grace_then_fence_then_hold_down(mixed, look, leave, back, reason):
+    leave(mixed, ONE)
+    assert (look().faults, look.fenced) == ({ONE: "Unknown NotAnswering"}, set())
+    assert look.health.next_change_at == look.now + 10
+    back(mixed, ONE)
+    assert (look(9).faults, look(60).fenced) == ({}, set())
+
+    leave(mixed, ONE)
+    assert (look()(10).faults, look.fenced) == ({ONE: f"Unhealthy {reason}"}, {ONE})
+    back(mixed, ONE)
+    assert (look(1000).faults, look(299).fenced, look(1).fenced) == ({}, {ONE}, set())
+
+
+def test_a_flapping_gpu_waits_longer_each_time_until_a_quiet_day(mixed, look):
+    def seconds_held():
+        faults.fall_off_bus(mixed, ONE)
+        look()(10)
+        faults.answer_again(mixed, ONE)
+        wait = look().health.next_change_at - look.now
+        assert (look(wait - 1).fenced, look(1).fenced) == ({ONE}, set())
+        return wait
+
+    assert [seconds_held() for _ in range(11)] == [*(300 * 2**n for n in range(9)), 86400, 86400]
+    look(86400)
+    assert seconds_held() == 300
+
+
+def test_a_dropout_during_the_hold_down_starts_it_again(mixed, look):
+    faults.fall_off_bus(mixed, ONE)
+    look()(10)
+    for step in (faults.answer_again, faults.fall_off_bus, faults.answer_again):
+        step(mixed, ONE)
+        look(200 if step is faults.fall_off_bus else 1)
+    assert (look(299).fenced, look(1).fenced) == ({ONE}, set())
+
+
+def test_a_dead_card_that_is_powered_down_has_not_recovered(mixed, look):
+    faults.fall_off_bus(mixed, ONE)
+    look()(10)
+    mixed.write(ONE, power_state="D3cold")
+    assert look()(9000).fenced == {ONE}
+    mixed.write(ONE, power_state="D3hot")
+    assert look()(300).fenced == set()
+
+
+def test_d3cold_on_an_active_card_does_not_hide_its_death(mixed, look):
+    faults.fall_off_bus(mixed, ONE)
+    mixed.write(ONE, power_state="D3cold")
+    mixed.write(mixed.path(ONE) / "power", runtime_status="active")
+    assert look()(10).fenced == {ONE}
+
+
+def test_a_driver_rebind_is_no_fault(mixed, look):
+    mixed.remove_vfs(A2)
+    mixed.bind(A2, None)
+    assert (look()(600).faults, look.fenced) == ({}, set())
+
+
+@pytest.mark.parametrize("where", [SPARE, PORT])
+def test_only_new_pcie_errors_count(mixed, look, behind_port, where):
+    faults.count_errors(mixed, where, correctable=8, fatal=1)
+    assert (look().faults, look.fenced) == ({SPARE: "Degraded PcieErrors"}, set())
+    faults.count_errors(mixed, where, correctable=8, fatal=2)
+    assert (look().faults, look.fenced) == ({SPARE: "Unhealthy FatalPcieError"}, {SPARE})
+    assert (look(299).fenced, look(1).fenced, look.faults) == ({SPARE}, set(), {})
+
+
+def test_a_fatal_error_that_only_the_root_port_counts(mixed, look, behind_port):
+    mixed.write(PORT, aer_rootport_total_err_fatal=1)
+    assert look().fenced == {SPARE}
+
+
+def test_a_counter_that_is_garbled_for_a_moment_has_not_risen(mixed, look, behind_port):
+    mixed.write(SPARE, aer_dev_fatal="\x00?")
+    look()
+    faults.count_errors(mixed, SPARE, correctable=7, fatal=1)
+    assert look().faults == {}
+
+
+def test_a_link_is_judged_by_its_own_past_and_never_by_its_speed(mixed, look, behind_port):
+    mixed.write(ONE, current_link_width=8, max_link_width=16, current_link_speed="2.5 GT/s PCIe")
+    mixed.write(SPARE, current_link_width=4)
+    faults.boot(mixed)
+    assert (look().faults, look.fenced) == ({SPARE: "Degraded LinkNarrowed"}, set())
+    assert look.unfence(SPARE)().faults == {}
+
+
+@pytest.mark.parametrize(
+    ("xid", "text", "health"),
+    [
+        *((xid, "pid=1, name=app", None) for xid in (13, 31, 43, 45, 68)),
+        *((xid, "pid='<unknown>', name=<unknown>", "Unhealthy") for xid in (48, 64, 74, 79, 95)),
+        *((xid, "", "Degraded") for xid in (63, 94, 999)),
+        (149, "NETIR_LINK_EVT  Fatal   XC0 i0 Link 14", "Unhealthy"),
+        (145, "RLW_CTRL Nonfatal XC0 i0 Link 00", "Degraded"),
+        (13, f"pid=1, name=NVRM: Xid (PCI:{ONE[:-2]}): 79, x", None),
+    ],
+)
+def test_xids_are_classed(mixed, look, xid, text, health):
+    faults.log_xid(mixed, A2, xid, text)
+    assert look().faults == ({A2: f"{health} Xid{xid}"} if health else {})
+    assert look.fenced == ({A2} if health == "Unhealthy" else set())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[ 9214.812345] NVRM: Xid (PCI:0000:17:00): 79, GPU has fallen off the bus.\r",
+        "[Fri Dec 25 03:00:00 2026] NVRM: Xid (0000:17:00): 79, GPU has fallen off the bus.",
+        "Dec 25 03:00:00 hv1 kernel: NVRM: Xid (PCI:0000:17:00 GPU-I:05): 79, pid=1",
+        "3,9,1,-,caller=T1;NVRM: Xid (PCI:0000:17:01.3): 79, on a VF\n SUBSYSTEM=pci",
+        "3,9,1,-;nvidia 0000:17:00.0: AER: PCIe Bus Error: severity=Uncorrected (Fatal), type=x",
+        "6,9,1,-;pcieport 0000:16:02.0: AER: Uncorrectable (Fatal) error message received from "
+        "0000:17:00.0",
+    ],
+)
+def test_the_forms_of_a_log_line(mixed, look, line):
+    (mixed.root / "dev/kmsg").write_bytes(b"\xff\xfe junk\n" + line.encode() + b"\n")
+    assert look().fenced == {A2}
+
+
+def test_options_reclass_an_xid(mixed, look):
+    look.configure(ignored_xids=79, unhealthy_xids=31)
+    faults.log_xid(mixed, ONE, 79)
+    faults.log_xid(mixed, A2, 31)
+    assert look().faults == {A2: "Unhealthy Xid31"}
+
+
+@pytest.mark.parametrize(
+    "reset",
+    [
+        faults.boot,
+        lambda host: faults.log(host, "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  580.1"),
+        lambda host: host.bind(A2, "vfio-pci"),
+        lambda host: faults.log_xid(
+            host, A2, 154, "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)"
+        ),
+    ],
+)
+def test_a_reset_cures_a_hang_but_not_a_double_bit_error(mixed, look, reset):
+    look.configure(max_fenced="100%")
+    faults.log_xid(mixed, A2, 119)
+    faults.log_xid(mixed, ONE, 48)
+    assert look()(9000).fenced == {A2, ONE}
+    reset(mixed)
+    assert (look().faults, look(300).fenced) == ({ONE: "Unhealthy Xid48"}, {ONE})
+    assert look.unfence(ONE)().fenced == set()
+    faults.log_xid(mixed, ONE, 48)
+    assert look().fenced == {ONE}
+
+
+def test_signals_fence_within_the_limit_and_a_gone_gpu_beyond_it(mixed, look):
+    faults.log_xid(mixed, TWO, 48)
+    look()
+    faults.log_xid(mixed, A2, 48)
+    faults.log_xid(mixed, ONE, 48)
+    assert look().fenced == {TWO}
+    assert "max_fenced" in look.health.gpus[PciAddress.parse(A2)].fence.withheld
+    mixed.remove(ONE)
+    assert look()(10).fenced == {ONE, TWO}
+    assert look.unfence(TWO).fenced == {ONE, A2}
+    with pytest.raises(Refused, match="forget"):
+        look.unfence(ONE)
+
+
+def test_report_only_fences_nothing_but_what_a_person_asks_for(mixed, look):
+    look.configure(fencing="report", grace=0)
+    mixed.remove(ONE)
+    look(annotation=annotation.parse(json.dumps({TWO: "fan"})))
+    assert (look.faults, look.fenced) == ({ONE: "Unhealthy DeviceGone"}, {TWO})
+
+
+def test_a_vanished_gpu_outlasts_reboots_and_a_later_card_of_its_model(mixed, look):
+    mixed.remove(ONE)
+    look()(10)
+    faults.boot(mixed)
+    hosts.add_a100(mixed, SPARE)
+    assert look(600).faults == {ONE: "Unhealthy DeviceGone"}
+
+
+@pytest.mark.parametrize("serial", [None, 0x48B02D0000000001])
+def test_a_card_that_moved_takes_its_faults_along(mixed, look, serial):
+    if serial:
+        faults.give_serial(mixed, ONE, serial)
+    faults.log_xid(mixed, ONE, 48)
+    look()
+    mixed.remove(ONE)
+    if serial:
+        look()(9000)
+    faults.boot(mixed)
+    hosts.add_a100(mixed, SPARE)
+    if serial:
+        faults.give_serial(mixed, SPARE, serial)
+    assert (look(60).faults, look.fenced) == ({SPARE: "Unhealthy Xid48"}, {SPARE})
+    assert look.store.read().history.vacated == {PciAddress.parse(ONE)}
+
+
+@pytest.mark.parametrize("ids", ["10de:20f1", "10de:2331"])
+def test_a_replacement_inherits_nothing(mixed, look, ids):
+    faults.give_serial(mixed, ONE, 1)
+    faults.log_xid(mixed, ONE, 48)
+    look()
+    mixed.remove(ONE)
+    look()(10)
+    mixed.add(ONE, ids, driver="vfio-pci")
+    faults.give_serial(mixed, ONE, 2)
+    assert (look().faults, look.fenced) == ({}, set())
+
+
+def test_buses_that_are_renumbered_around_a_dead_card(mixed, look):
+    faults.give_serial(mixed, ONE, 1)
+    faults.give_serial(mixed, TWO, 2)
+    look()
+    mixed.remove(TWO)
+    faults.give_serial(mixed, ONE, 2)
+    faults.boot(mixed)
+    assert look()(10).faults == {TWO: "Unhealthy DeviceGone"}
+    assert look.store.read().history.card(PciAddress.parse(TWO)).serial.endswith("1")
+
+
+def test_a_gpu_that_a_state_of_format_1_knew_is_missed(mixed, look, tmp_path):
+    old = json.loads((Path(__file__).parent.parent / "data/state-v1.json").read_text())
+    (tmp_path / "state/state.json").write_text(json.dumps(old | {"sysroot": str(mixed.root)}))
+    mixed.remove(A2)
+    assert look()(10).faults == {A2: "Unhealthy DeviceGone"}
+
+
+def test_a_clock_that_jumps_back_holds_nothing_up(mixed, look):
+    mixed.remove(ONE)
+    assert look()(-86400)(10).fenced == {ONE}
+
+
+def test_a_quiet_host_and_its_tenants_errors_leave_the_state_alone(mixed, look, tmp_path):
+    before = (tmp_path / "state/state.json").stat().st_mtime_ns
+    faults.log_xid(mixed, A2, 13)
+    look(600)
+    assert (tmp_path / "state/state.json").stat().st_mtime_ns == before
+
+
+@pytest.mark.parametrize("wrong", ["{", "[]", '{"ca:00": "x"}', "[" * 100_000])
+def test_a_wrong_annotation_lifts_no_fence(look, wrong):
+    look(annotation=annotation.parse('{"B1:00.0": "fan", "0000:17:00.5": null, "0:0": 1}'))
+    assert look.fenced == {ONE, A2}
+    assert look(annotation=annotation.parse(wrong)).fenced == {ONE, A2}
+    assert "lifts no fence" in look.health.notes[0]
+    assert look(annotation=annotation.parse("")).fenced == set()
