@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lab import paths, uevent
+from lab import guests, paths, uevent
 from lab.api import Api
 from lab.inifile import Sections, write_ini
 from lab.servers.kubernetes import Kubernetes
@@ -62,6 +62,12 @@ class Agent:
         for section, options in sections.items():
             self._settings.setdefault(section, {}).update(options)
         write_ini(self.config, self._settings)
+
+    def set_guests(self, *domains: str) -> None:
+        """In libvirt's test driver, whose file each new connection reads again."""
+        self.configure(
+            libvirt={"uri": guests.driver_uri(self.config.with_name("node.xml"), domains)}
+        )
 
     def command(self, *arguments: object) -> subprocess.CompletedProcess[str]:
         return command("--config-file", self.config, *arguments)

@@ -150,6 +150,7 @@ class Sysfs:
                     parent / "mdev_supported_types" / profile.id,
                     name=profile.name,
                     device_api="vfio-pci",
+                    create="",
                     available_instances=0,
                     description=f"num_heads=4, frl_config=60, "
                     f"framebuffer={profile.framebuffer_mib}M, max_resolution=7680x4320, "
@@ -161,12 +162,24 @@ class Sysfs:
     def add_mdev(self, parent: str, kind: str, name: str | None = None) -> str:
         home = self.path(parent)
         folder = home / (name or str(uuid.uuid4()))
-        _link(folder / "mdev_type", home / "mdev_supported_types" / kind)
+        self.write(folder.with_name(".mdev"), remove="")
+        _link(folder.with_name(".mdev") / "mdev_type", home / "mdev_supported_types" / kind)
+        folder.with_name(".mdev").rename(folder)
         _link(home / "mdev_supported_types" / kind / "devices" / folder.name, folder)
         _link(self.root / "sys/bus/mdev/devices" / folder.name, folder)
         self._join_group(folder, None)
         self._recount((home / "physfn").resolve().name if (home / "physfn").exists() else parent)
         return folder.name
+
+    def remove_mdev(self, name: str) -> None:
+        link = self.root / "sys/bus/mdev/devices" / name
+        folder, home = link.resolve(), link.resolve().parent
+        (folder / "mdev_type/devices" / name).unlink()
+        link.unlink()
+        self._leave_group(folder)
+        (folder / "mdev_type").rename(folder / ".gone")
+        self._recount((home / "physfn").resolve().name if (home / "physfn").exists() else home.name)
+        shutil.rmtree(folder.rename(folder.with_name(".mdev")))
 
     def add_vendor_vfio(self, vf: str, creatable: dict[int, str], current: int = 0) -> None:
         rows = [f"{number:<6}: {name}" for number, name in creatable.items() if not current]

@@ -40,7 +40,7 @@ def measure(folder: Path) -> Iterator[Figure]:
                 (_cpu_seconds(pid) - start) / SECONDS
                 for pid, start in zip(processes, before, strict=True)
             )
-            peak, libraries = map(_peak_mib, processes)
+            peak, libraries = map(peak_mib, processes)
             reads = f"{_requests(cloud) - requests} requests in all"
             written = cloud.writes() - writes
     yield Figure(f"idle for {SECONDS} s: writes", str(written), reads, "0", written == 0)
@@ -68,6 +68,6 @@ def _cpu_seconds(pid: int) -> float:
     return time.clock_gettime((~pid << 3) | 2)
 
 
-def _peak_mib(pid: int) -> float:
+def peak_mib(pid: int) -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024

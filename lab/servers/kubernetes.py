@@ -23,7 +23,12 @@ _AGENT_RULES = [
         "resources": ["hypervisors"],
         "verbs": ["get", "list", "watch", "patch"],
     },
-    {"apiGroups": list(API_GROUPS), "resources": ["hypervisors/status"], "verbs": ["patch"]},
+    {
+        "apiGroups": list(API_GROUPS),
+        "resources": ["hypervisors/status", "evictions/status"],
+        "verbs": ["patch"],
+    },
+    {"apiGroups": list(API_GROUPS), "resources": ["evictions"], "verbs": ["list", "watch"]},
     {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
     {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
 ]

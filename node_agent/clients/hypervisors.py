@@ -1,11 +1,12 @@
 """This host's Hypervisor object, in whichever API group serves it."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 from node_agent.clients.kubernetes import KubernetesApi
-from node_agent.model.errors import Refused
+from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, Hypervisor
 from node_agent.model.text import one_line, timestamp
 
@@ -13,7 +14,7 @@ FIELD_MANAGER = "node-agent"
 
 _JSON = {"Content-Type": "application/json"}
 _MERGE = {"Content-Type": "application/merge-patch+json"}
-_APPLY = {"Content-Type": "application/apply-patch+yaml"}
+APPLY = {"Content-Type": "application/apply-patch+yaml"}
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
 
 
@@ -36,12 +37,21 @@ class HypervisorClient:
                     "Wait for the operator to create it, create it with `spec: {}`, or correct "
                     "[DEFAULT] host.",
                 )
-        raise Refused(
-            "CRDMissing",
-            f"The cluster serves no hypervisors in {' or '.join(self._groups)}",
-            "Install the CRD with `node-agent generate crd | kubectl apply -f -`, or correct "
-            "[kubernetes] api_group.",
-        )
+        raise self._crd_missing()
+
+    def all(self) -> Iterator[dict[str, Any]]:
+        """Every host's object, a page at a time."""
+        for group in self._groups:
+            if (
+                self._api.request(
+                    "GET", f"/apis/{group}/v1/hypervisors?limit=1", allow=(404,)
+                ).status
+                != 404
+            ):
+                for page in self._api.pages(f"/apis/{group}/v1/hypervisors", {}):
+                    yield from page["items"]
+                return
+        raise self._crd_missing()
 
     def apply_status(self, current: Hypervisor, status: dict[str, Any]) -> Hypervisor:
         """Fields that the agent applied earlier, and that are not in `status`, are removed."""
@@ -51,9 +61,7 @@ class HypervisorClient:
             "metadata": {"name": self._name},
             **({"status": status} if status else {}),
         }
-        return self._patch(
-            current, f"/status?fieldManager={FIELD_MANAGER}&force=true", body, _APPLY
-        )
+        return self._patch(current, f"/status?fieldManager={FIELD_MANAGER}&force=true", body, APPLY)
 
     def merge(self, current: Hypervisor, part: str, fields: dict[str, Any]) -> Hypervisor:
         """Change `spec` or `status`, unless the object has changed since it was read."""
@@ -110,6 +118,14 @@ class HypervisorClient:
         reply = self._api.request("PATCH", self._path(current.group) + suffix, body, headers)
         return parse(current.group, reply.body)
 
+    def _crd_missing(self) -> AgentError:
+        return Refused(
+            "CRDMissing",
+            f"The cluster serves no hypervisors in {' or '.join(self._groups)}",
+            "Install the CRD with `node-agent generate crd | kubectl apply -f -`, or correct "
+            "[kubernetes] api_group.",
+        )
+
     def _path(self, group: str) -> str:
         return f"/apis/{group}/v1/hypervisors/{quote(self._name, safe='')}"
 
@@ -132,4 +148,5 @@ def parse(group: str, document: dict[str, Any]) -> Hypervisor:
         applied_fields=frozenset(applied) - {"."},
         uid=metadata.get("uid"),
         fence_annotation=(metadata.get("annotations") or {}).get(FENCE_ANNOTATION),
+        maintenance=spec.get("maintenance") or None,
     )

@@ -1,9 +1,6 @@
 """`doctor`."""
 
 import argparse
-import shutil
-import sys
-import textwrap
 
 from node_agent.cmd import output, settings
 from node_agent.model.finding import Severity
@@ -16,15 +13,13 @@ def doctor(arguments: argparse.Namespace) -> int:
     if output.for_people(arguments):
         for each in findings:
             print(f"{each.severity.upper()} {each.code.name} {each.device or ''}".rstrip())
-            print(_indented(each.message), _indented(f"Remedy: {each.remedy}"), "", sep="\n")
+            print(
+                output.indented(each.message),
+                output.indented(f"Remedy: {each.remedy}"),
+                "",
+                sep="\n",
+            )
         print(audit.tally(findings))
     else:
         output.print_document(arguments, {"findings": [audit.describe(each) for each in findings]})
     return int(any(each.severity is Severity.ERROR for each in findings))
-
-
-def _indented(text: str) -> str:
-    """Wrapped only for a terminal, so that grep finds whole messages."""
-    width = shutil.get_terminal_size().columns - 2 if sys.stdout.isatty() else sys.maxsize
-    lines = textwrap.wrap(text, max(width, 40), break_long_words=False, break_on_hyphens=False)
-    return "\n".join(f"  {line}" for line in lines)

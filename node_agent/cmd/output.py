@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -44,3 +46,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
+
+
+def indented(text: str) -> str:
+    """Wrapped only for a terminal, so that grep finds whole messages."""
+    width = shutil.get_terminal_size().columns - 2 if sys.stdout.isatty() else sys.maxsize
+    lines = textwrap.wrap(text, max(width, 40), break_long_words=False, break_on_hyphens=False)
+    return "\n".join(f"  {line}" for line in lines)

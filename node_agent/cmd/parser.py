@@ -54,6 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("doctor", "compare the hardware, libvirt, nova.conf and Placement", "doctor.doctor")
     _add_fencing(add)
+    _add_lifecycle(add)
     _add_generate(add("generate", "print a file for the cluster or for Nova", "generate.generate"))
     return parser
 
@@ -83,6 +84,26 @@ def _add_fencing(add: Callable[..., Any]) -> None:
         action="store_true",
         help="also release what others have reserved, or what awaits cleaning after one use",
     )
+
+
+def _add_lifecycle(add: Callable[..., Any]) -> None:
+    add("onboard", "check that this host is fit to join", "lifecycle.onboard", publishes=True)
+    preflight = add("preflight", "plan a host's eviction", "drain.preflight")
+    preflight.add_argument("--host", metavar="NAME", type=_not_empty, help="another than this one")
+    add(
+        "decommission",
+        "release vGPUs, traits and providers",
+        "lifecycle.decommission",
+        publishes=True,
+    )
+    fleet = add("fleet", "count the GPUs that are free, used and fenced", "drain.fleet")
+    for command in (preflight, fleet):
+        command.add_argument(
+            "--fleet",
+            metavar="FILE",
+            type=_not_empty,
+            help="the output of `kubectl get hypervisors -o json`, in place of the cluster",
+        )
 
 
 def _add_generate(command: argparse.ArgumentParser) -> None:

@@ -2,11 +2,21 @@
 
 from oslo_config import cfg
 
-from node_agent.conf import api, default, discovery, health, kubernetes, libvirt, nova, placement
+from node_agent.conf import (
+    api,
+    default,
+    discovery,
+    health,
+    kubernetes,
+    libvirt,
+    lifecycle,
+    nova,
+    placement,
+)
 
 GROUPS: dict[str, list[cfg.Opt]] = {
     module.GROUP: module.OPTIONS
-    for module in (default, discovery, libvirt, kubernetes, placement, nova, health, api)
+    for module in (default, discovery, libvirt, kubernetes, placement, nova, health, lifecycle, api)
 }
 
 

@@ -93,6 +93,10 @@ class KernelLog:
                 return LogReading(problem=problem)
             return LogReading(tuple(sorted(self._latest.values(), key=lambda e: e.position)))
 
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
     def _catch_up(self) -> None:
         if self._descriptor is not None:
             self._drain(self._descriptor)

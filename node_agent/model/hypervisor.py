@@ -14,7 +14,14 @@ PLACEMENT_SYNCED = "GPUPlacementSynced"
 HYPERVISOR_SYNCED = "GPUHypervisorSynced"
 AUDIT_PASSED = "GPUAuditPassed"
 HEALTHY = "GPUHealthy"
-OWN_CONDITIONS = (AUDIT_PASSED, DISCOVERED, HEALTHY, HYPERVISOR_SYNCED, PLACEMENT_SYNCED)
+ONBOARDED, EVICTABLE, DECOMMISSIONED = "GPUOnboarded", "GPUEvictable", "GPUDecommissioned"
+OWN_CONDITIONS = (
+    *(AUDIT_PASSED, DISCOVERED, HEALTHY, HYPERVISOR_SYNCED, PLACEMENT_SYNCED),
+    *(ONBOARDED, EVICTABLE, DECOMMISSIONED),
+)
+STOP_START = "GPUStopStartRequired"
+"""On an Eviction alone."""
+MESSAGE_LIMIT = 32768
 
 FENCE_ANNOTATION = "node-agent.c5c3.io/fence"
 
@@ -31,6 +38,7 @@ class Hypervisor:
     """The status fields that the agent's field manager holds."""
     uid: str | None = None
     fence_annotation: str | None = None
+    maintenance: str | None = None
 
     @property
     def key(self) -> str:
@@ -39,3 +47,26 @@ class Hypervisor:
     @property
     def provider_uuid(self) -> str | None:
         return self.status.get("hypervisorId") or None
+
+    @property
+    def spec_is_frozen(self) -> bool:
+        return self.terminating and self.group == DEPLOYED_GROUP
+
+    @property
+    def onboarding(self) -> str | None:
+        """While the operator is onboarding the host: what tells this time from any other."""
+        for each in self.status.get("conditions") or ():
+            running = each.get("status") == "True" and each.get("reason") != "Aborted"
+            if each.get("type") == "Onboarding" and running:
+                return f"{self.uid} {each.get('lastTransitionTime')}"
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    name: str
+    conditions: Mapping[str, dict[str, Any]]
+
+    @property
+    def is_running(self) -> bool:
+        return self.conditions.get("Evicting", {}).get("status") != "False"

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from node_agent.model.finding import Finding
 from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
+from node_agent.model.lifecycle import Lifecycle
 from node_agent.model.pci import PciAddress, PciId
 
 VGPU = "VGPU"
@@ -66,6 +68,9 @@ class Intent:
     """About the agent itself; those about the machine are in `host`."""
     unsaved: bool = False
     """The state could not be brought up to date with this look."""
+    vacated: frozenset[PciAddress] = frozenset()
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
+    mobility: Mapping[str, Any] = field(default_factory=dict)
 
     def card_of(self, function: PciAddress) -> SeenGpu | None:
         """The GPU that has, or had, a function at this address."""

@@ -25,7 +25,8 @@ Report = Callable[[Change], None]
 class Verdict:
     """The substance of a Kubernetes condition."""
 
-    ok: bool
+    ok: bool | None
+    """None for Unknown."""
     reason: str
     message: str
 

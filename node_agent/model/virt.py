@@ -17,6 +17,10 @@ class Guest:
     running: bool
     pci_devices: frozenset[PciAddress] = frozenset()
     mdevs: frozenset[str] = frozenset()
+    ports: frozenset[PciAddress] = frozenset()
+    """Those of its PCI devices that are network ports, which Nova replugs when it moves."""
+    vcpus: int = 0
+    memory_mib: int = 0
 
     def __str__(self) -> str:
         return f"{self.name} ({self.id})"

@@ -12,7 +12,7 @@ from node_agent.model.errors import AgentError
 from node_agent.model.health import HealthRules, HostHealth
 from node_agent.model.history import History
 from node_agent.model.host import Host
-from node_agent.model.intent import Intent
+from node_agent.model.intent import Intent, Offering
 from node_agent.model.pci import PciId
 from node_agent.model.text import listed
 from node_agent.model.virt import backend_of_uri
@@ -20,6 +20,7 @@ from node_agent.policy import memory
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.doctor.audit import audit_host
 from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.drain import mobility
 from node_agent.policy.health import assess, verdicts
 from node_agent.policy.health.annotation import Annotation
 from node_agent.policy.intent import intend
@@ -39,6 +40,12 @@ def gpu_rules(conf: cfg.ConfigOpts) -> GpuRules:
 
 def subject(conf: cfg.ConfigOpts, intent: Intent) -> Subject:
     return Subject(intent, conf.placement.owner == "agent", conf.nova.other_aliases)
+
+
+def offering_subject(conf: cfg.ConfigOpts, intent: Intent) -> Subject:
+    """Where there is no nova.conf, each card counts as offered in the way that suits it."""
+    as_if_built = conf.placement.owner == "agent" or intent.host.nova.absent
+    return Subject(intent, as_if_built, conf.nova.other_aliases)
 
 
 class Decider:
@@ -89,8 +96,21 @@ class Decider:
             (*warnings, *self._store.warnings()),
             _with_notes_on(annotation, summary, current),
         )
-        intent = replace(intent, unsaved=bool(warnings))
-        return replace(intent, findings=audit_host(subject(conf, intent)))
+        intent = replace(
+            intent,
+            offering=_without_trials(intent, current),
+            unsaved=bool(warnings),
+            vacated=current.history.vacated,
+            lifecycle=current.lifecycle,
+        )
+        audited = subject(conf, intent)
+        offered = offering_subject(conf, intent) if host.nova.absent else audited
+        leaving = current.lifecycle.decommission is not None
+        return replace(
+            intent,
+            findings=audit_host(audited),
+            mobility=mobility.describe(offered, conf.nova.version, leaving),
+        )
 
     def _advance(
         self,
@@ -138,3 +158,14 @@ def _with_notes_on(annotation: Annotation | None, summary: HostHealth, state: St
             f"The fence annotation names {listed(sorted(strangers))}, which is no GPU here."
         )
     return replace(summary, notes=(*notes, *summary.notes))
+
+
+def _without_trials(intent: Intent, state: State) -> Offering:
+    """A card that carries a test mdev must not be offered as that mdev's type."""
+    testing = {
+        gpu.address
+        for gpu in intent.host.gpus
+        if gpu.mdevs and all(mdev.uuid in state.lifecycle.test_mdevs for mdev in gpu.mdevs)
+    }
+    offers = tuple(offer for offer in intent.offering.offers if offer.gpu not in testing)
+    return replace(intent.offering, offers=offers, unsure=intent.offering.unsure | testing)

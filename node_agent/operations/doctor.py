@@ -4,17 +4,17 @@ import contextlib
 
 from oslo_config import cfg
 
-from node_agent.conf import loader
 from node_agent.model.errors import AgentError
 from node_agent.model.finding import Code, Finding, ordered
+from node_agent.model.host import Host
 from node_agent.model.intent import Intent
-from node_agent.operations import survey
+from node_agent.operations import cloud, survey
 from node_agent.operations.decide import subject
 from node_agent.state.store import Store
 
 
-def doctor(conf: cfg.ConfigOpts) -> tuple[Finding, ...]:
-    intent, store = survey.look_only(conf)
+def doctor(conf: cfg.ConfigOpts, host: Host | None = None) -> tuple[Finding, ...]:
+    intent, store = survey.look_only(conf, host)
     try:
         in_placement = _audit_placement(conf, intent, store)
     except AgentError as error:
@@ -25,13 +25,14 @@ def doctor(conf: cfg.ConfigOpts) -> tuple[Finding, ...]:
 def _audit_placement(conf: cfg.ConfigOpts, intent: Intent, store: Store) -> tuple[Finding, ...]:
     if not conf.placement.enabled:
         return _not_checked("Placement is switched off.", "Set [placement] enabled = true.")
-    loader.add_placement_client(conf)
-    from node_agent.clients.placement import PlacementClient
-    from node_agent.clients.placement_session import PlacementSession
+    if intent.lifecycle.decommission:
+        return _not_checked(
+            "The host is decommissioned.", "Run `node-agent onboard` to use it again."
+        )
+    client = cloud.placement_client(conf)
     from node_agent.publish.placement_audit import TreeAuditor
     from node_agent.publish.placement_root import RootFinder
 
-    client = PlacementClient(PlacementSession(conf))
     finder = RootFinder(client, conf.placement.root_provider or conf.host)
     trees = store.read().trees
     # The root that the service has found saves asking Kubernetes for its UUID.
@@ -45,13 +46,9 @@ def _audit_placement(conf: cfg.ConfigOpts, intent: Intent, store: Store) -> tupl
 
 def _hypervisor_id(conf: cfg.ConfigOpts) -> str | None:
     """Without the Hypervisor, the root is still found by its name."""
-    if not conf.kubernetes.enabled:
-        return None
-    from node_agent.clients.hypervisors import HypervisorClient
-    from node_agent.clients.kubernetes import KubernetesApi
-
-    with contextlib.suppress(AgentError), contextlib.closing(KubernetesApi(conf)) as api:
-        return HypervisorClient(api, conf.host, conf.kubernetes.api_group).get().provider_uuid
+    with contextlib.suppress(AgentError):
+        if current := cloud.read_hypervisor(conf):
+            return current.provider_uuid
     return None
 
 

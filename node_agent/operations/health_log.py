@@ -19,7 +19,7 @@ class HealthLog:
             if each.reason:
                 level = logging.WARNING if each.gist else logging.INFO
                 fields = {"pci_address": each.address, "event": each.reason}
-                LOG.log(level, "%s", each.message, extra=fields)
+                LOG.log(level, "%s", each.message, extra={"extra": fields})  # As oslo.log wants it.
         before, self._notes = self._notes, health.notes
         for note in before:
             if note not in health.notes:

@@ -1,5 +1,6 @@
 """Looks at the host once."""
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -64,16 +65,22 @@ def _may_exist(path: str) -> bool:
     return True
 
 
-def read_host(conf: cfg.ConfigOpts, root: Sysroot) -> Host:
-    rules, uris = gpu_rules(conf), libvirt_uris(conf)
-    hardware = scan(root, rules)
-    reading = watcher.read_once(uris, rules, conf.libvirt.timeout) if uris else LibvirtReading()
-    signals = Signals(
-        read_boot_id(root),
-        KernelLog(root).read() if conf.health.kernel_log else None,
-        scrape_dcgm(conf, root) if conf.health.dcgm_url else None,
+def read_libvirt(conf: cfg.ConfigOpts) -> LibvirtReading:
+    uris = libvirt_uris(conf)
+    return (
+        watcher.read_once(uris, gpu_rules(conf), conf.libvirt.timeout) if uris else LibvirtReading()
     )
-    return Host(hardware, reading, signals=signals)
+
+
+def read_host(conf: cfg.ConfigOpts, root: Sysroot) -> Host:
+    hardware = scan(root, gpu_rules(conf))
+    with contextlib.closing(KernelLog(root)) as log:
+        signals = Signals(
+            read_boot_id(root),
+            log.read() if conf.health.kernel_log else None,
+            scrape_dcgm(conf, root) if conf.health.dcgm_url else None,
+        )
+    return Host(hardware, read_libvirt(conf), signals=signals)
 
 
 def scrape_dcgm(conf: cfg.ConfigOpts, root: Sysroot) -> DcgmReading:

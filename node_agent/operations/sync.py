@@ -16,16 +16,17 @@ from node_agent.model.outcome import Change, Report, Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.operations import survey
 from node_agent.operations.decide import Decider, Order
+from node_agent.operations.turns import OPERATION
 from node_agent.policy.health import annotation
 from node_agent.policy.health.annotation import Annotation
-from node_agent.publish.publisher import Exchange, FollowingPublisher, Publisher
+from node_agent.publish.publisher import Exchange, ObjectPublisher, Publisher
 from node_agent.state.store import Store
 
 
 @dataclass(frozen=True, slots=True)
 class Publishers:
     exchange: Exchange
-    hypervisor: FollowingPublisher | None
+    hypervisor: ObjectPublisher | None
     placement: Publisher | None
 
     def __iter__(self) -> Iterator[Publisher]:
@@ -83,7 +84,7 @@ def make_publishers(
 ) -> Publishers:
     """A client that is switched off is not imported."""
     exchange = Exchange()
-    hypervisor: FollowingPublisher | None = None
+    hypervisor: ObjectPublisher | None = None
     placement: Publisher | None = None
     if conf.placement.enabled:
         from node_agent.publish.placement import PlacementPublisher
@@ -99,7 +100,32 @@ def make_publishers(
 
 
 def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
-    return make_pass(conf, survey.read_all(conf), survey.open_store(conf, dry_run), dry_run)
+    store = survey.open_store(conf, dry_run)
+    removed = [] if dry_run else clear_up_trials(conf, store)
+    result = make_pass(conf, survey.read_all(conf), store, dry_run)
+    result.changes[:0] = removed
+    return result
+
+
+def clear_up_trials(conf: cfg.ConfigOpts, store: Store) -> list[Change]:
+    """Removes the test mdevs that a crash has left behind."""
+    if not store.read().lifecycle.test_mdevs:
+        return []
+    from node_agent.operations import trials
+
+    with store.exclusively(OPERATION):
+        return [
+            Change("host", "stop test mdev", each.uuid) for each in trials.clear_up(conf, store)
+        ]
+
+
+def publish_status(conf: cfg.ConfigOpts, store: Store, intent: Intent) -> Result:
+    """The Hypervisor alone, for an operation's condition."""
+    result = Result()
+    with closing(make_publishers(conf, store, result.changes.append, dry_run=False)) as publishers:
+        if (hypervisor := publishers.hypervisor) and not store.read().withdrawn:
+            result.attempt(lambda: hypervisor.publish(intent))
+    return result
 
 
 def make_pass(
@@ -113,7 +139,7 @@ def make_pass(
     """`release` are GPUs on which every reservation ends, whoever made it."""
     result = Result()
     publishers = make_publishers(conf, store, result.changes.append, dry_run, release=release)
-    with _closing(publishers):
+    with closing(publishers):
         if order is None:
             set_withdrawn(store, False)
         hypervisor, placement = publishers.hypervisor, publishers.placement
@@ -132,7 +158,7 @@ def make_pass(
 def withdraw(conf: cfg.ConfigOpts, dry_run: bool, delete_providers: bool) -> Result:
     store, result = survey.open_store(conf, dry_run), Result()
     publishers = make_publishers(conf, store, result.changes.append, dry_run, delete_providers)
-    with _closing(publishers):
+    with closing(publishers):
         set_withdrawn(store, True)  # A service that still runs must not put it all back.
         # The Hypervisor first: its operator would copy spec.customTraits to Placement again.
         for publisher in publishers:
@@ -141,7 +167,7 @@ def withdraw(conf: cfg.ConfigOpts, dry_run: bool, delete_providers: bool) -> Res
 
 
 @contextlib.contextmanager
-def _closing(publishers: Publishers) -> Iterator[Publishers]:
+def closing(publishers: Publishers) -> Iterator[Publishers]:
     try:
         yield publishers
     finally:

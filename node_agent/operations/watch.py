@@ -7,10 +7,11 @@ import random
 import threading
 import time
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from oslo_config import cfg
 
-from node_agent.model.errors import AgentError
+from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Change
 from node_agent.model.trigger import Trigger
@@ -19,13 +20,18 @@ from node_agent.operations.decide import Decider
 from node_agent.operations.finding_log import FindingLog
 from node_agent.operations.health_log import HealthLog
 from node_agent.operations.sensors import Sensors
+from node_agent.policy.describe import Json
 from node_agent.policy.doctor import audit
+from node_agent.policy.health import report
 from node_agent.policy.health.annotation import Annotation
 from node_agent.policy.status import discovery_verdict
 from node_agent.publish.metrics import Metrics
 from node_agent.publish.publisher import Publisher
 from node_agent.publish.worker import Worker
 from node_agent.state import changes
+
+if TYPE_CHECKING:
+    from node_agent.operations.controller import Controller
 
 LOG = logging.getLogger(__name__)
 
@@ -57,7 +63,17 @@ class Watch:
         sync.set_withdrawn(self._store, False)
         self._workers = self._make_workers(self._publishers)
         self._expected_by: float = time.monotonic() + conf.libvirt.timeout + _STUCK_SECONDS
+        self._looked = threading.Condition()
+        self._last_look_began = -math.inf
+        self._controller: Controller | None = None
         self.intent: Intent | None = None
+        if conf.kubernetes.enabled and conf.lifecycle.enabled and not dry_run:
+            from node_agent.operations import controller
+
+            exchange = self._publishers.exchange
+            self._controller = controller.Controller(
+                conf, self._store, exchange, lambda: self.intent
+            )
 
     @property
     def is_stuck(self) -> bool:
@@ -72,13 +88,32 @@ class Watch:
             worker.start()
         if hypervisor := self._publishers.hypervisor:
             hypervisor.follow(self._workers[hypervisor].check)
+        if self._controller:
+            self._controller.start()
         threading.Thread(target=self._run, name="scanner", daemon=True).start()
 
     def resync(self) -> None:
         self._resync_asked.set()
         self._trigger.pull()
 
+    def look_now(self) -> Intent:
+        asked = time.monotonic()
+        self._trigger.pull()
+        with self._looked:
+            fresh = self._looked.wait_for(lambda: self._last_look_began >= asked, _STUCK_SECONDS)
+        if fresh and (intent := self.intent):
+            return intent
+        raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
+
+    def fences(self) -> list[Json]:
+        health, effects = self.look_now().health, self._publishers.exchange.effects.value
+        return report.fences(
+            health, effects.fences if effects else {}, self._conf.placement.enabled
+        )
+
     def stop(self) -> None:
+        if self._controller:
+            self._controller.stop()
         for worker in self._workers.values():
             worker.stop(_STOP_GRACE_SECONDS)
 
@@ -116,13 +151,16 @@ class Watch:
         """Most writes are the service's own, and no reason to look."""
         with self._looking, contextlib.suppress(AgentError):
             now, last = self._store.read(), self._decider.state
-            if last and now.withdrawn != last.withdrawn:
-                self.resync()
+            if last and (now.withdrawn, now.lifecycle) != (last.withdrawn, last.lifecycle):
+                self._trigger.pull()
+                for worker in self._workers.values():
+                    worker.check()
             elif last and now.history != last.history:
                 self._trigger.pull()
 
     def _run(self) -> None:
         self._look(resync=False)
+        self._clear_up_trials()
         due = self._next_resync()
         while True:
             timer = self._seconds_to_timer()
@@ -137,6 +175,18 @@ class Watch:
                 self._look(resync)
             if resync:
                 self._sensors.look_again()
+                self._clear_up_trials()
+
+    def _clear_up_trials(self) -> None:
+        """On a thread of its own: the kernel, or an operation's turn, can keep it waiting."""
+
+        def clear_up() -> None:
+            with contextlib.suppress(AgentError):
+                for change in sync.clear_up_trials(self._conf, self._store):
+                    self._log_change(change)
+
+        if self.intent and self.intent.lifecycle.test_mdevs and not self._dry_run:
+            threading.Thread(target=clear_up, name="trials", daemon=True).start()
 
     def _seconds_to_timer(self) -> float:
         """Until a grace or a hold-down runs out."""
@@ -167,6 +217,11 @@ class Watch:
             for worker in self._workers.values():
                 worker.submit(intent, resync)
             self.metrics.count_look(intent, time.monotonic() - began)
+            if self._controller:
+                self._controller.after_look(resync)
+        with self._looked:
+            self._last_look_began = began
+            self._looked.notify_all()
 
     def _log_look(self, intent: Intent) -> None:
         LOG.debug("Scanned the host")

@@ -1,8 +1,10 @@
 """Which guest holds which GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from node_agent.model.host import Host
+from node_agent.model.intent import Intent
 from node_agent.model.pci import PciAddress
 from node_agent.model.virt import Guest
 
@@ -16,7 +18,24 @@ class Holding:
     mdev_type: str | None = None
 
 
-def holdings(host: Host) -> dict[Guest, list[Holding]]:
+def held_cards(intent: Intent) -> dict[Guest, list[Holding]]:
+    """As `holdings`, and also on cards and VFs that are only remembered."""
+
+    def absent_card(function: PciAddress) -> PciAddress | None:
+        if card := intent.card_of(function):
+            return card.address
+        if function in intent.host.hardware.addresses:
+            return None
+        possible = (gpu.address for gpu in intent.host.gpus if gpu.could_have_vf(function))
+        siblings = (gpu.address for gpu in intent.gpus if gpu.address.shares_slot(function))
+        return next(possible, None) or next(siblings, None)
+
+    return holdings(intent.host, absent_card)
+
+
+def holdings(
+    host: Host, otherwise: Callable[[PciAddress], PciAddress | None] = lambda _: None
+) -> dict[Guest, list[Holding]]:
     """The guests, running or not, that hold a GPU, one of its functions or an mdev on it."""
     view = host.libvirt.view
     if view is None:
@@ -28,7 +47,7 @@ def holdings(host: Host) -> dict[Guest, list[Holding]]:
 
     def card_of(function: PciAddress) -> PciAddress | None:
         siblings = (gpu.address for gpu in host.gpus if gpu.address.shares_slot(function))
-        return cards.get(function) or next(siblings, None)
+        return cards.get(function) or next(siblings, None) or otherwise(function)
 
     result = {}
     for guest in view.guests:

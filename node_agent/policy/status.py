@@ -24,7 +24,10 @@ _FINDINGS_LIMIT = 50
 def own_fields(intent: Intent, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
     """Where a source has failed and has no last good value, the object's own stays."""
     host = intent.host
-    details = describe.details(host) | {"traits": sorted(intent.root_traits)}
+    details = describe.details(host) | {
+        "traits": sorted(intent.root_traits),
+        "mobility": intent.mobility,
+    }
     earlier = current.status.get("gpu") or {}
     details["findings"] = earlier.get("findings", []) if findings is None else _findings(findings)
     if _never_answered(host):
@@ -97,21 +100,25 @@ def reports_on_tree(current: Hypervisor) -> bool:
     return any(reason == code.name for code in TREE_CODES)
 
 
-def conditions(verdicts: Mapping[str, Verdict | None], current: Hypervisor, now: str) -> list[Json]:
+def conditions(
+    verdicts: Mapping[str, Verdict | None],
+    earlier: Mapping[str, Json],
+    now: str,
+    limit: int = _MESSAGE_LIMIT,
+) -> list[Json]:
     """A verdict of None is not in yet, and leaves its condition as it stands."""
-    earlier = own_conditions(current.status)
     result = []
     for kind, verdict in sorted(verdicts.items()):
         last = earlier.get(kind)
         if verdict:
-            status = str(verdict.ok)
+            status = "Unknown" if verdict.ok is None else str(verdict.ok)
             since = last["lastTransitionTime"] if last and last["status"] == status else now
             result.append(
                 {
                     "type": kind,
                     "status": status,
                     "reason": verdict.reason,
-                    "message": one_line(verdict.message, _MESSAGE_LIMIT),
+                    "message": one_line(verdict.message, limit),
                     "lastTransitionTime": since,
                 }
             )

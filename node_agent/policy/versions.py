@@ -1,5 +1,7 @@
 """Which releases can do what."""
 
+import re
+
 from node_agent.model.virt import CLOUD_HYPERVISOR, QEMU, LibvirtView
 
 NOVA_VGPU_MIGRATION = (2024, 1)
@@ -7,7 +9,8 @@ NOVA_VGPU_MIGRATION = (2024, 1)
 NOVA_VFIO_VARIANTS = (2025, 1)
 """The first with the managed and live_migratable tags."""
 
-_VFIO_MIGRATION = {"libvirt": "10.0.0", "QEMU": "8.2.2"}
+VGPU_MIGRATION = {"libvirt": "8.6.0", "QEMU": "8.1.0", "kernel": "5.18", "Nova": "2024.1"}
+VFIO_MIGRATION = {"libvirt": "10.0.0", "QEMU": "8.2.2", "Nova": "2025.1"}
 
 
 def lacks_for_vfio_migration(backend: str | None, view: LibvirtView | None) -> str | None:
@@ -17,11 +20,17 @@ def lacks_for_vfio_migration(backend: str | None, view: LibvirtView | None) -> s
     if view is None or view.backend != QEMU:
         return None
     found = {"libvirt": view.version, "QEMU": view.hypervisor_version}
-    for name, needed in _VFIO_MIGRATION.items():
-        if (version := found[name]) and _numbers(version) < _numbers(needed):
-            return f"{name} {needed}, and this host has {version}"
+    for name, version in found.items():
+        if version and is_older(version, VFIO_MIGRATION[name]):
+            return f"{name} {VFIO_MIGRATION[name]}, and this host has {version}"
     return None
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in version.split(".")]
+def numbers(version: str) -> list[int]:
+    """Up to a distribution's suffix, as in 6.12.9-cloud-amd64. Empty if it starts with none."""
+    found = re.match(r"[0-9]{1,9}(\.[0-9]{1,9})*", version)
+    return [int(part) for part in found[0].split(".")] if found else []
+
+
+def is_older(version: str, other: str) -> bool:
+    return [*numbers(version), 0, 0, 0][:3] < [*numbers(other), 0, 0, 0][:3]

@@ -49,6 +49,10 @@ def hypervisor_crd() -> Schema:
         hypervisorId=_string("The UUID of the root provider."),
         serviceId=_string(),
         libVirtVersion=_string(),
+        **{
+            name: _typed("object", "Quantities of cpu and memory, for planning a drain.") | _OPEN
+            for name in ("capacity", "effectiveCapacity", "allocation")
+        },
         numInstances=_integer(),
         instances=_list(_object(id=_string(), name=_string(), active=_boolean())),
         conditions=_conditions(),
@@ -75,7 +79,10 @@ def eviction_crd() -> Schema:
         outstandingInstances=_strings(),
         conditions=_conditions(),
     )
-    return _definition("Eviction", "evi", spec, status, columns)
+    definition = _definition("Eviction", "evi", spec, status, columns)
+    # So that each agent's watch carries its own host's alone.
+    definition["spec"]["versions"][0]["selectableFields"] = [{"jsonPath": ".spec.hypervisor"}]
+    return definition
 
 
 def deployed_patch() -> list[Schema]:

@@ -3,7 +3,7 @@
 from collections.abc import Set
 
 from node_agent.clients.hypervisors import HypervisorClient
-from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
+from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.outcome import Verdict
 from node_agent.policy.traits import merge
 from node_agent.state.store import Store
@@ -22,7 +22,7 @@ def planned(current: Hypervisor, wanted: Set[str], existing: Set[str], store: St
 
 
 def obstacle(client: HypervisorClient, current: Hypervisor, traits: list[str]) -> Verdict | None:
-    if current.terminating and current.group == DEPLOYED_GROUP:
+    if current.spec_is_frozen:
         message = "spec.customTraits cannot change while spec.maintenance is termination."
         return Verdict(False, "SpecImmutable", message)
     annotation = client.node_annotation(NODE_ANNOTATION)

@@ -24,7 +24,7 @@ from node_agent.policy.doctor import audit
 from node_agent.policy.health import report as health_report
 from node_agent.publish import custom_traits
 from node_agent.publish.events import Announcer
-from node_agent.publish.publisher import Exchange, HypervisorFacts
+from node_agent.publish.publisher import DECOMMISSIONED, Exchange, HypervisorFacts
 from node_agent.state.store import Store
 
 _IN_STEP = Verdict(True, "Synced", "The Hypervisor object is in step.")
@@ -88,15 +88,11 @@ class HypervisorPublisher:
         follower.start("hypervisor-watch")
 
     def withdraw(self) -> None:
-        try:
-            obstacle = retry_when_stale(self._withdraw, self.refresh)
-        except Refused as error:
-            if error.reason not in ("HypervisorMissing", "CRDMissing"):
-                raise
-        else:
-            if obstacle:
-                remedy = "Then withdraw again."
-                raise Refused(obstacle.reason, obstacle.message, remedy)
+        if obstacle := self._if_there(self._withdraw):
+            raise Refused(obstacle.reason, obstacle.message, "Then withdraw again.")
+
+    def remove_traits(self) -> Verdict | None:
+        return self._if_there(lambda: self._write_traits(frozenset()))
 
     def close(self) -> None:
         self._api.close()
@@ -108,7 +104,19 @@ class HypervisorPublisher:
         assert self._known
         return self._known
 
+    def _if_there(self, step: Callable[[], Verdict | None]) -> Verdict | None:
+        try:
+            return retry_when_stale(step, self.refresh)
+        except Refused as error:
+            if error.reason not in ("HypervisorMissing", "CRDMissing"):
+                raise
+        return None
+
     def _publish(self, intent: Intent) -> Verdict:
+        # The state's, since an operation may have overtaken this intent.
+        intent = replace(intent, lifecycle=self._store.read().lifecycle)
+        if intent.lifecycle.decommission:
+            intent = replace(intent, root_traits=frozenset())
         try:
             obstacle = self._write_traits(intent.root_traits)
         except (Stale, Unreachable):
@@ -160,14 +168,18 @@ class HypervisorPublisher:
         if problems:
             verdict = replace(problems[0], message=" ".join(each.message for each in problems))
         verdicts: dict[str, Verdict | None] = {
+            **intent.lifecycle.verdicts,
             names.DISCOVERED: status.discovery_verdict(intent),
             names.HEALTHY: health_report.verdict(intent.health),
             names.HYPERVISOR_SYNCED: verdict,
             names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
         }
         if self._with_placement:
-            verdicts[names.PLACEMENT_SYNCED] = self._exchange.placement.value
-        wanted["conditions"] = status.conditions(verdicts, current, timestamp(time.time()))
+            gone = DECOMMISSIONED if intent.lifecycle.decommission else None
+            verdicts[names.PLACEMENT_SYNCED] = gone or self._exchange.placement.value
+        wanted["conditions"] = status.conditions(
+            verdicts, status.own_conditions(current.status), timestamp(time.time())
+        )
         # Until the apply has gone through, the schema may be what is wrong.
         self._schema_suffices = False
         changed = status.differences(wanted, current)

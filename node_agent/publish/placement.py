@@ -26,7 +26,7 @@ from node_agent.publish.placement_audit import TreeAuditor
 from node_agent.publish.placement_pass import Pass
 from node_agent.publish.placement_root import RootFinder
 from node_agent.publish.placement_tree import SYSTEM, Tree
-from node_agent.publish.publisher import Exchange, HypervisorFacts
+from node_agent.publish.publisher import DECOMMISSIONED, Exchange, HypervisorFacts
 from node_agent.state.store import Store, Turn
 
 LOG = logging.getLogger(__name__)
@@ -105,6 +105,11 @@ class PlacementPublisher:
         pass
 
     def _publish(self, intent: Intent) -> Verdict:
+        if self._store.read().lifecycle.decommission:
+            self._fresh = self._just_read = False
+            self._exchange.tree_findings.set(())
+            self._exchange.effects.set(effects(intent.health.fenced, [], {}, self._builds))
+            return DECOMMISSIONED
         facts = self._exchange.hypervisor.value or HypervisorFacts()
         if not self._fresh or facts.provider_uuid != self._found_with:
             self._read(intent, facts.provider_uuid)

@@ -13,6 +13,12 @@ from node_agent.model.outcome import Verdict
 
 T = TypeVar("T")
 
+DECOMMISSIONED = Verdict(
+    True,
+    "Decommissioned",
+    "The host is decommissioned, so nothing is offered until it is onboarded.",
+)
+
 
 class Publisher(Protocol):
     """A failure is an AgentError. Each change is reported as soon as it is made."""
@@ -30,9 +36,12 @@ class Publisher(Protocol):
     def close(self) -> None: ...
 
 
-class FollowingPublisher(Publisher, Protocol):
+class ObjectPublisher(Publisher, Protocol):
     def follow(self, on_change: Callable[[], None]) -> None:
         """From now on, call back when others change what the agent acts on."""
+
+    def remove_traits(self) -> Verdict | None:
+        """Returns what keeps the agent's traits in the spec, if anything does."""
 
 
 class Latest(Generic[T]):
@@ -66,11 +75,18 @@ class HypervisorFacts:
     provider_uuid: str | None = None
     terminating: bool = False
     fence_annotation: str | None = None
+    maintenance: str | None = None
+    onboarding: str | None = None
 
     @classmethod
     def of(cls, current: Hypervisor) -> Self:
         return cls(
-            current.group, current.provider_uuid, current.terminating, current.fence_annotation
+            current.group,
+            current.provider_uuid,
+            current.terminating,
+            current.fence_annotation,
+            current.maintenance,
+            current.onboarding,
         )
 
 

@@ -1,6 +1,7 @@
 """The sockets on which the API is served, each by a threaded server of its own."""
 
 import contextlib
+import json
 import logging
 import os
 import socket
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from cheroot import server as http
 from cheroot import wsgi
 from cheroot.ssl.builtin import BuiltinSSLAdapter
 from oslo_config import cfg
@@ -21,13 +23,39 @@ LOG = logging.getLogger(__name__)
 
 Application = Callable[..., Any]
 
-_THREADS = 6
+_THREADS = 8
 _IDLE_SECONDS = 10
 _HEADER_BYTES = 16384
+_DISCARDED_BYTES = 32 << 20
+"""A body that is too large is read up to here, so that its sender gets to see the answer."""
+_REASONS = {
+    "408": "Timeout",
+    "413": "RequestTooLarge",
+    "414": "RequestTooLarge",
+    "500": "Unexpected",
+}
 _TLS_OPTIONS = ("tls_cert_file", "tls_key_file", "tls_client_ca_file")
 
 
+class _Request(http.HTTPRequest):
+    def simple_response(self, status: str, msg: str = "") -> None:
+        """The server's own refusals take the same form as the application's."""
+        code, _, phrase = status.partition(" ")
+        reason = _REASONS.get(code, "BadRequest")
+        body = json.dumps({"reason": reason, "message": msg or phrase})
+        head = f"HTTP/1.1 {status}\r\nContent-Type: application/json\r\nConnection: close\r\n"
+        self.close_connection = True
+        with contextlib.suppress(OSError):
+            self.conn.wfile.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+
+
+class _Connection(http.HTTPConnection):
+    RequestHandlerClass = _Request
+
+
 class _Server(wsgi.Server):
+    ConnectionClass = _Connection
+    max_request_body_size = _DISCARDED_BYTES
     max_request_header_size = _HEADER_BYTES
     expiration_interval = 5  # The default wakes an idle process twice a second.
 

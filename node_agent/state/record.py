@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
 from node_agent.model.history import History
 from node_agent.model.intent import SeenGpu
+from node_agent.model.lifecycle import Decommission, Lifecycle
+from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.provider import TreeLedger
 from node_agent.state import history_record
-from node_agent.state.fields import NOTHING, counts, strings, typed
+from node_agent.state.fields import NOTHING, counts, optional, strings, typed
 
 FORMAT_VERSION = 2
 
@@ -26,6 +29,7 @@ class State:
     history: History = field(default_factory=History)
     announced: dict[str, str] = field(default_factory=dict)
     """What the last Event said of each GPU that is not simply healthy."""
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
 
 
 def encode(state: State) -> dict[str, Any]:
@@ -60,6 +64,7 @@ def encode(state: State) -> dict[str, Any]:
         "specTraits": _encode_sets(state.spec_traits),
         "health": history_record.encode(state.history),
         "announced": dict(state.announced),
+        "lifecycle": _encode_lifecycle(state.lifecycle),
     }
 
 
@@ -87,6 +92,7 @@ def decode(document: Any) -> State:
         spec_traits=_decode_sets(document["specTraits"]),
         history=history_record.decode(document["health"]),
         announced={key: typed(v, str) for key, v in typed(document["announced"], dict).items()},
+        lifecycle=_decode_lifecycle(document["lifecycle"]),
     )
 
 
@@ -94,7 +100,36 @@ def _from_version_1(document: Any) -> Any:
     trees = {
         uuid: tree | {"reopening": {}} for uuid, tree in typed(document["trees"], dict).items()
     }
-    return document | {"trees": trees, "health": history_record.encode(History()), "announced": {}}
+    return encode(State("")) | document | {"trees": trees}
+
+
+def _encode_lifecycle(lifecycle: Lifecycle) -> dict[str, Any]:
+    return {
+        "decommission": optional(lifecycle.decommission, str),
+        "verdicts": {
+            name: {"ok": each.ok, "reason": each.reason, "message": each.message}
+            for name, each in lifecycle.verdicts.items()
+        },
+        "onboarding": lifecycle.onboarding,
+        "testMdevs": {uuid: str(parent) for uuid, parent in lifecycle.test_mdevs.items()},
+    }
+
+
+def _decode_lifecycle(document: Any) -> Lifecycle:
+    return Lifecycle(
+        decommission=optional(document["decommission"], Decommission),
+        verdicts={
+            name: Verdict(
+                typed(v["ok"], bool, NOTHING), typed(v["reason"], str), typed(v["message"], str)
+            )
+            for name, v in typed(document["verdicts"], dict).items()
+        },
+        onboarding=typed(document["onboarding"], str, NOTHING),
+        test_mdevs={
+            str(UUID(uuid)): PciAddress.parse(typed(parent, str))
+            for uuid, parent in typed(document["testMdevs"], dict).items()
+        },
+    )
 
 
 def _decode_tree(tree: Any) -> TreeLedger:

@@ -11,13 +11,15 @@ def demo(*arguments):
     return done.stdout.split("Plugging in")
 
 
-def test_the_demo_shows_both_servers_before_and_after_a_new_gpu():
+def test_the_demo_shows_both_servers_a_new_gpu_a_fence_and_two_drains():
     before, after = demo()
     assert "hv-demo_pci_0000_17_00_4" in before
     assert "instance-00000002 (shut off)" in before
     assert "H100" not in before
     assert "=False" not in before + after
     assert "CUSTOM_PCI_10DE_2331=1" in after
+    assert after.index("H100: none") < after.index("H100: hv-demo_0000:E3:00.0")
+    assert after.index("There is a place for 2 guests") < after.index("so 1 short")
 
 
 def test_the_demo_runs_on_a_capture():

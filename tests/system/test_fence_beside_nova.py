@@ -61,4 +61,8 @@ def test_servers_avoid_a_dead_gpu_until_it_recovers(
         until(on_offer)
         let_nova_look()
         assert functions_of(nova.boot(name, name)) == {ONE}
-    assert not [line for line in nova.control("logged_errors") if "NoValidHost" not in line]
+    # Nova logs the second once, when it first loads its cache.
+    expected = ("NoValidHost", "memcache")
+    assert [
+        e for e in nova.control("logged_errors") if not any(each in e for each in expected)
+    ] == []

@@ -23,12 +23,16 @@ def parse_guest(documents: list[str], running: bool) -> Guest:
     """A running guest has two definitions, the live one and the next boot's. Both hold devices."""
     domains = [_parse(document) for document in documents]
     functions: set[PciAddress] = set()
+    ports: set[PciAddress] = set()
     mdevs: set[str] = set()
     for domain in domains:
-        for path in ("hostdev[@type='pci']", "interface[@type='hostdev']"):
+        for path, found in (
+            ("hostdev[@type='pci']", functions),
+            ("interface[@type='hostdev']", ports),
+        ):
             for source in domain.iterfind(f"devices/{path}/source/address"):
                 if source.get("type", "pci") == "pci":
-                    functions.add(_source_address(source))
+                    found.add(_source_address(source))
         for source in domain.iterfind("devices/hostdev[@type='mdev']/source/address"):
             mdevs.add(one_line(source.get("uuid", "")).lower())
         for argument in domain.iter(_QEMU_ARGUMENT):
@@ -37,8 +41,12 @@ def parse_guest(documents: list[str], running: bool) -> Guest:
         id=one_line(domains[0].findtext("uuid", "")),
         name=one_line(domains[0].findtext("name", ""), 200),
         running=running,
-        pci_devices=frozenset(functions),
+        pci_devices=frozenset(functions | ports),
         mdevs=frozenset(filter(None, mdevs)),
+        ports=frozenset(ports),
+        vcpus=_count(domains[0].findtext("vcpu")) or 0,
+        # libvirt gives it in KiB, whatever it was defined in.
+        memory_mib=-(-(_count(domains[0].findtext("memory")) or 0) // 1024),
     )
 
 

@@ -7,17 +7,16 @@ import shlex
 import signal
 import sys
 import tempfile
-import textwrap
 import time
 from pathlib import Path
 
 from lab import faults, guests, hosts, paths
 from lab.agent import Agent
 from lab.cloud import Cloud, plug_and_time, running_cloud
-from lab.servers.placement import Placement
+from lab.demo import drains
+from lab.demo.show import NAME, heading, print_wrapped, show_cloud, show_log
 from lab.sysfs import Sysfs
 from lab.waiting import until
-from node_agent.cmd.output import print_table
 from node_agent.host.archive import load_archive
 from node_agent.host.capture import capture
 from node_agent.host.memory_tree import Folder, Link
@@ -26,7 +25,6 @@ from node_agent.host.sysroot import open_sysroot
 from node_agent.model.errors import AgentError
 from node_agent.policy.classify import GpuRules
 
-NAME = "hv-demo"
 GRACE, HOLD_DOWN = 1, 2
 
 
@@ -46,13 +44,13 @@ def main() -> int:
         return error.exit_status
     except KeyboardInterrupt:
         return 130
-    _heading("Stopped the agent and the servers")
+    heading("Stopped the agent and the servers")
     return 0
 
 
 def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
     host = _copy_of(sysroot, folder) if sysroot else hosts.mixed_server(folder / "host")
-    _heading("Starting etcd, kube-apiserver and Placement on loopback")
+    heading("Starting etcd, kube-apiserver and Placement on loopback")
     with running_cloud(folder) as cloud:
         service = cloud.enrol(folder / "agent", NAME, host.root)
         service.configure(health={"grace": GRACE, "hold_down": HOLD_DOWN})
@@ -62,13 +60,15 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
             service.configure(placement={"mdev_types": ",".join(kinds)})
         else:
             _add_guests(cloud, service, host)
-        _heading(f"Starting node-agent on {sysroot or 'a built host with an A2 and two A100s'}")
+        heading(f"Starting node-agent on {sysroot or 'a built host with an A2 and two A100s'}")
         with service.running():
             cloud.wait_until_synced(NAME)
             time.sleep(1.5)  # Until the check that follows the first pass is over.
-            _show(cloud)
+            show_cloud(cloud)
             card = _plug_in(cloud, service, host)
             _break_and_mend(cloud, service, host, card)
+            if not sysroot:
+                drains.demonstrate(cloud, folder, service)
             if keep:
                 _keep(cloud, service, host)
 
@@ -108,7 +108,7 @@ def _plug_in(cloud: Cloud, service: Agent, host: Sysfs) -> str:
     buses = (f"0000:{bus:02x}:" for bus in range(0xE3, 0, -1))
     address = next(bus for bus in buses if not any(n.startswith(bus) for n in taken)) + "00.0"
     card = host.add(address, "10de:2331", driver="vfio-pci", numa=1, plugged=False)
-    _heading(f"Plugging in an H100 at {address}")
+    heading(f"Plugging in an H100 at {address}")
     seen = len(service.log().splitlines())
     arrival = plug_and_time(cloud, service, host, card)
     until(
@@ -119,8 +119,7 @@ def _plug_in(cloud: Cloud, service: Agent, host: Sysfs) -> str:
         f"{arrival.hypervisor_seconds * 1000:.0f} ms, and in Placement too in "
         f"{arrival.both_seconds * 1000:.0f} ms. The agent's log:\n"
     )
-    _show_log(service, seen)
-    _show(cloud)
+    show_log(service, seen)
     return address
 
 
@@ -129,74 +128,31 @@ def _break_and_mend(cloud: Cloud, service: Agent, host: Sysfs, address: str) -> 
         found = cloud.placement.candidates(NAME, "CUSTOM_PCI_10DE_2331:1")
         print(f"\nPlacement's candidates for one H100: {', '.join(found) or 'none'}")
 
-    _heading(f"The H100 falls off the bus (grace {GRACE} s and hold-down {HOLD_DOWN} s here)")
+    heading(f"The H100 falls off the bus (grace {GRACE} s and hold-down {HOLD_DOWN} s here)")
     seen = len(service.log().splitlines())
     faults.fall_off_bus(host, address)
     service.announce_change()
     until(lambda: cloud.fences(NAME).get(address, {}).get("effective"))
-    _show_log(service, seen)
+    show_log(service, seen)
     show_candidates()
-    _heading("It answers again")
+    heading("It answers again")
     seen = len(service.log().splitlines())
     faults.answer_again(host, address)
     service.announce_change()
     until(lambda: cloud.events(NAME)[-1]["reason"] == "GPUUnfenced")
     until(lambda: cloud.placement.candidates(NAME, "CUSTOM_PCI_10DE_2331:1"))
-    _show_log(service, seen)
+    show_log(service, seen)
     show_candidates()
-    _heading("The Events, read back from kube-apiserver")
+    heading("The Events, read back from kube-apiserver")
     for event in cloud.events(NAME):
-        _print_wrapped(f"{event['type']} {event['reason']}: ", [event["message"]])
-
-
-def _show_log(service: Agent, seen: int) -> None:
-    for line in service.log().splitlines()[seen:]:
-        _print_wrapped(f"  {line.split()[1]} ", [line.partition("[-] ")[2]])
-
-
-def _show(cloud: Cloud) -> None:
-    _heading("The Hypervisor object, read back from kube-apiserver")
-    print(cloud.kubernetes.kubectl("get", "hypervisors"))
-    hypervisor = cloud.kubernetes.hypervisor(NAME)
-    status = hypervisor["status"]
-    holders: dict[str, list[str]] = {}
-    for guest in status["gpu"].get("guests", ()):
-        for device in guest["devices"]:
-            state = "" if guest["running"] else " (shut off)"
-            holders.setdefault(device["gpu"], []).append(guest["name"] + state)
-    fields = ("pciAddress", "vendor", "model", "driver", "numaNode", "iommuGroup", "health")
-    rows = [
-        (
-            *map(device.get, fields),
-            len(device["mdevTypes"] + device["vgpuTypes"]) or None,
-            ", ".join(holders.get(device["pciAddress"], ())),
-        )
-        for device in status["gpuDevices"]
-    ]
-    print_table((*fields, "vGPU types", "guests"), rows)
-    print()
-    _print_wrapped("spec.customTraits: ", hypervisor["spec"].get("customTraits", ()))
-    for each in status["conditions"]:
-        _print_wrapped(f"{each['type']}={each['status']}: ", [each["message"]])
-    _heading("The provider tree, read back from Placement")
-    _show_tree(cloud.placement)
-
-
-def _show_tree(placement: Placement) -> None:
-    _print_wrapped(f"{NAME}: ", sorted(placement.traits(NAME)))
-    totals = placement.totals(NAME)
-    for index, (suffix, stock) in enumerate(totals.items(), 1):
-        name = f"{NAME}_{suffix}"
-        amounts = " ".join(f"{kind}={total}" for kind, total in stock.items())
-        branch = "`--" if index == len(totals) else "|--"
-        print(f"{branch} {name:<25} {amounts:<23}", *sorted(placement.traits(name)))
+        print_wrapped(f"{event['type']} {event['reason']}: ", [event["message"]])
 
 
 def _keep(cloud: Cloud, service: Agent, host: Sysfs) -> None:
     kubectl = paths.program(paths.KUBERNETES, "kubectl")
     headers = "-H 'X-Auth-Token: admin' -H 'OpenStack-API-Version: placement 1.39'"
     agent = shlex.join((str(paths.NODE_AGENT), "--config-file", str(service.config)))
-    _heading("It stays up until Ctrl-C. In another terminal:")
+    heading("It stays up until Ctrl-C. In another terminal:")
     for line in (
         shlex.join(
             (kubectl, f"--kubeconfig={cloud.kubernetes.admin_kubeconfig}", "get", "hv", "-oyaml")
@@ -211,17 +167,4 @@ def _keep(cloud: Cloud, service: Agent, host: Sysfs) -> None:
         signal.pause()
 
 
-def _print_wrapped(label: str, words: list[str]) -> None:
-    print(
-        textwrap.fill(
-            label + " ".join(words), 110, subsequent_indent="    ", break_on_hyphens=False
-        )
-    )
-
-
-def _heading(text: str) -> None:
-    print(f"\n==> {text}")
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+sys.exit(main())

@@ -1,0 +1,136 @@
+"""A drain of 64 guests, planned against 1,000 and 10,000 hosts."""
+
+import copy
+import json
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lab import fleets, guests, hosts
+from lab.bench.idle import peak_mib
+from lab.bench.report import Figure, ms
+from lab.cloud import Cloud, running_cloud
+from lab.fleets import Json
+from node_agent.host import fleet_file
+from node_agent.operations.preflight import plan
+
+GUESTS = 64
+SIZES = (1000, 10000)
+_TYPES = ("nvidia-745", "nvidia-746")
+_SOURCE = "source"
+
+
+def measure(folder: Path) -> Iterator[Figure]:
+    with running_cloud(folder) as cloud:
+        host = hosts.mixed_server(folder / "host")
+        service = cloud.enrol(folder / "agent", "bench", host.root)
+        service.configure(libvirt={"uri": guests.driver_uri(folder / "libvirt.xml", [])})
+        service.json("sync")
+        documents = _fleet(cloud.kubernetes.hypervisor("bench"))
+        from_file, from_server, stored = [], [], 0
+        for size in SIZES:
+            path = folder / "fleet.json"
+            path.write_text(json.dumps({"items": documents[: size + 1]}))
+            from_file.append(_from_file(path))
+            _store(cloud, documents[stored : size + 1])
+            stored = size + 1
+            with service.running():
+                cloud.wait_until_synced("bench")
+
+                def ask() -> None:
+                    if not service.api.call("POST", "/v1/preflight", {"host": _SOURCE}).json[
+                        "evictable"
+                    ]:
+                        raise RuntimeError("the drain found no plan")
+
+                from_server.append((_median(ask), _median(lambda: _bare_list(cloud))))
+                peak = peak_mib(service.pid)
+    yield from _figures("a file", from_file, "json.loads")
+    yield from _figures("kube-apiserver", from_server, "listing alone")
+    name = f"preflight, {SIZES[-1]:,} hosts: the service's peak"
+    megabytes = len(json.dumps(documents)) / 2**20
+    yield Figure(name, f"{peak:.0f} MiB", f"{megabytes:.0f} MiB of JSON", "< 128 MiB", peak < 128)
+
+
+def _figures(source: str, times: list[tuple[float, float]], floor: str) -> Iterator[Figure]:
+    (small, small_floor), (large, large_floor) = times
+    name = f"preflight from {source}"
+    yield Figure(
+        f"{name}, 1,000 hosts", ms(small), f"{ms(small_floor)} for {floor}", "<= 1 s", small <= 1
+    )
+    measured = f"{ms(large)}, {large / small:.1f}x"
+    yield Figure(
+        f"{name}, 10,000 hosts",
+        measured,
+        f"{ms(large_floor)} for {floor}",
+        "<= 12x",
+        large <= 12 * small,
+    )
+
+
+def _from_file(path: Path) -> tuple[float, float]:
+    def work() -> None:
+        if not plan(_SOURCE, fleet_file.read(str(path))).evictable:
+            raise RuntimeError("the drain found no plan")
+
+    return _median(work), _median(lambda: json.loads(path.read_bytes()))
+
+
+def _fleet(template: Json) -> list[Json]:
+    """Each has all the fields of a real agent's object. Few GPUs are free."""
+    chance = random.Random(0)
+
+    def tenants(count: int) -> Iterator[Json]:
+        for index in range(count):
+            devices = chance.choice(
+                ([], [], ["whole"], ["whole"] * 2, *([each] for each in _TYPES))
+            )
+            size = chance.choice((2, 4, 8, 16))
+            made = fleets.guest(f"instance-{index:08x}", *devices, vcpus=size, memory=size * 4096)
+            yield made | {"id": guests.guest_id(made["name"])}
+
+    made = [fleets.hypervisor(_SOURCE, guests=list(tenants(GUESTS)))]
+    for index in range(SIZES[-1]):
+        cards = [fleets.whole_card(int(chance.random() < 0.15)) for _ in range(2)]
+        cards.append(fleets.vgpu_card({chance.choice(_TYPES): int(chance.random() < 0.1) * 2}))
+        capacity = chance.randrange(64), chance.randrange(256) * 1024
+        qemu = chance.choice(("8.2.2", "7.2.0"))
+        made.append(
+            fleets.hypervisor(f"hv{index}", cards, list(tenants(8)), capacity=capacity, qemu=qemu)
+        )
+    for each in made:
+        real = copy.copy(template["status"])
+        each["status"] = real | each["status"] | {"gpu": real["gpu"] | each["status"]["gpu"]}
+    return made
+
+
+def _store(cloud: Cloud, documents: list[Json]) -> None:
+    kubernetes = cloud.kubernetes
+
+    def store(document: Json) -> None:
+        name, version = document["metadata"]["name"], {"apiVersion": f"{kubernetes.group}/v1"}
+        kubernetes.create_hypervisor(name)
+        body = version | {"kind": "Hypervisor", "status": document["status"]}
+        kubernetes.apply(kubernetes.path(name) + "/status", body, "node-agent")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(store, documents))
+
+
+def _bare_list(cloud: Cloud) -> None:
+    kubernetes, token = cloud.kubernetes, None
+    while token != "":
+        params = {"limit": "100", "continue": token or ""}
+        token = kubernetes.get(kubernetes.path(), **params)["metadata"].get("continue", "")
+
+
+def _median(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -1,0 +1,1 @@
+"""What `./run demo` shows."""

@@ -1,0 +1,64 @@
+"""Hypervisor objects as agents publish them, for fleets too large to build host by host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from node_agent.policy.drain.members import ZONE_LABEL
+
+Json = dict[str, Any]
+
+A2, A100 = "10de:25b6", "10de:20f1"
+_MODELS = {A2: "NVIDIA A2", A100: "NVIDIA A100 40GB"}
+CURRENT = {"libvirt": "10.0.0", "qemu": "8.2.2", "kernel": "6.12.9-cloud-amd64", "nova": "2025.1"}
+
+
+def whole_card(free: int = 1, **fields: object) -> Json:
+    slots = [{"form": "whole", "used": 1 - free, "free": free}]
+    return {"id": A100, "model": _MODELS[A100], "held": not free, "slots": slots, **fields}
+
+
+def vgpu_card(free: dict[str, int], **fields: object) -> Json:
+    slots = [{"form": "mdev", "type": kind, "used": 0, "free": n} for kind, n in free.items()]
+    return {"id": A2, "model": _MODELS[A2], "slots": slots, **fields}
+
+
+def guest(
+    name: str, *devices: str, vcpus: int = 1, memory: int = 1024, running: bool = True
+) -> Json:
+    """Each device is an mdev type, or "whole"."""
+    needs = [
+        {"form": "whole", "card": A100, "model": _MODELS[A100], "obstacle": "it is on vfio-pci"}
+        if device == "whole"
+        else {"form": "mdev", "card": A2, "model": _MODELS[A2], "type": device}
+        for device in devices
+    ]
+    sizes = {"vcpus": vcpus, "memoryMiB": memory}
+    return {"id": f"id-{name}", "name": name, "running": running, **sizes, "needs": needs}
+
+
+def hypervisor(
+    name: str,
+    cards: Sequence[Json] = (),
+    guests: Sequence[Json] = (),
+    *,
+    zone: str | None = None,
+    capacity: tuple[int, int] | None = None,
+    **versions: str | None,
+) -> Json:
+    """`capacity` is what is free, in vCPUs and MiB."""
+    have = {**CURRENT, **versions}
+    details = {
+        "kernel": have["kernel"],
+        "libvirt": {
+            "backend": "qemu",
+            "version": have["libvirt"],
+            "hypervisorVersion": have["qemu"],
+        },
+        "mobility": {"novaVersion": have["nova"], "cards": list(cards), "guests": list(guests)},
+    }
+    status: Json = {"gpu": details}
+    if capacity:
+        status["capacity"] = {"cpu": capacity[0] + 2, "memory": f"{capacity[1] + 1024}Mi"}
+        status["allocation"] = {"cpu": "2000m", "memory": "1Gi"}
+    metadata = {"name": name, "labels": {ZONE_LABEL: zone} if zone else {}}
+    return {"kind": "Hypervisor", "metadata": metadata, "spec": {}, "status": status}

@@ -1,0 +1,1 @@
+"""Changes this machine. Under a sysroot, nothing outside it."""

@@ -1,0 +1,169 @@
+"""Is this host clean to leave? If nothing stands in the way, makes it so."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+from oslo_config import cfg
+
+from node_agent.control.mdevs import Mdevs
+from node_agent.model import hypervisor as names
+from node_agent.model.errors import AgentError, Refused
+from node_agent.model.gpu import Mdev
+from node_agent.model.hypervisor import Hypervisor
+from node_agent.model.intent import Intent
+from node_agent.model.lifecycle import Decommission, TreeFacts
+from node_agent.model.outcome import Change, Verdict
+from node_agent.model.pci import PciAddress
+from node_agent.model.text import listed
+from node_agent.operations import cloud, survey, sync, trials
+from node_agent.operations.decide import Decider, subject
+from node_agent.operations.turns import OPERATION
+from node_agent.policy import providers
+from node_agent.policy.lifecycle import access
+from node_agent.state.store import Store
+
+_HOST = "host"
+
+
+def decommission(conf: cfg.ConfigOpts, dry_run: bool) -> sync.Result:
+    """A refusal changes nothing. After a failure or a crash, the next call goes on from there."""
+    store, result = survey.open_store(conf, dry_run), sync.Result()
+    with store.exclusively(OPERATION):
+        try:
+            intent = survey.look_only(conf)[0]
+            current = cloud.read_hypervisor(conf, missing_ok=True)
+            tree = cloud.read_tree(conf, intent, store, current)
+            result.errors += _obstacles(conf, store, intent, tree, dry_run)
+        except AgentError as error:
+            result.errors.append(error)
+        if result.errors:
+            return result
+        with store.update() as state:
+            state.lifecycle.decommission = state.lifecycle.decommission or Decommission.STARTED
+            state.lifecycle.verdicts.pop(names.ONBOARDED, None)
+            state.lifecycle.onboarding = current.onboarding if current else None
+        # The cloud comes first, so that no allocation can land on a card that is being cleared.
+        steps: tuple[Callable[..., None], ...] = (
+            _leave_cloud,
+            _clear_cards,
+            _verify_cloud,
+            _verify_cards,
+        )
+        for step in steps[:2] if dry_run else steps:
+            if not result.attempt(functools.partial(step, conf, store, result, dry_run)):
+                break
+        if not dry_run:
+            _conclude(conf, store, result, has_object=current is not None)
+    return result
+
+
+def verdict(result: sync.Result) -> Verdict:
+    if result.errors:
+        return Verdict(False, result.errors[0].reason, " ".join(map(str, result.errors)))
+    message = (
+        "No vGPU, and no trait or provider of the agent's, is left in Placement or on the host."
+    )
+    return Verdict(True, "Decommissioned", " ".join((message, *result.warnings)))
+
+
+def _obstacles(
+    conf: cfg.ConfigOpts, store: Store, intent: Intent, tree: TreeFacts | None, dry_run: bool
+) -> Iterator[AgentError]:
+    yield from access.obstacles_to_leaving(intent, tree, conf.placement.owner == "agent")
+    if tree is None and store.read().trees:
+        cause = "The agent has published to Placement, which is switched off now"
+        yield Refused("PlacementOff", cause, "Set [placement] enabled = true.")
+    if not dry_run and any(_leftovers(conf, intent)):
+        trials.machine(conf).path("sys")  # Raises for a capture.
+
+
+def _leave_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, dry_run: bool) -> None:
+    builds = conf.placement.owner == "agent"
+    publishers = sync.make_publishers(conf, store, result.changes.append, dry_run, builds)
+    with sync.closing(publishers):
+        # The Hypervisor first: its operator would copy spec.customTraits to Placement again.
+        if publishers.hypervisor and (obstacle := publishers.hypervisor.remove_traits()):
+            if obstacle.reason != "SpecImmutable":
+                raise Refused(obstacle.reason, obstacle.message, "Then decommission again.")
+            result.warnings.append(f"Skipped: {obstacle.message}")
+        if publishers.placement:
+            publishers.placement.withdraw()
+
+
+def _clear_cards(conf: cfg.ConfigOpts, _: Store, result: sync.Result, dry_run: bool) -> None:
+    intent = survey.look_only(conf)[0]
+    # The servers have taken their time, and a guest may have been defined meanwhile.
+    if obstacle := next(access.obstacles_to_leaving(intent, None, builds=True), None):
+        raise obstacle
+    mdevs = Mdevs(trials.machine(conf))
+    defined, running, typed = _leftovers(conf, intent)
+    # Undefined first, or a crash would leave it to start again at the next boot.
+    for action, act, found in (
+        ("undefine", mdevs.undefine, defined),
+        ("stop", mdevs.stop, running),
+    ):
+        for mdev in found:
+            if not dry_run:
+                act(mdev)
+            result.changes.append(Change(_HOST, f"{action} mdev", mdev.uuid, f"on {mdev.parent}"))
+    for function in typed:
+        if not dry_run:
+            mdevs.clear_vgpu_type(function)
+        result.changes.append(Change(_HOST, "clear the vGPU type of", str(function)))
+
+
+def _leftovers(
+    conf: cfg.ConfigOpts, intent: Intent
+) -> tuple[list[Mdev], list[Mdev], list[PciAddress]]:
+    """Definitions, running mdevs, and functions with a vendor VFIO type. Only those of GPUs."""
+    host, card_at = intent.host, subject(conf, intent).card_at
+    defined = [
+        mdev for mdev in host.defined_mdevs if card_at(mdev.parent) or mdev.parent in intent.vacated
+    ]
+    functions = [function for gpu in host.gpus for function in gpu.functions]
+    typed = [each.address for each in functions if each.vendor_vfio and each.vendor_vfio.current]
+    return defined, [mdev for each in functions for mdev in each.mdevs], typed
+
+
+def _verify_cards(conf: cfg.ConfigOpts, store: Store, *_: object) -> None:
+    defined, running, typed = _leftovers(conf, survey.look_only(conf)[0])
+    if left := [*(mdev.uuid for mdev in (*defined, *running)), *typed]:
+        cause = f"These vGPUs are still there: {listed(left)}"
+        raise Refused("MdevRemains", cause, "Find what creates them, and decommission again.")
+
+
+def _verify_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, *_: object) -> None:
+    intent = survey.look_only(conf)[0]
+    current = cloud.read_hypervisor(conf, missing_ok=True)
+    tree = cloud.read_tree(conf, intent, store, current)
+    if current:
+        _verify_spec(current, store, result, intent)
+    if tree is None or tree.root is None:
+        return
+    deletes = conf.placement.owner == "agent" and not providers.is_novas(tree.root)
+    if left := [each.name for each in tree.children if deletes and providers.is_own(each)]:
+        cause = f"{listed(left)} is reserved by someone else, or has a child, and stays"
+        remedy = "Release it with `node-agent unfence --force`, and decommission again."
+        raise Refused("ProviderRemains", cause, remedy)
+    if theirs := sorted(tree.root.traits & intent.root_traits):
+        result.warnings.append(f"{tree.root.name} keeps {listed(theirs)}, which others put there.")
+
+
+def _verify_spec(current: Hypervisor, store: Store, result: sync.Result, intent: Intent) -> None:
+    own = store.read().spec_traits.get(current.key, set())
+    if current.spec_is_frozen:
+        return
+    if left := sorted(own.intersection(current.custom_traits)):
+        cause = f"spec.customTraits has {listed(left)} again"
+        raise Refused("TraitRemains", cause, "Find what puts it back, and decommission again.")
+    if theirs := sorted(intent.root_traits.intersection(current.custom_traits)):
+        result.warnings.append(f"spec.customTraits keeps {listed(theirs)}, which others put there.")
+
+
+def _conclude(conf: cfg.ConfigOpts, store: Store, result: sync.Result, has_object: bool) -> None:
+    with store.update() as state:
+        state.lifecycle.verdicts[names.DECOMMISSIONED] = verdict(result)
+        state.lifecycle.decommission = Decommission.STARTED if result.errors else Decommission.DONE
+    if has_object:
+        intent = Decider(conf, store).decide(survey.read_all(conf))
+        result.warnings += map(str, sync.publish_status(conf, store, intent).errors)

@@ -1,0 +1,1 @@
+"""Plans the eviction of all of a host's guests together."""

@@ -1,0 +1,82 @@
+"""Whether anyone else could be using the GPUs, or could start to."""
+
+from collections.abc import Iterator
+
+from node_agent.model.errors import AgentError, Refused, Unreachable
+from node_agent.model.intent import Intent
+from node_agent.model.lifecycle import TreeFacts
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Provider
+from node_agent.model.text import listed, one_line
+from node_agent.model.virt import LibvirtReading, LibvirtStatus
+from node_agent.policy import providers
+from node_agent.policy.holdings import held_cards
+
+DISABLED = "COMPUTE_STATUS_DISABLED"
+
+
+def unknown_guests(libvirt: LibvirtReading) -> AgentError | None:
+    if libvirt.is_current:
+        return None
+    cause = libvirt.problem or "libvirt is not read under a sysroot, so the guests are unknown"
+    if libvirt.status is LibvirtStatus.UNREACHABLE:
+        return Unreachable("GuestsUnknown", cause, "Then try again.")
+    return Refused("GuestsUnknown", cause, "Set [libvirt] uri." if not libvirt.problem else "")
+
+
+def nova_could_schedule(root: Provider, builds: bool) -> bool:
+    return (providers.is_novas(root) or not builds) and DISABLED not in root.traits
+
+
+def card_of(intent: Intent, root: Provider, child: Provider) -> PciAddress | None:
+    """The GPU that a provider stands for, even one that is gone and forgotten."""
+    device = providers.device_of(root.name, child.name)
+    if device is None:
+        return None
+    if card := intent.card_of(device.function):
+        return card.address
+    gone = device.function not in intent.host.hardware.addresses
+    return device.function if gone or providers.is_own(child) else None
+
+
+def allocated(intent: Intent, tree: TreeFacts) -> dict[PciAddress, set[str]]:
+    """Each GPU's consumers. A guest that is being built or is migrating in has only these."""
+    consumers: dict[PciAddress, set[str]] = {}
+    for child in tree.children:
+        found = tree.allocations.get(child.uuid)
+        if found and tree.root and (card := card_of(intent, tree.root, child)):
+            consumers.setdefault(card, set()).update(found)
+    return consumers
+
+
+def obstacles_to_leaving(
+    intent: Intent, tree: TreeFacts | None, builds: bool
+) -> Iterator[AgentError]:
+    """`tree` is None where Placement is switched off."""
+    host = intent.host
+    if unknown := unknown_guests(host.libvirt):
+        yield unknown
+    elif holders := [
+        g for g, held in held_cards(intent).items() if any(h.gpu or not h.function for h in held)
+    ]:
+        names = listed((f"{g}{'' if g.running else ', shut off'}" for g in holders), 8)
+        yield Refused("GuestsHoldGpus", f"Guests hold GPUs: {names}", "Move or delete them.")
+    unsure = {*host.hardware.unidentified, *(g.address for g in host.gpus if not g.complete)}
+    if unsure:
+        cause = f"{listed(sorted(unsure))} cannot be read whole, so what is on it is unknown"
+        yield Refused("DeviceUnreadable", cause, "See `node-agent doctor`.")
+    if tree is None:
+        if not (builds or host.nova.absent):
+            cause = "Placement is switched off, so it is unknown whether Nova could schedule here"
+            yield Refused("NovaUnknown", cause, "Set [placement] enabled = true.")
+        return
+    for card, consumers in sorted(allocated(intent, tree).items()):
+        cause = f"{card} is allocated to {listed(one_line(each) for each in sorted(consumers))}"
+        remedy = "Wait for the build or migration, or run `nova-manage placement audit`."
+        yield Refused("GpusAllocated", cause, remedy)
+    if tree.root and nova_could_schedule(tree.root, builds):
+        yield Refused(
+            "NovaCouldSchedule",
+            f"Nova could still schedule here: {one_line(tree.root.name)} lacks {DISABLED}",
+            "Disable it with `openstack compute service set --disable HOST nova-compute`.",
+        )
