@@ -99,9 +99,9 @@ class Agent:
                 env=env,
                 process_group=0,
             )
-            self.pid = process.pid
+            self.pid, self._supervisor = process.pid, supervisor
             try:
-                until(lambda: self._is_ready(process, supervisor), pause=0)
+                until(lambda: self._is_ready(process), pause=0)
                 yield process
             finally:
                 process.terminate()
@@ -109,6 +109,12 @@ class Agent:
                     process.wait(20)
                 finally:
                     process.kill()
+
+    def notification(self) -> str | None:
+        """The next thing that the running service tells systemd, if it comes within 0.1 s."""
+        with contextlib.suppress(TimeoutError):
+            return self._supervisor.recv(256).decode()
+        return None
 
     def log(self) -> str:
         return self.log_path.read_text()
@@ -143,9 +149,7 @@ class Agent:
             return "SIGHUP"
         return "uevent"
 
-    def _is_ready(self, process: subprocess.Popen[bytes], supervisor: socket.socket) -> bool:
+    def _is_ready(self, process: subprocess.Popen[bytes]) -> bool:
         if process.poll() is not None:
             raise RuntimeError(f"node-agent ended with status {process.returncode}:\n{self.log()}")
-        with contextlib.suppress(TimeoutError):
-            return b"READY=1" in supervisor.recv(256)
-        return False
+        return "READY=1" in (self.notification() or "")

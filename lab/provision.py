@@ -10,27 +10,41 @@ from pathlib import Path
 
 from lab import paths
 
+_RIG = paths.PROJECT / "lab/rig"
 _KUBERNETES_PACKAGES = ["etcd", "kubernetes-server=1.34", "kubernetes-client=1.34"]
 
 
-def install_kubernetes(prefix: Path) -> None:
+def install_from_conda(prefix: Path, wanted: list[str]) -> None:
     import rattler
 
     async def install() -> None:
         packages = await rattler.solve(
-            ["conda-forge"], _KUBERNETES_PACKAGES, virtual_packages=rattler.VirtualPackage.detect()
+            ["conda-forge"], wanted, virtual_packages=rattler.VirtualPackage.detect()
         )
         await rattler.install(packages, target_prefix=prefix, show_progress=sys.stderr.isatty())
 
     asyncio.run(install())
 
 
+def install_kubernetes(prefix: Path) -> None:
+    install_from_conda(prefix, _KUBERNETES_PACKAGES)
+
+
+def build_guest(prefix: Path) -> None:
+    as_root = ["sudo"] if os.geteuid() else []
+    _run([*as_root, str(_RIG / "build.sh"), str(prefix)], "the guest could not be built")
+
+
 def install_with_pip(prefix: Path) -> None:
     subprocess.run([sys.executable, "-m", "venv", prefix], check=True)
     command = [f"{prefix}/bin/pip", "install", "-r", str(_requirements(prefix))]
+    _run(command, f"pip could not install {_requirements(prefix)}")
+
+
+def _run(command: list[str], failure: str) -> None:
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
-        sys.exit(f"{done.stdout[-3000:]}\nerror: pip could not install {_requirements(prefix)}")
+        sys.exit(f"{done.stdout[-3000:]}\nerror: {failure}")
 
 
 def _requirements(prefix: Path) -> Path:
@@ -55,8 +69,14 @@ def main() -> None:
     if "--system" in sys.argv:
         recipe = _requirements(paths.NOVA).read_text()
         ensure("Nova and the openstack client", paths.NOVA, recipe, install_with_pip)
+        recipe = "".join(each.read_text() for each in (_RIG / "build.sh", _RIG / "driver/labgpu.c"))
+        ensure("a guest for QEMU", paths.RIG, recipe, build_guest)
+
+
+def leave() -> None:
+    os._exit(0)  # rattler's threads can crash an interpreter that shuts down in the usual way.
 
 
 if __name__ == "__main__":
     main()
-    os._exit(0)  # rattler's threads can crash an interpreter that shuts down in the usual way.
+    leave()

@@ -14,6 +14,7 @@ from node_agent import __version__
 from node_agent.conf import loader
 from node_agent.model.errors import AgentError, BadInput
 from node_agent.operations.watch import Watch
+from node_agent.serve import watchdog
 
 backend.init_backend(backend.BackendType.THREADING)
 # Its classes depend on the backend, so it can be imported only now.
@@ -27,6 +28,7 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         self._conf = conf
         self._sources = sources
         self._watch = Watch(conf, dry_run)
+        watchdog.feed(self._watch.overdue)
         if conf.api.enabled:
             from node_agent.serve import application
 

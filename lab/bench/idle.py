@@ -11,6 +11,7 @@ from lab import guests
 from lab.bench.report import Figure
 from lab.bench.rescan import reference_host
 from lab.cloud import Cloud, running_cloud
+from lab.processes import peak_mib
 from lab.servers.libvirtd import Libvirtd
 
 SECONDS = 180
@@ -66,8 +67,3 @@ def _requests(cloud: Cloud) -> int:
 def _cpu_seconds(pid: int) -> float:
     """The process's CPU clock, which counts threads that have ended and is finer than ticks."""
     return time.clock_gettime((~pid << 3) | 2)
-
-
-def peak_mib(pid: int) -> float:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lab import fleets, guests, hosts
-from lab.bench.idle import peak_mib
 from lab.bench.report import Figure, ms
 from lab.cloud import Cloud, running_cloud
 from lab.fleets import Json
+from lab.processes import peak_mib
 from node_agent.host import fleet_file
 from node_agent.operations.preflight import plan
 
@@ -123,7 +123,7 @@ def _store(cloud: Cloud, documents: list[Json]) -> None:
 def _bare_list(cloud: Cloud) -> None:
     kubernetes, token = cloud.kubernetes, None
     while token != "":
-        params = {"limit": "100", "continue": token or ""}
+        params = {"limit": "50", "continue": token or ""}
         token = kubernetes.get(kubernetes.path(), **params)["metadata"].get("continue", "")
 
 

@@ -1,4 +1,4 @@
-"""kube-apiserver on etcd. The agent gets only the rights that the manual lists."""
+"""kube-apiserver on etcd. The agent gets only the rights of deploy/."""
 
 import json
 import secrets
@@ -11,27 +11,11 @@ import yaml
 from lab import paths
 from lab.servers.base import Server, unused_port
 from lab.waiting import until
-from node_agent.model.hypervisor import API_GROUPS, DOCUMENTED_GROUP
+from node_agent.model.hypervisor import DOCUMENTED_GROUP
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 AGENT_USER = "node-agent"
 
-_RBAC = "rbac.authorization.k8s.io"
-_AGENT_RULES = [
-    {
-        "apiGroups": list(API_GROUPS),
-        "resources": ["hypervisors"],
-        "verbs": ["get", "list", "watch", "patch"],
-    },
-    {
-        "apiGroups": list(API_GROUPS),
-        "resources": ["hypervisors/status", "evictions/status"],
-        "verbs": ["patch"],
-    },
-    {"apiGroups": list(API_GROUPS), "resources": ["evictions"], "verbs": ["list", "watch"]},
-    {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
-    {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
-]
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -51,10 +35,12 @@ class Kubernetes(Server):
         names = "-subj /CN=kube-apiserver -addext subjectAltName=IP:127.0.0.1"
         subprocess.run(f"{openssl} {names}".split(), cwd=folder, check=True, capture_output=True)
         admin, agent = secrets.token_urlsafe(), secrets.token_urlsafe()
-        (folder / "users.csv").write_text(f"{admin},lab,1,system:masters\n{agent},{AGENT_USER},2\n")
+        (folder / "users.csv").write_text(
+            f"{admin},lab,1,system:masters\n{agent},{AGENT_USER},2,node-agents\n"
+        )
         (folder / "audit.yaml").write_text(json.dumps(_AUDIT_POLICY))
-        self.admin_kubeconfig = self._write_kubeconfig("admin", admin)
-        self.kubeconfig = self._write_kubeconfig("agent", agent)
+        self.admin_kubeconfig = self.write_kubeconfig("admin", admin)
+        self.kubeconfig = self.write_kubeconfig("agent", agent)
         self.http.verify = str(self.certificate)
         self.http.headers["Authorization"] = f"Bearer {admin}"
 
@@ -78,6 +64,7 @@ class Kubernetes(Server):
             "service-account-key-file": "server.key",
             "service-account-signing-key-file": "server.key",
             "token-auth-file": "users.csv",
+            "allow-privileged": "true",
             "authorization-mode": "RBAC",
             "audit-policy-file": "audit.yaml",
             "audit-log-path": "audit.log",
@@ -85,6 +72,7 @@ class Kubernetes(Server):
         server = paths.program(paths.KUBERNETES, "kube-apiserver")
         self._launch(server, *(f"--{name}={value}" for name, value in flags.items()))
         self._wait_until_up(lambda: self.answers("/readyz"))
+        until(lambda: self.answers("/api/v1/namespaces/default"))
         self._grant_agent()
 
     def kubectl(self, *arguments: str, stdin: str | None = None) -> str:
@@ -112,6 +100,14 @@ class Kubernetes(Server):
         body = {"apiVersion": f"{group}/v1", "kind": "Hypervisor", "metadata": {"name": name}}
         self.call("POST", self.path(group=group), body | {"spec": spec})
 
+    def evict(self, name: str, host: str, group: str | None = None) -> str:
+        """Returns the new Eviction's path."""
+        version = f"{group or self.group}/v1"
+        body = {"apiVersion": version, "kind": "Eviction", "metadata": {"name": name}}
+        spec = {"hypervisor": host, "reason": "lab"}
+        self.call("POST", f"/apis/{version}/evictions", body | {"spec": spec})
+        return f"/apis/{version}/evictions/{name}"
+
     def hypervisor(self, name: str, group: str | None = None) -> Any:
         return self.get(self.path(name, group))
 
@@ -137,17 +133,10 @@ class Kubernetes(Server):
         until(lambda: self.answers(f"/openapi/v3/apis/{group}/v1"))
 
     def _grant_agent(self) -> None:
-        common = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": AGENT_USER}}
-        role = common | {"kind": "ClusterRole", "rules": _AGENT_RULES}
-        binding = common | {
-            "kind": "ClusterRoleBinding",
-            "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": AGENT_USER},
-            "subjects": [{"apiGroup": _RBAC, "kind": "User", "name": AGENT_USER}],
-        }
-        self.apply(f"/apis/{_RBAC}/v1/clusterroles/{AGENT_USER}", role, "lab")
-        self.apply(f"/apis/{_RBAC}/v1/clusterrolebindings/{AGENT_USER}", binding, "lab")
+        """Without the admission policy, so that one user can stand for every host."""
+        self.kubectl("apply", "-f", str(paths.PROJECT / "deploy/base/rights.yaml"))
 
-    def _write_kubeconfig(self, user: str, token: str) -> Path:
+    def write_kubeconfig(self, user: str, token: str) -> Path:
         cluster = {"server": self.url, "certificate-authority": str(self.certificate)}
         document = {
             "current-context": user,

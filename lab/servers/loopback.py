@@ -6,8 +6,12 @@ from typing import Self
 
 
 class QuietHandler(http.server.BaseHTTPRequestHandler):
-    def answer(self, status: int, kind: str, content: bytes) -> None:
+    def answer(
+        self, status: int, kind: str, content: bytes, headers: dict[str, str] | None = None
+    ) -> None:
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

@@ -52,7 +52,7 @@ def parse_reply(data: bytes, foreign: Callable[[], AgentError]) -> dict[str, Any
     """
     try:
         document = json.loads(data)
-    except ValueError:
+    except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
         raise foreign()

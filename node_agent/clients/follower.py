@@ -50,8 +50,8 @@ class Follower(Generic[T]):
             began, longest, problem = time.monotonic(), _OUTAGE_PAUSE, None
             try:
                 self._watch()
-            except Unreachable:
-                pass  # The publisher reports an outage.
+            except Unreachable as error:  # The publisher reports an outage.
+                time.sleep(error.retry_after)
             except AgentError as error:
                 self._position, longest = None, _REFUSAL_PAUSE
                 problem = str(error) if isinstance(error, BadInput) else None

@@ -7,6 +7,7 @@ would cost memory, and know nothing of custom resources.
 import contextlib
 import functools
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,11 +20,13 @@ from kubernetes import client, config
 from oslo_config import cfg
 
 from node_agent import __version__
+from node_agent.clients import replies
 from node_agent.clients.failures import network_cause, parse_reply
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
-_PAGE_SIZE = 100
+_PAGE_SIZE = 50
+_KUBECONFIG_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +66,9 @@ class KubernetesApi:
                 headers=_headers(settings) | (headers or {}),
                 timeout=urllib3.Timeout(total=self._timeout),
                 retries=False,
+                preload_content=False,
             )
-        return self._checked(settings.host, f"{method} {path}", response, allow)
+            return self._checked(settings.host, f"{method} {path}", response, allow)
 
     def pages(self, path: str, query: Mapping[str, str]) -> Iterator[dict[str, Any]]:
         """A list, in pieces that are small enough to hold."""
@@ -93,7 +97,7 @@ class KubernetesApi:
             with contextlib.closing(response):
                 if response.status != 200:
                     self._checked(settings.host, f"GET {path}", response, ())
-                for line in response:
+                for line in replies.lines(response.stream(replies.CHUNK_BYTES)):
                     yield parse_reply(line, lambda: _unreachable(settings.host, "a watch was cut"))
 
     @contextlib.contextmanager
@@ -107,9 +111,14 @@ class KubernetesApi:
     def _checked(
         self, server: str, request: str, response: urllib3.BaseHTTPResponse, allow: tuple[int, ...]
     ) -> Reply:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(response.close)
+            data = replies.whole(response.stream(replies.CHUNK_BYTES), self._timeout)
+            on_failure.pop_all()
+        response.release_conn()
         foreign = functools.partial(_unreachable, server, "another kind of server answers")
         try:
-            document = parse_reply(response.data, foreign)
+            document = parse_reply(data, foreign)
         except Unreachable:
             if response.status < 300:
                 raise
@@ -119,12 +128,20 @@ class KubernetesApi:
             return reply
         if reply.status == 401:
             self._disconnect()
-        raise _failure(server, request.partition("?")[0], reply)
+        failure = _failure(server, request.partition("?")[0], reply)
+        if isinstance(failure, Unreachable):
+            failure.retry_after = replies.retry_after(response.headers.get("Retry-After"))
+        raise failure
 
     def _connect(self) -> tuple[Any, urllib3.PoolManager]:
         settings = client.Configuration()
         try:
             if self._kubeconfig:
+                if (
+                    os.path.isfile(self._kubeconfig)
+                    and os.path.getsize(self._kubeconfig) > _KUBECONFIG_BYTES
+                ):
+                    raise OSError(f"it is larger than {_KUBECONFIG_BYTES >> 20} MiB")
                 config.load_kube_config(
                     self._kubeconfig,
                     client_configuration=settings,

@@ -1,6 +1,7 @@
 """Authenticated requests to Placement, and what its failures mean."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +12,9 @@ from openstack.config import cloud_region
 from oslo_config import cfg
 
 from node_agent import __version__
+from node_agent.clients import replies
 from node_agent.clients.failures import network_cause, parse_reply
-from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
+from node_agent.model.errors import BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
 # openstacksdk's typed resources stop below 1.26, which a provider needs to be fully reserved.
@@ -37,6 +39,7 @@ class PlacementSession:
         )
         self._region = cloud_region.from_conf(conf, self._session, service_types=["placement"])
         self._endpoint: str | None = None
+        self._timeout: float = conf.placement.timeout
 
     def request(
         self,
@@ -48,28 +51,32 @@ class PlacementSession:
         allow: tuple[int, ...] = (),
     ) -> Any:
         """The reply's JSON; None for an empty reply, or for a status in `allow`."""
-        with self._translating():
-            response = self._send(method, path, json=body, params=params)
-            if response.status_code in allow:
-                return None
-            _check(f"{method} {path}", response)
-            if method != "GET" and not response.content:
-                return None
-            address = _origin(response)
-            return parse_reply(
-                response.content, lambda: _unreachable(address, "another kind of server answers")
-            )
+        response, content = self._exchange(method, path, allow, json=body, params=params)
+        if response.status_code in allow or (method != "GET" and not content):
+            return None
+        address = _origin(response)
+        return parse_reply(content, lambda: _unreachable(address, "another kind of server answers"))
 
     def status(self, method: str, path: str) -> int:
-        with self._translating():
-            response = self._send(method, path)
-        _check(f"{method} {path}", response)
-        return response.status_code
+        return self._exchange(method, path, ())[0].status_code
 
     def stream(self, path: str) -> Iterator[bytes]:
-        with self._translating(), self._send("GET", path, stream=True, log=False) as response:
-            _check(f"GET {path}", response)
-            yield from response.iter_content(65536)
+        with self._translating(), self._send("GET", path) as response:
+            if response.status_code >= 300:
+                _check(f"GET {path}", response, self._read(response))
+            yield from response.iter_content(replies.CHUNK_BYTES)
+
+    def _exchange(
+        self, method: str, path: str, allow: tuple[int, ...], **arguments: Any
+    ) -> tuple[requests.Response, bytes]:
+        with self._translating(), self._send(method, path, **arguments) as response:
+            content = self._read(response)
+        if response.status_code not in allow:
+            _check(f"{method} {path}", response, content)
+        return response, content
+
+    def _read(self, response: requests.Response) -> bytes:
+        return replies.whole(response.iter_content(replies.CHUNK_BYTES), self._timeout)
 
     def _send(self, method: str, path: str, **arguments: Any) -> requests.Response:
         # Not through the SDK's proxy, whose version discovery hides why a server does not answer.
@@ -81,6 +88,8 @@ class PlacementSession:
             method,
             headers=dict(_HEADERS),
             raise_exc=False,
+            stream=True,
+            log=False,  # Logging would read the body, however large.
             **arguments,
         )
 
@@ -114,14 +123,16 @@ class PlacementSession:
         return named[0].rstrip(":.,") if named else str(configured)
 
 
-def _check(request: str, response: requests.Response) -> None:
+def _check(request: str, response: requests.Response, content: bytes) -> None:
     status = response.status_code
     if status < 300:
         return
     if status == 429 or status >= 500:
-        raise _unreachable(_origin(response), f"it answers {status}")
+        outage = _unreachable(_origin(response), f"it answers {status}")
+        outage.retry_after = replies.retry_after(response.headers.get("Retry-After"))
+        raise outage
     try:
-        error = response.json()["errors"][0]
+        error = json.loads(content)["errors"][0]
         # The first paragraph only restates the status.
         detail = _stable(str(error["detail"]).split("\n\n", 1)[-1])
     except (ValueError, LookupError, TypeError):
@@ -146,7 +157,7 @@ def _stable(text: str) -> str:
     return one_line(re.sub(r"\s*\(Request-ID: [^)]*\)| at 0x[0-9a-f]+", "", text), 300)
 
 
-def _unreachable(address: str, cause: str) -> AgentError:
+def _unreachable(address: str, cause: str) -> Unreachable:
     return Unreachable(
         "PlacementUnreachable",
         f"Placement cannot be reached through {address} ({cause})",

@@ -35,7 +35,8 @@ OPTIONS = [
         default=60,
         mutable=True,
         help="Seconds between full resyncs, which also repair what others have changed. Each "
-        "comes up to a tenth early, so that a fleet spreads out. Events do not wait for it.",
+        "comes a little early, and the first at any time, so that a fleet spreads out. Events do "
+        "not wait for it.",
     ),
     cfg.ListOpt(
         "include",

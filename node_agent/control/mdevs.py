@@ -3,8 +3,9 @@
 import shutil
 import subprocess
 import time
+from collections.abc import Iterable
 
-from node_agent.control.sysfs import PCI_DEVICES, Machine
+from node_agent.control.sysfs import PCI_DEVICES, PERMIT, Machine
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Mdev
 from node_agent.model.pci import PciAddress
@@ -50,12 +51,23 @@ class Mdevs:
             if done.returncode:
                 said = one_line(done.stderr.decode(errors="replace"))
                 cause = f"mdevctl did not undefine {mdev.uuid}: {said}"
-                raise Refused("MdevRemains", cause, "Run this as root, with /etc writable.")
+                raise Refused("MdevRemains", cause, PERMIT)
         else:
             self._machine.unlink(definition)
 
+    def check_permitted(
+        self, defined: Iterable[Mdev], running: Iterable[Mdev], typed: Iterable[PciAddress]
+    ) -> None:
+        """Before anything is removed, so that a lack of rights leaves nothing half done."""
+        for path in (
+            *(f"{DEFINITIONS}/{mdev.parent}" for mdev in defined),
+            *(f"{_folder(mdev)}/remove" for mdev in running),
+            *map(_type_file, typed),
+        ):
+            self._machine.check_writable(path)
+
     def clear_vgpu_type(self, function: PciAddress) -> None:
-        self._machine.write(f"{PCI_DEVICES}/{function}/nvidia/current_vgpu_type", "0")
+        self._machine.write(_type_file(function), "0")
 
     def _becomes(self, mdev: Mdev, there: bool) -> bool:
         deadline = time.monotonic() + _SETTLING_SECONDS
@@ -70,3 +82,7 @@ def _folder(mdev: Mdev) -> str:
 
 def _create_file(mdev: Mdev) -> str:
     return f"{PCI_DEVICES}/{mdev.parent}/mdev_supported_types/{mdev.type}/create"
+
+
+def _type_file(function: PciAddress) -> str:
+    return f"{PCI_DEVICES}/{function}/nvidia/current_vgpu_type"

@@ -1,16 +1,18 @@
 """Writes to the kernel's files, inside the sysroot alone and never for longer than a timeout."""
 
 import contextlib
+import errno
 import os
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from node_agent.model import bounded
 from node_agent.model.errors import AgentError, Refused
 
 T = TypeVar("T")
 
 PCI_DEVICES = "sys/bus/pci/devices"
+PERMIT = "Run it as root. The service needs the drop-in lifecycle.conf, or a privileged pod."
 
 
 class Machine:
@@ -32,6 +34,11 @@ class Machine:
 
     def exists(self, relative: str) -> bool:
         return os.path.exists(os.path.join(self._origin, relative))
+
+    def check_writable(self, relative: str) -> None:
+        path = self.path(relative)
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise Refused("NotPermitted", f"/{relative} may not be written", PERMIT)
 
     def write(self, relative: str, text: str) -> None:
         path = self.path(relative)
@@ -55,28 +62,19 @@ class Machine:
 
     def bounded(self, what: str, step: Callable[[], T]) -> T:
         """The kernel holds a write for as long as a guest has the device."""
-        results: list[T] = []
-        failures: list[Exception] = []
-
-        def run() -> None:
-            try:
-                results.append(step())
-            except Exception as error:
-                failures.append(error)
-
-        thread = threading.Thread(target=run, name="control", daemon=True)
-        thread.start()
-        thread.join(self.timeout)
-        if results:
-            return results[0]
-        if not failures:
+        try:
+            return bounded.call(step, self.timeout, "control")
+        except bounded.StillRunning:
             cause = f"Trying to {what} has had no answer for {self.timeout:g} s"
-            raise Refused("DeviceBusy", cause, "Find what holds the device, and try again.")
-        raise _failure(what, failures[0]) if isinstance(failures[0], OSError) else failures[0]
+            raise Refused(
+                "DeviceBusy", cause, "Find what holds the device, and try again."
+            ) from None
+        except OSError as error:
+            raise _failure(what, error) from None
 
 
 def _failure(what: str, error: OSError) -> AgentError:
     cause = f"Cannot {what}: {error.strerror}"
-    if isinstance(error, PermissionError) or error.strerror == "Read-only file system":
-        return Refused("NotPermitted", cause, "Run this as root, with /sys and /etc writable.")
+    if isinstance(error, PermissionError) or error.errno == errno.EROFS:
+        return Refused("NotPermitted", cause, PERMIT)
     return Refused("DeviceRefused", cause, "See the kernel log.")

@@ -10,6 +10,7 @@ import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from node_agent.clients import replies
 from node_agent.clients.failures import network_cause
 from node_agent.host.attributes import Attributes
 from node_agent.host.sysroot import Sysroot
@@ -17,7 +18,6 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.signals import DcgmReading, DcgmValues
 from node_agent.policy import dcgm as fields
 
-MAX_BYTES = 16 << 20
 NVIDIA_GPUS = "proc/driver/nvidia/gpus"
 
 _WANTED = (
@@ -53,20 +53,13 @@ def parse(text: str, oldest: float, root: Sysroot) -> dict[PciAddress, DcgmValue
 
 
 def _fetch(url: str, timeout: float) -> str:
-    deadline = time.monotonic() + timeout
     with (
         urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(total=timeout)) as pool,
         contextlib.closing(pool.request("GET", url, preload_content=False)) as reply,
     ):
         if reply.status != 200:
             raise OSError(0, f"it answers {reply.status}")
-        body = bytearray()
-        while chunk := reply.read1(65536):
-            body += chunk
-            if len(body) > MAX_BYTES:
-                raise OSError(0, f"its answer exceeds {MAX_BYTES >> 20} MiB")
-            if time.monotonic() > deadline:
-                raise TimeoutError
+        body = replies.whole(iter(lambda: reply.read1(replies.CHUNK_BYTES), b""), timeout)
     return body.decode("utf-8-sig", errors="replace")
 
 

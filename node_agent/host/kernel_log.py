@@ -17,7 +17,7 @@ from node_agent.model.signals import LogEntry, Logged, LogReading
 LOG = logging.getLogger(__name__)
 
 KMSG = "dev/kmsg"
-SAVED_LOG_LIMIT = 32 << 20
+SAVED_LOG_LIMIT = 8 << 20
 
 _RECORD_BYTES = 8192
 _MOST_ENTRIES = 4096
@@ -45,7 +45,7 @@ def parse(line: str, number: int, uptime: float | None = None) -> LogEntry | Non
     """`number` is the position of a line that states none."""
     prefix = _PREFIX.match(line)
     assert prefix
-    message = line[prefix.end() :]
+    message = line[prefix.end() : _RECORD_BYTES]
     position = int(prefix["position"] or number)
     if found := _XID.match(message):
         device = PciAddress.parse(f"{found[1]}.{found[2] or 0}")
@@ -88,7 +88,7 @@ class KernelLog:
                     return None
                 problem = (
                     f"The kernel log cannot be read ({error.strerror}), so Xids go unseen. Give "
-                    "the service /dev/kmsg and CAP_SYSLOG, or set [health] kernel_log = false."
+                    "the service the drop-in kernel-log.conf, or set [health] kernel_log = false."
                 )
                 return LogReading(problem=problem)
             return LogReading(tuple(sorted(self._latest.values(), key=lambda e: e.position)))
@@ -107,8 +107,10 @@ class KernelLog:
                 threading.Thread(target=self._follow, name="kernel-log", daemon=True).start()
         else:
             self._latest = {}
-            text = self._root.read(KMSG, SAVED_LOG_LIMIT).decode("utf-8-sig", errors="replace")
-            for number, line in enumerate(text.split("\n")):
+            raw = self._root.read(KMSG, SAVED_LOG_LIMIT + 1)
+            if len(raw) > SAVED_LOG_LIMIT:
+                raise OSError(0, f"it is larger than {SAVED_LOG_LIMIT >> 20} MiB")
+            for number, line in enumerate(raw.decode("utf-8-sig", errors="replace").split("\n")):
                 self._keep(parse(line, number))
 
     def _drain(self, descriptor: int, uptime: float | None = None) -> list[LogEntry]:

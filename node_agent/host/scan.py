@@ -3,6 +3,7 @@
 import functools
 import re
 
+from node_agent.host import patience
 from node_agent.host.attributes import Attributes
 from node_agent.host.card import read_card
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
@@ -20,7 +21,7 @@ VFIO_NODES = "dev/vfio"
 
 
 class _UnidentifiedError(Exception):
-    """A function's class or ids cannot be read, so it may or may not be a GPU."""
+    """A function's class or ids cannot be read, so it may or may not be a GPU. Or it hangs."""
 
 
 def list_functions(root: Sysroot) -> list[str]:
@@ -82,7 +83,21 @@ def _read_if_gpu(attributes: Attributes, name: str, rules: GpuRules) -> Gpu | No
         raise _UnidentifiedError
     pci_id = PciId(vendor, product)
     address = _address(attributes, name) if rules.is_gpu(pci_id, pci_class) else None
-    return read_card(attributes, address, pci_id) if address else None
+    return _read_patiently(attributes, address, pci_id) if address else None
+
+
+def _read_patiently(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu:
+    """The class and ids come from the kernel's memory. The rest can reach the card."""
+    own = Attributes(attributes.root)
+    try:
+        gpu = patience.read((own.root.origin, address), lambda: read_card(own, address, pci_id))
+    except TimeoutError:
+        attributes.warn(
+            f"{PCI_DEVICES}/{address}", f"gives no answer within {patience.SECONDS:g} s"
+        )
+        raise _UnidentifiedError from None
+    attributes.warnings += own.warnings
+    return gpu
 
 
 def _is_virtual_function(root: Sysroot, path: str) -> bool:

@@ -25,3 +25,5 @@ class BadInput(AgentError):
 
 class Unreachable(AgentError):
     exit_status = 3
+    retry_after = 0.0
+    """Seconds for which the server has asked to be left alone."""

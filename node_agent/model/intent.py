@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from node_agent.model.finding import Finding
+from node_agent.model.gpu import Mdev
 from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
 from node_agent.model.lifecycle import Lifecycle
@@ -24,6 +25,8 @@ class SeenGpu:
     vgpu: bool = False
     vgpu_missing_since: float | None = None
     vfs: frozenset[PciAddress] = frozenset()
+    mdevs: tuple[Mdev, ...] = ()
+    """Those that guests hold. They say what a guest needs once its card has gone."""
 
     @property
     def functions(self) -> frozenset[PciAddress]:

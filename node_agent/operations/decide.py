@@ -27,7 +27,9 @@ from node_agent.policy.intent import intend
 from node_agent.state.record import State
 from node_agent.state.store import Store
 
-Order = Callable[[State], History]
+_ATTEMPTS = 4
+
+Order = Callable[[State, Host], History]
 """A person's change to the history, which is made after the look has been counted."""
 
 
@@ -65,18 +67,26 @@ class Decider:
         """As the last look left it on disk."""
 
     def decide(
-        self, host: Host, annotation: Annotation | None = None, order: Order | None = None
+        self,
+        read: Callable[[], Host],
+        annotation: Annotation | None = None,
+        order: Order | None = None,
     ) -> Intent:
         """If the look cannot be saved, the truth is published all the same. An order must be."""
-        conf, warnings = self._conf, list[str]()
-        stored = self._store.read()
-        rules = health.rules(conf)
-        if self._only_look and not stored.gpus:
-            rules = replace(rules, grace=0)  # There will be no second look to wait for.
-        current = self._advance(stored, host, rules, annotation, order)
-        if current != stored:
+        conf, warnings, rules = self._conf, list[str](), health.rules(self._conf)
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            stored = self._store.read()
+            host = read()
+            if self._only_look and not stored.gpus:
+                rules = replace(rules, grace=0)  # There will be no second look to wait for.
+            current = self._advance(stored, host, rules, annotation, order)
+            if current == stored and not order:
+                break
             try:
                 with self._store.update() as state:
+                    # Another process has looked meanwhile, and may have seen something newer.
+                    if state.history != stored.history and attempts_left:
+                        continue
                     current = self._advance(state, host, rules, annotation, order)
                     state.gpus, state.backend = current.gpus, current.backend
                     state.history = current.history
@@ -85,6 +95,7 @@ class Decider:
                 if order:
                     raise
                 warnings.append(str(error))
+            break
         self.state = stored
         self._unsaved = (stored.history, current) if warnings else None
         summary = verdicts.summarise(current.history, host, rules)
@@ -131,18 +142,19 @@ class Decider:
         if annotation:
             state.history = assess.annotate(state.history, annotation, state.gpus, now)
         if order:
-            state.history = order(state)
+            state.history = order(state, host)
             # A fence that has come down may leave room for another.
             self._count(state, replace(host, signals=replace(host.signals, dcgm=None)), rules, now)
         return state
 
     def _count(self, state: State, host: Host, rules: HealthRules, now: float) -> None:
-        conf = self._conf
+        conf, view = self._conf, host.libvirt.view
         state.history = assess.assess(state.history, state.gpus, host, gpu_rules(conf), rules, now)
         state.gpus = memory.remember(
             state.gpus,
             host.hardware,
             listed=[card.address for card in state.history.cards],
+            held_mdevs={m for guest in view.guests for m in guest.mdevs} if view else None,
             model_traits=discovery.model_traits(conf),
             vgpu_grace=conf.discovery.vgpu_grace,
             now=now,

@@ -33,7 +33,7 @@ def decommission(conf: cfg.ConfigOpts, dry_run: bool) -> sync.Result:
             intent = survey.look_only(conf)[0]
             current = cloud.read_hypervisor(conf, missing_ok=True)
             tree = cloud.read_tree(conf, intent, store, current)
-            result.errors += _obstacles(conf, store, intent, tree, dry_run)
+            result.errors += _obstacles(conf, store, intent, current, tree, dry_run)
         except AgentError as error:
             result.errors.append(error)
         if result.errors:
@@ -67,14 +67,43 @@ def verdict(result: sync.Result) -> Verdict:
 
 
 def _obstacles(
-    conf: cfg.ConfigOpts, store: Store, intent: Intent, tree: TreeFacts | None, dry_run: bool
+    conf: cfg.ConfigOpts,
+    store: Store,
+    intent: Intent,
+    current: Hypervisor | None,
+    tree: TreeFacts | None,
+    dry_run: bool,
 ) -> Iterator[AgentError]:
-    yield from access.obstacles_to_leaving(intent, tree, conf.placement.owner == "agent")
-    if tree is None and store.read().trees:
+    builds, state = conf.placement.owner == "agent", store.read()
+    yield from access.obstacles_to_leaving(intent, tree, builds)
+    if tree is None and state.trees:
         cause = "The agent has published to Placement, which is switched off now"
         yield Refused("PlacementOff", cause, "Set [placement] enabled = true.")
-    if not dry_run and any(_leftovers(conf, intent)):
-        trials.machine(conf).path("sys")  # Raises for a capture.
+    was_known = state.trees or state.lifecycle.decommission or (current and current.provider_uuid)
+    if tree and not (tree.root or builds or intent.host.nova.absent or was_known):
+        yield Refused(
+            "NovaUnknown",
+            f"Nova is set up here, and no root provider was ever found for {tree.name}",
+            "Name it in [placement] root_provider. If there is none, set owner = agent.",
+        )
+    if tree and tree.root and builds:
+        yield from access.reserved_by_others(tree, state.trees.get(tree.root.uuid))
+    if current:  # A rehearsal shows whether the spec can be changed.
+        rehearsal = survey.open_store(conf, dry_run=True)
+        with sync.closing(
+            sync.make_publishers(conf, rehearsal, lambda _: None, True)
+        ) as publishers:
+            _leave_spec(publishers)
+    if not dry_run:
+        Mdevs(trials.machine(conf)).check_permitted(*_leftovers(conf, intent))
+
+
+def _leave_spec(publishers: sync.Publishers) -> list[str]:
+    """Returns what was skipped."""
+    obstacle = publishers.hypervisor.remove_traits() if publishers.hypervisor else None
+    if obstacle and obstacle.reason != "SpecImmutable":
+        raise Refused(obstacle.reason, obstacle.message, "Then decommission again.")
+    return [f"Skipped: {obstacle.message}"] if obstacle else []
 
 
 def _leave_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, dry_run: bool) -> None:
@@ -82,10 +111,7 @@ def _leave_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, dry_ru
     publishers = sync.make_publishers(conf, store, result.changes.append, dry_run, builds)
     with sync.closing(publishers):
         # The Hypervisor first: its operator would copy spec.customTraits to Placement again.
-        if publishers.hypervisor and (obstacle := publishers.hypervisor.remove_traits()):
-            if obstacle.reason != "SpecImmutable":
-                raise Refused(obstacle.reason, obstacle.message, "Then decommission again.")
-            result.warnings.append(f"Skipped: {obstacle.message}")
+        result.warnings += _leave_spec(publishers)
         if publishers.placement:
             publishers.placement.withdraw()
 
@@ -165,5 +191,5 @@ def _conclude(conf: cfg.ConfigOpts, store: Store, result: sync.Result, has_objec
         state.lifecycle.verdicts[names.DECOMMISSIONED] = verdict(result)
         state.lifecycle.decommission = Decommission.STARTED if result.errors else Decommission.DONE
     if has_object:
-        intent = Decider(conf, store).decide(survey.read_all(conf))
+        intent = Decider(conf, store).decide(survey.reader(conf))
         result.warnings += map(str, sync.publish_status(conf, store, intent).errors)

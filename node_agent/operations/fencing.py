@@ -53,11 +53,20 @@ def fence(conf: cfg.ConfigOpts, address: str, reason: str, dry_run: bool) -> Out
 
 
 def unfence(conf: cfg.ConfigOpts, address: str, force: bool, dry_run: bool) -> Outcome:
-    card, result = _carry_out(
-        conf, address, dry_run, lambda state, card, _: orders.unfence(state.history, card), force
-    )
+    on_record = survey.open_store(conf, dry_run=True).read().history
+
+    def order(state: State, card: Card, _: Host) -> History:
+        known = on_record.card(card.address)
+        return orders.unfence(state.history, card, known.faults if known else ())
+
+    card, result = _carry_out(conf, address, dry_run, order, force)
+    assert result.intent
+    now = result.intent.health.gpus[card.address]
     released = any(change.system == "placement" for change in result.changes)
-    if card.address in (result.effects or Effects()).still_reserved:
+    if now.is_fenced:
+        cause = f"{card.address} stays fenced, for a fault that was not on record. {now.message}"
+        result.errors.append(Refused("NewFault", cause, "To accept that too, unfence it again."))
+    elif card.address in (result.effects or Effects()).still_reserved:
         cause = f"{card.address} stays reserved, by someone else or until it has been cleaned"
         remedy = f"If it is fit for a guest, run `node-agent unfence --force {card.address}`."
         result.errors.append(Refused("StillReserved", cause, remedy))
@@ -65,7 +74,13 @@ def unfence(conf: cfg.ConfigOpts, address: str, force: bool, dry_run: bool) -> O
         result.errors.append(
             Refused("NotFenced", f"{card.address} is not fenced", "Nothing has changed.")
         )
-    message = f"The agent has no fence on {card.address}."
+    cleared = [each.reason for each in card.faults if each.message not in (now.message or "")]
+    message = (
+        f"{card.address} is fenced."
+        if now.is_fenced
+        else f"The agent has no fence on {card.address}."
+    )
+    message += f" Cleared: {', '.join(cleared)}." if cleared else ""
     return Outcome(card.address, result, message, _fence_of(conf, card, result))
 
 
@@ -92,11 +107,11 @@ def _carry_out(
         address = PciAddress.parse_typed(text)
     except ValueError as error:
         raise BadInput("BadAddress", one_line(str(error)), "See `node-agent discover`.") from None
-    host = survey.read_all(conf)
+    read = survey.reader(conf)
     found: list[Card] = []
     release: set[PciAddress] = set()
 
-    def order(state: State) -> History:
+    def order(state: State, host: Host) -> History:
         if state.withdrawn:
             remedy = "Run `node-agent sync` first."
             raise Refused("Withdrawn", "The agent has withdrawn from this host", remedy)
@@ -105,7 +120,7 @@ def _carry_out(
             release.add(found[-1].address)
         return change(state, found[-1], host)
 
-    result = sync.make_pass(conf, host, survey.open_store(conf, dry_run), dry_run, order, release)
+    result = sync.make_pass(conf, read, survey.open_store(conf, dry_run), dry_run, order, release)
     return found[-1], result
 
 

@@ -86,16 +86,15 @@ class _Answer(Generic[T]):
 
 
 def onboard(conf: cfg.ConfigOpts, dry_run: bool) -> Onboarding:
-    store = survey.open_store(conf, dry_run)
+    read, store = survey.reader(conf), survey.open_store(conf, dry_run)
     with store.exclusively(OPERATION):
         _come_back(conf, store)
         if not dry_run:
             trials.clear_up(conf, store)
-        host = survey.read_all(conf)
         if dry_run:
-            passed = sync.Result(intent=Decider(conf, store, only_look=True).decide(host))
+            passed = sync.Result(intent=Decider(conf, store, only_look=True).decide(read))
         else:
-            passed = sync.make_pass(conf, host, store, dry_run)
+            passed = sync.make_pass(conf, read, store, dry_run)
         assert passed.intent
         intent = passed.intent
         # A server that has just kept the pass waiting is not waited for again.
@@ -108,7 +107,7 @@ def onboard(conf: cfg.ConfigOpts, dry_run: bool) -> Onboarding:
         checks = list(_Checker(conf, store, intent, current, tree, dry_run).checks())
         outages = (isinstance(each.error, Unreachable) for each in (current, tree))
         warnings = [*passed.warnings, *map(str, passed.errors)]
-        result = Onboarding(checks, dry_run, warnings, any(outages) and bool(host.gpus))
+        result = Onboarding(checks, dry_run, warnings, any(outages) and bool(intent.host.gpus))
         with store.update() as state:
             state.lifecycle.verdicts[names.ONBOARDED] = result.verdict()
             if result.passed and current.value:

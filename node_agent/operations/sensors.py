@@ -8,7 +8,7 @@ from dataclasses import replace
 from oslo_config import cfg
 
 from node_agent.conf import health
-from node_agent.host import uevents
+from node_agent.host import patience, uevents
 from node_agent.host.attributes import Attributes
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt.watcher import LibvirtWatcher
@@ -16,6 +16,7 @@ from node_agent.host.scan import read_boot_id, scan
 from node_agent.host.sysroot import open_sysroot
 from node_agent.host.vitals import read_vitals
 from node_agent.model.errors import AgentError
+from node_agent.model.gpu import Gpu
 from node_agent.model.host import Host
 from node_agent.model.signals import DcgmReading, LogEntry, Signals
 from node_agent.model.trigger import Trigger
@@ -78,11 +79,17 @@ class Sensors:
         """Far cheaper than a look, so it can be asked more often."""
         attributes = Attributes(self._root)
         host = self._host
-        if self._log and self._log.read() != host.signals.log:
+        if host.hardware.unidentified or (self._log and self._log.read() != host.signals.log):
             return True
-        return any(
-            read_vitals(attributes, gpu.address) != (gpu.health, gpu.vitals) for gpu in host.gpus
-        )
+        return any(self._has_changed(gpu, attributes) for gpu in host.gpus)
+
+    def _has_changed(self, gpu: Gpu, attributes: Attributes) -> bool:
+        device = self._root.origin, gpu.address
+        try:
+            found = patience.read(device, lambda: read_vitals(attributes, gpu.address))
+        except TimeoutError:
+            return True
+        return found != (gpu.health, gpu.vitals)
 
     def _signals(self) -> Signals:
         # A scrape counts once. After a reset and `unfence`, its old count would fence anew.

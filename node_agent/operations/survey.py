@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from oslo_config import cfg
@@ -12,7 +13,7 @@ from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt import source, watcher
 from node_agent.host.nova.source import NovaSource
-from node_agent.host.scan import read_boot_id, scan
+from node_agent.host.scan import list_functions, read_boot_id, scan
 from node_agent.host.sysroot import Sysroot, open_sysroot, origin_of
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
@@ -90,9 +91,11 @@ def scrape_dcgm(conf: cfg.ConfigOpts, root: Sysroot) -> DcgmReading:
     return dcgm.scrape(options.dcgm_url, options.dcgm_timeout, options.dcgm_max_age, root)
 
 
-def read_all(conf: cfg.ConfigOpts) -> Host:
+def reader(conf: cfg.ConfigOpts) -> Callable[[], Host]:
+    """A wrong sysroot is refused here, before anything else is done."""
     root = open_sysroot(conf.discovery.sysroot)
-    return Surroundings(conf, root).around(read_host(conf, root))
+    list_functions(root)
+    return lambda: Surroundings(conf, root).around(read_host(conf, root))
 
 
 def open_store(conf: cfg.ConfigOpts, dry_run: bool) -> Store:
@@ -102,9 +105,9 @@ def open_store(conf: cfg.ConfigOpts, dry_run: bool) -> Store:
 
 def look_only(conf: cfg.ConfigOpts, host: Host | None = None) -> tuple[Intent, Store]:
     """For a command that writes nothing, and that works without the right to read the state."""
-    host = host or read_all(conf)
+    seen = host or reader(conf)()
     try:
         store = open_store(conf, dry_run=True)
     except AgentError:
         store = MemoryStore(State(origin_of(conf.discovery.sysroot)))
-    return Decider(conf, store, only_look=True).decide(host), store
+    return Decider(conf, store, only_look=True).decide(lambda: seen), store

@@ -100,16 +100,16 @@ def make_publishers(
 
 
 def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
-    store = survey.open_store(conf, dry_run)
+    read, store = survey.reader(conf), survey.open_store(conf, dry_run)
     removed = [] if dry_run else clear_up_trials(conf, store)
-    result = make_pass(conf, survey.read_all(conf), store, dry_run)
+    result = make_pass(conf, read, store, dry_run)
     result.changes[:0] = removed
     return result
 
 
 def clear_up_trials(conf: cfg.ConfigOpts, store: Store) -> list[Change]:
     """Removes the test mdevs that a crash has left behind."""
-    if not store.read().lifecycle.test_mdevs:
+    if not survey.open_store(conf, dry_run=True).read().lifecycle.test_mdevs:
         return []
     from node_agent.operations import trials
 
@@ -130,7 +130,7 @@ def publish_status(conf: cfg.ConfigOpts, store: Store, intent: Intent) -> Result
 
 def make_pass(
     conf: cfg.ConfigOpts,
-    host: Host,
+    read: Callable[[], Host],
     store: Store,
     dry_run: bool,
     order: Order | None = None,
@@ -145,8 +145,8 @@ def make_pass(
         hypervisor, placement = publishers.hypervisor, publishers.placement
         # The Hypervisor names Placement's root, and then reports how Placement fared.
         readable = hypervisor and result.attempt(hypervisor.refresh)
-        intent = Decider(conf, store).decide(host, publishers.fence_annotation, order)
-        result.warnings += (*host.warnings, *intent.warnings, *intent.health.notes)
+        intent = Decider(conf, store).decide(read, publishers.fence_annotation, order)
+        result.warnings += (*intent.host.warnings, *intent.warnings, *intent.health.notes)
         if placement:
             result.attempt(lambda: placement.publish(intent))
         if hypervisor and readable:

@@ -64,7 +64,7 @@ def try_groups(conf: cfg.ConfigOpts, subject: Subject, gpu: Gpu) -> Outcome | No
     try:
         blocked = [group for group in groups if not vfio.is_viable(host, group)]
     except AgentError as error:
-        return Result.SKIP if error.reason == "NotPermitted" else Result.FAIL, str(error)
+        return None if error.reason == "NotPermitted" else (Result.FAIL, str(error))
     if blocked and all(each.spec.managed for each in subject.matches.values()) and subject.matches:
         return None  # libvirt rebinds the other members when a guest starts.
     if blocked:

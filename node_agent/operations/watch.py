@@ -62,7 +62,7 @@ class Watch:
         self._sensors = Sensors(conf, self.metrics, self._trigger.pull)
         sync.set_withdrawn(self._store, False)
         self._workers = self._make_workers(self._publishers)
-        self._expected_by: float = time.monotonic() + conf.libvirt.timeout + _STUCK_SECONDS
+        self._expected_by: float = time.monotonic() + conf.libvirt.timeout
         self._looked = threading.Condition()
         self._last_look_began = -math.inf
         self._controller: Controller | None = None
@@ -77,8 +77,11 @@ class Watch:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether the loop has stopped going round. No server can make it so."""
-        return time.monotonic() > self._expected_by
+        return self.overdue() > _STUCK_SECONDS
+
+    def overdue(self) -> float:
+        """For how long the loop has failed to go round. No server can make it so."""
+        return time.monotonic() - self._expected_by
 
     def start(self) -> None:
         self._sensors.start()
@@ -161,11 +164,12 @@ class Watch:
     def _run(self) -> None:
         self._look(resync=False)
         self._clear_up_trials()
-        due = self._next_resync()
+        # Hosts that start together would else resync together for a long time.
+        due = self._next_resync(spread=0.9)
         while True:
             timer = self._seconds_to_timer()
             pause = min(due - time.monotonic(), timer, self._conf.health.interval)
-            self._expected_by = time.monotonic() + pause + _STUCK_SECONDS
+            self._expected_by = time.monotonic() + pause
             pulled = self._trigger.wait(max(0, pause))
             resync = self._resync_asked.is_set() or time.monotonic() >= due
             if resync:
@@ -193,17 +197,16 @@ class Watch:
         at = self.intent.health.next_change_at if self.intent else None
         return math.inf if at is None else max(at - time.time(), 0) + _TIMER_SLACK
 
-    def _next_resync(self) -> float:
+    def _next_resync(self, spread: float = _JITTER) -> float:
         interval: float = self._conf.discovery.interval
-        return time.monotonic() + interval * random.uniform(1 - _JITTER, 1)
+        return time.monotonic() + interval * random.uniform(1 - spread, 1)
 
     def _look(self, resync: bool) -> None:
         began = time.monotonic()
         try:
-            host = self._sensors.read()
             with self._looking:
                 self._annotation_used = self._publishers.fence_annotation
-                intent = self._decider.decide(host, self._annotation_used)
+                intent = self._decider.decide(self._sensors.read, self._annotation_used)
         except AgentError as error:
             self.intent = None
             self._log_once(str(error), logging.ERROR)
@@ -211,7 +214,7 @@ class Watch:
             self.intent = None
             LOG.exception("Looking at the host failed unexpectedly")
         else:
-            settled = self._settling.filter(intent.findings, time.monotonic())
+            settled = self._settling.filter(audit.past_grace(intent), time.monotonic())
             self.intent = intent = replace(intent, findings=settled)
             self._log_look(intent)
             for worker in self._workers.values():

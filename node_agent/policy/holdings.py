@@ -1,8 +1,9 @@
 """Which guest holds which GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from node_agent.model.gpu import Mdev
 from node_agent.model.host import Host
 from node_agent.model.intent import Intent
 from node_agent.model.pci import PciAddress
@@ -30,11 +31,13 @@ def held_cards(intent: Intent) -> dict[Guest, list[Holding]]:
         siblings = (gpu.address for gpu in intent.gpus if gpu.address.shares_slot(function))
         return next(possible, None) or next(siblings, None)
 
-    return holdings(intent.host, absent_card)
+    return holdings(intent.host, absent_card, [mdev for gpu in intent.gpus for mdev in gpu.mdevs])
 
 
 def holdings(
-    host: Host, otherwise: Callable[[PciAddress], PciAddress | None] = lambda _: None
+    host: Host,
+    otherwise: Callable[[PciAddress], PciAddress | None] = lambda _: None,
+    remembered: Iterable[Mdev] = (),
 ) -> dict[Guest, list[Holding]]:
     """The guests, running or not, that hold a GPU, one of its functions or an mdev on it."""
     view = host.libvirt.view
@@ -42,7 +45,9 @@ def holdings(
         return {}
     cards = {function.address: gpu.address for gpu in host.gpus for function in gpu.functions}
     # A guest's mdev may be only defined, and then libvirt alone knows its parent.
-    mdevs = {mdev.uuid: (mdev.parent, mdev.type) for mdev in view.mdevs}
+    mdevs: dict[str, tuple[PciAddress | None, str | None]]
+    mdevs = {mdev.uuid: (mdev.parent, mdev.type) for mdev in remembered}
+    mdevs |= {mdev.uuid: (mdev.parent, mdev.type) for mdev in view.mdevs if mdev.parent}
     mdevs |= {mdev.uuid: (mdev.parent, mdev.type) for gpu in host.gpus for mdev in gpu.mdevs}
 
     def card_of(function: PciAddress) -> PciAddress | None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from node_agent.model.gpu import Gpu
+from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.host import Hardware
 from node_agent.model.intent import SeenGpu
 from node_agent.model.pci import PciAddress, PciId, is_passthrough_driver
@@ -15,6 +15,7 @@ def remember(
     hardware: Hardware,
     *,
     listed: Collection[PciAddress] = (),
+    held_mdevs: Collection[str] | None = None,
     model_traits: Mapping[PciId, str],
     vgpu_grace: float,
     now: float,
@@ -37,13 +38,20 @@ def remember(
         last = before.get(gpu.address)
         if last and last.id == gpu.id:
             seen = _carry_over(last, seen, gpu, vgpu_grace, now)
-        result.append(seen)
+        result.append(replace(seen, mdevs=_held(gpu, seen.mdevs, held_mdevs)))
     return tuple(sorted(result, key=lambda seen: seen.address))
+
+
+def _held(gpu: Gpu, earlier: tuple[Mdev, ...], held: Collection[str] | None) -> tuple[Mdev, ...]:
+    if held is None:
+        return earlier
+    known = {mdev.uuid: replace(mdev, iommu_group=None) for mdev in (*earlier, *gpu.mdevs)}
+    return tuple(known[uuid] for uuid in sorted(known) if uuid in held)
 
 
 def _carry_over(last: SeenGpu, seen: SeenGpu, gpu: Gpu, grace: float, now: float) -> SeenGpu:
     # A VF that is switched off keeps its address, and often its provider.
-    seen = replace(seen, vfs=seen.vfs | last.vfs)
+    seen = replace(seen, vfs=seen.vfs | last.vfs, mdevs=last.mdevs)
     if not gpu.complete:
         seen = replace(seen, passthrough=seen.passthrough or last.passthrough)
         if gpu.subsystem is None:  # The subsystem id tells some models apart.

@@ -17,6 +17,7 @@ from node_agent.model.errors import AgentError, Refused, Stale, Unreachable
 from node_agent.model.finding import Finding
 from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
 from node_agent.model.intent import Intent
+from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Change, Report, Verdict, describe_difference
 from node_agent.model.text import timestamp
 from node_agent.policy import schema, status
@@ -162,6 +163,9 @@ class HypervisorPublisher:
         fields["gpu"]["fences"] = health_report.fences(
             intent.health, reported, self._with_placement
         )
+        has_left = intent.lifecycle.decommission is Decommission.DONE
+        if has_left:
+            fields["gpu"]["fences"] = []
         wanted = schema.fit(fields, self._schema, "status", dropped)
         problems = [*filter(None, (_outdated(current, dropped), obstacle))]
         verdict = _IN_STEP
@@ -175,8 +179,8 @@ class HypervisorPublisher:
             names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
         }
         if self._with_placement:
-            gone = DECOMMISSIONED if intent.lifecycle.decommission else None
-            verdicts[names.PLACEMENT_SYNCED] = gone or self._exchange.placement.value
+            latest = self._exchange.placement.value
+            verdicts[names.PLACEMENT_SYNCED] = DECOMMISSIONED if has_left else latest
         wanted["conditions"] = status.conditions(
             verdicts, status.own_conditions(current.status), timestamp(time.time())
         )

@@ -12,6 +12,7 @@ from node_agent import __version__
 from node_agent.model.gpu import Health
 from node_agent.model.host import Host
 from node_agent.model.intent import Intent
+from node_agent.model.lifecycle import Decommission
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.health import effects
@@ -121,7 +122,7 @@ class Metrics(Collector):
             if gpu.reason and gpu.health is not Health.UNKNOWN:
                 fault.add_metric([str(address), gpu.health.value, gpu.reason], 1)
             fenced.add_metric([str(address)], gpu.is_fenced)
-            if gpu.fence:
+            if gpu.fence and intent.lifecycle.decommission is not Decommission.DONE:
                 known = reported.fences.get(address) if reported else None
                 effect = effects.of_fence(gpu.fence, known, self._with_placement)
                 effective.add_metric([str(address)], effect.effective)

@@ -13,6 +13,7 @@ from node_agent.clients.placement import PlacementClient
 from node_agent.clients.placement_session import PlacementSession
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.intent import Intent
+from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider, TreeLedger
@@ -105,15 +106,17 @@ class PlacementPublisher:
         pass
 
     def _publish(self, intent: Intent) -> Verdict:
-        if self._store.read().lifecycle.decommission:
+        stage = self._store.read().lifecycle.decommission
+        if stage is Decommission.DONE:
             self._fresh = self._just_read = False
             self._exchange.tree_findings.set(())
-            self._exchange.effects.set(effects(intent.health.fenced, [], {}, self._builds))
             return DECOMMISSIONED
         facts = self._exchange.hypervisor.value or HypervisorFacts()
         if not self._fresh or facts.provider_uuid != self._found_with:
             self._read(intent, facts.provider_uuid)
         root = self._tree.root
+        if stage is Decommission.STARTED:
+            return self._only_fence(intent, root)
         if self._builds and root and providers.is_novas(root):
             raise Refused(
                 "RootOwnedByNova",
@@ -138,6 +141,20 @@ class PlacementPublisher:
         notes = dict.fromkeys((*(_not_offered(intent) if self._builds else ()), *work.notes))
         message = ". ".join((f"The provider tree of {root.name} is in step", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
+
+    def _only_fence(self, intent: Intent, root: Provider | None) -> Verdict:
+        """What an unfinished decommission has left can still be scheduled on."""
+        fenced, planned = self._store.read().history.fenced, []
+        if root:
+            self._tree.load(root.uuid)
+            work = Pass(self._tree, self._store, root)
+            planned = targets(intent, root, self._tree.children, self._builds, fenced)
+            work.fence(planned)
+            work.release(planned, self._release)
+        self._fresh = self._just_read = False
+        self._exchange.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
+        message = "A decommission has begun, so only fences are written. See GPUDecommissioned."
+        return Verdict(False, "Decommissioning", message)
 
     def _make_pass(self, intent: Intent, root: Provider, may_create: bool) -> Pass:
         # The state's fences, since a command may have changed them after this intent was made.

@@ -1,6 +1,7 @@
 """Runs one publisher on a thread of its own, always for the latest intent."""
 
 import logging
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -113,6 +114,10 @@ class Worker:
             self._count_pass(self._publisher.name, worked, time.monotonic() - now)
         # Inside the except block, oslo.log would append the message a second time.
         self._log(Verdict.from_error(failure))
+        if isinstance(failure, Unreachable) and failure.retry_after:
+            with self._wakeup:  # Not even a new intent cuts this short.
+                asked = failure.retry_after * random.uniform(1, 1.5)
+                self._wakeup.wait_for(lambda: self._stopping, asked)
         raise failure
 
     def _publish(self, intent: Intent, check: bool) -> Verdict:

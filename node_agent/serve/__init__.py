@@ -1,1 +1,1 @@
-"""What the service offers to others: the HTTP API."""
+"""What the service offers to others: the HTTP API, and its signs of life."""

@@ -17,6 +17,7 @@ from cheroot.ssl.builtin import BuiltinSSLAdapter
 from oslo_config import cfg
 
 from node_agent.conf.api import host_and_port
+from node_agent.model import bounded
 from node_agent.model.errors import BadInput
 
 LOG = logging.getLogger(__name__)
@@ -151,19 +152,7 @@ def _refuse_if_taken(path: str) -> None:
 
 def _prepare(server: _Server) -> None:
     """From a daemon thread, since its workers inherit that and must not delay an exit."""
-    failures: list[OSError] = []
-
-    def prepare() -> None:
-        try:
-            server.prepare()
-        except OSError as error:
-            failures.append(error)
-
-    thread = threading.Thread(target=prepare, daemon=True)
-    thread.start()
-    thread.join()
-    if failures:
-        raise failures[0]
+    bounded.call(server.prepare, None, "api")
 
 
 def _mutual_tls(options: Any) -> _MutualTls:

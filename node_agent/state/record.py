@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
+from node_agent.model.gpu import Mdev
 from node_agent.model.history import History
 from node_agent.model.intent import SeenGpu
 from node_agent.model.lifecycle import Decommission, Lifecycle
@@ -47,6 +48,9 @@ def encode(state: State) -> dict[str, Any]:
                 "vgpu": gpu.vgpu,
                 "vgpuMissingSince": gpu.vgpu_missing_since,
                 "vfs": [str(vf) for vf in sorted(gpu.vfs)],
+                "mdevs": [
+                    {"uuid": m.uuid, "type": m.type, "parent": str(m.parent)} for m in gpu.mdevs
+                ],
             }
             for gpu in state.gpus
         ],
@@ -85,6 +89,7 @@ def decode(document: Any) -> State:
                 vgpu=typed(gpu["vgpu"], bool),
                 vgpu_missing_since=typed(gpu["vgpuMissingSince"], float, int, NOTHING),
                 vfs=frozenset(map(PciAddress.parse, strings(gpu["vfs"]))),
+                mdevs=tuple(map(_decode_mdev, typed(gpu["mdevs"], list))),
             )
             for gpu in typed(document["gpus"], list)
         ),
@@ -100,7 +105,8 @@ def _from_version_1(document: Any) -> Any:
     trees = {
         uuid: tree | {"reopening": {}} for uuid, tree in typed(document["trees"], dict).items()
     }
-    return encode(State("")) | document | {"trees": trees}
+    gpus = [gpu | {"mdevs": []} for gpu in typed(document["gpus"], list)]
+    return encode(State("")) | document | {"trees": trees, "gpus": gpus}
 
 
 def _encode_lifecycle(lifecycle: Lifecycle) -> dict[str, Any]:
@@ -130,6 +136,11 @@ def _decode_lifecycle(document: Any) -> Lifecycle:
             for uuid, parent in typed(document["testMdevs"], dict).items()
         },
     )
+
+
+def _decode_mdev(mdev: Any) -> Mdev:
+    parent = PciAddress.parse(typed(mdev["parent"], str))
+    return Mdev(typed(mdev["uuid"], str), typed(mdev["type"], str, NOTHING), parent)
 
 
 def _decode_tree(tree: Any) -> TreeLedger:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from node_agent.model.errors import AgentError, BadInput, Refused
+from node_agent.model.lifecycle import Decommission
 from node_agent.state import record
 from node_agent.state.record import State
 
@@ -22,7 +23,10 @@ LOG = logging.getLogger(__name__)
 
 STATE_FILE = "state.json"
 LOCK_FILE = "lock"
+DECOMMISSIONED_FILE = "decommissioned"
+"""Empty. Losing the state must not put a host that has left back on offer."""
 LOCK_SECONDS = 10.0
+MAX_BYTES = 8 << 20
 
 _CONSEQUENCE = "Earlier faults are forgotten, and earlier traits and reservations are not removed"
 
@@ -68,12 +72,19 @@ class DiskStore:
         with self._reporting(), self._locked() as lock:
             stored = self._load_or_set_aside(lock)
             state = stored or State(self._sysroot)
+            marker = self._folder / DECOMMISSIONED_FILE
+            if stored is None and marker.exists():
+                state.lifecycle.decommission = Decommission.DONE
             before = record.encode(state) if stored else None
             yield state
             if (after := record.encode(state)) != before:
                 self._write(json.dumps(after, indent=1, sort_keys=True))
                 # A lock file that is not empty shows that there has been a state.
                 os.ftruncate(lock, 1)
+                if state.lifecycle.decommission is None:
+                    marker.unlink(missing_ok=True)
+                elif not marker.exists():
+                    marker.touch()
 
     def warnings(self) -> tuple[str, ...]:
         return tuple(
@@ -98,6 +109,8 @@ class DiskStore:
 
     def _load(self) -> State | None:
         try:
+            if self._file.stat().st_size > MAX_BYTES:
+                raise ValueError("it is far larger than any that the agent writes")
             document = json.loads(self._file.read_bytes())
             if document["version"] > record.FORMAT_VERSION:
                 raise BadInput(
@@ -109,7 +122,7 @@ class DiskStore:
             state = record.decode(document)
         except FileNotFoundError:
             return None
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise _CorruptError(repr(error)) from None
         if state.sysroot != self._sysroot:
             raise Refused(

@@ -32,14 +32,6 @@ def neighbour(cloud, agent, mixed, name, tmp_path):
         yield other
 
 
-def evict(kubernetes, name, host, group=None):
-    group = group or kubernetes.group
-    body = {"apiVersion": f"{group}/v1", "kind": "Eviction", "metadata": {"name": name}}
-    spec = {"spec": {"hypervisor": host, "reason": "test"}}
-    kubernetes.call("POST", f"/apis/{group}/v1/evictions", body | spec)
-    return f"/apis/{group}/v1/evictions/{name}"
-
-
 def conditions(kubernetes, path):
     return {
         each["type"]: each for each in kubernetes.get(path).get("status", {}).get("conditions", ())
@@ -99,8 +91,8 @@ def test_an_eviction_lists_who_must_stop_even_after_the_server_restarts(
         with kubernetes.stopped():
             pass
         foreign, own = (
-            evict(kubernetes, f"{name}-x", "elsewhere"),
-            evict(kubernetes, f"{name}-y", name),
+            kubernetes.evict(f"{name}-x", "elsewhere"),
+            kubernetes.evict(f"{name}-y", name),
         )
         set_condition(kubernetes, own, "Evicting", "True", "Running")
         message = until(lambda: conditions(kubernetes, own).get("GPUStopStartRequired"), 60)[
@@ -120,7 +112,7 @@ def test_the_deployed_eviction_crd(shared, kubernetes, agent, deployed, name):
     agent.set_guests(guests.domain("whole", ONE))
     try:
         with agent.running():
-            own = evict(kubernetes, name, name, DEPLOYED_GROUP)
+            own = kubernetes.evict(name, name, DEPLOYED_GROUP)
             verdict = until(lambda: conditions(kubernetes, own).get("GPUEvictable"))
         assert (verdict["status"], verdict["reason"]) == ("False", "NoDestination")
     finally:

@@ -64,7 +64,7 @@ class World:
 
     def look(self, order=None):
         decider = Decider(self.conf, self.store, clock=lambda: self.now)
-        return decider.decide(survey.read_all(self.conf), order=order)
+        return decider.decide(survey.reader(self.conf), order=order)
 
     def publish(self):
         self.publishers.placement.publish(self.look())
@@ -87,10 +87,10 @@ class World:
         self.dead ^= {gpu}
 
     def fence_or_unfence(self, gpu):
-        def order(state):
+        def order(state, _):
             card = state.history.card(PciAddress.parse(gpu))
             if gpu in self.fenced_by_hand:
-                return orders.unfence(state.history, card)
+                return orders.unfence(state.history, card, card.faults)
             return orders.fence(state.history, card, "by hand", self.now)
 
         with contextlib.suppress(AgentError):

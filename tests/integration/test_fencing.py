@@ -200,3 +200,13 @@ def test_bad_input_and_dry_runs_change_nothing(cloud, agent):
         done = agent.command(*command)
         assert (done.returncode, hint in done.stdout + done.stderr) == (status, True), done
     assert (cloud.writes(), (agent.state_path / "state.json").read_bytes()) == (writes, state)
+
+
+def test_unfence_accepts_no_fault_that_nobody_has_seen(agent, exporter, offered):
+    agent.configure(health={"dcgm_url": exporter.url})
+    agent.json("fence", ONE, "--reason", "fan")
+    exporter.show(ONE, ECC_DBE_VOL_TOTAL=3)
+    done = agent.command("unfence", ONE)
+    assert (done.returncode, "double-bit" in done.stderr, offered()) == (1, True, (4, 1))
+    assert "Cleared: DoubleBitEcc" in agent.json("unfence", ONE)["message"]
+    assert offered() == (4, 2)

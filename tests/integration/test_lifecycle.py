@@ -95,12 +95,13 @@ def test_decommission_clears_it_all_and_lasts_until_onboarding(
         until(lambda: cloud.conditions(name)["GPUPlacementSynced"]["reason"] == "Decommissioned")
     with agent.running():
         until(lambda: agent.api.metric("publisher_up", publisher="placement"))
+    (agent.state_path / "state.json").write_text("{")
     agent.json("sync")
     assert (mdevs(mixed), definitions(), placement.names(name)) == ([], ["0000:02:00.0"], [])
     assert (mixed.path(vf) / "nvidia/current_vgpu_type").read_text() == "0"
     assert kubernetes.hypervisor(name)["spec"]["customTraits"] == ["CUSTOM_RACK_7"]
-    assert cloud.conditions(name)["GPUDecommissioned"]["status"] == "True"
     assert agent.json("decommission")["changes"] == []
+    assert cloud.conditions(name)["GPUDecommissioned"]["status"] == "True"
 
     mixed.remove(L40S)
     agent.json("forget", L40S)
@@ -121,6 +122,13 @@ def test_a_refusal_changes_nothing(cloud, placement, agent, mixed, name):
     allocation = placement.allocate(f"{name}_{ONE.upper()}", CUSTOM_PCI_10DE_20F1=1)
     refused(1, "is allocated to")
     placement.call("DELETE", allocation)
+    placement.put(f"{name}_pci_0000_17_00_5", "inventories", {"VGPU": {"total": 1, "reserved": 1}})
+    refused(1, "Someone else has a reservation")
+    annotations = {"nova.openstack.cloud.sap/custom-traits": ",".join(MIXED_TRAITS)}
+    cloud.kubernetes.call(
+        "POST", "/api/v1/nodes", {"metadata": {"name": name, "annotations": annotations}}
+    )
+    refused(1, "annotation overwrites")
     mixed.remove(ONE)
     agent.set_guests(guests.domain("on a card that is gone", ONE, running=False))
     refused(1, "shut off")
@@ -148,6 +156,8 @@ def test_one_that_was_cut_short_is_finished_by_the_service(
     assert agent.command("decommission").returncode == 3
     assert cloud.conditions(name)["GPUDecommissioned"]["status"] == "False"
     proxy.after = lambda *_: None
+    assert agent.json("fence", A2, "--reason", "fan")["fence"]["effective"]
+    assert placement.candidates(name, "VGPU:1") == []
     with agent.running():
         until(lambda: cloud.conditions(name)["GPUDecommissioned"]["status"] == "True")
     assert (placement.names(name), mdevs(mixed)) == ([], [])
@@ -175,3 +185,10 @@ def test_beside_nova_on_a_terminating_object_the_spec_is_skipped(
     assert (placement.traits(name), placement.traits(child)) == ({DISABLED}, set())
     assert set(kubernetes.hypervisor(name, DEPLOYED_GROUP)["spec"]["customTraits"]) == MIXED_TRAITS
     assert "termination" in beside_nova.command("onboard").stderr
+
+
+def test_a_root_of_novas_that_was_never_found_is_not_an_absent_one(beside_nova, mixed, tmp_path):
+    (tmp_path / "nova.conf").write_text("[devices]\nenabled_mdev_types = nvidia-746\n")
+    beside_nova.configure(nova={"config_files": tmp_path / "nova.conf"})
+    done = beside_nova.command("decommission")
+    assert (done.returncode, "root_provider" in done.stderr, len(mdevs(mixed))) == (1, True, 1)

@@ -67,12 +67,15 @@ class Looks:
     def __call__(self, after=0, annotation=None, order=None):
         self.now += after
         decider = Decider(self.conf, self.store, clock=lambda: self.now)
-        self.health = decider.decide(survey.read_all(self.conf), annotation, order).health
+        self.health = decider.decide(survey.reader(self.conf), annotation, order).health
         return self
 
     def unfence(self, address):
-        card = PciAddress.parse(address)
-        return self(order=lambda state: orders.unfence(state.history, state.history.card(card)))
+        def order(state, _):
+            card = state.history.card(PciAddress.parse(address))
+            return orders.unfence(state.history, card, card.faults)
+
+        return self(order=order)
 
     @property
     def faults(self):

@@ -3,6 +3,7 @@ import time
 import pytest
 
 from lab import faults
+from node_agent.clients import replies
 from node_agent.host import dcgm
 from node_agent.host.sysroot import open_sysroot
 from node_agent.model.signals import DcgmValues
@@ -106,6 +107,6 @@ def test_a_double_bit_error_stays_until_unfence_and_only_a_new_one_returns(
 
 
 def test_a_wrong_server_or_an_endless_answer_is_named(scraping, exporter):
-    for text, cause in (("<html>", "no DCGM metric"), ("#" * (dcgm.MAX_BYTES + 1), "16 MiB")):
+    for text, cause in (("<html>", "no DCGM metric"), ("#" * (replies.MAX_BYTES + 1), "16 MiB")):
         exporter.text = text
         assert cause in scraping().health.notes[0]

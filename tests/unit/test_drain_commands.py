@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from lab import fleets, guests, hosts
+from lab import faults, fleets, guests, hosts
 from lab.inifile import write_ini
+from lab.sysfs import Sysfs
 from node_agent.conf import loader
 from node_agent.operations import survey
 
@@ -24,6 +25,7 @@ def configured(tmp_path):
             "DEFAULT": {"host": "src", "state_path": tmp_path / "state"},
             "discovery": {"sysroot": host.root},
             "libvirt": {"uri": uri},
+            "health": {"grace": 0},
             "nova": {"version": "2025.1", "config_files": nova and tmp_path / "nova.conf"},
         }
         (tmp_path / "nova.conf").write_text(nova or "")
@@ -191,3 +193,16 @@ def test_a_wrong_fleet_file_is_named(cli, tmp_path, text):
     (tmp_path / "fleet.json").write_text(text)
     done = cli("preflight", "--host", "h", "--fleet", tmp_path / "fleet.json")
     assert (done.status, "fleet.json is not a list of Hypervisors" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("death", [faults.fall_off_bus, Sysfs.remove])
+def test_a_guest_on_a_dead_card_moves_cold_to_one_like_it(
+    mixed, published, ask, cli, tmp_path, death
+):
+    spare, holder = published("dst", mixed), guests.domain("g", hosts.MDEV)
+    published("src", mixed, holder)
+    with (tmp_path / "agent.conf").open("a") as file:
+        file.write("[placement]\nenabled = no\n[kubernetes]\nenabled = no\n")
+    assert cli("--config-file", tmp_path / "agent.conf", "sync").status == 0
+    death(mixed, A2)
+    assert by_name(ask(published("src", mixed, holder), spare)) == {"g": ("cold", "dst")}

@@ -178,8 +178,12 @@ def test_hosts_that_are_no_destination():
     [
         ([guest(f"g{n}", "whole") for n in range(7)], "A100 40GB: 7 needed and 4 free, so 3 short"),
         ([guest("g", *["whole"] * 3)], "3 or more on one host, and places for 0, so 1 short"),
+        ([guest("g", "a", vcpus=5), guest("h", "a", vcpus=5)], "short of 1 place"),
         ([guest("g", vcpus=20)], "vCPUs: 20 needed and 16 free, so 4 short"),
-        ([guest("g", "a"), guest("h", "b")], "short of 1 place"),
+        (
+            [guest("g", "a"), guest("h", "b")],
+            "NVIDIA A2 cards: 2 needed, since each carries vGPUs of one size, and 1 free",
+        ),
     ],
 )
 def test_it_says_what_is_short(guests, expected):
@@ -222,3 +226,23 @@ def test_overcommit_counts():
     host = fleets.hypervisor("h", capacity=(1, 9999))
     host["status"]["effectiveCapacity"] = {"cpu": "12"}
     assert drain([guest("g", vcpus=10)], host)["evictable"]
+
+
+def test_tight_fleets_of_cards_with_several_types_are_decided():
+    per_card = {"a": 8, "b": 4, "c": 2}
+    card = vgpu_card(per_card, layouts=[{"types": [t], "room": n} for t, n in per_card.items()])
+    for seed in range(20, 30):
+        chance = random.Random(seed)
+        sizes = (chance.choice((2, 4, 8)) for _ in range(24))
+        guests = [
+            guest(f"g{n}", chance.choice("abc"), vcpus=v, memory=v * 4096)
+            for n, v in enumerate(sizes)
+        ]
+        capacities = ((chance.randint(24, 96), chance.randint(96, 384) * 1024) for _ in range(9))
+        hosts = [hypervisor(f"h{n}", [card], capacity=each) for n, each in enumerate(capacities)]
+        assert not drain(guests, *hosts)["undecided"], seed
+
+
+def test_without_a_plan_few_guests_are_left_behind():
+    guests = [guest("large", *["whole"] * 4), *(guest(f"g{n}", "whole") for n in range(4))]
+    assert drain(guests, hypervisor("h", [whole_card()] * 4))["message"].startswith("1 of 5")

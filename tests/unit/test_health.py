@@ -8,6 +8,8 @@ import pytest
 from lab import faults, hosts
 from node_agent.model.errors import Refused
 from node_agent.model.pci import PciAddress
+from node_agent.operations import survey
+from node_agent.operations.decide import Decider
 from node_agent.policy.health import annotation
 
 A2, ONE, TWO, SPARE = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0", "0000:e3:00.0"
@@ -276,3 +278,21 @@ def test_a_wrong_annotation_lifts_no_fence(look, wrong):
     assert look(annotation=annotation.parse(wrong)).fenced == {ONE, A2}
     assert "lifts no fence" in look.health.notes[0]
     assert look(annotation=annotation.parse("")).fenced == set()
+
+
+def test_a_look_that_another_has_overtaken_is_made_again(mixed, look):
+    read, overtaken = survey.reader(look.conf), []
+
+    def slowly():
+        host = read()
+        if not overtaken:
+            faults.fall_off_bus(mixed, A2)
+            faults.log_xid(mixed, A2, 79)
+            overtaken.append(look()(10).faults)
+        return host
+
+    Decider(look.conf, look.store, clock=lambda: look.now).decide(slowly)
+    assert [each.reason for each in look.store.read().history.cards[0].faults] == [
+        "OffBus",
+        "Xid79",
+    ]

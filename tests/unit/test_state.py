@@ -22,6 +22,7 @@ def store(tmp_path):
 def test_a_state_of_format_1_opens_whole(store):
     old, new = json.loads(FORMAT_1.read_text()), record.encode(store.read())
     assert [tree.pop("reopening") for tree in new["trees"].values()] == [{}]
+    assert [gpu.pop("mdevs") for gpu in new["gpus"]] == [[]]
     assert {name: new[name] for name in old} == old | {"version": record.FORMAT_VERSION}
 
 

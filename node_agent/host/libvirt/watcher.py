@@ -1,11 +1,13 @@
 """Reads libvirt on a thread of its own, so that a hung daemon holds up nothing else."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 
 from node_agent.host.libvirt.source import LibvirtSource
+from node_agent.model import bounded
 from node_agent.model.trigger import Trigger
 from node_agent.model.virt import LibvirtReading, LibvirtStatus
 from node_agent.policy.classify import GpuRules
@@ -17,16 +19,15 @@ _RECONNECT_SECONDS = 2.0
 
 def read_once(uris: Sequence[str], rules: GpuRules, timeout: float) -> LibvirtReading:
     source = LibvirtSource(uris)
-    readings: list[LibvirtReading] = []
 
-    def read() -> None:
-        readings.append(source.read(rules))
-        source.close()
+    def read() -> LibvirtReading:
+        with contextlib.closing(source):
+            return source.read(rules)
 
-    thread = threading.Thread(target=read, name="libvirt", daemon=True)
-    thread.start()
-    thread.join(timeout)
-    return readings[0] if readings else _timed_out(source, timeout)
+    try:
+        return bounded.call(read, timeout, "libvirt")
+    except bounded.StillRunning:
+        return _timed_out(source, timeout)
 
 
 class LibvirtWatcher:

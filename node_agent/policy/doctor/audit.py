@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from node_agent.model.finding import Code, Finding, Severity, ordered
+from node_agent.model.gpu import Health
+from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
 from node_agent.policy.describe import Json
@@ -11,7 +13,6 @@ from node_agent.policy.doctor.subject import Subject
 
 # Two sources that are read one after the other disagree for a moment after every change.
 _SETTLING_SECONDS = {
-    Code.GPU_OFF_BUS: 5,
     Code.VFIO_NODE_MISSING: 5,
     Code.LIBVIRT_DIFFERS: 5,
     Code.GUEST_MDEV_MISSING: 5,
@@ -67,6 +68,12 @@ class Settling:
             for each, since in self._since.items()
             if now - since >= _SETTLING_SECONDS.get(each.code, 0)
         )
+
+
+def past_grace(intent: Intent) -> list[Finding]:
+    """The findings, without that of a card which may only be in the middle of a reset."""
+    faulty = {a for a, gpu in intent.health.gpus.items() if gpu.health is Health.UNHEALTHY}
+    return [f for f in intent.findings if f.code is not Code.GPU_OFF_BUS or f.device in faulty]
 
 
 def problems(findings: Iterable[Finding]) -> list[Finding]:

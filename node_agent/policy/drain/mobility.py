@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from node_agent.model import fleet
-from node_agent.model.gpu import Function, Gpu, MdevType
+from node_agent.model.gpu import Function, Gpu, Health, MdevType
 from node_agent.model.intent import Offer
 from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.virt import Guest
@@ -156,6 +156,8 @@ def _need(subject: Subject, held: Holding) -> Json | None:
         form, kind = fleet.WHOLE if held.function == verdict.address else fleet.VF, None
     else:
         return None
+    if verdict.present and verdict.health is Health.UNHEALTHY:
+        obstacle = f"its GPU {verdict.address} is Unhealthy, so its state may be unreadable"
     model = f"{verdict.vendor} {verdict.model}"
     return known(form=form, card=str(verdict.id), type=kind, model=model, obstacle=obstacle)
 

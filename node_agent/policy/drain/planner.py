@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from node_agent.model.fleet import COLD, LIVE, Drain, Member, Move, Shortfall, Tenant
 from node_agent.model.text import counted, listed
 from node_agent.policy import versions
-from node_agent.policy.drain import live, shortfalls
+from node_agent.policy.drain import greedy, live, shortfalls
 from node_agent.policy.drain.room import SIZES, Amounts, Measure, Room
-from node_agent.policy.drain.search import Budget, Party, Places, Search, first_fit
+from node_agent.policy.drain.search import Budget, Party, Places, Search, hardest_first
 
 STEPS = 300_000
+_STEPS_WITHOUT_HOPE = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,25 +127,25 @@ def _solve(parties: Sequence[Party], rooms: Sequence[Room], guests: int, steps: 
     ]
     contests = list(_contests([party for party in parties if party not in easy], rooms))
     places: Places = {}
-    left, unsolved, refuted, best = list(rooms), [], False, True
+    left, refuted, best = list(rooms), False, True
     for number, contest in enumerate(sorted(contests, key=len)):
-        budget = Budget(steps // (len(contests) - number))
-        steps -= budget.steps
+        share = steps // (len(contests) - number)
+        budget = Budget(share // 2)
         found = Search(contest, rooms, budget).run()
-        steps += max(0, budget.steps)
-        if found.places is None:
-            unsolved += contest
-            refuted |= found.exhaustive
-            continue
+        budget.steps = max(0, budget.steps) + share // 2
+        refuted |= found.places is None and found.exhaustive
         best &= found.exhaustive
-        places |= found.places
-        for party, hosts in found.places.items():
+        # A search that has gone wrong early seldom gets back there. Fresh starts do.
+        tries = Budget(min(budget.steps, _STEPS_WITHOUT_HOPE)) if refuted else budget
+        chosen = found.places or greedy.most_placed(contest, rooms, tries)
+        steps -= share - max(0, budget.steps)
+        places |= chosen
+        for party, hosts in chosen.items():
             for host in hosts:
                 left[host] = left[host].take(party.demand) or left[host]
-    places |= first_fit(unsolved, left)
-    places |= first_fit(easy, left)
+    places |= greedy.first_fit(hardest_first(easy), left)
     complete = all(len(places[party]) == party.size for party in parties)
-    return _Solution(places, not (complete or refuted), best and not unsolved)
+    return _Solution(places, not (complete or refuted), best)
 
 
 def _contests(parties: Sequence[Party], rooms: Sequence[Room]) -> Iterator[list[Party]]:
@@ -171,13 +172,16 @@ def _move(guest: Tenant, source: Member, destination: Member | None, undecided: 
         obstacles = list(live.destination_obstacles(guest, destination))
     held = Counter(shortfalls.label(need) for need in guest.needs)
     holding = ", ".join(f"{count}x {label}" for label, count in held.items())
-    reasons = [f"It holds {holding or 'no GPU'}."]
+    nothing = "an mdev of an unknown type" if guest.unknown_devices else "no GPU"
+    reasons = [f"It holds {holding or nothing}."]
     if obstacles:
         opening = "It cannot move live, and needs a stop and start" if guest.running else "Not live"
         reasons.append(f"{opening}: {'; '.join(obstacles)}.")
     elif guest.needs and destination:
         reasons.append("Both hosts have that device, and the versions to move it live.")
-    if destination is None:
+    if guest.unknown_devices:
+        reasons.append("No host can be said to have a device like it.")
+    elif destination is None:
         reasons.append("The search ended undecided." if undecided else "No host has room for it.")
     elif guest.other_devices:
         reasons.append(f"Whether {destination.name} has its other devices was not checked.")

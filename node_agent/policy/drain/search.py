@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from node_agent.policy.drain import cards
 from node_agent.policy.drain.room import SIZES, Amounts, Room
 
 _REMEMBERED_ROOMS = 50_000
@@ -43,8 +44,9 @@ class Budget:
 
 class Search:
     def __init__(self, parties: Sequence[Party], rooms: Sequence[Room], budget: Budget) -> None:
-        self._parties = sorted(parties, key=_freedom)
+        self._parties = hardest_first(parties)
         self._rooms = {host: rooms[host] for p in parties for host in (*p.live, *p.cold)}
+        self._has_choices = any(room.undecided for room in self._rooms.values())
         self._budget = budget
         self._guests = [party for party in self._parties for _ in range(party.size)]
         roles: dict[int, list[tuple[int, bool]]] = {host: [] for host in self._rooms}
@@ -127,6 +129,12 @@ class Search:
         for party in parties:
             if self._copies(party, (*party.live, *party.cold)) < party.size:
                 return None
+        if self._has_choices:
+            demands = (party.demand for party in self._guests[depth:])
+            if any(
+                cards.short(list(self._rooms.values()), tuple(map(sum, zip(*demands, strict=True))))
+            ):
+                return None
         alone = {party: min(party.size, self._copies(party, party.live)) for party in parties}
         most = sum(alone.values())
         for index in range(len(parties[0].demand)):
@@ -173,20 +181,11 @@ class Search:
         return places
 
 
-def first_fit(parties: Sequence[Party], rooms: list[Room]) -> Places:
-    """As many as fit, with no second thoughts. It uses up `rooms`."""
-    places: Places = {}
-    for party in sorted(parties, key=_freedom):
-        hosts = places.setdefault(party, [])
-        for host in (*party.live, *party.cold):
-            while len(hosts) < party.size and (after := rooms[host].take(party.demand)):
-                rooms[host] = after
-                hosts.append(host)
-    return places
+def hardest_first(parties: Sequence[Party]) -> list[Party]:
+    return sorted(parties, key=_freedom)
 
 
 def _freedom(party: Party) -> tuple[float, ...]:
-    """The hardest to place come first."""
     return (
         -sum(party.demand[SIZES:]),
         len(party.live) + len(party.cold),

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from node_agent.model import fleet
 from node_agent.model.fleet import Need, Shortfall, Tenant
 from node_agent.model.text import counted, listed
+from node_agent.policy.drain import cards
 from node_agent.policy.drain.room import SIZES, Measure, Room
 
 
@@ -41,6 +42,15 @@ def find(
         if any(measure.demand(guest)[index] for guest in stranded) and (rooms or index >= SIZES):
             wants = [int(demand[index]) for demand in demands if demand[index]]
             found += _of_one(name, wants, [room.most(index) for room in rooms])
+    if stranded and not found:
+        models = {need.kind: need.model for guest in guests for need in guest.needs}
+        for kind, needed, free in cards.short(rooms, tuple(map(sum, zip(*demands, strict=True)))):
+            name = f"{models[measure.kinds[kind - SIZES]]} cards"
+            message = (
+                f"{name}: {needed} needed, since each carries vGPUs of one size, and {free} free, "
+                f"so {needed - free} short."
+            )
+            found.append(Shortfall(name, needed, free, message))
     if stranded and not found:
         found += _together(stranded, guests, measure, names)
     return tuple(found)

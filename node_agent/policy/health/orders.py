@@ -1,10 +1,10 @@
 """What `fence`, `unfence` and `forget` do to the history. Each raises if it may not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.history import Card, History, Request
+from node_agent.model.history import Card, Fault, History, Request
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.intent import SeenGpu
@@ -26,8 +26,8 @@ def fence(history: History, card: Card, reason: str, now: float) -> History:
     return _with(history, replace(card, by_command=Request(reason, since)))
 
 
-def unfence(history: History, card: Card) -> History:
-    """The operator's word that the card is fit: its faults and its relapses are struck out."""
+def unfence(history: History, card: Card, on_record: Iterable[Fault]) -> History:
+    """The operator's word that the card is fit. It covers no fault that nobody has seen yet."""
     if card.by_annotation:
         raise Refused(
             "FencedByAnnotation",
@@ -40,8 +40,9 @@ def unfence(history: History, card: Card) -> History:
             f"{card.address} is still gone from the bus, so it stays fenced",
             f"Bring it back. If it was removed on purpose, run `node-agent forget {card.address}`.",
         )
-    absence = tuple(fault for fault in card.faults if fault.is_absence)
-    fit = replace(card, by_command=None, faults=absence, widest_link=None)
+    seen = {fault.reason for fault in on_record}
+    standing = tuple(each for each in card.faults if each.is_absence or each.reason not in seen)
+    fit = replace(card, by_command=None, faults=standing, widest_link=None)
     return _with(history, replace(fit, hold=None, relapses=0, lifted_at=None))
 
 

@@ -6,11 +6,12 @@ from node_agent.model.errors import AgentError, Refused, Unreachable
 from node_agent.model.intent import Intent
 from node_agent.model.lifecycle import TreeFacts
 from node_agent.model.pci import PciAddress
-from node_agent.model.provider import Provider
+from node_agent.model.provider import Provider, TreeLedger
 from node_agent.model.text import listed, one_line
 from node_agent.model.virt import LibvirtReading, LibvirtStatus
 from node_agent.policy import providers
 from node_agent.policy.holdings import held_cards
+from node_agent.policy.tree import reopened
 
 DISABLED = "COMPUTE_STATUS_DISABLED"
 
@@ -47,6 +48,19 @@ def allocated(intent: Intent, tree: TreeFacts) -> dict[PciAddress, set[str]]:
         if found and tree.root and (card := card_of(intent, tree.root, child)):
             consumers.setdefault(card, set()).update(found)
     return consumers
+
+
+def reserved_by_others(tree: TreeFacts, ledger: TreeLedger | None) -> Iterator[AgentError]:
+    """Deleting one of the agent's own providers would drop that reservation."""
+    for child in tree.children if tree.root and not providers.is_novas(tree.root) else ():
+        stock = reopened(
+            child.inventories, ledger.reserved_before.get(child.uuid, {}) if ledger else {}
+        )
+        if providers.is_own(child) and any(each.reserved for each in stock.values()):
+            cause = f"Someone else has a reservation on {one_line(child.name)}"
+            yield Refused(
+                "ProviderReserved", cause, "End it, as `node-agent unfence --force` does."
+            )
 
 
 def obstacles_to_leaving(

@@ -1,0 +1,21 @@
+# For what a container can do only when privileged: read the kernel log and serial numbers, and
+# create and remove vGPUs to onboard and decommission.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: node-agent, namespace: node-agent}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: node-agent
+                env:
+                  - {name: OS_HEALTH__KERNEL_LOG, value: "true"}
+                securityContext:
+                  privileged: true
+                  allowPrivilegeEscalation: true
+                volumeMounts:
+                  - {name: mdevctl, mountPath: /etc/mdevctl.d, readOnly: false}

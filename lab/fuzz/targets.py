@@ -1,0 +1,203 @@
+"""Each takes any bytes, and may raise only what its caller in the agent handles."""
+
+import contextlib
+import functools
+import gzip
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab import faults, fleets, guests, hosts, paths
+from node_agent.conf import loader
+from node_agent.host import dcgm, fleet_file, kernel_log
+from node_agent.host.archive import load_archive
+from node_agent.host.functions import read_functions
+from node_agent.host.libvirt import documents
+from node_agent.host.nova.source import NovaSource
+from node_agent.host.scan import scan
+from node_agent.host.sysroot import Sysroot, open_sysroot
+from node_agent.model.errors import AgentError
+from node_agent.model.host import Host
+from node_agent.operations import preflight
+from node_agent.operations.decide import Decider
+from node_agent.policy import describe
+from node_agent.policy.classify import GpuRules
+from node_agent.policy.drain import census, members, report
+from node_agent.policy.health import annotation
+from node_agent.policy.health import report as health_report
+from node_agent.state.record import State
+from node_agent.state.store import DiskStore, MemoryStore, Store
+
+_DATA = paths.PROJECT / "tests/data"
+_CARD = "0000:17:00.0"
+_ATTRIBUTES = (
+    *("class", "vendor", "numa_node", "sriov_totalvfs", "sriov_vf_device", "config"),
+    *("current_link_width", "aer_dev_fatal", "nvidia/creatable_vgpu_types"),
+    *(
+        f"mdev_supported_types/nvidia-230/{n}"
+        for n in ("name", "description", "available_instances")
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    run: Callable[[bytes], object]
+    seeds: Callable[[], list[bytes]]
+
+
+class _Bench:
+    """A small host, and a place for the input."""
+
+    def __init__(self) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="node-agent-fuzz-")
+        self.folder = Path(self._scratch.name)
+        self.sysfs = hosts.empty_server(self.folder / "host")
+        hosts.add_t4(self.sysfs, _CARD)
+        hosts.add_a2(self.sysfs, "0000:3b:00.0", vfs=2)
+        faults.count_errors(self.sysfs, _CARD)
+        self.sysfs.add_vendor_vfio(_CARD, hosts.L40S_TYPES)
+        self.sysfs.write(_CARD, sriov_totalvfs=0, sriov_vf_device="1eb8", current_link_width=8)
+        self.root = open_sysroot(str(self.sysfs.root))
+        self.hardware, self.functions = scan(self.root, GpuRules()), read_functions(self.root)
+        self.conf = loader.load(loader.Sources([self.file(b"")]))
+
+    def file(self, data: bytes, name: str = "input") -> str:
+        (self.folder / name).write_bytes(data)
+        return str(self.folder / name)
+
+    def judge(self, host: Host, store: Store | None = None) -> None:
+        intent = Decider(self.conf, store or MemoryStore(State("/"))).decide(lambda: host)
+        listed = health_report.fences(intent.health, {}, True)
+        json.dumps(
+            [describe.inventory(host, intent.health), intent.mobility, listed], allow_nan=False
+        )
+
+
+_bench = functools.cache(_Bench)
+
+
+def _own_configuration(data: bytes) -> None:
+    with contextlib.suppress(AgentError):
+        loader.load(loader.Sources([_bench().file(data)]))
+
+
+def _nova_configuration(data: bytes) -> None:
+    bench = _bench()
+    nova = NovaSource().read([bench.file(data)])
+    bench.judge(Host(bench.hardware, nova=nova, functions=bench.functions))
+
+
+def _judge_sysroot(root: Sysroot) -> None:
+    _bench().judge(Host(scan(root, GpuRules())))
+
+
+def _sysfs(data: bytes) -> None:
+    path = _bench().sysfs.path(_CARD) / _ATTRIBUTES[sum(data[:1]) % len(_ATTRIBUTES)]
+    before = path.read_bytes()
+    try:
+        path.write_bytes(data[1:])
+        _judge_sysroot(_bench().root)
+    finally:
+        path.write_bytes(before)
+
+
+def _capture(data: bytes) -> None:
+    with contextlib.suppress(AgentError):
+        _judge_sysroot(load_archive(_bench().file(data)))
+
+
+def _libvirt(data: bytes) -> None:
+    text = data.decode(errors="replace")
+    parsers = (
+        *(lambda xml: documents.parse_guest([xml], True), documents.parse_node_device),
+        *(documents.parse_cells, documents.parse_host_kind, documents.parse_domain_capabilities),
+    )
+    for parse in parsers:
+        with contextlib.suppress(ValueError):
+            parse(text)
+
+
+def _fleet(data: bytes) -> None:
+    with contextlib.suppress(AgentError):
+        found = list(fleet_file.read(_bench().file(data)))
+        json.dumps(census.count(map(members.Reducer().member, found)))
+        json.dumps(report.document(preflight.plan("s", found)))
+
+
+def _state(data: bytes) -> None:
+    bench = _bench()
+    bench.file(data, "state.json")
+    with contextlib.suppress(AgentError):
+        bench.judge(Host(bench.hardware), DiskStore(str(bench.folder), "/").copy_for_dry_run())
+
+
+def _seeds(*texts: str) -> Callable[[], list[bytes]]:
+    return lambda: [text.encode() for text in texts]
+
+
+def _fleet_seed() -> list[bytes]:
+    card = fleets.vgpu_card({"a": 2, "b": 1}, layouts=[{"types": [t], "room": 2} for t in "ab"])
+    tenants = [fleets.guest("g", "a"), fleets.guest("h", "whole")]
+    items = [
+        fleets.hypervisor("s", guests=tenants),
+        fleets.hypervisor("d", [card, fleets.whole_card()], capacity=(4, 4096)),
+    ]
+    return [json.dumps({"items": items}, separators=(",", ":")).encode()]
+
+
+TARGETS = {
+    "configuration": Target(
+        _own_configuration,
+        _seeds(
+            "[health]\nmax_fenced = 50%\nignored_xids = 1,2\ndcgm_url = http://h:1/m\n"
+            "[api]\nlisten = [::1]:9\n[lifecycle]\nexpected_numa_nodes = 17:00.0=1\n"
+            "[discovery]\ninterval = 5\nmodel_traits = 10de:2684=CUSTOM_X\nsysroot = $state_path\n"
+        ),
+    ),
+    "nova": Target(
+        _nova_configuration,
+        _seeds(
+            '[pci]\nreport_in_placement = true\ndevice_spec = [{"address": "*:3b:00.*", "traits": '
+            '"a,b", "managed": "no"}, {"address": {"bus": "1[0-9]"}, "vendor_id": "10de"}]\n'
+            'alias = {"name": "a", "vendor_id": "10de", "product_id": "1eb8"}\n[devices]\n'
+            "enabled_mdev_types = nvidia-230,x\n[mdev_x]\ndevice_addresses = 0000:3b:00.4\n"
+            "max_instances = 2\nmdev_class = CUSTOM_X\n"
+        ),
+    ),
+    "sysfs": Target(
+        _sysfs,
+        lambda: [
+            bytes([index]) + (_bench().sysfs.path(_CARD) / name).read_bytes()
+            for index, name in enumerate(_ATTRIBUTES)
+        ],
+    ),
+    "capture": Target(
+        _capture,
+        lambda: [raw := (_DATA / "capture-v1.tar.gz").read_bytes(), gzip.decompress(raw)[:8192]],
+    ),
+    "libvirt": Target(
+        _libvirt,
+        lambda: _seeds(
+            guests.domain("g", _CARD, hosts.MDEV), *guests.node_devices(_bench().sysfs)[-5:]
+        )(),
+    ),
+    "kernel-log": Target(
+        lambda data: kernel_log.parse(data.decode(errors="replace"), 0, 1.0),
+        _seeds(
+            "4,1,2,-;NVRM: Xid (PCI:0000:17:00): 149, NETIR Fatal XC0",
+            "[1.0] pcieport 0000:16:02.0: AER: Uncorrected (Fatal) error received: 0000:17:00.0",
+        ),
+    ),
+    "dcgm": Target(
+        lambda data: dcgm.parse(data.decode(errors="replace"), 0, _bench().root),
+        _seeds('DCGM_FI_DEV_GPU_TEMP{UUID="a\\"",pci_bus_id="00000000:17:00.0"} 3e1 1700000000000'),
+    ),
+    "annotation": Target(
+        lambda data: annotation.parse(data.decode(errors="replace")), _seeds('{"17:00.0": ["x"]}')
+    ),
+    "fleet": Target(_fleet, _fleet_seed),
+    "state": Target(_state, lambda: [path.read_bytes() for path in sorted(_DATA.glob("state-*"))]),
+}

@@ -1,0 +1,167 @@
+"""Builds a systemd-sysext image that holds the agent, its libraries and its own Python."""
+
+import argparse
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from lab import paths, provision
+from node_agent import __version__
+
+NAME = "node-agent"
+PYTHON = "3.13.16"
+PINS = paths.PROJECT / "deploy/requirements.txt"
+RUNTIME = paths.LAB / "runtime"
+
+_HOME = f"usr/lib/{NAME}"
+_LIBRARY = "lib/python" + PYTHON.rpartition(".")[0]
+_SOURCES = (
+    "LICENSE",
+    "README.md",
+    "pyproject.toml",
+    "setup.cfg",
+    "setup.py",
+    "etc",
+    "systemd",
+    "node_agent",
+)
+_UNNEEDED = (
+    *(
+        "include",
+        "share",
+        "man",
+        "conda-meta",
+        "compiler_compat",
+        "etc",
+        "ssl",
+        "*-linux-gnu",
+        "stamp",
+    ),
+    *(f"lib/{each}" for each in ("*.a", "libpython*", "pkgconfig", "cmake", "terminfo", "icu")),
+    *(
+        f"lib/{each}*"
+        for each in ("tcl", "tk", "itcl", "tdbc", "thread", "sqlite", "libtcl", "libtk")
+    ),
+    *(
+        f"{_LIBRARY}/{each}"
+        for each in ("ensurepip", "idlelib", "tkinter", "turtledemo", "config-*")
+    ),
+    *(
+        f"{_LIBRARY}/site-packages/{each}"
+        for each in ("pip", "pip-*", "*/tests", "*/direct_url.json")
+    ),
+)
+# The bundled OpenSSL would look for its authorities where it was unpacked.
+_LAUNCHER = f"""#!/bin/sh
+export SSL_CERT_DIR="${{SSL_CERT_DIR:-/etc/ssl/certs}}" OPENSSL_CONF="${{OPENSSL_CONF:-/dev/null}}"
+exec /{_HOME}/bin/python -I -m node_agent "$@"
+"""
+_ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "arm64"}
+
+
+def build(target: Path) -> None:
+    provision.ensure(
+        "Python and the pinned libraries", RUNTIME, PYTHON + PINS.read_text(), _install
+    )
+    with tempfile.TemporaryDirectory(prefix="node-agent-package-") as scratch:
+        tree = Path(scratch, "tree")
+        _lay_out_runtime(tree / _HOME, Path(scratch, "source"))
+        _lay_out_system(tree)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        image = Path(scratch, "image")
+        _run("mkfs.erofs", "--quiet", "-zlz4", "--all-root", "-x-1", "-T0", image, tree)
+        shutil.move(image, target)
+
+
+def repin() -> None:
+    """The newest releases that setup.cfg allows."""
+    with tempfile.TemporaryDirectory() as scratch:
+        prefix = Path(scratch, "python")
+        provision.install_from_conda(prefix, [f"python={PYTHON}", "pip"])
+        pip = (prefix / "bin/python", "-m", "pip")
+        _run(*pip, "install", f"{_copy_sources(Path(scratch, 'source'))}[libvirt]")
+        frozen = _run(
+            *pip, "list", "--format=freeze", "--exclude=pip", "--exclude=hypervisor-node-agent"
+        )
+    PINS.write_text(f"# What the images hold. `./run package --repin` writes it.\n{frozen}")
+
+
+def _install(prefix: Path) -> None:
+    provision.install_from_conda(prefix, [f"python={PYTHON}", "pip"])
+    pip = (prefix / "bin/python", "-m", "pip")
+    # Not from pip's cache: the binding is compiled for this machine's libvirt.
+    _run(*pip, "install", "--no-deps", "--no-compile", "--no-cache-dir", "-r", PINS)
+
+
+def _copy_sources(folder: Path) -> Path:
+    folder.mkdir()
+    _run("cp", "-r", *(paths.PROJECT / name for name in _SOURCES), folder)
+    return folder
+
+
+def _lay_out_runtime(home: Path, source: Path) -> None:
+    shutil.copytree(RUNTIME, home, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    python = (home / "bin/python").resolve()
+    _run(python, "-Bm", "pip", "install", "--no-deps", "--no-compile", _copy_sources(source))
+    _run(python, "-Bm", "pip", "check")
+    programs = (each for each in (home / "bin").iterdir() if each.resolve() != python)
+    for path in [*programs, *(found for pattern in _UNNEEDED for found in home.glob(pattern))]:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    # /usr is read-only, so what is not compiled now would be compiled at every start.
+    options = ("-qqf", "-j0", "--invalidation-mode=unchecked-hash", f"-s{home}", f"-p/{_HOME}")
+    _run(python, "-Bm", "compileall", *options, home / _LIBRARY)
+
+
+def _lay_out_system(tree: Path) -> None:
+    units, shared = paths.PROJECT / "systemd", tree / "usr/share/hypervisor-node-agent"
+    shutil.copytree(units, shared, ignore=shutil.ignore_patterns(f"{NAME}.service"))
+    for name in ("etc/node-agent.conf.sample", "LICENSE"):
+        shutil.copy(paths.PROJECT / name, shared)
+    architecture = _ARCHITECTURES[platform.machine()]
+    release = f"ID=_any\nARCHITECTURE={architecture}\nSYSEXT_VERSION_ID={__version__}\n"
+    for name, text in {
+        f"usr/bin/{NAME}": _LAUNCHER,
+        f"usr/lib/systemd/system/{NAME}.service": (units / f"{NAME}.service").read_text(),
+        f"usr/lib/extension-release.d/extension-release.{NAME}": release,
+    }.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / name).write_text(text)
+    (tree / f"usr/bin/{NAME}").chmod(0o755)
+    # The image's folders lie over the host's own, and so set their modes.
+    _run("chmod", "-R", "u=rwX,go=rX", tree)
+
+
+def _run(*command: str | Path) -> str:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=env | {"PYTHONNOUSERSITE": "1"}, cwd="/"
+    )
+    if done.returncode:
+        sys.exit(f"{(done.stdout + done.stderr)[-3000:]}\nerror: {command[0]} failed")
+    return done.stdout
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run package", description=__doc__)
+    parser.add_argument("--output", metavar="DIR", help="where it goes; dist/ by default")
+    parser.add_argument("--repin", action="store_true", help="first renew deploy/requirements.txt")
+    arguments = parser.parse_args()
+    if arguments.repin:
+        repin()
+    folder = paths.PROJECT / "dist"
+    if arguments.output:
+        folder = Path(os.environ.get("CALLER_DIR", ""), arguments.output)
+    build(target := folder / f"{NAME}.raw")
+    print(f"{target} ({target.stat().st_size >> 20} MiB)", flush=True)
+
+
+if __name__ == "__main__":
+    main()
+    provision.leave()

@@ -1,0 +1,93 @@
+"""The watchdog, servers that ask for patience or send too much, and reads that hang."""
+
+import os
+import threading
+import time
+
+import pytest
+
+from lab.servers.faulty import FaultyProxy
+from lab.servers.loopback import Loopback, QuietHandler
+from lab.waiting import until
+from node_agent.clients import replies
+from node_agent.host import patience
+from node_agent.host.scan import scan
+from node_agent.host.sysroot import Directory
+from node_agent.policy.classify import GpuRules
+
+
+def test_the_watchdog_is_fed_through_an_outage_and_not_while_the_loop_is_stuck(
+    cloud, agent, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WATCHDOG_USEC", "400000")
+    nova = tmp_path / "nova.conf"
+    nova.write_text("")
+    agent.configure(nova={"config_files": nova}, discovery={"interval": 0.1})
+    with cloud.placement.frozen(), cloud.kubernetes.frozen(), agent.running():
+        for _ in range(15):
+            until(lambda: agent.notification() == "WATCHDOG=1")
+        os.mkfifo(tmp_path / "pipe")
+        (tmp_path / "pipe").rename(nova)
+        until(lambda: "no longer fed" in agent.log())
+        until(lambda: agent.notification() is None)
+        assert [agent.notification() for _ in range(10)] == [None] * 10
+        with nova.open("w"):
+            (tmp_path / "plain").write_text("")
+            (tmp_path / "plain").rename(nova)
+        until(lambda: agent.notification() == "WATCHDOG=1")
+
+
+def test_retry_after_is_honoured_however_often_the_host_changes(placement, agent):
+    with FaultyProxy(placement, seed=0) as proxy:
+        proxy.share, proxy.only = 1, ("429",)
+        agent.configure(placement={"endpoint": proxy.url}, discovery={"interval": 0.1})
+        with agent.running():
+            until(lambda: proxy.injected)
+            began = time.monotonic()
+            until(lambda: proxy.injected.total() >= 3)
+            assert time.monotonic() - began > 1.5
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [("7", 7), ("9" * 400, 120), ("Fri, 01 Jan 2100 00:00:00 GMT", 120), ("soon", 0), (None, 0)],
+    ids=range(5),
+)
+def test_the_forms_of_retry_after(header, seconds):
+    assert replies.retry_after(header) == seconds
+
+
+def test_an_answer_past_the_limit_is_refused_by_both_clients(kubernetes, agent, tmp_path):
+    class Flood(QuietHandler):
+        def do_GET(self):  # noqa: N802
+            self.answer(200, "application/json", b" " * (replies.MAX_BYTES + 1))
+
+    with Loopback(Flood) as server:
+        (tmp_path / "k").write_text(
+            kubernetes.kubeconfig.read_text().replace(kubernetes.url, server.url)
+        )
+        agent.configure(
+            kubernetes={"kubeconfig": tmp_path / "k"}, placement={"endpoint": server.url}
+        )
+        done = agent.command("sync")
+    assert (done.returncode, done.stderr.count("exceeds 16 MiB")) == (3, 2)
+
+
+def test_a_read_that_hangs_costs_one_card_and_one_thread(mixed, monkeypatch):
+    monkeypatch.setattr(patience, "SECONDS", 1)
+    released = threading.Event()
+
+    class DeadCard(Directory):
+        def read(self, path, *rest):
+            if path.endswith("b1:00.0/config"):
+                released.wait()
+            return super().read(path, *rest)
+
+    root, threads = DeadCard(str(mixed.root)), threading.active_count()
+    for _ in range(3):
+        found = scan(root, GpuRules())
+        assert (len(found.gpus), list(map(str, found.unidentified))) == (2, ["0000:b1:00.0"])
+        assert "gives no answer" in found.warnings[0]
+    assert threading.active_count() <= threads + 1
+    released.set()
+    until(lambda: len(scan(root, GpuRules()).gpus) == 3)

@@ -1,0 +1,310 @@
+"""The packaged agent under systemd, on a real kernel in QEMU. The tests share one guest."""
+
+import json
+import re
+import subprocess
+import uuid
+
+import pytest
+
+from lab import guests, paths
+from lab.rig import install
+from lab.rig.guest import (
+    GPU_IDS,
+    HOT_PLUGGED,
+    MDEV_PARENT,
+    SWITCHED,
+    WITH_AER,
+    WITH_AUDIO,
+    WITH_VFS,
+    Guest,
+)
+from lab.rig.install import NAME
+from lab.waiting import until
+from node_agent.host.libvirt import documents
+from node_agent.model.pci import PciAddress
+
+pytestmark = pytest.mark.xdist_group("kernel")
+
+DEVICES = "/sys/bus/pci/devices"
+AUDIO = "0000:21:00.1"
+SLOW = 180
+
+
+class Rig:
+    def __init__(self, guest, cloud):
+        self.guest, self.cloud, self.output = guest, cloud, guest.output
+
+    def api(self, method, path):
+        socket = "--unix-socket /var/lib/node-agent/api.sock"
+        return json.loads(self.output(f"curl -sS {socket} -X {method} http://agent/v1/{path}"))
+
+    def gpu(self, address):
+        return self.cloud.gpu(NAME, address)
+
+    def wait(self, probe):
+        try:
+            return until(probe, SLOW, pause=0.3)
+        except TimeoutError as error:
+            error.add_note(self.output("journalctl -u node-agent -n 40 -o cat"))
+            raise
+
+    def bind(self, address, driver):
+        self.output(
+            f"cd {DEVICES}/{address}; echo {driver or ''} >driver_override;"
+            f"[ ! -e driver ] || echo {address} >driver/unbind;"
+            + (f"modprobe {driver}; echo {address} >/sys/bus/pci/drivers_probe" if driver else "")
+        )
+
+    def unit(self, name):
+        return self.output(f"systemctl show node-agent -P {name}")
+
+    def mdevs(self):
+        return self.output("ls /sys/bus/mdev/devices").split()
+
+    def picture(self):
+        """All that the agent has published, as long as it is in step."""
+        placement, hypervisor = self.cloud.placement, self.cloud.kubernetes.hypervisor(NAME)
+        status = hypervisor.get("status", {})
+        return {
+            "spec": hypervisor["spec"],
+            "gpus": status.get("gpuDevices"),
+            "details": status.get("gpu"),
+            "conditions": {each["type"]: each["reason"] for each in status.get("conditions", ())},
+            "providers": {
+                name: (
+                    placement.find(name)["uuid"],
+                    placement.traits(name),
+                    placement.inventories(name),
+                )
+                for name in placement.names(NAME)
+            },
+        }
+
+    def has_published(self):
+        script = "curl -s --unix-socket /var/lib/node-agent/api.sock http://agent/metrics"
+        return len(re.findall(r"publisher_up\S+ 1.0", self.guest.run(script, check=False)[1])) == 2
+
+
+@pytest.fixture(scope="module")
+def rig(cloud, tmp_path_factory):
+    image = tmp_path_factory.mktemp("image") / "node-agent.raw"
+    build = (paths.LAB / "venv/bin/python", "-m", "lab.package", "--output", image.parent)
+    subprocess.run(build, cwd=paths.PROJECT, check=True)
+    with Guest(image, install.ports(cloud)) as guest:
+        made = Rig(guest, cloud)
+        assert guest.run("command -v python3 pip gcc", check=False)[1] == ""
+        guest.run("systemctl is-system-running --wait; virsh -q nodedev-list")
+        install.install(guest, cloud)
+        made.wait(
+            lambda: cloud.conditions(NAME).get("GPUPlacementSynced", {}).get("status") == "True"
+        )
+        yield made
+        assert "Traceback" not in guest.output("journalctl -u node-agent -o cat")
+
+
+def test_discovery_agrees_with_lspci_and_virsh(rig):
+    rig.output(
+        f"modprobe nvme; until [ -e /dev/nvme0 ]; do sleep 0.2; done;"
+        f"cd {DEVICES}/{WITH_VFS}; echo 0 >sriov_drivers_autoprobe; echo 2 >sriov_numvfs"
+    )
+    rig.wait(
+        lambda: rig.cloud.kubernetes.hypervisor(NAME)["status"]["gpu"]["devices"][1].get(
+            "vfs", [0]
+        )[1:]
+    )
+    found = json.loads(rig.output("node-agent discover --format json"))
+    blocks = rig.output("lspci -Dnkvmm").split("\n\n")
+    listed = [dict(line.split(":\t") for line in block.splitlines()) for block in blocks]
+    vfs = ["0000:22:00.1", "0000:22:00.2"]
+    expected = {
+        each["Slot"]: (
+            each["Vendor"],
+            each["Device"],
+            each.get("Driver"),
+            int(each["NUMANode"]),
+            int(each["IOMMUGroup"]),
+        )
+        for each in listed
+        if f"{each['Vendor']}:{each['Device']}" in GPU_IDS and each["Slot"] not in vfs
+    }
+    assert list(expected) == [WITH_AUDIO, WITH_VFS, SWITCHED, MDEV_PARENT, WITH_AER]
+    fields = ("vendorId", "productId", "driver", "numaNode", "iommuGroup")
+    assert {g["pciAddress"]: tuple(map(g.get, fields)) for g in found["gpuDevices"]} == expected
+    assert [vf["pciAddress"] for vf in found["gpu"]["devices"][1]["vfs"]] == vfs
+    assert found["gpu"]["devices"][0]["iommuGroupMembers"][0]["pciAddress"] == AUDIO
+    assert ([cell["id"] for cell in found["gpu"]["libvirt"]["cells"]], found["warnings"]) == (
+        [0, 1],
+        [],
+    )
+    for gpu in found["gpuDevices"]:
+        name = PciAddress.parse(gpu["pciAddress"]).node_device
+        device = documents.parse_node_device(rig.output(f"virsh nodedev-dumpxml {name}"))
+        assert (device.numa_node, device.iommu_group) == (gpu["numaNode"], gpu["iommuGroup"])
+        assert device.mdev_available == {
+            t["name"]: t["availableInstances"] for t in gpu["mdevTypes"]
+        }
+    assert [t["maxInstances"] for t in rig.gpu(MDEV_PARENT)["mdevTypes"]] == [4, 2]
+    rig.output(f"echo 0 >{DEVICES}/{WITH_VFS}/sriov_numvfs; rmmod nvme")
+    rig.wait(lambda: "driver" not in rig.gpu(WITH_VFS))
+
+
+def test_the_unit_is_confined_and_reloads(rig):
+    def exposure(arguments):
+        return float(
+            re.findall(r": (\d+\.\d)", rig.output(f"systemd-analyze security {arguments}"))[-1]
+        )
+
+    drop_ins = "/usr/share/hypervisor-node-agent/drop-ins/*"
+    rig.output(
+        f"cd /tmp; cp /usr/lib/systemd/system/node-agent.service plain.service;"
+        f"cat plain.service {drop_ins} >all.service"
+    )
+    figures = [
+        exposure(each)
+        for each in (
+            "--offline=yes /tmp/plain.service",
+            "node-agent",
+            "--offline=yes /tmp/all.service",
+        )
+    ]
+    print(
+        "exposure: alone, as installed, with every drop-in:",
+        figures,
+        "memory:",
+        rig.unit("MemoryPeak"),
+    )
+    assert max(figures) < 3
+    assert rig.cloud.conditions(NAME)["GPUHealthy"]["reason"] == "Healthy"
+    rig.output(
+        "printf '[nova]\\nversion = 2025.1\\n' >>/etc/node-agent/node-agent.conf;"
+        "systemctl reload node-agent"
+    )
+    rig.wait(lambda: rig.picture()["details"]["mobility"].get("novaVersion"))
+    assert rig.unit("NRestarts") == "0"
+
+
+def test_hot_plug_rebind_and_unplug_arrive_by_uevent(rig):
+    # Its events would wake the agent too.
+    rig.output("systemctl stop 'libvirtd*'")
+    rig.guest.monitor("device_add", driver="bochs-display", id="new", bus="port4", romfile="")
+    assert rig.wait(lambda: rig.gpu(HOT_PLUGGED))["numaNode"] == 1
+    rig.bind(HOT_PLUGGED, "vfio-pci")
+    rig.wait(lambda: rig.gpu(HOT_PLUGGED).get("driver") == "vfio-pci")
+    rig.bind(HOT_PLUGGED, None)
+    rig.wait(lambda: "driver" not in rig.gpu(HOT_PLUGGED))
+    assert HOT_PLUGGED not in rig.cloud.fences(NAME)
+    rig.guest.monitor("device_del", id="new")
+    rig.wait(lambda: rig.cloud.fences(NAME).get(HOT_PLUGGED, {}).get("effective"))
+    assert rig.gpu(HOT_PLUGGED)["healthReason"] == "DeviceGone"
+    assert rig.api("DELETE", f"gpus/{HOT_PLUGGED}")["errors"] == []
+    assert rig.cloud.conditions(NAME)["GPUDiscovered"]["reason"] == "LibvirtUnreachable"
+    rig.output("systemctl start libvirtd")
+    rig.wait(lambda: rig.cloud.conditions(NAME)["GPUDiscovered"]["reason"] == "Discovered")
+
+
+def test_pcie_errors_and_xids_change_health(rig):
+    def events():
+        return [each["reason"] for each in rig.cloud.events(NAME) if WITH_AER in each["message"]]
+
+    def inject(error):
+        rig.guest.monitor(
+            "human-monitor-command", **{"command-line": f"pcie_aer_inject_error aer {error}"}
+        )
+
+    inject("POISON_TLP")
+    rig.wait(lambda: events() == ["GPUDegraded", "GPUHealthy"])
+    inject("MALF_TLP")
+    rig.wait(lambda: events()[2:] == ["GPUUnhealthy", "GPUFenced", "GPUHealthy", "GPUUnfenced"])
+    rig.output(f"echo 'NVRM: Xid (PCI:{WITH_AER[:-2]}): 48, pid=1, name=lab' >/dev/kmsg")
+    rig.wait(lambda: rig.gpu(WITH_AER).get("healthReason") == "Xid48")
+    assert "Cleared: Xid48" in rig.api("DELETE", f"fences/{WITH_AER}")["message"]
+
+
+def test_a_read_that_hangs_leaves_the_other_gpus_reported(rig):
+    rig.output("echo 1 >/sys/module/labgpu/parameters/hang")
+    try:
+        rig.bind(SWITCHED, "vfio-pci")
+        rig.wait(lambda: rig.gpu(SWITCHED).get("driver") == "vfio-pci")
+        assert (rig.gpu(MDEV_PARENT)["health"], len(rig.gpu(MDEV_PARENT)["mdevTypes"])) == (
+            "Unknown",
+            2,
+        )
+        assert "gives no answer" in rig.cloud.conditions(NAME)["GPUDiscovered"]["message"]
+    finally:
+        rig.output("echo 0 >/sys/module/labgpu/parameters/hang")
+    rig.bind(SWITCHED, None)
+    rig.wait(lambda: rig.gpu(MDEV_PARENT)["health"] == "Healthy")
+
+
+def test_the_lifecycle_with_real_mdevs_and_a_nested_guest(rig):
+    def onboard():
+        return {
+            (each["name"], each["device"]): each for each in rig.api("POST", "onboard")["checks"]
+        }
+
+    for address in (WITH_AUDIO, SWITCHED):
+        rig.bind(address, "vfio-pci")
+    checks = onboard()
+    assert "was created" in checks["mdev_test", MDEV_PARENT]["message"]
+    assert "opens, and is viable" in checks["vfio_group", SWITCHED]["message"]
+    assert (checks["numa", SWITCHED]["result"], rig.mdevs()) == ("pass", [])
+
+    mdev = str(uuid.uuid4())
+    rig.output(f"mdevctl define -a -u {mdev} -p {MDEV_PARENT} -t labgpu-1; mdevctl start -u {mdev}")
+    domain = guests.domain("nested", SWITCHED, mdev, kind="qemu").replace(
+        "<type ", "<type machine='q35' "
+    )
+    rig.output(
+        "virsh define /dev/stdin; virsh start nested",
+        domain.replace("managed='yes'", "managed='no'"),
+    )
+    rig.wait(lambda: [g for g in rig.picture()["details"]["guests"] if g["running"]])
+    checks = onboard()
+    for key in (("mdev_test", MDEV_PARENT), ("vfio_group", SWITCHED)):
+        assert "a guest holds the card" in checks[key]["message"]
+    for afterwards in ("destroy", "undefine"):
+        assert (rig.api("POST", "decommission")["reason"], rig.mdevs()) == (
+            "GuestsHoldGpus",
+            [mdev],
+        )
+        rig.output(f"virsh {afterwards} nested")
+
+    assert rig.api("POST", "decommission")["errors"] == []
+    assert (rig.mdevs(), rig.output("mdevctl list -d"), rig.cloud.placement.names(NAME)) == (
+        [],
+        "",
+        [],
+    )
+    rig.wait(lambda: not rig.output("virsh -q nodedev-list --all --cap mdev"))
+    for address in (WITH_AUDIO, SWITCHED):
+        rig.bind(address, None)
+    assert onboard()["traits", MDEV_PARENT]["result"] == "pass"
+
+
+def test_it_comes_back_the_same_after_a_restart_a_kill_a_hang_and_a_reboot(rig):
+    def comes_back(restarts):
+        rig.wait(lambda: int(rig.unit("NRestarts")) == restarts and rig.has_published())
+        rig.wait(lambda: rig.picture() == before)
+
+    rig.output(f"echo 'NVRM: Xid (PCI:{WITH_AER[:-2]}): 48, pid=1, name=lab' >/dev/kmsg")
+    rig.wait(lambda: rig.cloud.fences(NAME).get(WITH_AER, {}).get("effective"))
+    before = rig.picture()
+    rig.output("systemctl stop 'libvirtd*'")
+    rig.wait(lambda: rig.picture() != before)
+    rig.output("systemctl start libvirtd")
+    comes_back(0)
+
+    writes = rig.cloud.writes()
+    rig.output(
+        "printf 'WatchdogSec=15\\n' >>/etc/systemd/system/node-agent.service.d/emulated.conf;"
+        "systemctl daemon-reload; systemctl kill -s KILL node-agent"
+    )
+    comes_back(1)
+    rig.output("systemctl kill -s STOP node-agent")
+    comes_back(2)
+    assert "Watchdog timeout" in rig.output("journalctl -u node-agent -o cat")
+    assert rig.cloud.writes() == writes
+
+    rig.guest.reboot()
+    comes_back(0)
