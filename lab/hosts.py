@@ -56,6 +56,35 @@ def add_a100(host: Sysfs, address: str, plugged: bool = True) -> Path:
     return host.add(address, "10de:20f1", driver="vfio-pci", numa=1, plugged=plugged)
 
 
+def add_switched_cards(host: Sysfs) -> Sysfs:
+    """Six A100s, with every kind of PCIe link from the first to the others."""
+
+    def under(*bridges: str) -> Path:
+        folder = host.root / "sys/devices" / f"pci0000:{bridges[0][:2]}"
+        for bridge in (f"0000:{each}.0" for each in bridges):
+            if not (folder / bridge).exists():
+                host.add(bridge, "10b5:8747", "060400", driver="pcieport", under=folder)
+            folder /= bridge
+        return folder
+
+    for bus, way in {
+        "13": ("10:01", "11:00", "12:00"),
+        "14": ("10:01", "11:00", "12:01"),
+        "17": ("10:01", "11:00", "12:02", "15:00", "16:00"),
+        "21": ("10:02",),
+        "31": ("30:01",),
+        "81": ("80:01",),
+    }.items():
+        host.add(
+            f"0000:{bus}:00.0",
+            "10de:20f1",
+            driver="vfio-pci",
+            numa=int(bus == "81"),
+            under=under(*way),
+        )
+    return host
+
+
 def mixed_server(root: Path) -> Sysfs:
     """An A2 with one vGPU in being, and two A100s to pass through."""
     host = empty_server(root)

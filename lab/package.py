@@ -117,6 +117,9 @@ def _lay_out_runtime(home: Path, source: Path) -> None:
     # /usr is read-only, so what is not compiled now would be compiled at every start.
     options = ("-qqf", "-j0", "--invalidation-mode=unchecked-hash", f"-s{home}", f"-p/{_HOME}")
     _run(python, "-Bm", "compileall", *options, home / _LIBRARY)
+    sample = paths.PROJECT / "etc/node-agent.conf.sample"
+    _run(python, "-IBm", "node_agent", "--config-file", sample, "generate", "alerts")
+    _run(python, "-IBc", "import libvirt, node_agent.service, node_agent.operations.controller")
 
 
 def _lay_out_system(tree: Path) -> None:

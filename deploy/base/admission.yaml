@@ -10,6 +10,10 @@ spec:
         apiVersions: ["*"]
         operations: ["*"]
         resources: [hypervisors, hypervisors/status, evictions/status]
+      - apiGroups: [scheduling.koordinator.sh]
+        apiVersions: ["*"]
+        operations: ["*"]
+        resources: [devices]
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [CREATE]
@@ -28,7 +32,7 @@ spec:
         : request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
     - name: owner
       expression: >-
-        request.resource.resource == 'hypervisors' ? request.name
+        request.resource.resource in ['hypervisors', 'devices'] ? request.name
         : request.resource.resource == 'evictions' ? oldObject.spec.hypervisor
         : object.involvedObject.?kind.orValue('') == 'Hypervisor' ? object.involvedObject.name
         : '/'

@@ -11,18 +11,20 @@ from pathlib import Path
 
 from lab import faults, fleets, guests, hosts, paths
 from node_agent.conf import loader
-from node_agent.host import dcgm, fleet_file, kernel_log
+from node_agent.host import dcgm, fleet_file, kernel_log, topo_matrix
 from node_agent.host.archive import load_archive
 from node_agent.host.functions import read_functions
 from node_agent.host.libvirt import documents
 from node_agent.host.nova.source import NovaSource
 from node_agent.host.scan import scan
 from node_agent.host.sysroot import Sysroot, open_sysroot
+from node_agent.host.vendor import document as vendor_document
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
+from node_agent.model.vendor import VendorReading
 from node_agent.operations import preflight
 from node_agent.operations.decide import Decider
-from node_agent.policy import describe
+from node_agent.policy import details, koordinator
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.drain import census, members, report
 from node_agent.policy.health import annotation
@@ -72,7 +74,13 @@ class _Bench:
         intent = Decider(self.conf, store or MemoryStore(State("/"))).decide(lambda: host)
         listed = health_report.fences(intent.health, {}, True)
         json.dumps(
-            [describe.inventory(host, intent.health), intent.mobility, listed], allow_nan=False
+            [
+                details.inventory(host, intent.health),
+                intent.mobility,
+                listed,
+                koordinator.wanted(intent, [], "").devices,
+            ],
+            allow_nan=False,
         )
 
 
@@ -125,6 +133,18 @@ def _fleet(data: bytes) -> None:
         found = list(fleet_file.read(_bench().file(data)))
         json.dumps(census.count(map(members.Reducer().member, found)))
         json.dumps(report.document(preflight.plan("s", found)))
+
+
+def _vendor_file(data: bytes) -> None:
+    try:
+        devices = vendor_document.parse("input", data)
+    except ValueError:
+        return
+    _bench().judge(Host(_bench().hardware, vendor=VendorReading(devices)))
+
+
+def _nvlink(data: bytes) -> None:
+    _bench().judge(Host(_bench().hardware, saved_links=topo_matrix.read(_bench().file(data))))
 
 
 def _state(data: bytes) -> None:
@@ -198,6 +218,8 @@ TARGETS = {
     "annotation": Target(
         lambda data: annotation.parse(data.decode(errors="replace")), _seeds('{"17:00.0": ["x"]}')
     ),
+    "vendor-file": Target(_vendor_file, lambda: [(_DATA / "vendor-file.json").read_bytes()]),
+    "nvlink": Target(_nvlink, _seeds("\t\x1b[4mGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n")),
     "fleet": Target(_fleet, _fleet_seed),
     "state": Target(_state, lambda: [path.read_bytes() for path in sorted(_DATA.glob("state-*"))]),
 }

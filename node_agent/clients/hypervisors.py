@@ -85,10 +85,14 @@ class HypervisorClient:
             self._schemas[group] = reply.etag, schema
         return schema
 
-    def node_annotation(self, key: str) -> str | None:
+    def node_metadata(self) -> dict[str, Any]:
+        """Empty if there is no such Node, or the agent may not read it."""
         path = f"/api/v1/nodes/{quote(self._name, safe='')}"
         reply = self._api.request("GET", path, headers=_METADATA_ONLY, allow=(403, 404))
-        annotations: dict[str, str] = reply.body.get("metadata", {}).get("annotations") or {}
+        return dict(reply.body.get("metadata") or {})
+
+    def node_annotation(self, key: str) -> str | None:
+        annotations: dict[str, str] = self.node_metadata().get("annotations") or {}
         return annotations.get(key)
 
     def record_event(self, current: Hypervisor, reason: str, message: str, warning: bool) -> None:

@@ -12,7 +12,7 @@ from node_agent.model.host import Host
 from node_agent.model.text import counted
 from node_agent.operations import survey
 from node_agent.operations.decide import gpu_rules
-from node_agent.policy import describe
+from node_agent.policy import details, vendors
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.holdings import holdings
 
@@ -21,11 +21,12 @@ def discover(arguments: argparse.Namespace) -> int:
     conf = settings.load(arguments)
     host = survey.read_host(conf, open_sysroot(conf.discovery.sysroot))
     intent, _ = survey.look_only(conf, host)
-    output.print_warnings(describe.warnings(host))
+    output.print_warnings(details.warnings(host))
     if output.for_people(arguments):
         _print_tables(host, intent.health)
+        _print_standing_alone(host)
         return 0
-    output.print_document(arguments, describe.inventory(host, intent.health))
+    output.print_document(arguments, details.inventory(host, intent.health))
     return 0
 
 
@@ -50,7 +51,7 @@ def capture(arguments: argparse.Namespace) -> int:
 
 def _print_tables(host: Host, health: HostHealth) -> None:
     if not health.gpus:
-        print("No GPUs found.")
+        print("No GPUs found on the PCI bus." if host.vendor.devices else "No GPUs found.")
         return
     gpus = {gpu.address: gpu for gpu in host.gpus}
     output.print_table(
@@ -85,6 +86,16 @@ def _print_tables(host: Host, health: HostHealth) -> None:
         print()
         header = ("ADDRESS", "HELD BY", "GUEST ID", "STATE", "DEVICE")
         output.print_table(header, sorted(held, key=lambda row: str(row[0])))
+
+
+def _print_standing_alone(host: Host) -> None:
+    if devices := vendors.standing_alone(host):
+        print()
+        health = {True: Health.HEALTHY, False: Health.UNHEALTHY, None: Health.UNKNOWN}
+        rows = (
+            (d.uuid, f"{d.vendor} {d.model}", d.minor, health[d.healthy], d.file) for d in devices
+        )
+        output.print_table(("UUID", "DEVICE", "MINOR", "HEALTH", "VENDOR FILE"), rows)
 
 
 def _row(verdict: GpuHealth, gpu: Gpu | None) -> tuple[object, ...]:

@@ -55,6 +55,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("doctor", "compare the hardware, libvirt, nova.conf and Placement", "doctor.doctor")
     _add_fencing(add)
     _add_lifecycle(add)
+    _add_topology(
+        add("topology", "show the links between GPUs, and pick the best", "topology.topology")
+    )
+    vfio = add("vfio", "move a GPU's IOMMU group to VFIO or back, or print its XML", "vfio.vfio")
+    vfio.add_argument("action", choices=("bind", "restore", "hostdev"))
+    vfio.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
+    vfio.add_argument("--dry-run", action="store_true", help="say what would be done; do nothing")
     _add_generate(add("generate", "print a file for the cluster or for Nova", "generate.generate"))
     return parser
 
@@ -104,6 +111,17 @@ def _add_lifecycle(add: Callable[..., Any]) -> None:
             type=_not_empty,
             help="the output of `kubectl get hypervisors -o json`, in place of the cluster",
         )
+
+
+def _add_topology(command: argparse.ArgumentParser) -> None:
+    several: dict[str, Any] = {"metavar": "ADDRESS,...", "action": "append", "default": []}
+    command.add_argument("--pick", metavar="N", type=int, help="choose this many free GPUs")
+    command.add_argument("--busy", help="GPUs that are taken, beside the guests'", **several)
+    command.add_argument("--include", help="GPUs that the choice must have", **several)
+    command.add_argument(
+        "--nvlink", metavar="FILE", type=_not_empty, help="saved `nvidia-smi topo -m`"
+    )
+    command.add_argument("--svg", metavar="OUT", type=_not_empty, help="also draw it in this file")
 
 
 def _add_generate(command: argparse.ArgumentParser) -> None:

@@ -52,7 +52,7 @@ OPTIONS = [
         type=Seconds(600),
         default=20,
         mutable=True,
-        help="Seconds to wait for the kernel to create or remove one vGPU.",
+        help="Seconds to wait for the kernel to create or remove one vGPU, or to unbind a driver.",
     ),
 ]
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import difflib
+import locale
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from oslo_config import cfg
 from oslo_log import log
@@ -111,10 +114,17 @@ def _reading(path: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _as_file(text: str) -> Iterator[str]:
     """oslo.config takes only paths, and reads neither a byte-order mark nor UTF-16."""
-    with open(os.memfd_create("configuration"), "w", encoding="locale", errors="replace") as file:
-        file.write(text)
+    with _nameless_file() as file:
+        file.write(text.encode(locale.getencoding(), errors="replace"))
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"
+
+
+def _nameless_file() -> IO[bytes]:
+    """In memory, where a read-only system is no obstacle. Portable builds of Python lack that."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("configuration"), "wb")
+    return tempfile.TemporaryFile()
 
 
 def _override(conf: cfg.ConfigOpts, sources: Sources) -> None:

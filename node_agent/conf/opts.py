@@ -7,16 +7,34 @@ from node_agent.conf import (
     default,
     discovery,
     health,
+    koordinator,
     kubernetes,
     libvirt,
     lifecycle,
     nova,
     placement,
+    topology,
+    vendor_files,
+    vfio,
 )
 
 GROUPS: dict[str, list[cfg.Opt]] = {
     module.GROUP: module.OPTIONS
-    for module in (default, discovery, libvirt, kubernetes, placement, nova, health, lifecycle, api)
+    for module in (
+        default,
+        discovery,
+        libvirt,
+        kubernetes,
+        placement,
+        nova,
+        health,
+        lifecycle,
+        api,
+        topology,
+        vfio,
+        vendor_files,
+        koordinator,
+    )
 }
 
 

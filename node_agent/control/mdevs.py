@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import time
 from collections.abc import Iterable
 
 from node_agent.control.sysfs import PCI_DEVICES, PERMIT, Machine
@@ -12,8 +11,6 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.text import one_line
 
 DEFINITIONS = "etc/mdevctl.d"
-
-_SETTLING_SECONDS = 1.0
 
 
 class Mdevs:
@@ -26,7 +23,7 @@ class Mdevs:
     def create(self, mdev: Mdev) -> bool:
         """Whether it is there afterwards. It is not defined, so a reboot ends it."""
         self._machine.write(_create_file(mdev), mdev.uuid)
-        return self._becomes(mdev, there=True)
+        return self._machine.becomes(lambda: self.exists(mdev))
 
     def exists(self, mdev: Mdev) -> bool:
         return self._machine.exists(_folder(mdev))
@@ -35,7 +32,7 @@ class Mdevs:
         """By sysfs, as libvirt and mdevctl do it. Both learn of it from the kernel."""
         if self.exists(mdev):
             self._machine.write(f"{_folder(mdev)}/remove", "1")
-        if not self._becomes(mdev, there=False):
+        if not self._machine.becomes(lambda: not self.exists(mdev)):
             cause = f"The mdev {mdev.uuid} is still there after it was removed"
             raise Refused("MdevRemains", cause, "See the kernel log, and try again.")
 
@@ -68,12 +65,6 @@ class Mdevs:
 
     def clear_vgpu_type(self, function: PciAddress) -> None:
         self._machine.write(_type_file(function), "0")
-
-    def _becomes(self, mdev: Mdev, there: bool) -> bool:
-        deadline = time.monotonic() + _SETTLING_SECONDS
-        while self.exists(mdev) != there and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return self.exists(mdev) == there
 
 
 def _folder(mdev: Mdev) -> str:

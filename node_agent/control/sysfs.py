@@ -3,16 +3,21 @@
 import contextlib
 import errno
 import os
+import subprocess
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from node_agent.model import bounded
 from node_agent.model.errors import AgentError, Refused
+from node_agent.model.text import one_line
 
 T = TypeVar("T")
 
 PCI_DEVICES = "sys/bus/pci/devices"
 PERMIT = "Run it as root. The service needs the drop-in lifecycle.conf, or a privileged pod."
+
+_SETTLING_SECONDS = 2.0
 
 
 class Machine:
@@ -35,10 +40,14 @@ class Machine:
     def exists(self, relative: str) -> bool:
         return os.path.exists(os.path.join(self._origin, relative))
 
-    def check_writable(self, relative: str) -> None:
+    def check_writable(self, relative: str, drop_in: str = "lifecycle.conf") -> None:
         path = self.path(relative)
         if os.path.exists(path) and not os.access(path, os.W_OK):
-            raise Refused("NotPermitted", f"/{relative} may not be written", PERMIT)
+            raise Refused(
+                "NotPermitted",
+                f"/{relative} may not be written",
+                PERMIT.replace("lifecycle.conf", drop_in),
+            )
 
     def write(self, relative: str, text: str) -> None:
         path = self.path(relative)
@@ -51,6 +60,34 @@ class Machine:
                 os.close(descriptor)
 
         self.bounded(f"write {text} to /{relative}", write)
+
+    def write_from_outside(self, relative: str, text: str) -> None:
+        """By another process, since one whose thread the kernel holds cannot even exit."""
+        path, what = self.path(relative), f"write {text} to /{relative}"
+        if not os.path.exists(path):
+            raise _failure(what, FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)))
+        writer = subprocess.Popen(
+            ["tee", "--", path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            _, errors = self.bounded(what, lambda: writer.communicate(text.encode()))
+        finally:
+            writer.kill()
+        if writer.returncode:
+            raise _failure(
+                what, OSError(0, one_line(errors.decode(errors="replace").rpartition(": ")[2]))
+            )
+
+    def becomes(self, is_so: Callable[[], bool]) -> bool:
+        """The kernel has mostly acted by the time that a write returns."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while not is_so() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return is_so()
 
     def unlink(self, relative: str) -> None:
         folder, name = os.path.split(relative)

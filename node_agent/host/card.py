@@ -1,6 +1,7 @@
 """Reads one physical GPU, with its VFs and its IOMMU group."""
 
 import contextlib
+import re
 from collections.abc import Collection, Iterable
 
 from node_agent.host import pci_names, vgpu
@@ -13,6 +14,9 @@ from node_agent.policy import catalogue
 
 IOMMU_GROUPS = "sys/kernel/iommu_groups"
 VFIO_DEVICE = "vfio-dev"
+
+_ROOT_BUS = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
+_BRIDGE = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
 def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu:
@@ -42,6 +46,7 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
         vf_product=attributes.unpadded_id(f"{path}/sriov_vf_device"),
         vfs=vfs,
         mdev_types=mdev_types,
+        upstream=_upstream(attributes.root, path),
         complete=complete,
     )
 
@@ -79,6 +84,18 @@ def _read_vfs(attributes: Attributes, path: str, entries: Iterable[str]) -> Iter
     for address in sorted(addresses):
         if vf_entries := attributes.names(f"{PCI_DEVICES}/{address}", required=True):
             yield _read_function(attributes, address, vf_entries)
+
+
+def _upstream(root: Sysroot, path: str) -> tuple[str, ...]:
+    """VMD nests a root bus of its own in the path, which is no further hop."""
+    try:
+        parts = root.readlink(path).rstrip("/").split("/")[:-1]
+    except OSError:
+        return ()
+    buses = [index for index, part in enumerate(parts) if _ROOT_BUS.fullmatch(part)]
+    if not buses:
+        return ()
+    return (parts[buses[0]], *filter(_BRIDGE.fullmatch, parts[buses[-1] :]))
 
 
 def _read_subsystem(attributes: Attributes, path: str) -> PciId | None:

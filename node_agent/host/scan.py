@@ -71,7 +71,8 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
 def _read_if_gpu(attributes: Attributes, name: str, rules: GpuRules) -> Gpu | None:
     path = f"{PCI_DEVICES}/{name}"
     pci_class = attributes.pci_class(f"{path}/class")
-    if pci_class is not None and not rules.could_be_gpu(pci_class):
+    described = name in rules.described
+    if pci_class is not None and not (described or rules.could_be_gpu(pci_class)):
         return None
     if _is_virtual_function(attributes.root, path):
         return None
@@ -82,7 +83,10 @@ def _read_if_gpu(attributes: Attributes, name: str, rules: GpuRules) -> Gpu | No
     if vendor is None or product is None:
         raise _UnidentifiedError
     pci_id = PciId(vendor, product)
-    address = _address(attributes, name) if rules.is_gpu(pci_id, pci_class) else None
+    is_gpu = rules.is_gpu(pci_id, pci_class) or (
+        described and rules.may_be_described(pci_id, pci_class)
+    )
+    address = _address(attributes, name) if is_gpu else None
     return _read_patiently(attributes, address, pci_id) if address else None
 
 

@@ -73,6 +73,11 @@ class Code(enum.Enum):
     PROVIDER_MISSING = enum.auto()
     ALLOCATION_MISMATCH = enum.auto()
 
+    VENDOR_FILE_INVALID = enum.auto()
+    VENDOR_DEVICE_REPEATED = enum.auto()
+    VENDOR_DEVICE_ABSENT = enum.auto()
+    NVLINK_FILE_INVALID = enum.auto()
+
     NOVA_NOT_CHECKED = enum.auto()
     LIBVIRT_NOT_CHECKED = enum.auto()
     PLACEMENT_NOT_CHECKED = enum.auto()
@@ -86,6 +91,10 @@ class Code(enum.Enum):
 
 
 _WARNINGS = {
+    Code.VENDOR_FILE_INVALID,
+    Code.VENDOR_DEVICE_REPEATED,
+    Code.VENDOR_DEVICE_ABSENT,
+    Code.NVLINK_FILE_INVALID,
     Code.GPU_DEGRADED,
     Code.DEVICE_UNREADABLE,
     Code.IOMMU_GROUP_SHARED,

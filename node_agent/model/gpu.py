@@ -82,6 +82,10 @@ class Gpu:
     vf_product: str | None = None
     vfs: tuple[Function, ...] = ()
     mdev_types: tuple[MdevType, ...] = ()
+    upstream: tuple[str, ...] = ()
+    """Its root bus, such as pci0000:3a, and then each bridge down to the card."""
+    vendors_trait: str | None = None
+    """The model trait by a vendor's file, for a card that the agent's table lacks."""
     complete: bool = True
     """False when an attribute could not be read: what seems absent may be there."""
 

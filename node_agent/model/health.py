@@ -60,6 +60,8 @@ class HostHealth:
     silent: frozenset[PciAddress] = frozenset()
     """Those that are gone or do not answer, for however short a time."""
     notes: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
+    """The faults of devices that have no PCI address."""
     next_change_at: float | None = field(default=None, compare=False)
     """When time alone will change a verdict."""
 

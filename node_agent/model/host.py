@@ -6,6 +6,8 @@ from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress, PciFunction
 from node_agent.model.signals import Signals
+from node_agent.model.topology import SavedLinks
+from node_agent.model.vendor import VendorReading
 from node_agent.model.virt import LibvirtReading
 
 
@@ -39,6 +41,8 @@ class Host:
     functions: tuple[PciFunction, ...] = ()
     """Read only when Nova has a device_spec or an alias to match them with."""
     defined_mdevs: tuple[Mdev, ...] = ()
+    vendor: VendorReading = field(default_factory=VendorReading)
+    saved_links: SavedLinks | None = None
     sysfs_problem: str | None = None
     """Why sysfs cannot be read now. `hardware` is then the last good value."""
     signals: Signals = field(default_factory=Signals, compare=False)

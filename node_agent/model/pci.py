@@ -105,7 +105,11 @@ class IommuGroup:
     others: tuple[GroupMember, ...] = ()
 
 
+def is_vfio_driver(driver: str | None) -> bool:
+    """vfio-pci, or one of its variant drivers."""
+    return (driver or "").replace("_", "-").endswith("vfio-pci")
+
+
 def is_passthrough_driver(driver: str | None) -> bool:
-    """vfio-pci, one of its variant drivers, or the stub that parks a device for it."""
-    name = (driver or "").replace("_", "-")
-    return name.endswith("vfio-pci") or name == "pci-stub"
+    """Also the stub that parks a device for VFIO."""
+    return is_vfio_driver(driver) or driver in ("pci-stub", "pci_stub")

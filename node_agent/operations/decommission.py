@@ -112,8 +112,8 @@ def _leave_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, dry_ru
     with sync.closing(publishers):
         # The Hypervisor first: its operator would copy spec.customTraits to Placement again.
         result.warnings += _leave_spec(publishers)
-        if publishers.placement:
-            publishers.placement.withdraw()
+        for publisher in filter(None, (publishers.placement, publishers.koordinator)):
+            publisher.withdraw()
 
 
 def _clear_cards(conf: cfg.ConfigOpts, _: Store, result: sync.Result, dry_run: bool) -> None:

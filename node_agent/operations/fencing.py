@@ -64,8 +64,12 @@ def unfence(conf: cfg.ConfigOpts, address: str, force: bool, dry_run: bool) -> O
     now = result.intent.health.gpus[card.address]
     released = any(change.system == "placement" for change in result.changes)
     if now.is_fenced:
-        cause = f"{card.address} stays fenced, for a fault that was not on record. {now.message}"
-        result.errors.append(Refused("NewFault", cause, "To accept that too, unfence it again."))
+        cause = (
+            f"{card.address} stays fenced, for a fault that is new or still reported. {now.message}"
+        )
+        result.errors.append(
+            Refused("NewFault", cause, "Once that has been seen to, unfence it again.")
+        )
     elif card.address in (result.effects or Effects()).still_reserved:
         cause = f"{card.address} stays reserved, by someone else or until it has been cleaned"
         remedy = f"If it is fit for a guest, run `node-agent unfence --force {card.address}`."
@@ -103,10 +107,7 @@ def _carry_out(
     force: bool = False,
 ) -> tuple[Card, sync.Result]:
     """Returns the card as it was before."""
-    try:
-        address = PciAddress.parse_typed(text)
-    except ValueError as error:
-        raise BadInput("BadAddress", one_line(str(error)), "See `node-agent discover`.") from None
+    address = orders.parse_address(text)
     read = survey.reader(conf)
     found: list[Card] = []
     release: set[PciAddress] = set()

@@ -8,12 +8,13 @@ from dataclasses import replace
 from oslo_config import cfg
 
 from node_agent.conf import health
-from node_agent.host import patience, uevents
+from node_agent.host import folders, patience, uevents
 from node_agent.host.attributes import Attributes
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt.watcher import LibvirtWatcher
-from node_agent.host.scan import read_boot_id, scan
+from node_agent.host.scan import read_boot_id
 from node_agent.host.sysroot import open_sysroot
+from node_agent.host.vendor.source import is_ignored
 from node_agent.host.vitals import read_vitals
 from node_agent.model.errors import AgentError
 from node_agent.model.gpu import Gpu
@@ -30,13 +31,16 @@ LOG = logging.getLogger(__name__)
 
 
 class Sensors:
-    def __init__(self, conf: cfg.ConfigOpts, metrics: Metrics, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, conf: cfg.ConfigOpts, metrics: Metrics, wake: Callable[[], None], dry_run: bool
+    ) -> None:
         self._conf = conf
         self._metrics = metrics
         self._wake = wake
         self._root = open_sysroot(conf.discovery.sysroot)
         self._surroundings = survey.Surroundings(conf, self._root)
-        self._host = Host(scan(self._root, gpu_rules(conf)))
+        self._scanner = survey.Scanner(conf, self._root, keeps_copies=not dry_run)
+        self._host = survey.Scanner(conf, self._root).scan()
         self._log = KernelLog(self._root) if conf.health.kernel_log else None
         self._scrape_asked = Trigger()
         self._scrapes: list[DcgmReading] = []
@@ -54,6 +58,11 @@ class Sensors:
             self._libvirt.start()
         if self._log:
             self._log.follow(self._on_log_entry)
+        if folder := self._conf.vendor_files.directory:
+            # A mounted ConfigMap changes by the renaming of ..data.
+            folders.follow(
+                folder, lambda name: name == "..data" or not is_ignored(name), self._wake
+            )
         if self._conf.health.dcgm_url:
             threading.Thread(target=self._scrape_for_ever, name="dcgm", daemon=True).start()
 
@@ -66,11 +75,13 @@ class Sensors:
     def read(self) -> Host:
         reading = self._libvirt.latest() if self._libvirt else LibvirtReading()
         try:
-            hardware = scan(self._root, gpu_rules(self._conf))
+            scanned = self._scanner.scan()
         except AgentError as error:
             host = replace(self._host, libvirt=reading, sysfs_problem=str(error))
         else:
-            host = self._surroundings.around(Host(hardware, reading, signals=self._signals()))
+            host = self._surroundings.around(
+                replace(scanned, libvirt=reading, signals=self._signals())
+            )
             self._host = host
         self._metrics.count_sources(host)
         return host

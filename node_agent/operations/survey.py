@@ -8,19 +8,22 @@ from dataclasses import replace
 from oslo_config import cfg
 
 from node_agent.conf import nova
-from node_agent.host import mdevctl
+from node_agent.host import mdevctl, topo_matrix
 from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt import source, watcher
 from node_agent.host.nova.source import NovaSource
 from node_agent.host.scan import list_functions, read_boot_id, scan
 from node_agent.host.sysroot import Sysroot, open_sysroot, origin_of
+from node_agent.host.vendor.source import VendorFiles
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
 from node_agent.model.intent import Intent
 from node_agent.model.signals import DcgmReading, Signals
+from node_agent.model.vendor import VendorReading
 from node_agent.model.virt import LibvirtReading
 from node_agent.operations.decide import Decider, gpu_rules
+from node_agent.policy import vendors
 from node_agent.state.record import State
 from node_agent.state.store import DiskStore, MemoryStore, Store
 
@@ -66,6 +69,26 @@ def _may_exist(path: str) -> bool:
     return True
 
 
+class Scanner:
+    """Reads the hardware, and the files that say more about it than sysfs does."""
+
+    def __init__(self, conf: cfg.ConfigOpts, root: Sysroot, keeps_copies: bool = False) -> None:
+        self._conf = conf
+        self._root = root
+        folder = conf.vendor_files.directory
+        self._vendors = VendorFiles(folder, conf.state_path, keeps_copies) if folder else None
+
+    def scan(self) -> Host:
+        vendor = self._vendors.read() if self._vendors else VendorReading()
+        rules = replace(gpu_rules(self._conf), described=frozenset(map(str, vendor.addresses)))
+        saved = self._conf.topology.nvlink_file
+        return Host(
+            vendors.enrich(scan(self._root, rules), vendor),
+            vendor=vendor,
+            saved_links=topo_matrix.read(saved) if saved else None,
+        )
+
+
 def read_libvirt(conf: cfg.ConfigOpts) -> LibvirtReading:
     uris = libvirt_uris(conf)
     return (
@@ -73,15 +96,15 @@ def read_libvirt(conf: cfg.ConfigOpts) -> LibvirtReading:
     )
 
 
-def read_host(conf: cfg.ConfigOpts, root: Sysroot) -> Host:
-    hardware = scan(root, gpu_rules(conf))
+def read_host(conf: cfg.ConfigOpts, root: Sysroot, keeps_copies: bool = False) -> Host:
+    host = Scanner(conf, root, keeps_copies).scan()
     with contextlib.closing(KernelLog(root)) as log:
         signals = Signals(
             read_boot_id(root),
             log.read() if conf.health.kernel_log else None,
             scrape_dcgm(conf, root) if conf.health.dcgm_url else None,
         )
-    return Host(hardware, read_libvirt(conf), signals=signals)
+    return replace(host, libvirt=read_libvirt(conf), signals=signals)
 
 
 def scrape_dcgm(conf: cfg.ConfigOpts, root: Sysroot) -> DcgmReading:
@@ -91,11 +114,11 @@ def scrape_dcgm(conf: cfg.ConfigOpts, root: Sysroot) -> DcgmReading:
     return dcgm.scrape(options.dcgm_url, options.dcgm_timeout, options.dcgm_max_age, root)
 
 
-def reader(conf: cfg.ConfigOpts) -> Callable[[], Host]:
+def reader(conf: cfg.ConfigOpts, keeps_copies: bool = False) -> Callable[[], Host]:
     """A wrong sysroot is refused here, before anything else is done."""
     root = open_sysroot(conf.discovery.sysroot)
     list_functions(root)
-    return lambda: Surroundings(conf, root).around(read_host(conf, root))
+    return lambda: Surroundings(conf, root).around(read_host(conf, root, keeps_copies))
 
 
 def open_store(conf: cfg.ConfigOpts, dry_run: bool) -> Store:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,9 +29,10 @@ class Publishers:
     exchange: Exchange
     hypervisor: ObjectPublisher | None
     placement: Publisher | None
+    koordinator: Publisher | None = None
 
     def __iter__(self) -> Iterator[Publisher]:
-        return filter(None, (self.hypervisor, self.placement))
+        return filter(None, (self.hypervisor, self.placement, self.koordinator))
 
     @property
     def fence_annotation(self) -> Annotation | None:
@@ -96,11 +98,16 @@ def make_publishers(
         from node_agent.publish.hypervisor import HypervisorPublisher
 
         hypervisor = HypervisorPublisher(conf, store, exchange, report, dry_run)
-    return Publishers(exchange, hypervisor, placement)
+    if not conf.koordinator.enabled:
+        return Publishers(exchange, hypervisor, placement)
+    from node_agent.publish.koordinator import KoordinatorPublisher
+
+    devices = KoordinatorPublisher(conf, exchange, report, dry_run)
+    return Publishers(exchange, hypervisor, placement, devices)
 
 
 def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
-    read, store = survey.reader(conf), survey.open_store(conf, dry_run)
+    read, store = survey.reader(conf, not dry_run), survey.open_store(conf, dry_run)
     removed = [] if dry_run else clear_up_trials(conf, store)
     result = make_pass(conf, read, store, dry_run)
     result.changes[:0] = removed
@@ -142,13 +149,14 @@ def make_pass(
     with closing(publishers):
         if order is None:
             set_withdrawn(store, False)
-        hypervisor, placement = publishers.hypervisor, publishers.placement
+        hypervisor = publishers.hypervisor
         # The Hypervisor names Placement's root, and then reports how Placement fared.
         readable = hypervisor and result.attempt(hypervisor.refresh)
         intent = Decider(conf, store).decide(read, publishers.fence_annotation, order)
         result.warnings += (*intent.host.warnings, *intent.warnings, *intent.health.notes)
-        if placement:
-            result.attempt(lambda: placement.publish(intent))
+        result.warnings += (each.message for each in intent.host.vendor.findings)
+        for other in filter(None, (publishers.placement, publishers.koordinator)):
+            result.attempt(functools.partial(other.publish, intent))
         if hypervisor and readable:
             result.attempt(lambda: hypervisor.publish(intent))
     result.intent, result.effects = intent, publishers.exchange.effects.value

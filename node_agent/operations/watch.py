@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from oslo_config import cfg
 
+from node_agent.host import folders
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Change
@@ -28,7 +29,7 @@ from node_agent.policy.status import discovery_verdict
 from node_agent.publish.metrics import Metrics
 from node_agent.publish.publisher import Publisher
 from node_agent.publish.worker import Worker
-from node_agent.state import changes
+from node_agent.state.store import STATE_FILE
 
 if TYPE_CHECKING:
     from node_agent.operations.controller import Controller
@@ -59,7 +60,7 @@ class Watch:
         self._foretold: set[Change] = set()
         self._publishers = sync.make_publishers(conf, self._store, self._log_change, dry_run)
         self.metrics = Metrics(self._publishers.exchange, conf.placement.enabled)
-        self._sensors = Sensors(conf, self.metrics, self._trigger.pull)
+        self._sensors = Sensors(conf, self.metrics, self._trigger.pull, dry_run)
         sync.set_withdrawn(self._store, False)
         self._workers = self._make_workers(self._publishers)
         self._expected_by: float = time.monotonic() + conf.libvirt.timeout
@@ -86,13 +87,18 @@ class Watch:
     def start(self) -> None:
         self._sensors.start()
         if not self._dry_run:
-            changes.follow(self._conf.state_path, self._on_state_change)
+            folders.follow(self._conf.state_path, STATE_FILE.__eq__, self._on_state_change)
         for worker in self._workers.values():
             worker.start()
         if hypervisor := self._publishers.hypervisor:
             hypervisor.follow(self._workers[hypervisor].check)
         if self._controller:
             self._controller.start()
+        if self._conf.vfio.bind:
+            from node_agent.operations.boot_bindings import bind_all
+
+            arguments = self._conf, self._dry_run
+            threading.Thread(target=bind_all, args=arguments, name="vfio", daemon=True).start()
         threading.Thread(target=self._run, name="scanner", daemon=True).start()
 
     def resync(self) -> None:
@@ -144,6 +150,8 @@ class Watch:
                 exchange.placement,
             ):
                 news.subscribe(workers[publishers.hypervisor].nudge)
+        if publishers.hypervisor:
+            exchange.koordinator.subscribe(workers[publishers.hypervisor].nudge)
         return workers
 
     def _on_hypervisor_change(self) -> None:

@@ -7,6 +7,7 @@ from node_agent.policy.catalogue import AMD, HABANA, HUAWEI, INTEL, MODELS, NVID
 
 _DISPLAY, _ACCELERATOR = 0x03, 0x12
 _COPROCESSOR = 0x0B40
+_HOSTS_OWN = (0x01, 0x02, 0x06, 0x0C)
 
 # ATI's ES1000, Rage XL and Radeon 7000 are server consoles under a GPU vendor's id.
 _CONSOLES = frozenset(
@@ -18,6 +19,8 @@ _CONSOLES = frozenset(
 class GpuRules:
     include: frozenset[PciId] = frozenset()
     exclude: frozenset[PciId] = frozenset()
+    described: frozenset[str] = frozenset()
+    """Addresses at which a vendor's file has an accelerator, whatever its class."""
 
     def could_be_gpu(self, pci_class: int) -> bool:
         """False for most of a server's functions, whose ids then need not be read."""
@@ -30,6 +33,10 @@ class GpuRules:
     def rules_out(self, pci_id: PciId) -> bool:
         """Whether a card that once counted has been configured away."""
         return pci_id in self.exclude or not (pci_id.vendor in VENDORS or pci_id in self.include)
+
+    def may_be_described(self, pci_id: PciId, pci_class: int) -> bool:
+        """A wrong bus id must not put the host's disk, network card or bridge on offer."""
+        return pci_id not in self.exclude and pci_class >> 8 not in _HOSTS_OWN
 
     def is_gpu(self, pci_id: PciId, pci_class: int) -> bool:
         """The verdict by class and ids. A VF passes too: only its `physfn` link tells it apart."""

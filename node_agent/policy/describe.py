@@ -19,23 +19,6 @@ def known(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def inventory(host: Host, health: HostHealth) -> Json:
-    view = host.libvirt.view
-    return known(
-        gpuDevices=list(gpu_devices(host, health).values()),
-        gpu=details(host),
-        domainCapabilities=domain_capabilities(view) if view else None,
-        nodeDevices=node_devices(view) if view else None,
-        warnings=warnings(host),
-    )
-
-
-def warnings(host: Host) -> list[str]:
-    """Not the kernel log's: listing the GPUs needs no root, and reading that mostly does."""
-    problem = host.signals.dcgm.problem if host.signals.dcgm else None
-    return [*host.warnings, *filter(None, [problem])]
-
-
 def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, Json]:
     """In order, with those that have vanished."""
     devices = {gpu.address: gpu_device(gpu) for gpu in host.gpus}

@@ -9,7 +9,7 @@ from node_agent.model.intent import Intent, Offering, SeenGpu
 from node_agent.model.nova import NovaConfig
 from node_agent.model.pci import PciAddress
 from node_agent.model.virt import CLOUD_HYPERVISOR
-from node_agent.policy import offers, traits
+from node_agent.policy import offers, traits, vendors
 from node_agent.policy.nova import inventory, matching
 
 
@@ -35,11 +35,12 @@ def intend(
         if not gpu.complete or offers.awaits_driver(gpu, seen[gpu.address])
     )
     unsure = offering.unsure.union(doubtful, host.hardware.unidentified, health.silent)
+    alone = map(vendors.trait, vendors.standing_alone(host))
     return Intent(
         host=host,
         gpus=gpus,
         backend=backend,
-        root_traits=traits.root_traits(gpus, backend),
+        root_traits=traits.root_traits(gpus, backend).union(filter(None, alone)),
         offering=replace(offering, unsure=unsure),
         health=health,
         warnings=warnings,

@@ -12,6 +12,7 @@ from node_agent.model.text import counted, one_line
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe, traits
 from node_agent.policy.describe import Json
+from node_agent.policy.details import details as host_details
 from node_agent.policy.doctor import audit
 from node_agent.policy.doctor.placement import TREE_CODES
 
@@ -24,7 +25,7 @@ _FINDINGS_LIMIT = 50
 def own_fields(intent: Intent, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
     """Where a source has failed and has no last good value, the object's own stays."""
     host = intent.host
-    details = describe.details(host) | {
+    details = host_details(host) | {
         "traits": sorted(intent.root_traits),
         "mobility": intent.mobility,
     }

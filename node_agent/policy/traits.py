@@ -25,7 +25,7 @@ def model_trait(gpu: Gpu, configured: Mapping[PciId, str]) -> str | None:
     if gpu.id in configured:
         return configured[gpu.id]
     model = catalogue.model_name(gpu.id, gpu.subsystem)
-    return custom_name(catalogue.VENDORS[gpu.id.vendor], model) if model else None
+    return custom_name(catalogue.VENDORS[gpu.id.vendor], model) if model else gpu.vendors_trait
 
 
 def gpu_traits(gpu: Gpu, configured: Mapping[PciId, str]) -> frozenset[str]:

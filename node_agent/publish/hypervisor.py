@@ -41,6 +41,7 @@ class HypervisorPublisher:
         self._api = KubernetesApi(conf)
         self._client = HypervisorClient(self._api, conf.host, conf.kubernetes.api_group)
         self._with_placement: bool = conf.placement.enabled
+        self._with_koordinator: bool = conf.koordinator.enabled
         self._store = store
         self._exchange = exchange
         self._report = report
@@ -178,6 +179,8 @@ class HypervisorPublisher:
             names.HYPERVISOR_SYNCED: verdict,
             names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
         }
+        if self._with_koordinator:
+            verdicts[names.KOORDINATOR_SYNCED] = self._exchange.koordinator.value
         if self._with_placement:
             latest = self._exchange.placement.value
             verdicts[names.PLACEMENT_SYNCED] = DECOMMISSIONED if has_left else latest

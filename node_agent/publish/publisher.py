@@ -97,4 +97,5 @@ class Exchange:
     """Those known to exist in Placement."""
     tree_findings: Latest[tuple[Finding, ...]] = field(default_factory=Latest)
     effects: Latest[Effects] = field(default_factory=Latest)
+    koordinator: Latest[Verdict] = field(default_factory=Latest)
     placement: Latest[Verdict] = field(default_factory=Latest)

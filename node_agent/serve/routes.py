@@ -16,7 +16,7 @@ from node_agent.operations.onboard import onboard
 from node_agent.operations.preflight import preflight
 from node_agent.operations.turns import OPERATION
 from node_agent.operations.watch import Watch
-from node_agent.policy import describe
+from node_agent.policy import details
 from node_agent.policy.describe import Json
 from node_agent.policy.doctor import audit
 from node_agent.policy.drain import report
@@ -45,7 +45,7 @@ class Handlers:
 
     def gpus(self, _: Arguments) -> Json:
         intent = self._watch.look_now()
-        return describe.inventory(intent.host, intent.health)
+        return details.inventory(intent.host, intent.health)
 
     def findings(self, _: Arguments) -> Json:
         found = doctor(self._conf, self._watch.look_now().host)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
+from node_agent.model.binding import Binding
 from node_agent.model.gpu import Mdev
 from node_agent.model.history import History
 from node_agent.model.intent import SeenGpu
@@ -31,6 +32,8 @@ class State:
     announced: dict[str, str] = field(default_factory=dict)
     """What the last Event said of each GPU that is not simply healthy."""
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
+    bindings: dict[PciAddress, Binding] = field(default_factory=dict)
+    """The functions that the agent has moved to VFIO."""
 
 
 def encode(state: State) -> dict[str, Any]:
@@ -69,6 +72,10 @@ def encode(state: State) -> dict[str, Any]:
         "health": history_record.encode(state.history),
         "announced": dict(state.announced),
         "lifecycle": _encode_lifecycle(state.lifecycle),
+        "bindings": {
+            str(address): {"driver": each.driver, "override": each.override}
+            for address, each in state.bindings.items()
+        },
     }
 
 
@@ -98,6 +105,12 @@ def decode(document: Any) -> State:
         history=history_record.decode(document["health"]),
         announced={key: typed(v, str) for key, v in typed(document["announced"], dict).items()},
         lifecycle=_decode_lifecycle(document["lifecycle"]),
+        bindings={
+            PciAddress.parse(address): Binding(
+                typed(v["driver"], str, NOTHING), typed(v["override"], str, NOTHING)
+            )
+            for address, v in typed(document["bindings"], dict).items()
+        },
     )
 
 

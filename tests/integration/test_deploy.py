@@ -107,6 +107,19 @@ def test_a_node_writes_only_what_is_its_own(cluster, pods_token, identity):
     )
 
 
+def test_a_node_makes_only_its_own_koordinator_device(shared, cluster, pods_token):
+    cluster.install(next(shared.glob("schemas/*_devices.yaml")).read_text())
+    cluster.kubectl("apply", "-f", str(DEPLOY / "components/koordinator/rights.yaml"))
+    who, version = {"Authorization": f"Bearer {pods_token}"}, "scheduling.koordinator.sh/v1alpha1"
+
+    def may_create(name):
+        body = {"apiVersion": version, "kind": "Device", "metadata": {"name": name}}
+        return may(cluster, who, "POST", f"/apis/{version}/devices", body)
+
+    until(lambda: may_create("mine"))
+    assert not may_create("theirs")
+
+
 def test_a_token_that_is_bound_to_no_pod_writes_nothing(cluster, pods_token):
     token = cluster.kubectl("-n", "node-agent", "create", "token", "node-agent").strip()
     who = {"Authorization": f"Bearer {token}"}
@@ -117,7 +130,10 @@ def test_the_privileged_daemonset_is_accepted_and_configures_the_agent(
     cluster, tmp_path, monkeypatch
 ):
     (tmp_path / "deploy").symlink_to(DEPLOY)
-    overlay = {"resources": ["deploy/base"], "components": ["deploy/components/privileged"]}
+    overlay = {
+        "resources": ["deploy/base"],
+        "components": ["deploy/components/privileged", "deploy/components/koordinator"],
+    }
     (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
     stream = cluster.kubectl("kustomize", str(tmp_path))
     cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=stream)
@@ -131,4 +147,5 @@ def test_the_privileged_daemonset_is_accepted_and_configures_the_agent(
         monkeypatch.setenv(variable["name"], variable.get("value", "from-the-node"))
     conf = loader.load(loader.Sources(folders=[str(DEPLOY / "base")]))
     assert (conf.host, conf.health.kernel_log) == ("from-the-node", True)
+    assert conf.koordinator.enabled
     assert conf.api.metrics_listen.endswith(f":{container['ports'][0]['containerPort']}")

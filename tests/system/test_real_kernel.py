@@ -237,6 +237,29 @@ def test_a_read_that_hangs_leaves_the_other_gpus_reported(rig):
     rig.wait(lambda: rig.gpu(MDEV_PARENT)["health"] == "Healthy")
 
 
+def test_vfio_moves_a_group_and_puts_it_back(rig):
+    def drivers():
+        return [
+            rig.output(f"cd {DEVICES}/{each}; readlink driver | sed 's,.*/,,'; cat driver_override")
+            for each in (WITH_AUDIO, AUDIO, SWITCHED)
+        ]
+
+    rig.bind(AUDIO, "pci-stub")
+    before = drivers()
+    rig.output(f"node-agent vfio bind {WITH_AUDIO}")
+    assert drivers() == ["vfio-pci\nvfio-pci", "vfio-pci\nvfio-pci", before[2]]
+    rig.wait(lambda: rig.gpu(WITH_AUDIO).get("driver") == "vfio-pci")
+    rig.output(f"test -c /dev/vfio/{rig.gpu(WITH_AUDIO)['iommuGroup']}")
+    rig.output(f"node-agent vfio restore {WITH_AUDIO}")
+    assert drivers() == before
+    rig.bind(AUDIO, None)
+
+    rig.output("modprobe nvme; until [ -e /dev/nvme0 ]; do sleep 0.2; done")
+    status, said = rig.guest.run(f"node-agent vfio bind {WITH_VFS}", check=False)
+    rig.output("test -e /dev/nvme0; rmmod nvme")
+    assert (status, "the host's disk controller" in said) == (1, True), said
+
+
 def test_the_lifecycle_with_real_mdevs_and_a_nested_guest(rig):
     def onboard():
         return {
@@ -287,6 +310,13 @@ def test_it_comes_back_the_same_after_a_restart_a_kill_a_hang_and_a_reboot(rig):
         rig.wait(lambda: int(rig.unit("NRestarts")) == restarts and rig.has_published())
         rig.wait(lambda: rig.picture() == before)
 
+    rig.output(
+        f"printf '[vfio]\\nbind = {SWITCHED}\\n' >>/etc/node-agent/node-agent.conf;"
+        "ln -s /usr/share/hypervisor-node-agent/drop-ins/vfio.conf"
+        " /etc/systemd/system/node-agent.service.d/;"
+        "systemctl daemon-reload; systemctl restart node-agent"
+    )
+    rig.wait(lambda: rig.gpu(SWITCHED).get("driver") == "vfio-pci" and rig.has_published())
     rig.output(f"echo 'NVRM: Xid (PCI:{WITH_AER[:-2]}): 48, pid=1, name=lab' >/dev/kmsg")
     rig.wait(lambda: rig.cloud.fences(NAME).get(WITH_AER, {}).get("effective"))
     before = rig.picture()

@@ -7,9 +7,11 @@ from node_agent.model.gpu import Health
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
+from node_agent.policy import vendors
 from node_agent.policy.describe import Json
 from node_agent.policy.doctor import aliases, guests, health, passthrough, specs, vendor_vfio, vgpu
 from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.topology import links
 
 # Two sources that are read one after the other disagree for a moment after every change.
 _SETTLING_SECONDS = {
@@ -32,9 +34,17 @@ def audit_host(subject: Subject) -> tuple[Finding, ...]:
         specs.check,
         aliases.check,
         guests.check,
+        _files,
         _unchecked,
     )
     return ordered(finding for rule in rules for finding in rule(subject))
+
+
+def _files(subject: Subject) -> Iterator[Finding]:
+    yield from vendors.findings(subject.host)
+    if subject.host.saved_links and (problem := links.of(subject.host).problem):
+        remedy = "Save `nvidia-smi topo -m` again while the driver has all the cards."
+        yield Finding(Code.NVLINK_FILE_INVALID, None, problem, remedy)
 
 
 def _unchecked(subject: Subject) -> Iterator[Finding]:

@@ -36,10 +36,12 @@ def assess(
         return history
     hardware, boot = host.hardware, host.signals.boot or history.boot
     rebooted = history.boot not in (None, boot)
+    found = {gpu.address for gpu in hardware.gpus} | hardware.unidentified
     known = [
         card
         for card in (*history.cards, *_without_history(seen, history))
-        if not (card.address in hardware.addresses and gpu_rules.rules_out(card.id))
+        if card.address in found
+        or not (card.address in hardware.addresses and gpu_rules.rules_out(card.id))
     ]
     position = -1 if rebooted else history.log_position
     logged = host.signals.log.entries if host.signals.log else ()
@@ -57,6 +59,7 @@ def assess(
         examination.logged(each for each in news if _concerns(each, card, gpu))
         if gpu and host.signals.dcgm and card.address in host.signals.dcgm.gpus:
             examination.measured(host.signals.dcgm.gpus[card.address])
+        examination.described(host.vendor.at(card.address))
         cards.append(fences.follow_faults(card, examination.result(), rules, now))
     staying = {(card.address, card.id) for card in cards}
     left = [

@@ -8,11 +8,13 @@ from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import HealthRules
 from node_agent.model.history import GONE, OFF_BUS, Card, Fault, Lasts
 from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
+from node_agent.model.vendor import VendorDevice
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.health import fences, xids
 
 DOUBLE_BIT, SINGLE_BIT = "DoubleBitEcc", "SingleBitEcc"
 REMAP_FAILED = "RowRemapFailed"
+VENDOR_REPORTED = "VendorReported"
 
 _COOLING_DEGREES = 3
 """So that a card which hovers at the limit does not flap."""
@@ -90,6 +92,13 @@ class Examination:
             self._degrade(hot, "Overheated", f"Its temperature has risen above {limit} °C")
         if values.licensed is not None:
             self._degrade(not values.licensed, "Unlicensed", "It is a vGPU without a licence")
+
+    def described(self, device: VendorDevice | None) -> None:
+        if device and device.healthy is False:
+            text = f"Its vendor's file {device.file} calls it unhealthy: {device.complaint}"
+            self._raise(VENDOR_REPORTED, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
+        else:
+            self._clear(VENDOR_REPORTED)
 
     def _silent(self, reason: str, text: str) -> None:
         since = self._now if self._card.silent_since is None else self._card.silent_since

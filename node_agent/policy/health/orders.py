@@ -9,16 +9,27 @@ from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.intent import SeenGpu
 from node_agent.model.pci import PciAddress
-from node_agent.model.text import listed
+from node_agent.model.text import listed, one_line
 
 
 def card_at(address: PciAddress, history: History, seen: Sequence[SeenGpu]) -> Card:
     owners = (gpu.address for gpu in seen if address in gpu.vfs)
     if card := history.card(address) or history.card(next(owners, address)):
         return card
-    known = listed((card.address for card in history.cards), 16)
+    raise no_such_gpu(address, (card.address for card in history.cards))
+
+
+def parse_address(text: str) -> PciAddress:
+    try:
+        return PciAddress.parse_typed(text)
+    except ValueError as error:
+        raise BadInput("BadAddress", one_line(str(error)), "See `node-agent discover`.") from None
+
+
+def no_such_gpu(address: PciAddress, gpus: Iterable[PciAddress]) -> BadInput:
+    known = listed(gpus, 16)
     remedy = f"Its GPUs are {known}." if known else "`node-agent discover` finds none here."
-    raise BadInput("NoSuchGpu", f"This host has no GPU at {address}", remedy)
+    return BadInput("NoSuchGpu", f"This host has no GPU at {address}", remedy)
 
 
 def fence(history: History, card: Card, reason: str, now: float) -> History:

@@ -51,12 +51,13 @@ def verdict(health: HostHealth) -> Verdict:
     faulty = [
         gpu for level in (Health.UNHEALTHY, Health.DEGRADED) for gpu in gpus if gpu.health is level
     ]
-    lines = [_line(gpu) for gpu in faulty]
+    lines = [*health.others, *map(_line, faulty)]
     lines = lines or [f"No fault is known on {counted(len(gpus), 'GPU')}."]
     lines += (f"{gpu.address} is fenced." for gpu in gpus if gpu.is_fenced and gpu not in faulty)
     message = " ".join((*lines, *health.notes))
-    if faulty:
-        return Verdict(False, faulty[0].health.value, message)
+    if health.others or faulty:
+        worst = Health.UNHEALTHY if health.others else faulty[0].health
+        return Verdict(False, worst.value, message)
     return Verdict(True, "HealthyWithNotes" if health.notes else "Healthy", message)
 
 

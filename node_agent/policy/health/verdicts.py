@@ -19,7 +19,7 @@ from node_agent.model.text import counted
 from node_agent.policy.health import fences
 
 _UNTIL = {
-    Lasts.WHILE_SEEN: "it has answered again for {wait} s",
+    Lasts.WHILE_SEEN: "it has been healthy for {wait} s",
     Lasts.UNTIL_QUIET: "it has had no such error for {wait} s",
     Lasts.UNTIL_RESET: "{wait} s after a reboot or a driver reload, or `{unfence}` after a reset",
     Lasts.UNTIL_UNFENCE: "it has been serviced, and `{unfence}` is run",
@@ -44,6 +44,11 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
         gpus=verdicts,
         silent=frozenset(c.address for c in history.cards if c.silent_since is not None),
         notes=host.signals.problems,
+        others=tuple(
+            f"{each.uuid} of {each.file} is Unhealthy: {each.complaint}."
+            for each in host.vendor.devices
+            if each.healthy is False and each.address is None
+        ),
         next_change_at=None if host.sysfs_problem else min(filter(None, moments), default=None),
     )
 

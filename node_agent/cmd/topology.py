@@ -1,0 +1,94 @@
+"""`topology`."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from node_agent.cmd import output, settings
+from node_agent.model.errors import BadInput
+from node_agent.model.gpu import Health
+from node_agent.model.pci import PciAddress
+from node_agent.operations import topology as operation
+from node_agent.policy.topology import links, picture, tree
+
+
+def topology(arguments: argparse.Namespace) -> int:
+    conf = settings.load(arguments)
+    if arguments.nvlink:
+        conf.set_override("nvlink_file", arguments.nvlink.replace("$", "$$"), "topology")
+    busy, included = (_addresses(each) for each in (arguments.busy, arguments.include))
+    view = operation.topology(conf, arguments.pick, busy, included, bool(arguments.nvlink))
+    branches, states = tree.grow(view.intent.host.gpus), _with_health(view)
+    if arguments.svg:
+        _save(
+            arguments.svg, picture.draw(f"The GPUs of {conf.host}", branches, view.topology, states)
+        )
+    output.print_warnings(view.warnings)
+    if output.for_people(arguments):
+        _print(view, branches, states)
+    else:
+        document = {
+            "gpus": list(map(str, view.topology.gpus)),
+            "links": view.topology.labels,
+            "picked": list(map(str, view.picked)),
+            "score": view.score,
+            "states": list(view.states.values()),
+            "cliques": links.cliques(view.topology),
+            "warnings": view.warnings,
+        }
+        output.print_document(arguments, document)
+    sys.stdout.flush()
+    if view.refusal:
+        raise view.refusal
+    return 0
+
+
+def _addresses(lists: Sequence[str]) -> list[str]:
+    return [word for each in lists for word in each.split(",") if word.strip()]
+
+
+def _with_health(view: operation.View) -> dict[PciAddress, str]:
+    verdicts = view.intent.health.gpus
+    faulty = (Health.DEGRADED, Health.UNHEALTHY)
+    return {
+        address: f"{state}, {verdicts[address].health}"
+        if verdicts[address].health in faulty
+        else state
+        for address, state in view.states.items()
+    }
+
+
+def _save(path: str, text: str) -> None:
+    try:
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        remedy = "Name a file in a folder that you can write to."
+        raise BadInput("BadPath", f"Cannot write {path}: {error.strerror}", remedy) from None
+
+
+def _print(
+    view: operation.View, branches: Sequence[tree.Branch], states: Mapping[PciAddress, str]
+) -> None:
+    if not branches:
+        print("No GPUs found.")
+        return
+    names = {address: f"GPU{index}" for index, address in enumerate(view.topology.gpus)}
+
+    def lines(branch: tree.Branch) -> Iterator[str]:
+        if gpu := branch.gpu:
+            model = f"{gpu.vendor} {gpu.model}"
+            yield f"{names[gpu.address]}  {gpu.address}  {model}  [{states[gpu.address]}]"
+        else:
+            yield branch.label
+        for child in branch.children:
+            last = child is branch.children[-1]
+            head, *rest = lines(child)
+            yield ("`- " if last else "|- ") + head
+            yield from (("   " if last else "|  ") + line for line in rest)
+
+    print(*(line for branch in branches for line in lines(branch)), "", sep="\n")
+    rows = zip(names.values(), view.topology.labels, links.cliques(view.topology), strict=True)
+    output.print_table(("", *names.values(), "CLIQUE"), ((name, *row, n) for name, row, n in rows))
+    if view.picked:
+        print(f"\nPicked {', '.join(map(str, view.picked))}, with a link score of {view.score}.")

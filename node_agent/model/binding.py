@@ -1,0 +1,35 @@
+"""A PCI function's driver, and what it was before the agent changed it."""
+
+from dataclasses import dataclass
+
+from node_agent.model.pci import PciAddress
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    driver: str | None
+    override: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A function in a GPU's IOMMU group, as it is now."""
+
+    address: PciAddress
+    pci_class: int | None
+    driver: str | None
+    override: str | None = None
+    is_console: bool = False
+    vfs: int = 0
+    mdevs: int = 0
+    modalias: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rebinding:
+    device: PciAddress
+    old: str | None
+    new: str | None
+
+    def __str__(self) -> str:
+        return f"{self.device}: {self.old or 'no driver'} -> {self.new or 'no driver'}"

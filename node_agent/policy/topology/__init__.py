@@ -1,0 +1,1 @@
+"""How the GPUs are linked, and which of them go best together."""

@@ -1,0 +1,103 @@
+"""Works out each pair's link as nvidia-smi would name it, from sysfs and from saved files."""
+
+from collections.abc import Iterator, Sequence
+
+from node_agent.model import topology as names
+from node_agent.model.gpu import Gpu
+from node_agent.model.host import Host
+from node_agent.model.pci import PciAddress
+from node_agent.model.text import counted
+from node_agent.model.topology import Link, SavedLinks, Topology
+from node_agent.policy.catalogue import NVIDIA
+from node_agent.policy.describe import Json, known
+
+_Bonds = dict[tuple[PciAddress, PciAddress], tuple[str, int]]
+
+_MOST_CLIQUES = 16
+"""The capability that carries a clique's id to the guest has four bits for it."""
+
+
+def of(host: Host) -> Topology:
+    bonds, problem = dict(_vendors_bonds(host)), None
+    if saved := host.saved_links:
+        problem = saved.problem or _add_nvlinks(saved, host.gpus, bonds)
+    one_node = len(host.hardware.numa_nodes) == 1
+
+    def link(one: Gpu, other: Gpu) -> Link:
+        path = names.SELF if one is other else pcie_path(one, other, one_node)
+        label, count = bonds.get((one.address, other.address), (path, 0))
+        return Link(label, names.PCIE_SCORES[path] + count * names.BOND_SCORE)
+
+    links = tuple(tuple(link(one, other) for other in host.gpus) for one in host.gpus)
+    return Topology(tuple(gpu.address for gpu in host.gpus), links, problem)
+
+
+def pcie_path(one: Gpu, other: Gpu, one_node: bool) -> str:
+    """Two unknown NUMA nodes are not the same one."""
+    pairs = zip(one.upstream, other.upstream, strict=False)
+    shared = next(
+        (n for n, (a, b) in enumerate(pairs) if a != b), min(len(one.upstream), len(other.upstream))
+    )
+    if shared == 0:
+        together = one_node or (one.numa_node is not None and one.numa_node == other.numa_node)
+        return names.NODE if together else names.SYS
+    if shared == 1 and not one.address.shares_slot(other.address):
+        return names.PHB
+    below = max(len(one.upstream), len(other.upstream)) - shared
+    return names.PIX if below <= 1 else names.PXB
+
+
+def cliques(topology: Topology) -> list[int | None]:
+    """Within one, any two GPUs can reach each other without crossing between NUMA nodes."""
+    groups: list[list[int]] = []
+    ids: list[int | None] = []
+    for index, row in enumerate(topology.labels):
+        fitting = (n for n, group in enumerate(groups) if all(row[i] != names.SYS for i in group))
+        number = next(fitting, len(groups))
+        groups += [[]] * (number == len(groups))
+        groups[number].append(index)
+        ids.append(number if number < _MOST_CLIQUES else None)
+    return ids
+
+
+def describe(topology: Topology) -> list[Json]:
+    """A row is one string, which takes a third of the room of a list."""
+    rows = zip(topology.gpus, topology.labels, cliques(topology), strict=True)
+    return [known(pciAddress=str(gpu), clique=n, links=" ".join(row)) for gpu, row, n in rows]
+
+
+def _add_nvlinks(saved: SavedLinks, gpus: Sequence[Gpu], bonds: _Bonds) -> str | None:
+    """nvidia-smi numbers the cards that its driver has, in the order of their addresses."""
+    every = [gpu for gpu in gpus if gpu.id.vendor == NVIDIA]
+    cards = every if len(every) == len(saved.cells) else [g for g in every if g.driver == "nvidia"]
+    if len(cards) != len(saved.cells):
+        return (
+            f"{saved.path} describes {counted(len(saved.cells), 'GPU')}, and this host has "
+            f"{len(every)} of NVIDIA's."
+        )
+    for one, row in zip(cards, saved.cells, strict=True):
+        for other, cell in zip(cards, row, strict=True):
+            if cell.startswith("NV"):
+                bonds[one.address, other.address] = cell, int(cell[2:])
+    return None
+
+
+def _vendors_bonds(host: Host) -> Iterator[tuple[tuple[PciAddress, PciAddress], tuple[str, int]]]:
+    placed = [each for each in host.vendor.devices if each.address]
+    by_minor = {(each.vendor, each.minor): each.address for each in placed}
+    for device in placed:
+        for link in device.links:
+            word = "".join(
+                filter(str.isalnum, link.type.encode("ascii", "ignore").decode())
+            ).upper()[:8]
+            label = (
+                "NV1"
+                if word == "NVLINK"
+                else word
+                if word and word not in names.PCIE_SCORES
+                else "P2P"
+            )
+            for peer in (by_minor.get((device.vendor, minor)) for minor in link.minors):
+                if device.address and peer and peer != device.address:
+                    yield (device.address, peer), (label, 1)
+                    yield (peer, device.address), (label, 1)

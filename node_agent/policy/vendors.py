@@ -1,0 +1,69 @@
+"""What the vendors' files add to a host."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from node_agent.model.finding import Code, Finding
+from node_agent.model.gpu import Gpu
+from node_agent.model.host import Hardware, Host
+from node_agent.model.vendor import VendorDevice, VendorReading
+from node_agent.policy import catalogue
+from node_agent.policy.describe import Json, known
+from node_agent.policy.traits import FLAVOR_TRAITS, custom_name
+
+_LONGEST_TRAIT = 255
+
+
+def enrich(hardware: Hardware, reading: VendorReading) -> Hardware:
+    """A card that the agent's table knows keeps its name, and so the same trait everywhere."""
+
+    def named(gpu: Gpu) -> Gpu:
+        device = reading.at(gpu.address)
+        if device is None or catalogue.model_name(gpu.id, gpu.subsystem):
+            return gpu
+        vendor = catalogue.VENDORS.get(gpu.id.vendor, device.vendor)
+        return replace(gpu, vendor=vendor, model=device.model, vendors_trait=trait(device))
+
+    return replace(hardware, gpus=tuple(map(named, hardware.gpus))) if reading.devices else hardware
+
+
+def trait(device: VendorDevice) -> str | None:
+    """None if the words have nothing that a name can hold, or would pass for one of the agent's."""
+    name = custom_name(device.vendor, device.model)[:_LONGEST_TRAIT].rstrip("_")
+    reserved = name in FLAVOR_TRAITS or name.startswith("CUSTOM_GPU_")
+    return None if reserved or name == "CUSTOM" else name
+
+
+def standing_alone(host: Host) -> list[VendorDevice]:
+    return [each for each in host.vendor.devices if each.address is None]
+
+
+def findings(host: Host) -> Iterator[Finding]:
+    yield from host.vendor.findings
+    there = {gpu.address for gpu in host.gpus} | host.hardware.unidentified
+    for device in host.vendor.devices:
+        if device.address and device.address not in there:
+            message = (
+                f"{device.file} puts {device.uuid} at {device.address}, where there is no GPU."
+            )
+            yield Finding(Code.VENDOR_DEVICE_ABSENT, device.address, message, "Correct its busID.")
+        elif device.address is None and device.healthy is False:
+            message = f"{device.file} says that {device.uuid} is unhealthy: {device.complaint}."
+            yield Finding(Code.GPU_UNHEALTHY, None, message, "Without a busID it cannot be fenced.")
+
+
+def describe(host: Host) -> list[Json]:
+    return [
+        known(
+            uuid=device.uuid,
+            vendor=device.vendor,
+            model=device.model,
+            minor=device.minor,
+            pciAddress=str(device.address) if device.address else None,
+            resources=dict(device.resources),
+            healthy=device.healthy,
+            message=device.complaint if device.healthy is False else None,
+            file=device.file,
+        )
+        for device in host.vendor.devices
+    ]
