@@ -90,7 +90,10 @@ class Kubernetes(Server):
         """Create or replace the CRDs in a YAML stream, and wait until they are served."""
         self.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=stream)
         for crd in filter(None, yaml.safe_load_all(stream)):
-            self._wait_until_served(crd["spec"]["group"], crd["spec"]["names"]["plural"])
+            spec = crd["spec"]
+            self._wait_until_served(
+                spec["group"], spec["names"]["plural"], spec["versions"][0]["name"]
+            )
 
     def path(self, name: str = "", group: str | None = None) -> str:
         return f"/apis/{group or self.group}/v1/hypervisors/{name}".rstrip("/")
@@ -128,9 +131,9 @@ class Kubernetes(Server):
     def agent_writes(self) -> list[tuple[str, str]]:
         return [each for each in self.agent_requests() if each[0] not in ("get", "list", "watch")]
 
-    def _wait_until_served(self, group: str, plural: str) -> None:
-        until(lambda: self.answers(f"/apis/{group}/v1/{plural}"))
-        until(lambda: self.answers(f"/openapi/v3/apis/{group}/v1"))
+    def _wait_until_served(self, group: str, plural: str, version: str = "v1") -> None:
+        until(lambda: self.answers(f"/apis/{group}/{version}/{plural}"))
+        until(lambda: self.answers(f"/openapi/v3/apis/{group}/{version}"))
 
     def _grant_agent(self) -> None:
         """Without the admission policy, so that one user can stand for every host."""
