@@ -55,7 +55,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: 10m, memory: 128Mi}
-            limits: {memory: 128Mi}
+            limits: {memory: 192Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
