@@ -13,9 +13,9 @@ def run(arguments: argparse.Namespace) -> int:
     # Until oslo.service takes the signals over.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from node_agent.serve.memory import decline_huge_pages
+    from node_agent.serve.memory import economise
 
-    decline_huge_pages()  # Before the large imports.
+    economise()  # Before the large imports.
     conf = settings.load(arguments)
     from node_agent import service
 
