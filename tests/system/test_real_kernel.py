@@ -66,6 +66,8 @@ class Rig:
         """All that the agent has published, as long as it is in step."""
         placement, hypervisor = self.cloud.placement, self.cloud.kubernetes.hypervisor(NAME)
         status = hypervisor.get("status", {})
+        for cell in status.get("gpu", {}).get("libvirt", {}).get("cells", ()):
+            del cell["memoryMiB"]  # Each boot may put the kernel itself in another node.
         return {
             "spec": hypervisor["spec"],
             "gpus": status.get("gpuDevices"),
