@@ -305,9 +305,9 @@ def test_the_lifecycle_with_real_mdevs_and_a_nested_guest(rig):
     for address in (WITH_AUDIO, SWITCHED):
         rig.bind(address, None)
     assert onboard()["traits", MDEV_PARENT]["result"] == "pass"
-    memory = rig.output(f"cat /proc/{rig.unit('MainPID')}/smaps_rollup")
-    print("memory:", re.findall(r"^(?:Rss|Anonymous):.*", memory, re.MULTILINE))
-    assert (rig.unit("NRestarts"), re.findall(r"AnonHugePages: +(\d+)", memory)) == ("0", ["0"])
+    status = rig.output(f"cat /proc/{rig.unit('MainPID')}/status")
+    print("memory:", re.findall(r"^(?:VmHWM|RssAnon):.*", status, re.MULTILINE))
+    assert (rig.unit("NRestarts"), "THP_enabled:\t0" in status) == ("0", True)
 
 
 def test_it_comes_back_the_same_after_a_restart_a_kill_a_hang_and_a_reboot(rig):
