@@ -103,10 +103,12 @@ class _Solver:
         towards = {gpu: _sums([self._pair[gpu][other] for other in second]) for gpu in first}
         towards = {gpu: [sums[mask] for mask in by_size] for gpu, sums in towards.items()}
         found: list[list[int]] = [[] for _ in range(min(len(group), self._count) + 1)]
+        # The GPUs outside this group cannot make up for a smaller set.
+        least = self._count - (len(self._single) - len(group))
 
         def visit(chosen: list[int], value: int, joined: list[int], start: int) -> None:
             for size, (low, high) in enumerate(itertools.pairwise((0, *ends)), len(chosen)):
-                if size < len(found):
+                if least <= size < len(found):
                     found[size].append(value + max(joined[low:high]))
             room = len(found) - 2 - len(chosen)
             for index in range(start, len(first)) if room >= 0 else ():
@@ -120,7 +122,7 @@ class _Solver:
                 )
 
         visit([], 0, [inner[mask] for mask in by_size], 0)
-        return list(map(max, found))
+        return [max(values, default=0) for values in found]
 
     def _values(self, group: list[int]) -> list[int]:
         """Of each subset, by its bit mask."""
