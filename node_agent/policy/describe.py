@@ -39,13 +39,19 @@ def health_fields(gpu: GpuHealth) -> Json:
     )
 
 
-def _vanished(gpu: GpuHealth) -> Json:
+def _identity(gpu: Gpu | GpuHealth) -> Json:
     return known(
         pciAddress=str(gpu.address),
         vendor=gpu.vendor,
         model=gpu.model,
         vendorId=gpu.id.vendor,
         productId=gpu.id.product,
+    )
+
+
+def _vanished(gpu: GpuHealth) -> Json:
+    return known(
+        **_identity(gpu),
         numaNode=gpu.numa_node,
         mdevCapable=False,
         mdevTypes=[],
@@ -55,11 +61,7 @@ def _vanished(gpu: GpuHealth) -> Json:
 
 def gpu_device(gpu: Gpu) -> Json:
     return known(
-        pciAddress=str(gpu.address),
-        vendor=gpu.vendor,
-        model=gpu.model,
-        vendorId=gpu.id.vendor,
-        productId=gpu.id.product,
+        **_identity(gpu),
         driver=gpu.driver,
         numaNode=gpu.numa_node,
         iommuGroup=gpu.physical.iommu_group,
