@@ -6,6 +6,7 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 LAB = PROJECT / ".lab"
 KUBERNETES = LAB / "kubernetes"
+CONTAINERD = LAB / "containerd"
 OPENSTACK = LAB / "openstack"
 PROMETHEUS = LAB / "prometheus/usr"
 RIG = LAB / "rig"

@@ -89,11 +89,10 @@ class Server:
                 command,
                 cwd=self.folder,
                 env=os.environ | (env or {}),
-                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 process_group=0,
-                **options,
+                **{"stdin": subprocess.DEVNULL, **options},
             )
         self._processes.append(process)
 
