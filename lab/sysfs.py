@@ -168,6 +168,7 @@ class Sysfs:
         _link(home / "mdev_supported_types" / kind / "devices" / folder.name, folder)
         _link(self.root / "sys/bus/mdev/devices" / folder.name, folder)
         self._join_group(folder, None)
+        self.write(self.root / "dev/vfio", vfio="", **{(folder / "iommu_group").resolve().name: ""})
         self._recount((home / "physfn").resolve().name if (home / "physfn").exists() else parent)
         return folder.name
 

@@ -27,12 +27,8 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
     def __init__(self, conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:
         self._conf = conf
         self._sources = sources
-        self._watch = Watch(conf, dry_run)
+        self._watch = _assemble(conf, dry_run)
         watchdog.feed(self._watch.overdue)
-        if conf.api.enabled:
-            from node_agent.serve import application
-
-            application.start(conf, self._watch, dry_run)
 
     def start(self) -> None:
         LOG.info("node-agent %s is starting for %s", __version__, self._conf.host)
@@ -58,6 +54,25 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         except AgentError as error:
             return str(error)
         return None
+
+
+def _assemble(conf: cfg.ConfigOpts, dry_run: bool) -> Watch:
+    """A part that is switched off is not imported."""
+    watch, keeper = Watch(conf, dry_run), None
+    if conf.kubernetes.enabled and conf.lifecycle.enabled and not dry_run:
+        from node_agent.operations.controller import Controller
+
+        watch.companions.append(Controller(conf, watch.store, watch.exchange, lambda: watch.intent))
+    if conf.fabric.enabled:
+        from node_agent.operations.fabric.keeper import Keeper
+
+        keeper = Keeper(conf, watch.exchange.fabric, watch.metrics, watch.log.change, dry_run)
+        watch.companions.append(keeper)
+    if conf.api.enabled:
+        from node_agent.serve import application
+
+        application.start(conf, watch, keeper.orders if keeper else None, dry_run)
+    return watch
 
 
 def run(conf: cfg.ConfigOpts, sources: loader.Sources, dry_run: bool) -> None:

@@ -6,13 +6,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lab.bench import doctor, fence, fleet, idle, latency, picker, preflight, rescan, startup
+from lab.bench import (
+    doctor,
+    fabric,
+    fence,
+    fleet,
+    idle,
+    latency,
+    picker,
+    preflight,
+    rescan,
+    startup,
+)
 from lab.bench.report import Figure
 from node_agent.cmd.output import print_table
 
 BENCHMARKS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (rescan, startup, doctor, picker, latency, fence, preflight, idle, fleet)
+    for module in (rescan, startup, doctor, picker, fabric, latency, fence, preflight, idle, fleet)
 }
 
 

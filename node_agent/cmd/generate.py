@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import os
+import sys
 
 from node_agent.cmd import output, settings
 from node_agent.cmd.parser import NOVA_FILES
@@ -9,16 +11,18 @@ from node_agent.conf import health
 from node_agent.model.errors import BadInput
 from node_agent.operations import generate as operation
 from node_agent.policy import alerts
-from node_agent.policy.generate import flavors, nova_conf, provider_config
+from node_agent.policy.generate import flavors, hook, nova_conf, provider_config
 from node_agent.publish import crd
 
 
 def generate(arguments: argparse.Namespace) -> int:
     if arguments.what in NOVA_FILES:
         _for_nova(arguments)
-    elif arguments.passthrough or arguments.vgpu:
-        remedy = f"They go with {', '.join(NOVA_FILES)}."
-        raise BadInput("BadChoice", f"{arguments.what} takes no --passthrough or --vgpu", remedy)
+    elif arguments.passthrough or arguments.vgpu or arguments.partitions or arguments.partition:
+        cause = f"{arguments.what} takes no --passthrough, --vgpu or --partitions"
+        raise BadInput("BadChoice", cause, f"They go with {', '.join(NOVA_FILES)}.")
+    elif arguments.what == "hook":
+        _hook(arguments)
     elif arguments.what == "crd-patch":
         output.print_document(arguments, crd.deployed_patch())
     elif arguments.what == "alerts":
@@ -26,6 +30,22 @@ def generate(arguments: argparse.Namespace) -> int:
     else:
         _definitions(arguments)
     return 0
+
+
+def _hook(arguments: argparse.Namespace) -> None:
+    """libvirt runs it with its own PATH and folder."""
+    installed = os.path.basename(sys.argv[0]) == "node-agent"
+    command = [os.path.abspath(sys.argv[0])] if installed else [sys.executable, "-m", "node_agent"]
+    for flag, paths in (
+        ("--config-file", arguments.config_file),
+        ("--config-dir", arguments.config_dir),
+        ("--sysroot", filter(None, [arguments.sysroot])),
+    ):
+        command += (f"{flag}={os.path.abspath(path)}" for path in paths)
+    if output.for_people(arguments):
+        print(hook.render(command), end="")
+    else:
+        output.print_document(arguments, {"text": hook.render(command)})
 
 
 def _alerts(arguments: argparse.Namespace) -> None:
@@ -50,6 +70,8 @@ def _for_nova(arguments: argparse.Namespace) -> None:
         arguments.vgpu,
         arguments.mixed_fleet,
         arguments.live_migration,
+        arguments.partitions,
+        arguments.partition,
     )
     output.print_warnings(plan.warnings)
     if arguments.what == "provider-config":

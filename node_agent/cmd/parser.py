@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from node_agent import __version__
+from node_agent.model.fabric import Strategy
 
 CLUSTER_FILES = ("crd", "crd-patch", "alerts")
+HOST_FILES = ("hook",)
 NOVA_FILES = ("nova-conf", "provider-config", "flavors")
 
 _EPILOG = (
@@ -25,20 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     _add_common(parser, "early_")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-
-    def add(name: str, summary: str, handler: str, publishes: bool = False) -> Any:
-        command = commands.add_parser(
-            name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False
-        )
-        command.set_defaults(handler=f"node_agent.cmd.{handler}", publishes=publishes)
-        _add_common(command, "")
-        if publishes:
-            command.add_argument(
-                "--dry-run", action="store_true", help="say what would be written; write nothing"
-            )
-        return command
-
+    add = _commands(parser, "COMMAND")
     add("discover", "list the GPUs", "discover.discover")
     capture = add("capture", "save this host for --sysroot", "discover.capture")
     capture.add_argument("target", metavar="OUT.tar.gz")
@@ -61,7 +50,8 @@ def build_parser() -> argparse.ArgumentParser:
     vfio = add("vfio", "move a GPU's IOMMU group to VFIO or back, or print its XML", "vfio.vfio")
     vfio.add_argument("action", choices=("bind", "restore", "hostdev"))
     vfio.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
-    vfio.add_argument("--dry-run", action="store_true", help="say what would be done; do nothing")
+    _add_dry_run(vfio)
+    _add_fabric(_commands(add("fabric", "manage NVSwitch partitions", "", "middle_"), "ACTION"))
     _add_generate(add("generate", "print a file for the cluster or for Nova", "generate.generate"))
     return parser
 
@@ -69,12 +59,61 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(argv: list[str] | None) -> argparse.Namespace:
     """The common options may stand before the command or after it."""
     arguments = build_parser().parse_args(argv)
-    for name in ("config_file", "config_dir"):
-        setattr(arguments, name, getattr(arguments, f"early_{name}") + getattr(arguments, name))
-    for name in ("format", "sysroot", "debug", "log_file"):
-        if getattr(arguments, name) is None:
-            setattr(arguments, name, getattr(arguments, f"early_{name}"))
+    given = vars(arguments)
+    for prefix in ("middle_", "early_"):
+        for name in ("config_file", "config_dir"):
+            given[name] = given.get(prefix + name, []) + given[name]
+        for name in ("format", "sysroot", "debug", "log_file"):
+            if given[name] is None:
+                given[name] = given.get(prefix + name)
     return arguments
+
+
+def _commands(parser: argparse.ArgumentParser, metavar: str) -> Callable[..., Any]:
+    commands = parser.add_subparsers(metavar=metavar, required=True)
+
+    def add(
+        name: str, summary: str, handler: str, prefix: str = "", publishes: bool = False
+    ) -> Any:
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False
+        )
+        command.set_defaults(handler=f"node_agent.cmd.{handler}", publishes=publishes)
+        _add_common(command, prefix)
+        if publishes:
+            _add_dry_run(command)
+        return command
+
+    return add
+
+
+def _add_dry_run(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--dry-run", action="store_true", help="say what would be done; change nothing"
+    )
+
+
+def _add_fabric(add: Callable[..., Any]) -> None:
+    add("list", "list the partitions", "fabric.partitions")
+    activate = add("activate", "activate a free partition", "fabric.activate")
+    which = activate.add_mutually_exclusive_group(required=True)
+    which.add_argument("--size", metavar="N", type=int, help="one of this many GPUs")
+    which.add_argument("--partition", metavar="ID", type=int, help="this one")
+    activate.add_argument(
+        "--strategy", choices=list(map(str, Strategy)), help="in place of [fabric] strategy"
+    )
+    deactivate = add("deactivate", "deactivate a partition", "fabric.deactivate")
+    deactivate.add_argument("id", metavar="ID", type=int)
+    deactivate.add_argument("--force", action="store_true", help="even if it is in use")
+    recover = add(
+        "recover", "send the active list after a restart, and retry what failed", "fabric.recover"
+    )
+    for command in (activate, deactivate, recover):
+        _add_dry_run(command)
+    hook = add("hook", "for libvirt, with a guest's XML on standard input", "fabric.libvirt_hook")
+    hook.add_argument("guest", metavar="GUEST")
+    hook.add_argument("operation", metavar="OPERATION")
+    hook.add_argument("rest", metavar="DETAIL", nargs="*")
 
 
 def _add_fencing(add: Callable[..., Any]) -> None:
@@ -125,7 +164,7 @@ def _add_topology(command: argparse.ArgumentParser) -> None:
 
 
 def _add_generate(command: argparse.ArgumentParser) -> None:
-    command.add_argument("what", choices=CLUSTER_FILES + NOVA_FILES)
+    command.add_argument("what", choices=CLUSTER_FILES + HOST_FILES + NOVA_FILES)
     command.add_argument(
         "--passthrough",
         metavar="ADDRESS",
@@ -139,6 +178,19 @@ def _add_generate(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="offer this card, or `all` that can, as vGPUs of a type, by its id or name",
+    )
+    command.add_argument(
+        "--partitions",
+        metavar="SIZES",
+        type=_not_empty,
+        help="lay the NVSwitch board out as fixed partitions, such as 4+2+1+1",
+    )
+    command.add_argument(
+        "--partition",
+        metavar="ID|ADDRESS,...",
+        action="append",
+        default=[],
+        help="one fixed partition, by its id or its GPUs",
     )
     command.add_argument(
         "--mixed-fleet",

@@ -6,6 +6,11 @@ from node_agent.conf.types import Seconds
 
 GROUP = "libvirt"
 OPTIONS = [
+    cfg.BoolOpt(
+        "enabled",
+        default=True,
+        help="Set it to false on a node that has no libvirt, and so none of its guests.",
+    ),
     cfg.StrOpt(
         "uri",
         regex=r"^([a-z][a-z0-9+]*:.*)?$",

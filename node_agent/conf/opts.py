@@ -6,6 +6,7 @@ from node_agent.conf import (
     api,
     default,
     discovery,
+    fabric,
     health,
     koordinator,
     kubernetes,
@@ -34,6 +35,7 @@ GROUPS: dict[str, list[cfg.Opt]] = {
         vfio,
         vendor_files,
         koordinator,
+        fabric,
     )
 }
 

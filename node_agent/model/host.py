@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from node_agent.model.fabric import Board
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress, PciFunction
+from node_agent.model.pods import PodReading
 from node_agent.model.signals import Signals
 from node_agent.model.topology import SavedLinks
 from node_agent.model.vendor import VendorReading
@@ -43,6 +45,10 @@ class Host:
     defined_mdevs: tuple[Mdev, ...] = ()
     vendor: VendorReading = field(default_factory=VendorReading)
     saved_links: SavedLinks | None = None
+    board: Board | None = None
+    """The NVSwitch board, as it is remembered."""
+    pods: PodReading | None = None
+    """None unless the agent serves the kubelet."""
     sysfs_problem: str | None = None
     """Why sysfs cannot be read now. `hardware` is then the last good value."""
     signals: Signals = field(default_factory=Signals, compare=False)
@@ -55,5 +61,6 @@ class Host:
     @property
     def warnings(self) -> tuple[str, ...]:
         view = self.libvirt.view
-        problems = filter(None, (self.sysfs_problem, self.libvirt.problem))
+        pods = self.pods.problem if self.pods else None
+        problems = filter(None, (self.sysfs_problem, self.libvirt.problem, pods))
         return (*problems, *self.hardware.warnings, *(view.warnings if view else ()))

@@ -90,6 +90,8 @@ class LibvirtReading:
     view: LibvirtView | None = None
     """The last good view, which is current only while the status is CONNECTED."""
     problem: str | None = None
+    absent: bool = False
+    """The configuration says that the host has no libvirt, and so none of its guests."""
 
     @property
     def is_current(self) -> bool:

@@ -67,7 +67,7 @@ class Controller:
     def stop(self) -> None:
         self._api.close()
 
-    def after_look(self, resync: bool) -> None:
+    def after_look(self, intent: Intent, resync: bool) -> None:
         self._resyncs += resync
         self._trigger.pull()
 

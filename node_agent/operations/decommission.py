@@ -136,6 +136,10 @@ def _clear_cards(conf: cfg.ConfigOpts, _: Store, result: sync.Result, dry_run: b
         if not dry_run:
             mdevs.clear_vgpu_type(function)
         result.changes.append(Change(_HOST, "clear the vGPU type of", str(function)))
+    if conf.fabric.enabled:
+        from node_agent.operations.fabric import direct
+
+        result.changes += direct.orders(conf, dry_run).release_all(dry_run).changes
 
 
 def _leftovers(

@@ -176,8 +176,10 @@ class _Checker:
         shared = {gpu.address, *neighbours}
         if self.dry_run:
             return "this is a dry run"
-        if not intent.host.libvirt.is_current:
+        if access.unknown_guests(intent.host.libvirt):
             return "the guests are unknown"
+        if intent.host.pods:
+            return "the kubelet could give the card to a pod"
         holdings = (each for held in held_cards(intent).values() for each in held)
         if any(each.gpu in shared or each.function is None for each in holdings):
             return "a guest holds the card"

@@ -33,6 +33,8 @@ def preflight(
         unknown = access.unknown_guests(intent.host.libvirt)
         if unknown and not (path and intent.host.libvirt.status is LibvirtStatus.OFF):
             raise unknown
+        if intent.host.libvirt.absent:
+            return Drain(name)
         if not unknown:
             local = describe.details(intent.host) | {"mobility": intent.mobility}
     if local and not local["mobility"]["guests"] and path is None:

@@ -21,7 +21,6 @@ from node_agent.model.gpu import Gpu
 from node_agent.model.host import Host
 from node_agent.model.signals import DcgmReading, LogEntry, Signals
 from node_agent.model.trigger import Trigger
-from node_agent.model.virt import LibvirtReading
 from node_agent.operations import survey
 from node_agent.operations.decide import gpu_rules
 from node_agent.policy.health.assess import matters
@@ -73,7 +72,7 @@ class Sensors:
             self._libvirt.look_again()
 
     def read(self) -> Host:
-        reading = self._libvirt.latest() if self._libvirt else LibvirtReading()
+        reading = self._libvirt.latest() if self._libvirt else survey.read_libvirt(self._conf)
         try:
             scanned = self._scanner.scan()
         except AgentError as error:

@@ -17,6 +17,7 @@ from node_agent.host.scan import list_functions, read_boot_id, scan
 from node_agent.host.sysroot import Sysroot, open_sysroot, origin_of
 from node_agent.host.vendor.source import VendorFiles
 from node_agent.model.errors import AgentError
+from node_agent.model.fabric import Board
 from node_agent.model.host import Host
 from node_agent.model.intent import Intent
 from node_agent.model.signals import DcgmReading, Signals
@@ -29,6 +30,8 @@ from node_agent.state.store import DiskStore, MemoryStore, Store
 
 
 def libvirt_uris(conf: cfg.ConfigOpts) -> tuple[str, ...]:
+    if not conf.libvirt.enabled:
+        return ()
     if conf.libvirt.uri:
         return (conf.libvirt.uri,)
     # This machine's guests have nothing to do with another machine's recording.
@@ -86,14 +89,23 @@ class Scanner:
             vendors.enrich(scan(self._root, rules), vendor),
             vendor=vendor,
             saved_links=topo_matrix.read(saved) if saved else None,
+            board=self._board() if self._conf.fabric.enabled else None,
         )
+
+    def _board(self) -> Board | None:
+        from node_agent.state.fabric import FabricFiles
+
+        try:
+            return FabricFiles(self._conf.state_path).board()
+        except AgentError:  # The fabric's own turn reports it.
+            return None
 
 
 def read_libvirt(conf: cfg.ConfigOpts) -> LibvirtReading:
     uris = libvirt_uris(conf)
-    return (
-        watcher.read_once(uris, gpu_rules(conf), conf.libvirt.timeout) if uris else LibvirtReading()
-    )
+    if not uris:
+        return LibvirtReading(absent=not conf.libvirt.enabled)
+    return watcher.read_once(uris, gpu_rules(conf), conf.libvirt.timeout)
 
 
 def read_host(conf: cfg.ConfigOpts, root: Sysroot, keeps_copies: bool = False) -> Host:
@@ -104,7 +116,11 @@ def read_host(conf: cfg.ConfigOpts, root: Sysroot, keeps_copies: bool = False) -
             log.read() if conf.health.kernel_log else None,
             scrape_dcgm(conf, root) if conf.health.dcgm_url else None,
         )
-    return replace(host, libvirt=read_libvirt(conf), signals=signals)
+    return with_holders(conf, replace(host, signals=signals))
+
+
+def with_holders(conf: cfg.ConfigOpts, host: Host) -> Host:
+    return replace(host, libvirt=read_libvirt(conf))
 
 
 def scrape_dcgm(conf: cfg.ConfigOpts, root: Sysroot) -> DcgmReading:

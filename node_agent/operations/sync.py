@@ -109,7 +109,7 @@ def make_publishers(
 def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
     read, store = survey.reader(conf, not dry_run), survey.open_store(conf, dry_run)
     removed = [] if dry_run else clear_up_trials(conf, store)
-    result = make_pass(conf, read, store, dry_run)
+    result = make_pass(conf, read, store, dry_run, with_fabric=conf.fabric.enabled)
     result.changes[:0] = removed
     return result
 
@@ -142,6 +142,7 @@ def make_pass(
     dry_run: bool,
     order: Order | None = None,
     release: Collection[PciAddress] = (),
+    with_fabric: bool = False,
 ) -> Result:
     """`release` are GPUs on which every reservation ends, whoever made it."""
     result = Result()
@@ -155,6 +156,13 @@ def make_pass(
         intent = Decider(conf, store).decide(read, publishers.fence_annotation, order)
         result.warnings += (*intent.host.warnings, *intent.warnings, *intent.health.notes)
         result.warnings += (each.message for each in intent.host.vendor.findings)
+        if with_fabric:
+            from node_agent.operations.fabric import direct
+
+            snapshot, errors = direct.make_pass(conf, result.changes.append, dry_run)
+            publishers.exchange.fabric.set(snapshot)
+            result.errors += errors
+            result.warnings += snapshot.notes
         for other in filter(None, (publishers.placement, publishers.koordinator)):
             result.attempt(functools.partial(other.publish, intent))
         if hypervisor and readable:

@@ -13,6 +13,7 @@ from node_agent.model.text import counted, listed
 from node_agent.model.topology import Topology
 from node_agent.model.virt import LibvirtStatus
 from node_agent.operations import survey
+from node_agent.policy import pods
 from node_agent.policy.health import orders
 from node_agent.policy.holdings import held_cards
 from node_agent.policy.lifecycle import access
@@ -46,6 +47,7 @@ def topology(
         remedy = "Save `nvidia-smi topo -m` on this host while the driver has all its cards."
         raise BadInput("BadNvlinkFile", found.problem, remedy)
     taken = {each.gpu for held in held_cards(intent).values() for each in held}
+    taken |= pods.holders(intent).keys()
     taken |= {_card(intent, text) for text in busy}
     states = {}
     for address in found.gpus:

@@ -59,6 +59,13 @@ def _of_the_agent(interval: float) -> list[dict[str, Any]]:
             _DOCTOR,
         ),
         _rule(
+            "GPUPartitionFailed",
+            'node_agent_fabric_partitions{state="Failed"} > 0',
+            ("10m", "warning"),
+            "A partition of {{ $labels.size }} GPUs on {{ $labels.instance }} keeps failing",
+            "`node-agent fabric list` has the cause.",
+        ),
+        _rule(
             "NodeAgentSourceDown",
             "node_agent_source_up == 0",
             ("10m", "warning"),

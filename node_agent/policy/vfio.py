@@ -21,6 +21,7 @@ def held(intent: Intent, members: Sequence[Member], at_boot: bool = False) -> It
         return
     view, holdings = intent.host.libvirt.view, held_cards(intent)
     addresses = {member.address for member in members}
+    yield from access.held_by_pods(intent, addresses)
     for guest in view.guests if view else ():
         parts = (h for h in holdings.get(guest, ()) if h.mdev or h.function not in addresses)
         shared = {each.gpu for each in parts if each.gpu in addresses}

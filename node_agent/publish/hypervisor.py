@@ -21,6 +21,7 @@ from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Change, Report, Verdict, describe_difference
 from node_agent.model.text import timestamp
 from node_agent.policy import schema, status
+from node_agent.policy.describe import Json
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import report as health_report
 from node_agent.publish import custom_traits
@@ -42,6 +43,7 @@ class HypervisorPublisher:
         self._client = HypervisorClient(self._api, conf.host, conf.kubernetes.api_group)
         self._with_placement: bool = conf.placement.enabled
         self._with_koordinator: bool = conf.koordinator.enabled
+        self._with_fabric: bool = conf.fabric.enabled
         self._store = store
         self._exchange = exchange
         self._report = report
@@ -167,6 +169,7 @@ class HypervisorPublisher:
         has_left = intent.lifecycle.decommission is Decommission.DONE
         if has_left:
             fields["gpu"]["fences"] = []
+        of_fabric = self._add_fabric(intent, fields["gpu"]) if self._with_fabric else {}
         wanted = schema.fit(fields, self._schema, "status", dropped)
         problems = [*filter(None, (_outdated(current, dropped), obstacle))]
         verdict = _IN_STEP
@@ -174,6 +177,7 @@ class HypervisorPublisher:
             verdict = replace(problems[0], message=" ".join(each.message for each in problems))
         verdicts: dict[str, Verdict | None] = {
             **intent.lifecycle.verdicts,
+            **of_fabric,
             names.DISCOVERED: status.discovery_verdict(intent),
             names.HEALTHY: health_report.verdict(intent.health),
             names.HYPERVISOR_SYNCED: verdict,
@@ -198,6 +202,17 @@ class HypervisorPublisher:
             self._changed("set status of", ", ".join(changed))
         self._schema_suffices = not dropped
         return verdict
+
+    def _add_fabric(self, intent: Intent, details: Json) -> dict[str, Verdict | None]:
+        """What the object says stands until Fabric Manager has been asked."""
+        from node_agent.policy.fabric import facts, report
+
+        snapshot = self._exchange.fabric.value
+        if snapshot:
+            details["partitions"] = report.partitions(snapshot, facts.of(intent))
+        elif earlier := (self._current.status.get("gpu") or {}).get("partitions"):
+            details["partitions"] = earlier
+        return {names.FABRIC_READY: report.verdict(snapshot) if snapshot else None}
 
     def _findings(self, intent: Intent) -> tuple[Finding, ...] | None:
         """None while Placement's are unknown and the object's may be those: they then stand."""

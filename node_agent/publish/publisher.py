@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, Self, TypeVar
 
+from node_agent.model.fabric import Snapshot
 from node_agent.model.finding import Finding
 from node_agent.model.health import Effects
 from node_agent.model.hypervisor import Hypervisor
@@ -99,3 +100,4 @@ class Exchange:
     effects: Latest[Effects] = field(default_factory=Latest)
     koordinator: Latest[Verdict] = field(default_factory=Latest)
     placement: Latest[Verdict] = field(default_factory=Latest)
+    fabric: Latest[Snapshot] = field(default_factory=Latest)

@@ -4,7 +4,7 @@ import http
 import logging
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import falcon
 from oslo_config import cfg
@@ -12,19 +12,26 @@ from oslo_config import cfg
 from node_agent.model.errors import AgentError, BadInput, Unreachable
 from node_agent.operations.watch import Watch
 from node_agent.serve import arguments, listeners, openapi
+from node_agent.serve.handlers import Handlers, Incomplete
 from node_agent.serve.probes import Probes
-from node_agent.serve.routes import ROUTES, Handlers, Incomplete, Route
+from node_agent.serve.routes import ROUTES, Route
+
+if TYPE_CHECKING:
+    from node_agent.operations.fabric.orders import Orders
 
 LOG = logging.getLogger(__name__)
 
-_CALLERS_MISTAKES = {"BadAddress": 400, "BadReason": 400, "NoSuchGpu": 404, "NoSuchHost": 404}
+_CALLERS_MISTAKES = {
+    **dict.fromkeys(("BadAddress", "BadReason", "BadSize"), 400),
+    **dict.fromkeys(("NoSuchGpu", "NoSuchHost", "NoSuchPartition", "FabricOff"), 404),
+}
 
 
-def start(conf: cfg.ConfigOpts, watch: Watch, dry_run: bool) -> None:
+def start(conf: cfg.ConfigOpts, watch: Watch, fabric: "Orders | None", dry_run: bool) -> None:
     whole, probes = _application(), _application()
     for application in (whole, probes):
         Probes(watch).add_to(application)
-    handlers = Handlers(conf, watch, dry_run)
+    handlers = Handlers(conf, watch, fabric, dry_run)
     for path in dict.fromkeys(route.path for route in ROUTES):
         routes = (route for route in ROUTES if route.path == path)
         responders = {f"on_{each.method.lower()}": _responder(each, handlers) for each in routes}

@@ -52,6 +52,13 @@ def _check(name: str, value: object, schema: dict[str, Any]) -> None:
     if schema["type"] == "boolean":
         if not isinstance(value, bool):
             raise _refusal("BadField", f"{name} must be true or false.")
+    elif schema["type"] == "integer":
+        if isinstance(value, bool) or value not in range(schema["minimum"], schema["maximum"] + 1):
+            bounds = f"{schema['minimum']} to {schema['maximum']}"
+            raise _refusal("BadField", f"{name} must be a whole number from {bounds}.")
+    elif "enum" in schema:
+        if value not in schema["enum"]:
+            raise _refusal("BadField", f"{name} must be one of {', '.join(schema['enum'])}.")
     elif not (isinstance(value, str) and schema["minLength"] <= len(value) <= schema["maxLength"]):
         lengths = f"{schema['minLength']} to {schema['maxLength']}"
         raise _refusal("BadField", f"{name} must be a string of {lengths} characters.")

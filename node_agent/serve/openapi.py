@@ -1,6 +1,7 @@
 """The OpenAPI document, made from the routes that are served."""
 
 from node_agent import __version__
+from node_agent.model.fabric import MOST_PARTITIONS, PartitionState
 from node_agent.model.finding import Severity
 from node_agent.model.fleet import COLD, LIVE
 from node_agent.model.gpu import Health
@@ -18,9 +19,15 @@ _ADDRESS = {
     "schema": _TEXT | {"pattern": r"^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[01][0-9a-fA-F]\.[0-7]$"},
     "example": "0000:17:00.0",
 }
+_PARTITION = {
+    "name": "partition",
+    "in": "path",
+    "required": True,
+    "schema": _COUNT | {"minimum": 0, "maximum": MOST_PARTITIONS - 1},
+}
 _FAILURES = {
     "400": "The request is malformed.",
-    "404": "There is no such GPU or host.",
+    "404": "There is no such GPU, host or partition, or the fabric is switched off.",
     "409": "Refused, or without effect. Exit status 1 of the command.",
     "413": "The body is too large.",
     "503": "A server cannot be reached, or the agent is set up wrongly.",
@@ -48,7 +55,7 @@ def _operation(route: Route) -> Json:
     operation: Json = {
         "operationId": route.handler.__name__,
         "summary": route.summary,
-        "parameters": [_ADDRESS] if "{address}" in route.path else [],
+        "parameters": [p for p in (_ADDRESS, _PARTITION) if f"{{{p['name']}}}" in route.path],
         "responses": {
             "200": {"description": "Done.", "content": _json(_named(route.answer))},
             **{status: _failure(text) for status, text in _FAILURES.items()},
@@ -107,7 +114,17 @@ def _schemas() -> Json:
     shortfall = _object(
         resource=_TEXT, needed=_COUNT, available=_COUNT, short=_COUNT, message=_TEXT
     )
+    partition = _object(
+        partitionId=_COUNT,
+        size=_COUNT,
+        modules=_list(_COUNT),
+        gpus=_list(_TEXT),
+        state=_one_of(*PartitionState),
+        offered=_FLAG,
+    )
     return {
+        "Partitions": _object(partitions=_list(partition), warnings=_list(_TEXT)),
+        "Activation": _object(**changes, partitionId=_COUNT, gpus=_list(_TEXT)),
         "Failure": failure,
         "Status": _object(status=_TEXT),
         "Inventory": _object(

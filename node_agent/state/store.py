@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import fcntl
-import json
 import logging
 import os
 import threading
@@ -14,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from node_agent.model.errors import AgentError, BadInput, Refused
+from node_agent.model.errors import AgentError, Refused
 from node_agent.model.lifecycle import Decommission
 from node_agent.state import record
+from node_agent.state.files import CorruptError, StateFile, give_to_owner_of_folder, reporting
 from node_agent.state.record import State
 
 LOG = logging.getLogger(__name__)
@@ -26,7 +26,6 @@ LOCK_FILE = "lock"
 DECOMMISSIONED_FILE = "decommissioned"
 """Empty. Losing the state must not put a host that has left back on offer."""
 LOCK_SECONDS = 10.0
-MAX_BYTES = 8 << 20
 
 _CONSEQUENCE = "Earlier faults are forgotten, and earlier traits and reservations are not removed"
 
@@ -55,13 +54,13 @@ class Store(Protocol):
 class DiskStore:
     def __init__(self, folder: str, sysroot: str, lock_seconds: float = LOCK_SECONDS) -> None:
         self._folder = Path(folder)
-        self._file = self._folder / STATE_FILE
+        self._file = StateFile(self._folder / STATE_FILE, record.FORMAT_VERSION, record.decode)
         self._sysroot = sysroot
         self._lock_seconds = lock_seconds
         self._threads = threading.Lock()
 
     def read(self) -> State:
-        with self._reporting(), contextlib.suppress(_CorruptError):
+        with reporting(self._folder), contextlib.suppress(CorruptError):
             if state := self._load():
                 return state
         with self.update() as state:
@@ -69,7 +68,7 @@ class DiskStore:
 
     @contextlib.contextmanager
     def update(self) -> Iterator[State]:
-        with self._reporting(), self._locked() as lock:
+        with reporting(self._folder), self._locked() as lock:
             stored = self._load_or_set_aside(lock)
             state = stored or State(self._sysroot)
             marker = self._folder / DECOMMISSIONED_FILE
@@ -78,7 +77,7 @@ class DiskStore:
             before = record.encode(state) if stored else None
             yield state
             if (after := record.encode(state)) != before:
-                self._write(json.dumps(after, indent=1, sort_keys=True))
+                self._file.write(after)
                 # A lock file that is not empty shows that there has been a state.
                 os.ftruncate(lock, 1)
                 if state.lifecycle.decommission is None:
@@ -87,44 +86,25 @@ class DiskStore:
                     marker.touch()
 
     def warnings(self) -> tuple[str, ...]:
-        return tuple(
-            f"A corrupt state file was set aside as {path}. {_CONSEQUENCE}. Delete it to clear "
-            "this warning."
-            for path in sorted(self._folder.glob(f"{STATE_FILE}.corrupt-*"))
-        )
+        return self._file.warnings(_CONSEQUENCE)
 
     @contextlib.contextmanager
     def exclusively(self, turn: Turn) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            with self._reporting():
+            with reporting(self._folder):
                 stack.enter_context(self._flocked(f"{turn.name}.lock", turn))
             yield
 
     def copy_for_dry_run(self) -> "MemoryStore":
         """Touches nothing on disk. Another sysroot's state says nothing about this one."""
-        with self._reporting(), contextlib.suppress(_CorruptError, Refused):
+        with reporting(self._folder), contextlib.suppress(CorruptError, Refused):
             if state := self._load():
                 return MemoryStore(state)
         return MemoryStore(State(self._sysroot))
 
     def _load(self) -> State | None:
-        try:
-            if self._file.stat().st_size > MAX_BYTES:
-                raise ValueError("it is far larger than any that the agent writes")
-            document = json.loads(self._file.read_bytes())
-            if document["version"] > record.FORMAT_VERSION:
-                raise BadInput(
-                    "StateTooNew",
-                    f"{self._file} has format {document['version']}, and this agent reads up to "
-                    f"{record.FORMAT_VERSION}",
-                    "Run the newer agent that wrote it.",
-                )
-            state = record.decode(document)
-        except FileNotFoundError:
-            return None
-        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise _CorruptError(repr(error)) from None
-        if state.sysroot != self._sysroot:
+        state = self._file.load()
+        if state and state.sysroot != self._sysroot:
             raise Refused(
                 "StateOfAnotherSysroot",
                 f"The state in {self._folder} belongs to the sysroot {state.sysroot}, not to "
@@ -136,27 +116,13 @@ class DiskStore:
     def _load_or_set_aside(self, lock: int) -> State | None:
         try:
             state = self._load()
-        except _CorruptError:
-            self._file.rename(f"{self._file}.corrupt-{time.time_ns()}")
+        except CorruptError:
+            self._file.set_aside()
             os.ftruncate(lock, 0)
             return None
         if state is None and os.fstat(lock).st_size:
-            LOG.warning("The state file %s is lost. %s.", self._file, _CONSEQUENCE)
+            LOG.warning("The state file %s is lost. %s.", self._file.path, _CONSEQUENCE)
         return state
-
-    def _write(self, text: str) -> None:
-        draft = self._file.with_suffix(".new")
-        with draft.open("w") as file:
-            file.write(text + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        _give_to_owner_of(self._folder, draft)
-        draft.replace(self._file)
-        folder = os.open(self._folder, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
@@ -175,7 +141,7 @@ class DiskStore:
         self._folder.mkdir(mode=0o750, parents=True, exist_ok=True)
         lock = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            _give_to_owner_of(self._folder, self._folder / name)
+            give_to_owner_of_folder(self._folder / name)
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
                     raise turn.on_timeout()
@@ -190,18 +156,6 @@ class DiskStore:
             f"{self._folder / LOCK_FILE} has been held for {self._lock_seconds:g} s",
             "Find the holder with `lslocks`, and try again when it has ended.",
         )
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise BadInput(
-                "StateUnusable",
-                f"Cannot keep the state in {self._folder}: {error.strerror}",
-                "Check that [DEFAULT] state_path is a folder that the agent can write to, on a "
-                "disk with room.",
-            ) from None
 
 
 class MemoryStore:
@@ -226,20 +180,9 @@ class MemoryStore:
         return contextlib.nullcontext()
 
 
-class _CorruptError(Exception):
-    pass
-
-
 def _try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
-
-
-def _give_to_owner_of(folder: Path, path: Path) -> None:
-    """A command that root runs must not lock out a service that runs as another user."""
-    owner = folder.stat()
-    if os.geteuid() == 0 and path.stat().st_uid != owner.st_uid:
-        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

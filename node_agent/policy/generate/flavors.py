@@ -66,8 +66,12 @@ def _pci(cards: list[PciCard]) -> Iterator[Flavor]:
             "small", f"One {'' if card.vgpu_type else 'VF of an '}{card.label}", _SHARED, 1
         )
         return
+    if card.guest_takes and card.resource_class:
+        size = (_DEDICATED[0] * card.guest_takes, _DEDICATED[1] * card.guest_takes)
+        yield flavor("partition", card.label, size, card.guest_takes)
+        return
     yield flavor("dedicated", f"One whole {card.label}", _DEDICATED, 1)
-    if len(cards) > 1:
+    if len(cards) > 1 and not card.guest_takes:
         yield flavor("multi", f"Two whole {card.label}", _MULTI, 2)
 
 

@@ -90,5 +90,7 @@ def _alias(card: PciCard) -> Json:
         device_type=card.device_type,
         resource_class=card.resource_class,
         traits=card.model_trait,
+        # A partition may span NUMA nodes, and its guest must have all of it.
+        numa_policy="preferred" if (card.guest_takes or 0) > 1 else None,
         live_migratable="yes" if card.live_migratable else None,
     )

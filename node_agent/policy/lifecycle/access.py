@@ -1,15 +1,16 @@
 """Whether anyone else could be using the GPUs, or could start to."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from node_agent.model.errors import AgentError, Refused, Unreachable
+from node_agent.model.host import Host
 from node_agent.model.intent import Intent
 from node_agent.model.lifecycle import TreeFacts
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider, TreeLedger
 from node_agent.model.text import listed, one_line
 from node_agent.model.virt import LibvirtReading, LibvirtStatus
-from node_agent.policy import providers
+from node_agent.policy import pods, providers
 from node_agent.policy.holdings import held_cards
 from node_agent.policy.tree import reopened
 
@@ -17,12 +18,28 @@ DISABLED = "COMPUTE_STATUS_DISABLED"
 
 
 def unknown_guests(libvirt: LibvirtReading) -> AgentError | None:
-    if libvirt.is_current:
+    if libvirt.is_current or libvirt.absent:
         return None
     cause = libvirt.problem or "libvirt is not read under a sysroot, so the guests are unknown"
     if libvirt.status is LibvirtStatus.UNREACHABLE:
         return Unreachable("GuestsUnknown", cause, "Then try again.")
     return Refused("GuestsUnknown", cause, "Set [libvirt] uri." if not libvirt.problem else "")
+
+
+def unknown_pods(host: Host) -> AgentError | None:
+    if host.pods and host.pods.problem:
+        return Unreachable("PodsUnknown", host.pods.problem, "")
+    if not pods.are_placed(host):
+        cause = "A pod has an NVSwitch partition whose GPUs are unknown"
+        return Refused("PodsUnknown", cause, "Run `node-agent fabric list`.")
+    return None
+
+
+def held_by_pods(intent: Intent, gpus: Collection[PciAddress]) -> Iterator[AgentError]:
+    if unknown := unknown_pods(intent.host):
+        yield unknown
+    elif held := [f"{pod} ({gpu})" for gpu, pod in pods.holders(intent).items() if gpu in gpus]:
+        yield Refused("PodsHoldGpus", f"Pods hold GPUs: {listed(held, 8)}", "Delete them first.")
 
 
 def nova_could_schedule(root: Provider, builds: bool) -> bool:
@@ -75,6 +92,7 @@ def obstacles_to_leaving(
     ]:
         names = listed((f"{g}{'' if g.running else ', shut off'}" for g in holders), 8)
         yield Refused("GuestsHoldGpus", f"Guests hold GPUs: {names}", "Move or delete them.")
+    yield from held_by_pods(intent, intent.health.gpus.keys())
     unsure = {*host.hardware.unidentified, *(g.address for g in host.gpus if not g.complete)}
     if unsure:
         cause = f"{listed(sorted(unsure))} cannot be read whole, so what is on it is unknown"
