@@ -56,7 +56,7 @@ def add_a100(host: Sysfs, address: str, plugged: bool = True) -> Path:
     return host.add(address, "10de:20f1", driver="vfio-pci", numa=1, plugged=plugged)
 
 
-def add_switched_cards(host: Sysfs) -> Sysfs:
+def add_switched_cards(host: Sysfs, driver: str = "vfio-pci") -> Sysfs:
     """Six A100s, with every kind of PCIe link from the first to the others."""
 
     def under(*bridges: str) -> Path:
@@ -78,7 +78,7 @@ def add_switched_cards(host: Sysfs) -> Sysfs:
         host.add(
             f"0000:{bus}:00.0",
             "10de:20f1",
-            driver="vfio-pci",
+            driver=driver,
             numa=int(bus == "81"),
             under=under(*way),
         )

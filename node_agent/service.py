@@ -3,7 +3,6 @@
 import gc
 import importlib
 import logging
-import signal
 from typing import Any
 
 from oslo_config import cfg
@@ -14,7 +13,7 @@ from node_agent import __version__
 from node_agent.conf import loader
 from node_agent.model.errors import AgentError, BadInput
 from node_agent.operations.watch import Watch
-from node_agent.serve import watchdog
+from node_agent.serve import signals, watchdog
 
 backend.init_backend(backend.BackendType.THREADING)
 # Its classes depend on the backend, so it can be imported only now.
@@ -35,8 +34,7 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         self._watch.start()
 
     def wait(self) -> None:
-        while True:
-            signal.pause()
+        signals.wait_for_ever()
 
     def reset(self) -> None:
         if problem := self._reload():
@@ -58,6 +56,10 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
 
 def _assemble(conf: cfg.ConfigOpts, dry_run: bool) -> Watch:
     """A part that is switched off is not imported."""
+    if conf.kubelet.plugins:
+        from node_agent.operations.kubelet import offer
+
+        offer.check_configuration(conf)
     watch, keeper = Watch(conf, dry_run), None
     if conf.kubernetes.enabled and conf.lifecycle.enabled and not dry_run:
         from node_agent.operations.controller import Controller
@@ -68,6 +70,12 @@ def _assemble(conf: cfg.ConfigOpts, dry_run: bool) -> Watch:
 
         keeper = Keeper(conf, watch.exchange.fabric, watch.metrics, watch.log.change, dry_run)
         watch.companions.append(keeper)
+    if watch.sensors.pods and not dry_run:
+        from node_agent.operations.kubelet.dealer import Dealer
+        from node_agent.serve.kubelet.plugins import Plugins
+
+        dealer = Dealer(conf, keeper, watch.exchange.fabric, watch.sensors.pods.expect_change)
+        watch.companions.append(Plugins(conf, dealer, watch.metrics))
     if conf.api.enabled:
         from node_agent.serve import application
 

@@ -13,6 +13,7 @@ from lab import paths
 from lab.node import image
 from lab.servers.base import Server
 from lab.servers.kubernetes import Kubernetes
+from lab.waiting import until
 
 _CONTAINERD = """\
 version = 2
@@ -105,6 +106,17 @@ class Kubelet(Server):
 
     def allocatable(self, resource: str) -> int:
         return int(self.node()["status"]["allocatable"].get(resource, 0))
+
+    def seen_by(self, pod: Any) -> tuple[dict[str, str], set[str]]:
+        """The environment and the VFIO nodes that a running pod has found inside itself."""
+        reports = self.folder / f"kubelet/pods/{pod['metadata']['uid']}/containers"
+        (report,) = reports.glob("*/*")
+        until(lambda: report.read_text().endswith("END\n"))
+        lines = report.read_text().splitlines()
+        pairs = (line.partition("=") for line in lines if "=" in line)
+        return {name: value for name, _, value in pairs}, {
+            e for e in lines if e.startswith("/dev/")
+        }
 
     def __exit__(self, *_: object) -> None:
         self._processes[-1].communicate(timeout=60)

@@ -137,7 +137,8 @@ class Kubernetes(Server):
 
     def _grant_agent(self) -> None:
         """Without the admission policy, so that one user can stand for every host."""
-        self.kubectl("apply", "-f", str(paths.PROJECT / "deploy/base/rights.yaml"))
+        rights = ("base/rights.yaml", "components/kubelet/rights.yaml")
+        self.kubectl("apply", *(f"--filename={paths.PROJECT}/deploy/{each}" for each in rights))
 
     def write_kubeconfig(self, user: str, token: str) -> Path:
         cluster = {"server": self.url, "certificate-authority": str(self.certificate)}

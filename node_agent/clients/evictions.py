@@ -5,8 +5,8 @@ from typing import Any
 from urllib.parse import quote
 
 from node_agent.clients.follower import Follower
-from node_agent.clients.hypervisors import APPLY, FIELD_MANAGER
-from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.clients.hypervisors import FIELD_MANAGER
+from node_agent.clients.kubernetes import APPLY, KubernetesApi
 from node_agent.model.hypervisor import Eviction
 
 

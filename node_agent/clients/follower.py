@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
-from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.clients.kubernetes import METADATA_LIST, METADATA_ONLY, KubernetesApi
 from node_agent.model.errors import AgentError, BadInput, Unreachable
 
 LOG = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class Follower(Generic[T]):
         selectors: tuple[str | None, ...],
         reduce: Callable[[dict[str, Any]], T | None],
         on_change: Callable[[], None],
+        metadata_only: bool = False,
     ) -> None:
         """The first of the `selectors` that the server accepts is used."""
         self.objects: dict[str, T] | None = None
@@ -37,6 +38,7 @@ class Follower(Generic[T]):
         self._selectors = selectors
         self._reduce = reduce
         self._on_change = on_change
+        self._metadata_only = metadata_only
         self._selection: dict[str, str] = {}
         self._position: tuple[str, str] | None = None
         """The path that was listed, and the resourceVersion that has been reached."""
@@ -75,7 +77,8 @@ class Follower(Generic[T]):
             "resourceVersion": self._position[1],
             "timeoutSeconds": str(seconds),
         }
-        for event in self._api.stream(f"{path}?{urlencode(query)}", seconds):
+        headers = METADATA_ONLY if self._metadata_only else None
+        for event in self._api.stream(f"{path}?{urlencode(query)}", seconds, headers):
             if event["type"] == "ERROR":  # The version has expired, or is of another etcd.
                 self._position = None
                 return
@@ -96,7 +99,8 @@ class Follower(Generic[T]):
             selector = self._selectors[-1]
         self._selection = {"fieldSelector": selector} if selector else {}
         objects: dict[str, T] = {}
-        for page in self._api.pages(path, self._selection):
+        headers = METADATA_LIST if self._metadata_only else None
+        for page in self._api.pages(path, self._selection, headers):
             objects |= self._reduced(page["items"])
         self._keep(objects)
         return str(page["metadata"]["resourceVersion"])

@@ -5,17 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.clients.kubernetes import APPLY, JSON, MERGE, METADATA_ONLY, KubernetesApi
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, Hypervisor
 from node_agent.model.text import one_line, timestamp
 
 FIELD_MANAGER = "node-agent"
-
-_JSON = {"Content-Type": "application/json"}
-_MERGE = {"Content-Type": "application/merge-patch+json"}
-APPLY = {"Content-Type": "application/apply-patch+yaml"}
-_METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
 
 
 class HypervisorClient:
@@ -67,7 +62,7 @@ class HypervisorClient:
         """Change `spec` or `status`, unless the object has changed since it was read."""
         body = {"metadata": {"resourceVersion": current.resource_version}, part: fields}
         subresource = "/status" if part == "status" else ""
-        return self._patch(current, f"{subresource}?fieldManager={FIELD_MANAGER}", body, _MERGE)
+        return self._patch(current, f"{subresource}?fieldManager={FIELD_MANAGER}", body, MERGE)
 
     def status_schema(self, group: str) -> dict[str, Any] | None:
         """From the OpenAPI document, which every client may read. None if it is not there yet."""
@@ -88,7 +83,7 @@ class HypervisorClient:
     def node_metadata(self) -> dict[str, Any]:
         """Empty if there is no such Node, or the agent may not read it."""
         path = f"/api/v1/nodes/{quote(self._name, safe='')}"
-        reply = self._api.request("GET", path, headers=_METADATA_ONLY, allow=(403, 404))
+        reply = self._api.request("GET", path, headers=METADATA_ONLY, allow=(403, 404))
         return dict(reply.body.get("metadata") or {})
 
     def node_annotation(self, key: str) -> str | None:
@@ -114,7 +109,7 @@ class HypervisorClient:
             "count": 1,
         }
         # Events of an object that has no namespace go into the default one.
-        self._api.request("POST", "/api/v1/namespaces/default/events", body, _JSON)
+        self._api.request("POST", "/api/v1/namespaces/default/events", body, JSON)
 
     def _patch(
         self, current: Hypervisor, suffix: str, body: object, headers: dict[str, str]

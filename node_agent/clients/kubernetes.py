@@ -25,6 +25,12 @@ from node_agent.clients.failures import network_cause, parse_reply
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
+JSON = {"Content-Type": "application/json"}
+MERGE = {"Content-Type": "application/merge-patch+json"}
+APPLY = {"Content-Type": "application/apply-patch+yaml"}
+METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+METADATA_LIST = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
+
 _PAGE_SIZE = 50
 _KUBECONFIG_BYTES = 4 << 20
 
@@ -70,26 +76,30 @@ class KubernetesApi:
             )
             return self._checked(settings.host, f"{method} {path}", response, allow)
 
-    def pages(self, path: str, query: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    def pages(
+        self, path: str, query: Mapping[str, str], headers: dict[str, str] | None = None
+    ) -> Iterator[dict[str, Any]]:
         """A list, in pieces that are small enough to hold."""
         more: dict[str, str] = {}
         while True:
             parameters = urlencode({**query, "limit": _PAGE_SIZE, **more})
-            page = self.request("GET", f"{path}?{parameters}").body
+            page = self.request("GET", f"{path}?{parameters}", headers=headers).body
             token = page["metadata"].get("continue")
             yield page
             if not token:
                 return
             more = {"continue": token}
 
-    def stream(self, path: str, seconds: float) -> Iterator[dict[str, Any]]:
+    def stream(
+        self, path: str, seconds: float, headers: dict[str, str] | None = None
+    ) -> Iterator[dict[str, Any]]:
         """The events of a watch that the server ends after `seconds`."""
         settings, pool = self._session or self._connect()
         with self._translating(settings.host):
             response = pool.request(
                 "GET",
                 settings.host + path,
-                headers=_headers(settings),
+                headers=_headers(settings) | (headers or {}),
                 timeout=urllib3.Timeout(connect=self._timeout, read=seconds + self._timeout),
                 retries=False,
                 preload_content=False,

@@ -1,4 +1,4 @@
-"""`generate`: files for the cluster and for Nova."""
+"""`generate`: files for the cluster, Nova, libvirt and KubeVirt."""
 
 import argparse
 import dataclasses
@@ -23,6 +23,8 @@ def generate(arguments: argparse.Namespace) -> int:
         raise BadInput("BadChoice", cause, f"They go with {', '.join(NOVA_FILES)}.")
     elif arguments.what == "hook":
         _hook(arguments)
+    elif arguments.what == "kubevirt":
+        _kubevirt(arguments)
     elif arguments.what == "crd-patch":
         output.print_document(arguments, crd.deployed_patch())
     elif arguments.what == "alerts":
@@ -48,11 +50,23 @@ def _hook(arguments: argparse.Namespace) -> None:
         output.print_document(arguments, {"text": hook.render(command)})
 
 
+def _kubevirt(arguments: argparse.Namespace) -> None:
+    from node_agent.operations.kubelet import offer
+
+    document, warnings = offer.for_kubevirt(settings.load(arguments))
+    output.print_warnings(warnings)
+    _print_yaml_or_json(arguments, document)
+
+
+def _print_yaml_or_json(arguments: argparse.Namespace, document: object) -> None:
+    arguments.format = "json" if arguments.format == "json" else "yaml"
+    output.print_document(arguments, document)
+
+
 def _alerts(arguments: argparse.Namespace) -> None:
     conf = settings.load(arguments)
-    arguments.format = "json" if arguments.format == "json" else "yaml"
     rules = alerts.rules(health.rules(conf), conf.health.max_memory_use, conf.discovery.interval)
-    output.print_document(arguments, rules)
+    _print_yaml_or_json(arguments, rules)
 
 
 def _definitions(arguments: argparse.Namespace) -> None:
@@ -75,8 +89,7 @@ def _for_nova(arguments: argparse.Namespace) -> None:
     )
     output.print_warnings(plan.warnings)
     if arguments.what == "provider-config":
-        arguments.format = "json" if arguments.format == "json" else "yaml"
-        output.print_document(arguments, provider_config.document(plan))
+        _print_yaml_or_json(arguments, provider_config.document(plan))
         return
     text = flavors.render(plan) if arguments.what == "flavors" else nova_conf.render(plan)
     if output.for_people(arguments):

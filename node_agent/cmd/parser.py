@@ -8,7 +8,7 @@ from node_agent import __version__
 from node_agent.model.fabric import Strategy
 
 CLUSTER_FILES = ("crd", "crd-patch", "alerts")
-HOST_FILES = ("hook",)
+HOST_FILES = ("hook", "kubevirt")
 NOVA_FILES = ("nova-conf", "provider-config", "flavors")
 
 _EPILOG = (
@@ -52,7 +52,15 @@ def build_parser() -> argparse.ArgumentParser:
     vfio.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
     _add_dry_run(vfio)
     _add_fabric(_commands(add("fabric", "manage NVSwitch partitions", "", "middle_"), "ACTION"))
-    _add_generate(add("generate", "print a file for the cluster or for Nova", "generate.generate"))
+    extender = add("extender", "run the scheduler extender", "extender.extender")
+    extender.add_argument("--listen", metavar="HOST:PORT", help="in place of [extender] listen")
+    _add_generate(
+        add(
+            "generate",
+            "print a file for the cluster, Nova, libvirt or KubeVirt",
+            "generate.generate",
+        )
+    )
     return parser
 
 

@@ -14,7 +14,7 @@ def host_and_port(text: str) -> tuple[str, int]:
     return found[1] or found[2], int(found[3])
 
 
-class _Listener(types.String):
+class Listener(types.String):
     def __call__(self, value: object) -> str:
         if text := super().__call__(value):
             host_and_port(text)
@@ -30,12 +30,12 @@ OPTIONS = [
     ),
     cfg.Opt(
         "metrics_listen",
-        type=_Listener(),
+        type=Listener(),
         help="HOST:PORT for /metrics, /healthz and /readyz alone, in plain HTTP.",
     ),
     cfg.Opt(
         "listen",
-        type=_Listener(),
+        type=Listener(),
         help="HOST:PORT for the whole API. It needs the three TLS options.",
     ),
     cfg.StrOpt("tls_cert_file", help="The server's certificate chain, as PEM."),

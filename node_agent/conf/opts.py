@@ -6,9 +6,11 @@ from node_agent.conf import (
     api,
     default,
     discovery,
+    extender,
     fabric,
     health,
     koordinator,
+    kubelet,
     kubernetes,
     libvirt,
     lifecycle,
@@ -36,6 +38,8 @@ GROUPS: dict[str, list[cfg.Opt]] = {
         vendor_files,
         koordinator,
         fabric,
+        kubelet,
+        extender,
     )
 }
 

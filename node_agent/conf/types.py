@@ -5,6 +5,8 @@ from typing import Any
 
 from oslo_config import types
 
+from node_agent.model.pci import PciAddress
+
 
 class Seconds(types.Float):
     def __init__(self, longest: float, shortest: float = 0.1) -> None:
@@ -15,3 +17,8 @@ class Seconds(types.Float):
         if seconds is None or math.isnan(seconds):
             raise ValueError("Should be a number of seconds")
         return seconds
+
+
+class Address(types.String):
+    def __call__(self, value: object) -> str:
+        return str(PciAddress.parse_typed(str(value)))

@@ -1,21 +1,15 @@
 """The [vfio] group."""
 
-from oslo_config import cfg, types
+from oslo_config import cfg
 
-from node_agent.model.pci import PciAddress
+from node_agent.conf.types import Address
 
 GROUP = "vfio"
-
-
-class _Address(types.String):
-    def __call__(self, value: object) -> str:
-        return str(PciAddress.parse_typed(str(value)))
-
 
 OPTIONS = [
     cfg.ListOpt(
         "bind",
-        item_type=_Address(),
+        item_type=Address(),
         default=[],
         help="GPUs, by PCI address, whose IOMMU groups the service binds to VFIO when it starts.",
     ),

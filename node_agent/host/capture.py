@@ -18,7 +18,7 @@ from pathlib import Path
 from node_agent import __version__
 from node_agent.host import archive, mdevctl, pci_names, scan, vgpu
 from node_agent.host.attributes import Attributes
-from node_agent.host.card import IOMMU_GROUPS, VFIO_DEVICE
+from node_agent.host.card import IOMMU_GROUPS
 from node_agent.host.memory_tree import Link
 from node_agent.host.power import is_suspended
 from node_agent.host.sysroot import ATTRIBUTE_LIMIT, PCI_DEVICES, Sysroot
@@ -85,7 +85,7 @@ class _Recorder:
         for kind in self._subfolders(f"{path}/{vgpu.MDEV_TYPES}"):
             self._add_files(kind, _MDEV_TYPE_FILES)
             self._add_folder_of_links(f"{kind}/devices")
-        self._subfolders(f"{path}/{VFIO_DEVICE}")
+        self._subfolders(f"{path}/{vgpu.VFIO_DEVICE}")
         for name in filter(vgpu.UUID.fullmatch, names):
             if mdev := self._enter(f"{path}/{name}"):
                 self._add_links(mdev, "mdev_type", "iommu_group", "driver")

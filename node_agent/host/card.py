@@ -13,7 +13,6 @@ from node_agent.model.pci import GroupMember, IommuGroup, PciAddress, PciId
 from node_agent.policy import catalogue
 
 IOMMU_GROUPS = "sys/kernel/iommu_groups"
-VFIO_DEVICE = "vfio-dev"
 
 _ROOT_BUS = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 _BRIDGE = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -60,7 +59,9 @@ def _read_function(
     if group is not None and attributes.raw(f"{IOMMU_GROUPS}/{group}/name") == b"vfio-noiommu":
         group = None
     has_mdevs, has_vendor_vfio = vgpu.MDEV_TYPES in entries, vgpu.VENDOR_VFIO in entries
-    vfio_devices = attributes.names(f"{path}/{VFIO_DEVICE}") if VFIO_DEVICE in entries else []
+    vfio_devices = (
+        attributes.names(f"{path}/{vgpu.VFIO_DEVICE}") if vgpu.VFIO_DEVICE in entries else []
+    )
     return Function(
         address,
         product_id=attributes.pci_id(f"{path}/device"),

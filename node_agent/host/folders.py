@@ -13,8 +13,16 @@ _CHANGES = flags.CLOSE_WRITE | flags.MOVED_TO | flags.MOVED_FROM | flags.DELETE 
 _ABSENT_SECONDS = 1.0
 
 
-def follow(folder: str, matters: Callable[[str], bool], on_change: Callable[[], None]) -> None:
-    """For as long as the process lives, even if the folder is only made later, or made anew."""
+def follow(
+    folder: str,
+    matters: Callable[[str], bool],
+    on_change: Callable[[], None],
+    sockets: bool = False,
+) -> None:
+    """For as long as the process lives, even if the folder is only made later, or made anew.
+
+    A socket is never written, so with `sockets` it counts when it is created.
+    """
     try:
         events = INotify()
     except OSError as error:
@@ -28,7 +36,7 @@ def follow(folder: str, matters: Callable[[str], bool], on_change: Callable[[], 
 
     def watch() -> int | None:
         try:
-            return int(events.add_watch(folder, _CHANGES))
+            return int(events.add_watch(folder, _CHANGES | (flags.CREATE if sockets else 0)))
         except OSError:
             return None
 

@@ -11,6 +11,7 @@ from node_agent.model.text import one_line
 
 MDEV_TYPES = "mdev_supported_types"
 VENDOR_VFIO = "nvidia"
+VFIO_DEVICE = "vfio-dev"
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 _MAX_INSTANCES = re.compile(r"\bmax_instances?\s*[=:]\s*([0-9]{1,9})\b")
@@ -64,6 +65,7 @@ def read_mdevs(
             attributes.link_name(f"{path}/{uuid}/mdev_type", required=True),
             parent,
             attributes.link_number(f"{path}/{uuid}/iommu_group"),
+            min(attributes.names(f"{path}/{uuid}/{VFIO_DEVICE}"), default=None),
         )
         for uuid in sorted(name for name in entries if len(name) == 36 and UUID.fullmatch(name))
     )

@@ -142,3 +142,8 @@ class Snapshot:
     problem: tuple[str, str] | None = None
     """A reason and a message, while nothing can be activated."""
     notes: tuple[str, ...] = ()
+    opened: frozenset[PciAddress] = frozenset()
+
+    def is_open(self, partition: int) -> bool:
+        """Whether some process has one of its GPUs open."""
+        return bool(self.board.modules_of(self.opened) & self.board.table[partition])

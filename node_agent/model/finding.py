@@ -48,6 +48,7 @@ class Code(enum.Enum):
 
     DEVICE_SPEC_UNMATCHED = enum.auto()
     GPU_OFFERED_TWICE = enum.auto()
+    GPU_HAS_TWO_OWNERS = enum.auto()
     GPU_NOT_OFFERED = enum.auto()
     ALIAS_UNMATCHED = enum.auto()
     ALIAS_FOR_OTHER_HOSTS = enum.auto()

@@ -30,6 +30,7 @@ class Mdev:
     type: str | None
     parent: PciAddress
     iommu_group: int | None = None
+    vfio_device: str | None = None
 
 
 @dataclass(frozen=True, order=True, slots=True)

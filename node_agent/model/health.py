@@ -7,7 +7,7 @@ from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress, PciId
 
 BY_FAULT, BY_COMMAND, BY_ANNOTATION = "fault", "command", "annotation"
-RESERVED, TRAIT = "reserved", "trait"
+RESERVED, TRAIT, KUBELET = "reserved", "trait", "kubelet"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,8 @@ class Fence:
     lifts_at: float | None = None
     withheld: str | None = None
     """Why a fence that faults call for is not made."""
+    by_kubelet: bool = False
+    """The GPU is a device plugin's, and not Placement's."""
 
 
 @dataclass(frozen=True, slots=True)

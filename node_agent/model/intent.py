@@ -74,6 +74,8 @@ class Intent:
     vacated: frozenset[PciAddress] = frozenset()
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     mobility: Mapping[str, Any] = field(default_factory=dict)
+    served: Mapping[PciAddress, str] = field(default_factory=dict)
+    """The device plugin that offers each GPU to the kubelet."""
 
     def card_of(self, function: PciAddress) -> SeenGpu | None:
         """The GPU that has, or had, a function at this address."""

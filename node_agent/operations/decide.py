@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from oslo_config import cfg
 
-from node_agent.conf import discovery, health
+from node_agent.conf import discovery, health, kubelet
 from node_agent.model.errors import AgentError
+from node_agent.model.finding import Finding, ordered
 from node_agent.model.health import HealthRules, HostHealth
 from node_agent.model.history import History
 from node_agent.model.host import Host
@@ -114,12 +115,17 @@ class Decider:
             vacated=current.history.vacated,
             lifecycle=current.lifecycle,
         )
+        contested: list[Finding] = []
+        if conf.kubelet.plugins:
+            from node_agent.policy.kubelet.assignment import assign
+
+            intent, contested = assign(intent, kubelet.rules(conf))
         audited = subject(conf, intent)
         offered = offering_subject(conf, intent) if host.nova.absent else audited
         leaving = current.lifecycle.decommission is not None
         return replace(
             intent,
-            findings=audit_host(audited),
+            findings=ordered((*audit_host(audited), *contested)),
             mobility=mobility.describe(offered, conf.nova.version, leaving),
         )
 

@@ -112,7 +112,7 @@ def _leave_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, dry_ru
     with sync.closing(publishers):
         # The Hypervisor first: its operator would copy spec.customTraits to Placement again.
         result.warnings += _leave_spec(publishers)
-        for publisher in filter(None, (publishers.placement, publishers.koordinator)):
+        for publisher in filter(None, (publishers.placement, *publishers.others)):
             publisher.withdraw()
 
 

@@ -178,7 +178,7 @@ class _Checker:
             return "this is a dry run"
         if access.unknown_guests(intent.host.libvirt):
             return "the guests are unknown"
-        if intent.host.pods:
+        if shared & intent.served.keys() or any(access.held_by_pods(intent, shared)):
             return "the kubelet could give the card to a pod"
         holdings = (each for held in held_cards(intent).values() for each in held)
         if any(each.gpu in shared or each.function is None for each in holdings):

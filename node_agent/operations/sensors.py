@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from oslo_config import cfg
 
-from node_agent.conf import health
+from node_agent.conf import health, kubelet
 from node_agent.host import folders, patience, uevents
 from node_agent.host.attributes import Attributes
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt.watcher import LibvirtWatcher
+from node_agent.host.pods import PodWatcher
 from node_agent.host.scan import read_boot_id
 from node_agent.host.sysroot import open_sysroot
 from node_agent.host.vendor.source import is_ignored
@@ -44,6 +45,8 @@ class Sensors:
         self._scrape_asked = Trigger()
         self._scrapes: list[DcgmReading] = []
         self._dcgm: DcgmReading | None = None
+        socket = kubelet.pod_resources_socket(conf)
+        self.pods = PodWatcher(socket, lambda: conf.kubelet.interval, wake) if socket else None
         self._libvirt = None
         if uris := survey.libvirt_uris(conf):
             self._libvirt = LibvirtWatcher(
@@ -55,6 +58,8 @@ class Sensors:
         uevents.listen(self._wake)
         if self._libvirt:
             self._libvirt.start()
+        if self.pods:
+            self.pods.start()
         if self._log:
             self._log.follow(self._on_log_entry)
         if folder := self._conf.vendor_files.directory:
@@ -82,6 +87,8 @@ class Sensors:
                 replace(scanned, libvirt=reading, signals=self._signals())
             )
             self._host = host
+        if self.pods:
+            host = replace(host, pods=self.pods.latest)
         self._metrics.count_sources(host)
         return host
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from oslo_config import cfg
 
-from node_agent.conf import nova
-from node_agent.host import mdevctl, topo_matrix
+from node_agent.conf import kubelet, nova
+from node_agent.host import mdevctl, pods, topo_matrix
 from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt import source, watcher
@@ -120,7 +120,9 @@ def read_host(conf: cfg.ConfigOpts, root: Sysroot, keeps_copies: bool = False) -
 
 
 def with_holders(conf: cfg.ConfigOpts, host: Host) -> Host:
-    return replace(host, libvirt=read_libvirt(conf))
+    socket = kubelet.pod_resources_socket(conf)
+    reading = pods.read(socket, host.pods) if socket else None
+    return replace(host, libvirt=read_libvirt(conf), pods=reading)
 
 
 def scrape_dcgm(conf: cfg.ConfigOpts, root: Sysroot) -> DcgmReading:

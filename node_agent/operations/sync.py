@@ -9,6 +9,7 @@ from typing import Any
 
 from oslo_config import cfg
 
+from node_agent.conf import kubelet
 from node_agent.model.errors import AgentError
 from node_agent.model.health import Effects
 from node_agent.model.host import Host
@@ -29,10 +30,10 @@ class Publishers:
     exchange: Exchange
     hypervisor: ObjectPublisher | None
     placement: Publisher | None
-    koordinator: Publisher | None = None
+    others: tuple[Publisher, ...] = ()
 
     def __iter__(self) -> Iterator[Publisher]:
-        return filter(None, (self.hypervisor, self.placement, self.koordinator))
+        return filter(None, (self.hypervisor, self.placement, *self.others))
 
     @property
     def fence_annotation(self) -> Annotation | None:
@@ -98,12 +99,16 @@ def make_publishers(
         from node_agent.publish.hypervisor import HypervisorPublisher
 
         hypervisor = HypervisorPublisher(conf, store, exchange, report, dry_run)
-    if not conf.koordinator.enabled:
-        return Publishers(exchange, hypervisor, placement)
-    from node_agent.publish.koordinator import KoordinatorPublisher
+    others: list[Publisher] = []
+    if conf.koordinator.enabled:
+        from node_agent.publish.koordinator import KoordinatorPublisher
 
-    devices = KoordinatorPublisher(conf, exchange, report, dry_run)
-    return Publishers(exchange, hypervisor, placement, devices)
+        others.append(KoordinatorPublisher(conf, exchange, report, dry_run))
+    if kubelet.annotates(conf):
+        from node_agent.publish.annotations import AnnotationPublisher
+
+        others.append(AnnotationPublisher(conf, report, dry_run))
+    return Publishers(exchange, hypervisor, placement, tuple(others))
 
 
 def sync(conf: cfg.ConfigOpts, dry_run: bool) -> Result:
@@ -163,7 +168,7 @@ def make_pass(
             publishers.exchange.fabric.set(snapshot)
             result.errors += errors
             result.warnings += snapshot.notes
-        for other in filter(None, (publishers.placement, publishers.koordinator)):
+        for other in filter(None, (publishers.placement, *publishers.others)):
             result.attempt(functools.partial(other.publish, intent))
         if hypervisor and readable:
             result.attempt(lambda: hypervisor.publish(intent))

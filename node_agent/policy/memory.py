@@ -45,7 +45,7 @@ def remember(
 def _held(gpu: Gpu, earlier: tuple[Mdev, ...], held: Collection[str] | None) -> tuple[Mdev, ...]:
     if held is None:
         return earlier
-    known = {mdev.uuid: replace(mdev, iommu_group=None) for mdev in (*earlier, *gpu.mdevs)}
+    known = {mdev.uuid: Mdev(mdev.uuid, mdev.type, mdev.parent) for mdev in (*earlier, *gpu.mdevs)}
     return tuple(known[uuid] for uuid in sorted(known) if uuid in held)
 
 

@@ -7,8 +7,8 @@ from urllib.parse import quote
 from oslo_config import cfg
 
 from node_agent.clients.failures import retry_when_stale
-from node_agent.clients.hypervisors import APPLY, FIELD_MANAGER, HypervisorClient
-from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.clients.hypervisors import FIELD_MANAGER, HypervisorClient
+from node_agent.clients.kubernetes import APPLY, JSON, KubernetesApi
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Change, Report, Verdict
@@ -17,7 +17,6 @@ from node_agent.policy import koordinator
 from node_agent.publish.publisher import DECOMMISSIONED, Exchange
 
 _VERSION = "scheduling.koordinator.sh/v1alpha1"
-_JSON = {"Content-Type": "application/json"}
 
 
 class KoordinatorPublisher:
@@ -55,7 +54,7 @@ class KoordinatorPublisher:
             if current and _writers(current) == {FIELD_MANAGER}:
                 lock = {"resourceVersion": current["metadata"]["resourceVersion"]}
                 if not self._dry_run:
-                    self._api.request("DELETE", self._path, {"preconditions": lock}, _JSON, (404,))
+                    self._api.request("DELETE", self._path, {"preconditions": lock}, JSON, (404,))
                 self._report(Change(self.name, "delete Device", self._host))
 
         retry_when_stale(delete, self.refresh)

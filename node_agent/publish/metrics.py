@@ -85,6 +85,8 @@ class Metrics(Collector):
             self.count_source("libvirt", host.libvirt.is_current)
         if not host.nova.absent:
             self.count_source("nova_conf", host.nova.obstacle is None)
+        if host.pods:
+            self.count_source("pod_resources", host.pods.problem is None)
         if host.signals.log:
             self.count_source("kernel_log", host.signals.log.problem is None)
 

@@ -16,6 +16,7 @@ from cheroot import wsgi
 from cheroot.ssl.builtin import BuiltinSSLAdapter
 from oslo_config import cfg
 
+from node_agent.clients.sockets import short_path
 from node_agent.conf.api import host_and_port
 from node_agent.model import bounded
 from node_agent.model.errors import BadInput
@@ -94,13 +95,20 @@ def serve(conf: cfg.ConfigOpts, whole: Application, probes: Application, local: 
     options, servers = conf.api, []
     if options.listen:
         adapter = _mutual_tls(options)
-        servers.append(_on_tcp("listen", options.listen, whole, adapter))
+        servers.append(_on_tcp("[api] listen", options.listen, whole, adapter))
     if options.metrics_listen:
-        servers.append(_on_tcp("metrics_listen", options.metrics_listen, probes))
+        servers.append(_on_tcp("[api] metrics_listen", options.metrics_listen, probes))
     if local and (server := _on_unix_socket(conf, whole)):
         servers.append(server)
     for server in servers:
         threading.Thread(target=server.serve, name="api", daemon=True).start()
+
+
+def serve_extender(conf: cfg.ConfigOpts, application: Application, body_bytes: int) -> None:
+    adapter = _mutual_tls(conf.api) if conf.api.tls_cert_file else None
+    server = _on_tcp("[extender] listen", conf.extender.listen, application, adapter)
+    server.max_request_body_size = body_bytes
+    threading.Thread(target=server.serve, name="extender", daemon=True).start()
 
 
 def _on_tcp(
@@ -111,7 +119,7 @@ def _on_tcp(
     try:
         _prepare(server)
     except OSError as error:
-        cause = f"Cannot listen on [api] {option} = {address}: {str(error).rpartition(' -- ')[2]}"
+        cause = f"Cannot listen on {option} = {address}: {str(error).rpartition(' -- ')[2]}"
         raise BadInput("BadConfiguration", cause, "Choose a free port of this host.") from None
     return server
 
@@ -120,11 +128,7 @@ def _on_unix_socket(conf: cfg.ConfigOpts, application: Application) -> _Server |
     """The default place must not keep the agent from its main job."""
     path = conf.api.socket or os.path.join(conf.state_path, "api.sock")
     try:
-        with contextlib.ExitStack() as stack:
-            folder = os.open(os.path.dirname(path) or ".", os.O_PATH | os.O_DIRECTORY)
-            stack.callback(os.close, folder)
-            # An address holds only 107 bytes, and a folder's path can be longer.
-            short = f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+        with short_path(path) as short:
             _refuse_if_taken(short)
             server = _Server(short, application)
             _prepare(server)
@@ -159,7 +163,7 @@ def _mutual_tls(options: Any) -> _MutualTls:
     if missing := [name for name in _TLS_OPTIONS if not options[name]]:
         raise BadInput(
             "BadConfiguration",
-            f"[api] listen needs TLS and client certificates, and {', '.join(missing)} is not set",
+            f"TLS needs client certificates too, and [api] {', '.join(missing)} is not set",
             "Set all three, or use metrics_listen for the probes and metrics alone.",
         )
     for name in _TLS_OPTIONS:

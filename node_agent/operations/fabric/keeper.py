@@ -1,8 +1,10 @@
 """The service's part: asks Fabric Manager at intervals, and tends the partitions."""
 
 import logging
+import math
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from oslo_config import cfg
@@ -18,6 +20,7 @@ from node_agent.operations import survey
 from node_agent.operations.fabric import upkeep
 from node_agent.operations.fabric.manager import Manager, program
 from node_agent.operations.fabric.orders import Orders
+from node_agent.operations.fabric.session import Session
 from node_agent.policy.fabric import facts as fabric_facts
 from node_agent.policy.fabric import report as fabric_report
 from node_agent.policy.fabric.facts import Facts
@@ -45,24 +48,27 @@ class Keeper:
         self._snapshot = snapshot
         self._metrics = metrics
         self._trigger = Trigger()
-        self._files = FabricFiles(conf.state_path)
+        self._thread = threading.Thread(target=self._run, name="fabric", daemon=True)
+        self._timing = threading.Lock()
+        self._due = math.inf
         self._seen: tuple[Intent, Facts] | None = None
         self._last_verdict: Verdict | None = None
         self._dry_run = dry_run
         self.report = report
-        own = FabricMetrics(metrics.registry, self._files, self._standing)
+        own = FabricMetrics(metrics.registry, FabricFiles(conf.state_path), self._standing)
         client = Fmpm(program(conf), conf.fabric.address, conf.fabric.timeout, own.count_call)
-        self.manager = Manager(conf, dry_run, client, on_snapshot=snapshot.set)
+        self.manager = Manager(conf, dry_run, client, after_turn=self._after_turn)
         self.orders = Orders(conf, self.manager, self.facts)
 
     def start(self) -> None:
         if not self._dry_run:
-            folders.follow(self._conf.state_path, LEDGER_FILE.__eq__, self._on_ledger_change)
-        threading.Thread(target=self._run, name="fabric", daemon=True).start()
+            folders.follow(self._conf.state_path, LEDGER_FILE.__eq__, self._trigger.pull)
+        self._thread.start()
 
     def after_look(self, intent: Intent, resync: bool) -> None:
         earlier, self._seen = self._seen, (intent, fabric_facts.of(intent))
-        if earlier is None or earlier[1] != self._seen[1]:
+        if resync or earlier is None or earlier[1] != self._seen[1]:
+            self._expect([0])
             self._trigger.pull()
 
     def stop(self) -> None:
@@ -84,42 +90,52 @@ class Keeper:
         snapshot, seen = self._snapshot.value, self._seen
         return (snapshot, seen[1]) if snapshot and seen else None
 
-    def _on_ledger_change(self) -> None:
-        """Most writes are the service's own, and it knows of those."""
-        snapshot = self._snapshot.value
-        try:
-            is_news = snapshot is None or self._files.ledger().claims != snapshot.claims
-        except AgentError:
-            is_news = True
-        if is_news:
+    def _after_turn(self, session: Session) -> None:
+        """The API's and the kubelet's turns too, which may call for something sooner."""
+        self._snapshot.set(session.snapshot)
+        if session.listing and threading.current_thread() is not self._thread:
+            now = session.judge.now
+            self._expect(max(at - now, 0) for at in _times(session))
             self._trigger.pull()
 
+    def _expect(self, waits: Iterable[float]) -> None:
+        with self._timing:
+            self._due = min([self._due, *(time.monotonic() + each for each in waits)])
+
+    def _is_due(self) -> bool:
+        """Most writes to the ledger are the service's own, and no news."""
+        if time.monotonic() >= self._due:
+            return True
+        claims, snapshot = self.manager.recorded_claims(), self._snapshot.value
+        return not self._dry_run and (snapshot is None or claims != snapshot.claims)
+
     def _run(self) -> None:
-        pause = None
         while True:
-            self._trigger.wait(pause)
-            pause = min(_TROUBLED_SECONDS, self._conf.fabric.interval)
+            pause = self._due - time.monotonic()
+            self._trigger.wait(None if pause == math.inf else max(pause, 0))
             try:
-                pause = self._tend(self.facts())
+                if self._seen and self._is_due():
+                    self._due = math.inf
+                    self._tend(self.facts())
+                    self._conclude(fabric_report.verdict(self._snapshot.wait()), reachable=True)
+                continue
             except AgentError as error:
                 self._conclude(Verdict.from_error(error), reachable=False)
             except Exception:
                 LOG.exception("Tending the NVSwitch partitions failed unexpectedly")
-            else:
-                assert self._snapshot.value
-                self._conclude(fabric_report.verdict(self._snapshot.value), reachable=True)
+            self._expect([min(_TROUBLED_SECONDS, self._conf.fabric.interval)])
 
-    def _tend(self, facts: Facts) -> float:
-        """Returns the seconds until the next time."""
+    def _tend(self, facts: Facts) -> None:
         with self.manager.turn(facts, self.report) as session:
             session.connect()
             upkeep.tend(session)  # Its failures are in the claims.
-            judge = session.judge
+        judge = session.judge
         if judge.wants_reading(session.claims):
-            return self._tend(self.facts(anew=True))
-        times = (judge.due_at(claim) for claim in session.claims.values())
-        waits = [at - judge.now for at in times if at is not None and at > judge.now]
-        return float(min([self._conf.fabric.interval, *waits]))
+            self._tend(self.facts(anew=True))
+        else:
+            # What is overdue waits for something else, such as a process to close a GPU.
+            waits = (at - judge.now for at in _times(session) if at > judge.now)
+            self._expect([self._conf.fabric.interval, *waits])
 
     def _conclude(self, verdict: Verdict, reachable: bool) -> None:
         self._metrics.count_source("fabric_manager", reachable)
@@ -127,3 +143,7 @@ class Keeper:
             level = logging.INFO if verdict.reason == "Ready" else logging.WARNING
             LOG.log(level, "fabric: %s", verdict.message)
         self._last_verdict = verdict
+
+
+def _times(session: Session) -> list[float]:
+    return list(filter(None, map(session.judge.due_at, session.claims.values())))

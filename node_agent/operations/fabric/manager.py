@@ -12,7 +12,7 @@ from node_agent.conf import fabric
 from node_agent.host.attributes import Attributes
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot, open_sysroot
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.fabric import Board, Listing, Snapshot
+from node_agent.model.fabric import Board, Claim, Listing
 from node_agent.model.outcome import Report
 from node_agent.model.pci import PciAddress, is_vfio_driver
 from node_agent.operations import survey
@@ -48,7 +48,7 @@ class Manager:
         dry_run: bool = False,
         fabric_manager: FabricManager | None = None,
         clock: Callable[[], float] = time.time,
-        on_snapshot: Callable[[Snapshot], None] = lambda _: None,
+        after_turn: Callable[[Session], None] = lambda _: None,
     ) -> None:
         options = conf.fabric
         self._conf = conf
@@ -57,11 +57,16 @@ class Manager:
         )
         self._dry_run = dry_run
         self._clock = clock
-        self._on_snapshot = on_snapshot
+        self._after_turn = after_turn
         self._root = open_sysroot(conf.discovery.sysroot)
         self._store = survey.open_store(conf, dry_run)
         self._store.read()  # Refuses another sysroot's state.
         self._board: Board | None = None
+
+    def recorded_claims(self) -> dict[int, Claim]:
+        """Once no change is under way."""
+        with self._store.exclusively(FABRIC):
+            return FabricFiles(self._conf.state_path).ledger().claims
 
     @contextlib.contextmanager
     def turn(self, facts: Facts, report: Report, dry_run: bool = False) -> Iterator[Session]:
@@ -79,7 +84,7 @@ class Manager:
             finally:
                 if dry_run == self._dry_run:
                     self._board = session.board if session.board.modules else self._board
-                    self._on_snapshot(session.snapshot)
+                    self._after_turn(session)
 
 
 class _Rehearsal:

@@ -114,7 +114,7 @@ def _check_named(session: Session, number: int) -> None:
     if claim and claim.state in (PartitionState.ACTIVE, PartitionState.ALLOCATED):
         return
     others = tuple(user for user in facts.users if board.partition_of(user.gpus) != number)
-    snapshot = session.snapshot
+    snapshot = replace(session.snapshot, opened=frozenset())
     obstacle = offer.defect(snapshot, facts, number) or offer.rival(
         snapshot, replace(facts, users=others), number
     )

@@ -78,7 +78,9 @@ class Session:
     def snapshot(self) -> Snapshot:
         problem = (self._problem.reason, str(self._problem)) if self._problem else None
         notes = (*self.notes, *self._means.files.warnings())
-        return Snapshot(self.board, dict(self.claims), self.listing, problem, notes)
+        return Snapshot(
+            self.board, dict(self.claims), self.listing, problem, notes, self.facts.opened
+        )
 
     def connect(self, may_resume: bool = True) -> None:
         """Reads Fabric Manager, and brings the board and the claims up to date."""

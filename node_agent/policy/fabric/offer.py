@@ -48,6 +48,8 @@ def rival(snapshot: Snapshot, facts: Facts, number: int) -> str | None:
     for user in users_of(snapshot.board, facts, modules):
         gpu = min(user.gpus.intersection(snapshot.board.gpus(modules)))
         return f"{user.holder}{'' if user.running else ', shut off,'} has {gpu}"
+    if number not in snapshot.claims and snapshot.is_open(number):
+        return "a process has one of its GPUs open"
     return None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from node_agent.model.health import RESERVED, TRAIT, Effect, Effects, Fence
+from node_agent.model.health import KUBELET, RESERVED, TRAIT, Effect, Effects, Fence
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 from node_agent.policy.nova.matching import MANAGED_BY_NOVA
@@ -11,6 +11,7 @@ from node_agent.policy.tree import Reserve, Target, has_room
 
 PLACEMENT_OFF = Effect(False, "[placement] enabled is false, so nothing is taken off offer.")
 PENDING = Effect(False, "It has not reached Placement yet; see GPUPlacementSynced.")
+_BY_KUBELET = Effect(True, "The kubelet gives out no device that is Unhealthy or gone.", KUBELET)
 _NO_PROVIDER = "The GPU has no provider in Placement."
 _ASKS_PLACEMENT = "The scheduler takes its candidates from Placement"
 
@@ -39,6 +40,8 @@ def effects(
 def of_fence(fence: Fence, reported: Effect | None, with_placement: bool) -> Effect:
     if fence.withheld:
         return Effect(False, fence.withheld)
+    if fence.by_kubelet and not (reported and reported.effective):
+        return _BY_KUBELET
     return (reported or PENDING) if with_placement else PLACEMENT_OFF
 
 

@@ -1,0 +1,35 @@
+# Serves the device plugins that OS_KUBELET__PLUGINS names. The agent then runs on the nodes that
+# have the label node-agent.c5c3.io/device-plugins, in place of the hypervisors.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - rights.yaml
+  - admission.yaml
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: node-agent, namespace: node-agent}
+      spec:
+        template:
+          spec:
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                    - matchExpressions:
+                        - {key: node-agent.c5c3.io/device-plugins, operator: Exists}
+            containers:
+              - name: node-agent
+                env:
+                  - {name: OS_KUBELET__PLUGINS, value: "vfio,topology"}
+                  - {name: OS_KUBELET__ANNOTATE, value: "true"}
+                volumeMounts:
+                  - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+                  - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            volumes:
+              # Folders, since the kubelet makes its sockets anew when it starts.
+              - name: device-plugins
+                hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+              - name: pod-resources
+                hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}

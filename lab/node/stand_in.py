@@ -1,0 +1,116 @@
+"""Calls a device plugin as a kubelet would, and makes the calls that a real one never does."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from lab.waiting import until
+from node_agent.clients.kubelet import calls
+from node_agent.clients.kubelet.messages import MESSAGES
+from node_agent.clients.sockets import short_path
+
+
+class Plugin:
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.devices: dict[str, Any] = {}
+        self.lists = 0
+        self._channel = channel
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def healthy(self) -> set[str]:
+        return {name for name, each in self.devices.items() if each.health == "Healthy"}
+
+    def allocate(self, *ids: str) -> tuple[dict[str, str], list[str]]:
+        """A container's environment and device nodes."""
+        (grant,) = self._call("Allocate", "IdsByContainer", "Grants", {"ids": ids}).containers
+        return {e.name: e.value for e in grant.environment}, [e.host_path for e in grant.devices]
+
+    def prefer(self, size: int, *required: str, among: Iterable[str] | None = None) -> list[str]:
+        wish = {"available": among or self.healthy, "must_include": required, "size": size}
+        reply = self._call("GetPreferredAllocation", "Wishes", "IdsByContainer", wish)
+        return sorted(reply.containers[0].ids)
+
+    def _call(self, method: str, request: str, reply: str, container: object) -> Any:
+        call = self._channel.unary_unary(
+            f"/v1beta1.DevicePlugin/{method}",
+            MESSAGES[request].SerializeToString,
+            MESSAGES[reply].FromString,
+        )
+        return call(MESSAGES[request](containers=[container]), timeout=30)
+
+    def _watch(self) -> None:
+        call = self._channel.unary_stream(
+            "/v1beta1.DevicePlugin/ListAndWatch", bytes, MESSAGES["Devices"].FromString
+        )
+        with contextlib.suppress(grpc.RpcError):
+            for reply in call(b""):
+                self.devices = {each.id: each for each in reply.devices}
+                self.lists += 1
+
+
+class StandInKubelet:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "device-plugins"
+        self._sockets = self._folder / calls.REGISTRY, folder / "pod-resources/kubelet.sock"
+        self.settings = {"directory": self._folder, "interval": 0.1}
+        """For the agent's [kubelet] group."""
+        self.pods: dict[str, tuple[str, list[str]]] = {}
+        """Each one's resource and devices."""
+        self.plugins: dict[str, Plugin] = {}
+        self._running = contextlib.ExitStack()
+
+    def plugin(self, resource: str) -> Plugin:
+        until(lambda: resource in self.plugins and self.plugins[resource].lists)
+        return self.plugins[resource]
+
+    def restart(self) -> None:
+        self.__exit__()
+        self.__enter__()
+
+    def __enter__(self) -> Self:
+        self.plugins = {}
+        for socket in self._folder.glob("*.sock"):
+            socket.unlink()
+        methods: dict[str, tuple[str, Callable[..., bytes]]] = {
+            "v1beta1.Registration": ("Register", self._register),
+            "v1.PodResourcesLister": ("List", self._list),
+        }
+        handlers = [
+            grpc.method_handlers_generic_handler(
+                service, {name: grpc.unary_unary_rpc_method_handler(work)}
+            )
+            for service, (name, work) in methods.items()
+        ]
+        server = grpc.server(ThreadPoolExecutor(4), handlers)
+        for socket in self._sockets:
+            socket.parent.mkdir(parents=True, exist_ok=True)
+            server.add_insecure_port(f"unix:{self._running.enter_context(short_path(str(socket)))}")
+        server.start()
+        self._running.callback(lambda: server.stop(None).wait())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running.close()
+
+    def _register(self, raw: bytes, _: object) -> bytes:
+        request = MESSAGES["Register"].FromString(raw)
+        channel = self._running.enter_context(calls.channel(str(self._folder / request.endpoint)))
+        self.plugins[request.resource_name] = Plugin(channel)
+        return b""
+
+    def _list(self, *_: object) -> bytes:
+        pods = [
+            {
+                "namespace": "default",
+                "name": name,
+                "containers": [{"name": "c", "devices": [{"resource_name": resource, "ids": ids}]}],
+            }
+            for name, (resource, ids) in list(self.pods.items())
+        ]
+        return bytes(MESSAGES["Pods"](pods=pods).SerializeToString())

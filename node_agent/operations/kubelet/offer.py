@@ -1,0 +1,57 @@
+"""What the plugins would offer on this host, for a command or for the start of the service."""
+
+import contextlib
+from dataclasses import replace
+
+from oslo_config import cfg
+
+from node_agent.conf import fabric, kubelet
+from node_agent.model.errors import AgentError, BadInput
+from node_agent.model.fabric import Snapshot
+from node_agent.model.finding import Code
+from node_agent.model.intent import Intent
+from node_agent.model.kubelet import FABRIC, VFIO
+from node_agent.operations import survey
+from node_agent.operations.fabric import direct
+from node_agent.policy.describe import Json
+from node_agent.policy.kubelet import resources
+
+
+def check_configuration(conf: cfg.ConfigOpts) -> None:
+    if kubelet.directory(conf) is None:
+        cause = "This machine's kubelet has nothing to do with a sysroot"
+        raise BadInput("BadConfiguration", cause, "Name the one to use in [kubelet] directory.")
+    _look(conf, board_needed=False)
+
+
+def for_kubevirt(conf: cfg.ConfigOpts) -> tuple[Json, list[str]]:
+    """Also returns warnings. With no plugin switched on, it is for the vfio plugin."""
+    if not conf.kubelet.plugins:
+        conf.set_override("plugins", [VFIO], kubelet.GROUP)
+    intent, rules = _look(conf, board_needed=True), kubelet.rules(conf)
+    snapshot = Snapshot(intent.host.board, {}, None) if intent.host.board else None
+    offered = resources.resources(intent, rules, snapshot).values()
+    warnings = list(intent.host.hardware.warnings)
+    if FABRIC in rules.plugins and not rules.per_gpu:
+        warnings.append(
+            "For partitions of several GPUs, KubeVirt needs [kubelet] fabric_mode = gpu."
+        )
+    if not offered:
+        warnings.append("No GPU is on VFIO or has a vGPU. See `node-agent vfio bind`.")
+    return resources.permitted_host_devices(offered), warnings
+
+
+def _look(conf: cfg.ConfigOpts, board_needed: bool) -> Intent:
+    intent = survey.look_only(conf)[0]
+    if FABRIC in conf.kubelet.plugins:
+        if not conf.fabric.enabled:
+            raise fabric.switched_off()
+        # The service waits for Fabric Manager, and withholds then what turns out to be contested.
+        with contextlib.suppress(*() if board_needed else (AgentError,)):
+            host = replace(intent.host, board=direct.board(conf, intent))
+            intent = survey.look_only(conf, host)[0]
+    if contested := [each for each in intent.findings if each.code is Code.GPU_HAS_TWO_OWNERS]:
+        others = ", ".join(str(each.device) for each in contested[1:])
+        cause = contested[0].message + (f" The same goes for {others}." if others else "")
+        raise BadInput("GpuHasTwoOwners", cause, contested[0].remedy)
+    return intent

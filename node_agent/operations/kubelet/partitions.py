@@ -1,0 +1,66 @@
+"""Activates the partitions that the kubelet gives to a pod."""
+
+import contextlib
+from collections.abc import Sequence
+
+from node_agent.model.errors import AgentError, Refused
+from node_agent.model.fabric import POD, Board, Holder
+from node_agent.model.kubelet import Unit
+from node_agent.operations.fabric import upkeep
+from node_agent.operations.fabric.keeper import Keeper
+from node_agent.operations.fabric.session import Session
+from node_agent.policy.fabric import offer
+from node_agent.policy.kubelet import fabric
+
+
+def claim(keeper: Keeper, board: Board, containers: Sequence[Sequence[Unit]]) -> None:
+    numbers = [number for units in containers for number in _partitions(board, units)]
+    modules = [module for number in numbers for module in board.table[number]]
+    if len(modules) != len(set(modules)):
+        cause = f"The partitions {', '.join(map(str, numbers))} overlap each other"
+        raise Refused("PartitionOverlap", cause, "Ask for fewer.")
+    # The kubelet may know before the agent that the last pod has ended.
+    for anew in (False, True):
+        with keeper.manager.turn(keeper.facts(anew), keeper.report) as session:
+            session.connect()
+            if anew:
+                upkeep.tend(session)
+            if (refusal := _refusal(session, board, numbers)) is None:
+                _activate(session, numbers)
+                return
+    assert refusal
+    raise refusal
+
+
+def _partitions(board: Board, units: Sequence[Unit]) -> list[int]:
+    if numbers := [unit.partition for unit in units if unit.partition is not None]:
+        return numbers
+    gpus = [unit.cards[0] for unit in units]
+    if (number := board.partition_of(gpus)) is None:
+        raise offer.not_a_partition(board, gpus)
+    return [number]
+
+
+def _refusal(session: Session, board: Board, numbers: Sequence[int]) -> AgentError | None:
+    if session.board != board:
+        return Refused("BoardChanged", "The partition table has just changed", "Try again.")
+    for number in numbers:
+        if obstacle := fabric.obstacle(session.snapshot, session.facts, number):
+            cause = f"Partition {number} cannot be given out: {obstacle}"
+            return Refused("PartitionNotFree", cause, "Create the pod again.")
+    return None
+
+
+def _activate(session: Session, numbers: Sequence[int]) -> None:
+    fresh = []
+    try:
+        for number in numbers:
+            is_fresh = number not in session.claims
+            # No request says whose it is. The kubelet's list will.
+            session.activate(number, Holder(POD, "", "", session.facts.kubelet))
+            fresh += [number] * is_fresh
+    except AgentError:
+        for number in fresh:
+            with contextlib.suppress(AgentError):
+                session.deactivate(number)
+        raise

@@ -1,0 +1,97 @@
+"""The fabric plugin's units: partitions, or single GPUs of which a pod must take a partition."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from node_agent.model.fabric import POD, PartitionState, Snapshot
+from node_agent.model.kubelet import FABRIC, KubeletRules, Unit
+from node_agent.model.pci import PciAddress
+from node_agent.policy import catalogue, pods
+from node_agent.policy.fabric import offer
+from node_agent.policy.fabric.facts import Facts
+from node_agent.policy.generate.plan import slug
+from node_agent.policy.kubelet import vfio
+from node_agent.policy.kubelet.fitness import Fitness
+
+
+def units(
+    fitness: Fitness, rules: KubeletRules, snapshot: Snapshot, facts: Facts
+) -> Iterator[tuple[str, Unit]]:
+    """With each one's resource."""
+    board = snapshot.board
+    if board.model is None:
+        return
+    # From the table or the id, and never from pci.ids: the name must be the same on every node.
+    model = re.sub(r" [0-9]+GB$", "", catalogue.model_name(board.model) or board.model.product)
+    stem = f"nvidia.com/gpu-{slug(model)}"
+    reasons = {number: _why_not(snapshot, facts, number) for number in board.table}
+    if not rules.per_gpu:
+        for number, modules in board.table.items():
+            name, resource = pods.partition_device(number), f"{stem}-{len(modules)}x"
+            unit = _unit(fitness, resource, name, board.gpus(modules), reasons[number])
+            yield resource, replace(unit, partition=number, selector=str(board.model))
+        return
+    for gpu, module in sorted(board.modules.items()):
+        around = [n for n, modules in board.table.items() if module in modules]
+        usable = any(reasons[n] is None or _is_a_pods(snapshot, n) for n in around)
+        problem = None if usable else reasons[around[-1]] if around else "it is in no partition"
+        unit = _unit(fitness, stem, str(gpu), [gpu], problem)
+        yield stem, replace(unit, selector=str(board.model))
+
+
+def obstacle(snapshot: Snapshot, facts: Facts, number: int) -> str | None:
+    """Why a pod cannot have it. The kubelet itself never gives the same devices out twice."""
+    claim = snapshot.claims.get(number)
+    idle = (
+        claim
+        and claim.state is PartitionState.ACTIVE
+        and claim.own
+        and not snapshot.is_open(number)
+    )
+    if claim and not (idle or _is_a_pods(snapshot, number)):
+        return offer.standing(claim)
+    others = tuple(
+        user
+        for user in facts.users
+        if user.holder.kind != POD or snapshot.board.partition_of(user.gpus) != number
+    )
+    return offer.defect(snapshot, facts, number) or offer.rival(
+        snapshot, replace(facts, users=others), number
+    )
+
+
+def _why_not(snapshot: Snapshot, facts: Facts, number: int) -> str | None:
+    if _is_a_pods(snapshot, number):
+        return offer.defect(snapshot, facts, number)
+    return snapshot.problem[1] if snapshot.problem else obstacle(snapshot, facts, number)
+
+
+def _is_a_pods(snapshot: Snapshot, number: int) -> bool:
+    claim = snapshot.claims.get(number)
+    return bool(claim and claim.holder and claim.holder.kind == POD)
+
+
+def _unit(
+    fitness: Fitness, resource: str, name: str, cards: list[PciAddress], problem: str | None
+) -> Unit:
+    present = fitness.intent.host.hardware.vfio_nodes
+    gpus = [fitness.gpus[card] for card in cards if card in fitness.gpus]
+    unbound = (vfio.obstacle(gpu, gpu.physical, present) for gpu in gpus)
+    # A group goes to a pod whole, and so must have no GPU of another unit.
+    shared = (
+        f"{gpu.address} shares its IOMMU group with {member.address}"
+        for gpu in gpus
+        for member in (gpu.iommu_group.others if gpu.iommu_group else ())
+        if member.address in fitness.gpus and member.address not in cards
+    )
+    fault = fitness.fault(cards, FABRIC) or next(filter(None, (*unbound, *shared)), None)
+    return Unit(
+        name,
+        tuple(cards),
+        fitness.numa_nodes(cards),
+        fault or problem or fitness.rival(resource, name, cards),
+        tuple(node for gpu in gpus for node in vfio.nodes(gpu.physical, present)),
+        tuple(map(str, cards)),
+        is_spoken_for=not fault,
+    )

@@ -1,0 +1,58 @@
+"""All that the plugins offer, and KubeVirt's configuration for it."""
+
+import itertools
+from collections.abc import Iterable
+
+from node_agent.model.fabric import Snapshot
+from node_agent.model.intent import Intent
+from node_agent.model.kubelet import FABRIC, TOPOLOGY, VFIO, KubeletRules, Resource, Unit
+from node_agent.policy.describe import Json
+from node_agent.policy.fabric import facts
+from node_agent.policy.kubelet import fabric, topology, vfio
+from node_agent.policy.kubelet.fitness import Fitness
+
+
+def resources(
+    intent: Intent, rules: KubeletRules, snapshot: Snapshot | None
+) -> dict[str, Resource]:
+    fitness = Fitness(intent)
+    by_plugin = {VFIO: vfio.units(fitness, rules), TOPOLOGY: topology.units(fitness)}
+    if snapshot and FABRIC in rules.plugins:
+        by_plugin[FABRIC] = fabric.units(fitness, rules, snapshot, facts.of(intent))
+    found: dict[str, Resource] = {}
+    for plugin, units in by_plugin.items():
+        for name, group in itertools.groupby(sorted(units, key=_name), key=_name):
+            found.setdefault(name, Resource(name, plugin, {unit.id: unit for _, unit in group}))
+    return found
+
+
+def permitted_host_devices(offered: Iterable[Resource]) -> Json:
+    """KubeVirt takes one address from each unit, so a partition of several GPUs is left out."""
+    kinds = dict.fromkeys(
+        (unit.is_mdev, unit.selector, resource.name)
+        for resource in offered
+        for unit in resource.units.values()
+        if len(unit.addresses) == 1
+    )
+
+    def entries(mdevs: bool, field: str) -> list[Json]:
+        return [
+            {
+                field: selector if mdevs else selector.upper(),
+                "resourceName": name,
+                "externalResourceProvider": True,
+            }
+            for is_mdev, selector, name in kinds
+            if is_mdev == mdevs
+        ]
+
+    return {
+        "permittedHostDevices": {
+            "pciHostDevices": entries(False, "pciVendorSelector"),
+            "mediatedDevices": entries(True, "mdevNameSelector"),
+        }
+    }
+
+
+def _name(pair: tuple[str, Unit]) -> str:
+    return pair[0]

@@ -1,0 +1,48 @@
+"""The one form that the errors of every WSGI application take."""
+
+import http
+import logging
+from typing import Any
+
+import falcon
+
+from node_agent.model.errors import AgentError, BadInput, Unreachable
+
+LOG = logging.getLogger(__name__)
+
+_CALLERS_MISTAKES = {
+    **dict.fromkeys(("BadAddress", "BadReason", "BadSize"), 400),
+    **dict.fromkeys(("NoSuchGpu", "NoSuchHost", "NoSuchPartition", "FabricOff"), 404),
+}
+
+
+def status(error: AgentError) -> int:
+    """Bad input that is not the caller's lies in the agent's own configuration."""
+    own = 503 if isinstance(error, Unreachable | BadInput) else 409
+    return _CALLERS_MISTAKES.get(error.reason, own)
+
+
+def application(*middleware: Any) -> falcon.App[falcon.Request, falcon.Response]:
+    made = falcon.App(middleware=list(middleware))
+    made.add_error_handler(Exception, _unexpected)
+    made.add_error_handler(AgentError, _failed)
+    made.req_options.keep_blank_qs_values = True
+    made.set_error_serializer(_serialize)
+    return made
+
+
+def _serialize(_: falcon.Request, reply: falcon.Response, error: falcon.HTTPError) -> None:
+    phrase = http.HTTPStatus(error.status_code).phrase
+    named = error.title and error.title.isalpha()
+    reason = error.title if named else phrase.title().replace(" ", "")
+    reply.content_type = falcon.MEDIA_JSON
+    reply.media = {"reason": reason, "message": error.description or f"{phrase}."}
+
+
+def _failed(_: falcon.Request, __: falcon.Response, error: AgentError, ___: Any) -> None:
+    raise falcon.HTTPError(status(error), title=error.reason, description=str(error))
+
+
+def _unexpected(request: falcon.Request, _: falcon.Response, error: Exception, __: Any) -> None:
+    LOG.error("%s %r failed unexpectedly", request.method, request.path, exc_info=error)
+    raise falcon.HTTPError(500, title="Unexpected", description="See the agent's log.")
