@@ -10,12 +10,10 @@ import tempfile
 from pathlib import Path
 
 from lab import paths, provision
+from lab.provision import PINS, PYTHON
 from node_agent import __version__
 
 NAME = "node-agent"
-PYTHON = "3.13.16"
-PINS = paths.PROJECT / "deploy/requirements.txt"
-RUNTIME = paths.LAB / "runtime"
 
 _HOME = f"usr/lib/{NAME}"
 _LIBRARY = "lib/python" + PYTHON.rpartition(".")[0]
@@ -64,9 +62,7 @@ _ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "arm64"}
 
 
 def build(target: Path) -> None:
-    provision.ensure(
-        "Python and the pinned libraries", RUNTIME, PYTHON + PINS.read_text(), _install
-    )
+    provision.ensure_runtime()
     with tempfile.TemporaryDirectory(prefix="node-agent-package-") as scratch:
         tree = Path(scratch, "tree")
         _lay_out_runtime(tree / _HOME, Path(scratch, "source"))
@@ -83,18 +79,11 @@ def repin() -> None:
         prefix = Path(scratch, "python")
         provision.install_from_conda(prefix, [f"python={PYTHON}", "pip"])
         pip = (prefix / "bin/python", "-m", "pip")
-        _run(*pip, "install", f"{_copy_sources(Path(scratch, 'source'))}[libvirt]")
+        _run(*pip, "install", f"{_copy_sources(Path(scratch, 'source'))}[libvirt,kubelet]")
         frozen = _run(
             *pip, "list", "--format=freeze", "--exclude=pip", "--exclude=hypervisor-node-agent"
         )
     PINS.write_text(f"# What the images hold. `./run package --repin` writes it.\n{frozen}")
-
-
-def _install(prefix: Path) -> None:
-    provision.install_from_conda(prefix, [f"python={PYTHON}", "pip"])
-    pip = (prefix / "bin/python", "-m", "pip")
-    # Not from pip's cache: the binding is compiled for this machine's libvirt.
-    _run(*pip, "install", "--no-deps", "--no-compile", "--no-cache-dir", "-r", PINS)
 
 
 def _copy_sources(folder: Path) -> Path:
@@ -104,7 +93,9 @@ def _copy_sources(folder: Path) -> Path:
 
 
 def _lay_out_runtime(home: Path, source: Path) -> None:
-    shutil.copytree(RUNTIME, home, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        paths.RUNTIME, home, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+    )
     python = (home / "bin/python").resolve()
     _run(python, "-Bm", "pip", "install", "--no-deps", "--no-compile", _copy_sources(source))
     _run(python, "-Bm", "pip", "check")
@@ -119,7 +110,7 @@ def _lay_out_runtime(home: Path, source: Path) -> None:
     _run(python, "-Bm", "compileall", *options, home / _LIBRARY)
     sample = paths.PROJECT / "etc/node-agent.conf.sample"
     _run(python, "-IBm", "node_agent", "--config-file", sample, "generate", "alerts")
-    _run(python, "-IBc", "import libvirt, node_agent.service, node_agent.operations.controller")
+    _run(python, "-IBc", "import libvirt, node_agent.service, node_agent.serve.kubelet.plugins")
 
 
 def _lay_out_system(tree: Path) -> None:

@@ -6,9 +6,15 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from lab import paths
+
+PYTHON = "3.13.16"
+"""The package's own."""
+PINS = paths.PROJECT / "deploy/requirements.txt"
 
 _RIG = paths.PROJECT / "lab/rig"
 _KUBERNETES_PACKAGES = ["etcd", "kubernetes-server=1.34", "kubernetes-client=1.34"]
@@ -28,6 +34,15 @@ def install_from_conda(prefix: Path, wanted: list[str]) -> None:
 
 def install_kubernetes(prefix: Path) -> None:
     install_from_conda(prefix, _KUBERNETES_PACKAGES)
+
+
+def install_runtime(prefix: Path) -> None:
+    install_from_conda(prefix, [f"python={PYTHON}", "pip"])
+    # Not from pip's cache: the binding is compiled for this machine's libvirt.
+    options = ("--no-deps", "--no-compile", "--no-cache-dir", "-r", str(PINS))
+    _run(
+        [f"{prefix}/bin/python", "-Im", "pip", "install", *options], f"pip could not install {PINS}"
+    )
 
 
 def build_guest(prefix: Path) -> None:
@@ -61,16 +76,28 @@ def ensure(what: str, prefix: Path, recipe: str, install: Callable[[Path], None]
     stamp.write_text(wanted)
 
 
+def ensure_runtime() -> None:
+    recipe = PYTHON + PINS.read_text()
+    ensure("Python and the pinned libraries", paths.RUNTIME, recipe, install_runtime)
+
+
 def main() -> None:
-    recipe = _requirements(paths.OPENSTACK).read_text()
-    ensure("Placement and Keystone", paths.OPENSTACK, recipe, install_with_pip)
+    def from_pip(what: str, prefix: Path) -> Callable[[], None]:
+        return partial(ensure, what, prefix, _requirements(prefix).read_text(), install_with_pip)
+
     recipe = " ".join(_KUBERNETES_PACKAGES)
-    ensure("etcd, kube-apiserver and kubectl", paths.KUBERNETES, recipe, install_kubernetes)
+    jobs: list[Callable[[], None]] = [
+        from_pip("Placement and Keystone", paths.OPENSTACK),
+        partial(ensure, "etcd and Kubernetes", paths.KUBERNETES, recipe, install_kubernetes),
+    ]
     if "--system" in sys.argv:
-        recipe = _requirements(paths.NOVA).read_text()
-        ensure("Nova and the openstack client", paths.NOVA, recipe, install_with_pip)
         recipe = "".join(each.read_text() for each in (_RIG / "build.sh", _RIG / "driver/labgpu.c"))
-        ensure("a guest for QEMU", paths.RIG, recipe, build_guest)
+        jobs.insert(0, partial(ensure, "a guest for QEMU", paths.RIG, recipe, build_guest))
+        jobs += (from_pip("Nova and the openstack client", paths.NOVA), ensure_runtime)
+    # Each keeps one core busy at most.
+    with ThreadPoolExecutor(2) as pool:
+        for job in [pool.submit(each) for each in jobs]:
+            job.result()
 
 
 def leave() -> None:

@@ -79,7 +79,7 @@ def _assemble(conf: cfg.ConfigOpts, dry_run: bool) -> Watch:
     if conf.api.enabled:
         from node_agent.serve import application
 
-        application.start(conf, watch, keeper.orders if keeper else None, dry_run)
+        application.start(conf, watch, keeper, dry_run)
     return watch
 
 

@@ -12,6 +12,7 @@ from lab.bench import (
     fence,
     fleet,
     idle,
+    kubelet,
     latency,
     picker,
     preflight,
@@ -23,7 +24,19 @@ from node_agent.cmd.output import print_table
 
 BENCHMARKS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (rescan, startup, doctor, picker, fabric, latency, fence, preflight, idle, fleet)
+    for module in (
+        rescan,
+        startup,
+        doctor,
+        picker,
+        fabric,
+        kubelet,
+        latency,
+        fence,
+        preflight,
+        idle,
+        fleet,
+    )
 }
 
 

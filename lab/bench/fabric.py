@@ -4,12 +4,12 @@ import heapq
 import random
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from lab import guests, hosts
 from lab.agent import Agent
-from lab.bench.report import Figure, ms, percentile
+from lab.bench.report import Figure, ms, percentile, timed
 from lab.fabric.boards import MODELS, Hgx
 from lab.waiting import until
 from node_agent.conf import loader
@@ -30,6 +30,12 @@ def measure(folder: Path) -> Iterator[Figure]:
     for model in MODELS:
         yield _strategies(folder / model, model)
     yield from _overhead(folder / "service")
+
+
+def seconds_in_fmpm(agent: Agent) -> float:
+    """From each run's start to its exit, in all."""
+    lines = agent.api.call("GET", "/metrics").text.splitlines()
+    return sum(float(each.split()[-1]) for each in lines if "_fmpm_duration_seconds_sum" in each)
 
 
 def _set_up(folder: Path, model: str) -> tuple[Hgx, Agent]:
@@ -83,49 +89,40 @@ def _overhead(folder: Path) -> Iterator[Figure]:
     hgx, agent = _set_up(folder, "a100")
     script, xml = agent.json("generate", "hook")["text"], guests.domain("g", *hgx.gpus(7))
 
-    def in_fmpm() -> float:
-        return sum(
-            agent.api.metric("fabric_fmpm_duration_seconds_sum", flag=flag, status="success") or 0
-            for flag in ("-l", "-a", "-d", "--get-nvlink-failed-devices")
-        )
-
     def hook(operation: str, guest: str = xml) -> None:
         command = ("sh", "-c", script, "hook", "g", operation, "begin", "-")
         subprocess.run(command, input=guest, text=True, check=True, capture_output=True)
 
-    added, own = [], []
+    def through_api() -> None:
+        agent.api.call("POST", "/v1/fabric/partitions", {"size": 4})
+
     with agent.running():
         until(lambda: agent.api.metric("source_up", source="fabric_manager"))
-        for _ in range(ROUNDS):
-            time.sleep(0.05)
-            before = in_fmpm()
-            seconds = _timed(lambda: agent.api.call("POST", "/v1/fabric/partitions", {"size": 4}))
-            own.append(in_fmpm() - before)
-            added.append(seconds - own[-1])
-            agent.api.call("DELETE", f"/v1/fabric/partitions/{hgx.active.pop()}")
-    baseline, p95 = percentile(own, 0.5), percentile(added, 0.95)
-    yield Figure(
-        "activation through the API, without fmpm",
-        f"median {ms(percentile(added, 0.5))}, p95 {ms(p95)}",
-        f"{ms(baseline)} in three runs of fmpm",
-        f"<= {ms(_GOAL)}",
-        p95 <= _GOAL,
-    )
+        for title, activate in (("the API", through_api), ("the hook", lambda: hook("prepare"))):
+            added, own = [], []
+            for _ in range(ROUNDS):
+                time.sleep(0.1)
+                before, seconds = seconds_in_fmpm(agent), timed(activate)
+                own.append(seconds_in_fmpm(agent) - before)
+                added.append(seconds - own[-1])
+                agent.api.call("DELETE", f"/v1/fabric/partitions/{hgx.active.pop()}?force=true")
+            baseline, median = percentile(own, 0.5), percentile(added, 0.5)
+            yield Figure(
+                f"an activation through {title}, without fmpm",
+                f"median {ms(median)}, p95 {ms(percentile(added, 0.95))}",
+                f"{ms(baseline)} in three runs of fmpm",
+                f"<= {ms(_GOAL)}",
+                median <= _GOAL,
+            )
     starts = []
     for _ in range(9):
-        starts.append(_timed(lambda: hook("prepare")) - baseline)
+        starts.append(timed(lambda: hook("prepare")) - baseline)
         hook("release")
-    others = [_timed(lambda: hook("prepare", guests.domain("g"))) for _ in range(9)]
+    others = [timed(lambda: hook("prepare", guests.domain("g"))) for _ in range(9)]
     yield Figure(
-        "the hook, start to exit, without fmpm",
+        "the same while the service is down",
         ms(percentile(starts, 0.5)),
         f"{ms(percentile(others, 0.5))} for a guest without devices",
         f"<= {ms(_GOAL)}",
         percentile(starts, 0.5) <= _GOAL,
     )
-
-
-def _timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lab import faults, fleets, guests, hosts, paths
+from node_agent.clients import fmpm_documents
 from node_agent.conf import loader
-from node_agent.host import dcgm, fleet_file, kernel_log, topo_matrix
+from node_agent.host import dcgm, fleet_file, kernel_log, module_files, topo_matrix
 from node_agent.host.archive import load_archive
 from node_agent.host.functions import read_functions
 from node_agent.host.libvirt import documents
@@ -20,6 +21,7 @@ from node_agent.host.scan import scan
 from node_agent.host.sysroot import Sysroot, open_sysroot
 from node_agent.host.vendor import document as vendor_document
 from node_agent.model.errors import AgentError
+from node_agent.model.fabric import Board, Snapshot
 from node_agent.model.host import Host
 from node_agent.model.vendor import VendorReading
 from node_agent.operations import preflight
@@ -27,8 +29,12 @@ from node_agent.operations.decide import Decider
 from node_agent.policy import details, koordinator
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.drain import census, members, report
+from node_agent.policy.fabric import report as fabric_report
+from node_agent.policy.fabric.facts import Facts
 from node_agent.policy.health import annotation
 from node_agent.policy.health import report as health_report
+from node_agent.policy.kubelet import scoring
+from node_agent.state import fabric
 from node_agent.state.record import State
 from node_agent.state.store import DiskStore, MemoryStore, Store
 
@@ -154,6 +160,21 @@ def _state(data: bytes) -> None:
         bench.judge(Host(bench.hardware), DiskStore(str(bench.folder), "/").copy_for_dry_run())
 
 
+def _fmpm(data: bytes) -> None:
+    for parse in (fmpm_documents.parse_listing, fmpm_documents.parse_failed):
+        with contextlib.suppress(ValueError):
+            parse(data.decode(errors="replace"))
+
+
+def _fabric_state(data: bytes) -> None:
+    for name in (fabric.LEDGER_FILE, fabric.BOARD_FILE):
+        _bench().file(data, name)
+    files = fabric.FabricFiles(str(_bench().folder))
+    with contextlib.suppress(AgentError):
+        snapshot = Snapshot(files.board() or Board(), files.ledger().claims, None)
+        json.dumps(fabric_report.partitions(snapshot, Facts({})))
+
+
 def _seeds(*texts: str) -> Callable[[], list[bytes]]:
     return lambda: [text.encode() for text in texts]
 
@@ -220,6 +241,29 @@ TARGETS = {
     ),
     "vendor-file": Target(_vendor_file, lambda: [(_DATA / "vendor-file.json").read_bytes()]),
     "nvlink": Target(_nvlink, _seeds("\t\x1b[4mGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n")),
+    "fmpm": Target(
+        _fmpm,
+        _seeds(
+            '{"numPartitions": 1, "partitionInfo": [{"partitionId": 1, "isActive": 0, '
+            '"numGpus": 1, "gpuInfo": [{"physicalId": 1, "pciBusId": "00000000:07:00.0"}]}]}',
+            '{"numGpus": 1, "gpuInfo": [{"pciBusId": ""}], "numSwitches": 0, "switchInfo": []}',
+        ),
+    ),
+    "module-ids": Target(
+        lambda data: module_files.read(_bench().file(data)),
+        _seeds(
+            '{"0000:53:00.0": 7, "64:00.0": "5"}',
+            '<nvidia_smi_log><gpu id="00000000:53:00.0"><gpu_module_id>4</gpu_module_id>'
+            "<pci><pci_device_id>233010DE</pci_device_id></pci></gpu></nvidia_smi_log>",
+        ),
+    ),
+    "fabric-state": Target(
+        _fabric_state, lambda: list(map(Path.read_bytes, _DATA.glob("fabric*")))
+    ),
+    "node-annotation": Target(
+        lambda data: scoring.scores({"n": scoring.parse(data.decode(errors="replace"))}, 2),
+        _seeds('{"version": 1, "free": ["a", "b"], "bestScores": [0, 50], "singleLoss": [50, 50]}'),
+    ),
     "fleet": Target(_fleet, _fleet_seed),
     "state": Target(_state, lambda: [path.read_bytes() for path in sorted(_DATA.glob("state-*"))]),
 }

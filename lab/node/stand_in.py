@@ -36,6 +36,12 @@ class Plugin:
         reply = self._call("GetPreferredAllocation", "Wishes", "IdsByContainer", wish)
         return sorted(reply.containers[0].ids)
 
+    def options(self) -> Any:
+        call = self._channel.unary_unary(
+            "/v1beta1.DevicePlugin/GetDevicePluginOptions", bytes, MESSAGES["Options"].FromString
+        )
+        return call(b"", timeout=30)
+
     def _call(self, method: str, request: str, reply: str, container: object) -> Any:
         call = self._channel.unary_unary(
             f"/v1beta1.DevicePlugin/{method}",

@@ -7,13 +7,10 @@ import sys
 from node_agent.cmd import output, settings
 from node_agent.cmd.publish import report
 from node_agent.conf import loader
-from node_agent.host.libvirt import documents
-from node_agent.model.errors import AgentError, BadInput
+from node_agent.model.errors import AgentError
 from node_agent.model.outcome import Change
 from node_agent.operations.fabric import direct, hook
 from node_agent.operations.fabric.manager import Manager
-
-_HOOK_STEPS = {"prepare": hook.prepare, "stopped": hook.release, "release": hook.release}
 
 
 def partitions(arguments: argparse.Namespace) -> int:
@@ -62,25 +59,18 @@ def recover(arguments: argparse.Namespace) -> int:
 
 def libvirt_hook(arguments: argparse.Namespace) -> int:
     """It prints no result: for some operations libvirt would take that for the guest's XML."""
-    if not (step := _HOOK_STEPS.get(arguments.operation)):
+    if not (step := hook.STEPS.get(arguments.operation)):
         return 0
-    try:
-        guest = documents.parse_guest([sys.stdin.buffer.read().decode(errors="replace")], True)
-    except ValueError as error:
-        cause = f"Standard input is no guest's definition: {error}"
-        raise BadInput(
-            "BadGuest", cause, "libvirt calls this command; see `generate hook`."
-        ) from None
+    guest = hook.parse(sys.stdin.buffer.read())
     try:
         conf = settings.load(arguments)
     except AgentError:
         # A broken file must not keep a guest from starting that has only a network card.
-        if hook.concerns(
-            loader.load(loader.Sources([os.devnull], sysroot=arguments.sysroot)), guest
-        ):
+        plain = loader.load(loader.Sources([os.devnull], sysroot=arguments.sysroot))
+        if hook.concerns(hook.read_host(plain), guest):
             raise
         return 0
-    if conf.fabric.enabled and (facts := hook.concerns(conf, guest)):
+    if conf.fabric.enabled and (facts := hook.concerns(hook.read_host(conf), guest)):
         step(Manager(conf), facts, guest, _tell)
     return 0
 

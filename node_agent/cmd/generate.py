@@ -7,7 +7,7 @@ import sys
 
 from node_agent.cmd import output, settings
 from node_agent.cmd.parser import NOVA_FILES
-from node_agent.conf import health
+from node_agent.conf import api, health
 from node_agent.model.errors import BadInput
 from node_agent.operations import generate as operation
 from node_agent.policy import alerts
@@ -44,10 +44,11 @@ def _hook(arguments: argparse.Namespace) -> None:
         ("--sysroot", filter(None, [arguments.sysroot])),
     ):
         command += (f"{flag}={os.path.abspath(path)}" for path in paths)
+    text = hook.render(command, os.path.abspath(api.socket_path(settings.load(arguments))))
     if output.for_people(arguments):
-        print(hook.render(command), end="")
+        print(text, end="")
     else:
-        output.print_document(arguments, {"text": hook.render(command)})
+        output.print_document(arguments, {"text": text})
 
 
 def _kubevirt(arguments: argparse.Namespace) -> None:

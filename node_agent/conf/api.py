@@ -1,5 +1,6 @@
 """The [api] group."""
 
+import os
 import re
 
 from oslo_config import cfg, types
@@ -46,3 +47,7 @@ OPTIONS = [
         "host's GPUs and decommission it.",
     ),
 ]
+
+
+def socket_path(conf: cfg.ConfigOpts) -> str:
+    return str(conf.api.socket or os.path.join(conf.state_path, "api.sock"))

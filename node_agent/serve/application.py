@@ -15,20 +15,24 @@ from node_agent.serve.probes import Probes
 from node_agent.serve.routes import ROUTES, Route
 
 if TYPE_CHECKING:
-    from node_agent.operations.fabric.orders import Orders
+    from node_agent.operations.fabric.keeper import Keeper
 
 LOG = logging.getLogger(__name__)
 
 
-def start(conf: cfg.ConfigOpts, watch: Watch, fabric: "Orders | None", dry_run: bool) -> None:
+def start(conf: cfg.ConfigOpts, watch: Watch, keeper: "Keeper | None", dry_run: bool) -> None:
     whole, probes = (errors.application(arguments.SizeLimit()) for _ in range(2))
     for application in (whole, probes):
         Probes(watch).add_to(application)
-    handlers = Handlers(conf, watch, fabric, dry_run)
+    handlers = Handlers(conf, watch, keeper.orders if keeper else None, dry_run)
     for path in dict.fromkeys(route.path for route in ROUTES):
         routes = (route for route in ROUTES if route.path == path)
         responders = {f"on_{each.method.lower()}": _responder(each, handlers) for each in routes}
         whole.add_route(path, SimpleNamespace(**responders))
+    if keeper:
+        from node_agent.serve.hook import HookRoute
+
+        whole.add_route(HookRoute.PATH, HookRoute(keeper, handlers.seat))
     whole.add_route("/openapi.json", SimpleNamespace(on_get=_describe))
     # A dry run has no state folder, and may stand beside the real service.
     listeners.serve(conf, whole, probes, local=not dry_run)

@@ -11,7 +11,7 @@ from node_agent.model.errors import AgentError, BadInput, Unreachable
 LOG = logging.getLogger(__name__)
 
 _CALLERS_MISTAKES = {
-    **dict.fromkeys(("BadAddress", "BadReason", "BadSize"), 400),
+    **dict.fromkeys(("BadAddress", "BadGuest", "BadReason", "BadSize"), 400),
     **dict.fromkeys(("NoSuchGpu", "NoSuchHost", "NoSuchPartition", "FabricOff"), 404),
 }
 

@@ -77,16 +77,16 @@ class Handlers:
         return _complete(outcome.result, self._is_dry(given), outcome.document())
 
     def onboard(self, given: Arguments) -> Json:
-        with self._seat():
+        with self.seat():
             return onboard(self._conf, self._is_dry(given)).document()
 
     def preflight(self, given: Arguments) -> Json:
         # In turn too, so that the service never holds two fleets in memory.
-        with self._seat(), survey.open_store(self._conf, self._dry_run).exclusively(OPERATION):
+        with self.seat(), survey.open_store(self._conf, self._dry_run).exclusively(OPERATION):
             return report.document(preflight(self._conf, given.get("host")))
 
     def decommission(self, given: Arguments) -> Json:
-        with self._seat():
+        with self.seat():
             return _complete(decommission(self._conf, self._is_dry(given)), self._is_dry(given))
 
     def partitions(self, _: Arguments) -> Json:
@@ -120,14 +120,14 @@ class Handlers:
     def _fabric(self) -> Iterator["Orders"]:
         if self._orders is None:
             raise fabric.switched_off()
-        with self._seat(_SEAT_SECONDS):
+        with self.seat(_SEAT_SECONDS):
             yield self._orders
 
     def _is_dry(self, given: Arguments) -> bool:
         return self._dry_run or bool(given.get("dryRun"))
 
     @contextlib.contextmanager
-    def _seat(self, patience: float = 0) -> Iterator[None]:
+    def seat(self, patience: float = 0) -> Iterator[None]:
         """Callers that wait for their turn must leave threads for the probes."""
         if not self._seats.acquire(timeout=patience):
             raise OPERATION.on_timeout()

@@ -17,7 +17,7 @@ from cheroot.ssl.builtin import BuiltinSSLAdapter
 from oslo_config import cfg
 
 from node_agent.clients.sockets import short_path
-from node_agent.conf.api import host_and_port
+from node_agent.conf.api import host_and_port, socket_path
 from node_agent.model import bounded
 from node_agent.model.errors import BadInput
 
@@ -126,7 +126,7 @@ def _on_tcp(
 
 def _on_unix_socket(conf: cfg.ConfigOpts, application: Application) -> _Server | None:
     """The default place must not keep the agent from its main job."""
-    path = conf.api.socket or os.path.join(conf.state_path, "api.sock")
+    path = socket_path(conf)
     try:
         with short_path(path) as short:
             _refuse_if_taken(short)

@@ -24,6 +24,7 @@ def cluster(tmp_path_factory):
     with Kubernetes(tmp_path_factory.mktemp("cluster")) as server:
         server.install(node_agent.output("generate", "crd"))
         server.kubectl("apply", "--validate=strict", "-k", str(DEPLOY / "base"))
+        server.kubectl("apply", "-f", str(DEPLOY / "components/kubelet/admission.yaml"))
         for name in ("mine", "theirs"):
             server.create_hypervisor(name)
             server.evict(name, name)
@@ -102,9 +103,6 @@ def test_a_node_writes_only_what_is_its_own(cluster, pods_token, identity):
     for change in ({"spec": {"maintenance": "auto"}}, {"metadata": {"labels": {"a": "b"}}}):
         assert not may(cluster, who, "PATCH", cluster.path("mine"), change)
     assert not may(cluster, who, "DELETE", cluster.path("mine"), None)
-    assert not may(
-        cluster, who, "PATCH", "/api/v1/nodes/mine", {"metadata": {"labels": {"a": "b"}}}
-    )
 
 
 def test_a_node_makes_only_its_own_koordinator_device(shared, cluster, pods_token):
@@ -120,24 +118,41 @@ def test_a_node_makes_only_its_own_koordinator_device(shared, cluster, pods_toke
     assert not may_create("theirs")
 
 
+def test_a_node_annotates_only_itself_and_its_pods(cluster, pods_token):
+    who, pods = {"Authorization": f"Bearer {pods_token}"}, "/api/v1/namespaces/node-agent/pods"
+    spec = cluster.get(f"{pods}/pod")["spec"] | {"nodeName": "theirs"}
+    cluster.call("POST", pods, {"metadata": {"name": "far"}, "spec": spec})
+    cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": "theirs"}})
+    own = {"metadata": {"annotations": {"nvidia.com/gpu-topo": "x"}}}
+    paths = ("/api/v1/nodes/mine", f"{pods}/pod", "/api/v1/nodes/theirs", f"{pods}/far")
+    assert [may(cluster, who, "PATCH", path, own) for path in paths] == [True, True, False, False]
+    for path, change in (
+        (paths[0], {"metadata": {"annotations": {"other": "x"}}}),
+        (paths[0], {"metadata": {"labels": {"a": "b"}}}),
+        (paths[0], {"spec": {"unschedulable": True}}),
+        (paths[1], {"spec": {"activeDeadlineSeconds": 1}}),
+    ):
+        assert not may(cluster, who, "PATCH", path, change)
+
+
 def test_a_token_that_is_bound_to_no_pod_writes_nothing(cluster, pods_token):
     token = cluster.kubectl("-n", "node-agent", "create", "token", "node-agent").strip()
     who = {"Authorization": f"Bearer {token}"}
     assert not may(cluster, who, "PATCH", cluster.path("mine") + "/status", STATUS)
 
 
-def test_the_privileged_daemonset_is_accepted_and_configures_the_agent(
-    cluster, tmp_path, monkeypatch
-):
+def test_every_component_is_accepted_and_configures_the_agent(cluster, tmp_path, monkeypatch):
     (tmp_path / "deploy").symlink_to(DEPLOY)
     overlay = {
-        "resources": ["deploy/base"],
-        "components": ["deploy/components/privileged", "deploy/components/koordinator"],
+        "resources": ["deploy/base", "deploy/extender"],
+        "components": [
+            f"deploy/components/{each.name}" for each in (DEPLOY / "components").iterdir()
+        ],
     }
     (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
     stream = cluster.kubectl("kustomize", str(tmp_path))
     cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=stream)
-    (daemonset,) = (each for each in yaml.safe_load_all(stream) if each["kind"] == "DaemonSet")
+    daemonset, _ = (each for each in yaml.safe_load_all(stream) if each["kind"] == "DaemonSet")
     pod = daemonset["spec"]["template"]["spec"]
     assert pod["tolerations"] == [
         {"key": "kvm.cloud.sap/offboarding", "operator": "Exists", "effect": "NoExecute"}
@@ -147,5 +162,6 @@ def test_the_privileged_daemonset_is_accepted_and_configures_the_agent(
         monkeypatch.setenv(variable["name"], variable.get("value", "from-the-node"))
     conf = loader.load(loader.Sources(folders=[str(DEPLOY / "base")]))
     assert (conf.host, conf.health.kernel_log) == ("from-the-node", True)
-    assert conf.koordinator.enabled
+    assert (conf.koordinator.enabled, conf.fabric.enabled) == (True, True)
+    assert conf.kubelet.plugins == ["vfio", "topology"]
     assert conf.api.metrics_listen.endswith(f":{container['ports'][0]['containerPort']}")

@@ -107,3 +107,22 @@ def test_threads_and_processes_never_get_overlapping_partitions(board, service):
     assert len(gpus) == len(set(gpus)) >= 7
     # Fabric Manager never had to refuse one.
     assert len(board.changes) == len(board.active) == len([each for each in given if each])
+
+
+def test_the_hook_goes_through_the_service_when_it_runs(board, service, tmp_path_factory):
+    service.configure(api={"socket": tmp_path_factory.mktemp("s") / "api.sock"})
+    script = service.json("generate", "hook")["text"]
+
+    def hook(operation, partition):
+        command = ("sh", "-c", script, "hook", "-name", operation, "begin", "-")
+        xml = guests.domain(f"on-{partition}", *board.gpus(partition))
+        return subprocess.run(command, input=xml, text=True, capture_output=True)
+
+    assert "activate partition 3" in hook("prepare", 3).stderr
+    with service.running():
+        until(lambda: "Fabric Manager has 15" in service.log())
+        assert (hook("prepare", 4).returncode, board.active) == (0, {3, 4})
+        refused = hook("prepare", 1)
+        assert (refused.returncode, "overlaps partition 3" in refused.stderr) == (1, True)
+        assert (hook("stopped", 3).stdout, board.active) == ("", {4})
+    assert "deactivate partition 3" in service.log()

@@ -1,4 +1,4 @@
-"""The package away from the checkout, and without the libvirt extra."""
+"""The package away from the checkout, and without the extras."""
 
 import json
 import shutil
@@ -61,5 +61,8 @@ def test_it_installs_and_runs(sources, environment, placement, agent, name, kind
     assert len(found["gpuDevices"]) == 3
     assert "hypervisor-node-agent[libvirt]" in found["warnings"][0]
     assert call("sync")["changes"]
+    agent.configure(kubelet={"plugins": "vfio", "directory": agent.state_path})
+    lacking = node_agent.command("--config-file", agent.config, "run", program=program)
+    assert (lacking.returncode, "its extra [kubelet]" in lacking.stderr) == (2, True)
     assert placement.traits(name) == hosts.MIXED_TRAITS
     assert (environment / "share/hypervisor-node-agent/node-agent.service").exists()

@@ -280,11 +280,15 @@ def test_the_lifecycle_with_real_mdevs_and_a_nested_guest(rig):
     domain = guests.domain("nested", SWITCHED, mdev, kind="qemu").replace(
         "<type ", "<type machine='q35' "
     )
+    # The fabric takes this count to show whether a process has a GPU open.
+    opened = f"cat {DEVICES}/{SWITCHED}/enable"
+    assert rig.output(opened) == "0"
     rig.output(
         "virsh define /dev/stdin; virsh start nested",
         domain.replace("managed='yes'", "managed='no'"),
     )
     rig.wait(lambda: [g for g in rig.picture()["details"]["guests"] if g["running"]])
+    assert rig.output(opened) == "1"
     checks = onboard()
     for key in (("mdev_test", MDEV_PARENT), ("vfio_group", SWITCHED)):
         assert "a guest holds the card" in checks[key]["message"]
@@ -295,7 +299,7 @@ def test_the_lifecycle_with_real_mdevs_and_a_nested_guest(rig):
         )
         rig.output(f"virsh {afterwards} nested")
 
-    assert rig.api("POST", "decommission")["errors"] == []
+    assert (rig.output(opened), rig.api("POST", "decommission")["errors"]) == ("0", [])
     assert (rig.mdevs(), rig.output("mdevctl list -d"), rig.cloud.placement.names(NAME)) == (
         [],
         "",

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lab import faults, hosts
+from lab import faults, hosts, paths
 from lab.agent import Agent
 from lab.fabric.boards import Hgx
 from lab.node.kubelet import Kubelet
@@ -24,6 +24,12 @@ NODES = ["/dev/iommu", "/dev/vfio/devices/vfio0", *(f"/dev/vfio/{n}" for n in ("
 def group(host, device):
     folder = host.path(device) if ":" in device else host.root / "sys/bus/mdev/devices" / device
     return f"/dev/vfio/{(folder / 'iommu_group').resolve().name}"
+
+
+def extenders_kubeconfig(cluster):
+    cluster.kubectl("apply", "-k", str(paths.PROJECT / "deploy/extender"))
+    token = cluster.kubectl("-n", "node-agent", "create", "token", "node-agent-extender")
+    return cluster.write_kubeconfig("extender", token.strip())
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +67,7 @@ def lab(cloud, tmp_path_factory):
                 name,
                 SimpleNamespace(host=host, kubelet=kubelet, agent=agent, service=service),
             )
-        extender = stack.enter_context(Extender(folder / "extender", cluster.admin_kubeconfig))
+        extender = stack.enter_context(Extender(folder / "extender", extenders_kubeconfig(cluster)))
         stack.enter_context(Scheduler(folder / "scheduler", cluster, extender))
         for node, gpus in ((made.near, 6), (made.far, 2)):
             node.kubelet.wait_until_ready()

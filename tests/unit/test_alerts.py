@@ -19,6 +19,7 @@ CASES = {
     "GPUFenceIneffective": (f"node_agent_gpu_fence_effective{{{GPU}}}", "1", "0"),
     "GPUFencedForLong": (f"node_agent_gpu_fenced{{{GPU}}}", "0", "1"),
     "GPUAuditFailed": (f'node_agent_findings{{{AGENT},severity="error",code="X"}}', None, "2"),
+    "GPUPartitionFailed": (f'node_agent_fabric_partitions{{{AGENT},state="Failed"}}', "0", "1"),
     "NodeAgentSourceDown": (f'node_agent_source_up{{{AGENT},source="dcgm"}}', "1", "0"),
     "NodeAgentPublisherDown": (f'node_agent_publisher_up{{{AGENT},publisher="x"}}', "1", "0"),
     "NodeAgentStuck": (f"node_agent_scan_duration_seconds_count{{{AGENT}}}", "1+1", "7"),

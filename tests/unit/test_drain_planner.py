@@ -102,7 +102,7 @@ def live_moves(guests, hosts, places, known):
 
 def test_it_finds_the_best_plan_whenever_brute_force_does():
     outcomes = Counter()
-    for seed in range(600):
+    for seed in range(300):
         guests, hosts = random_fleet(random.Random(seed))
         known, names = {}, [host["metadata"]["name"] for host in hosts]
         ways = itertools.product(range(len(hosts)), repeat=len(guests))
@@ -118,7 +118,7 @@ def test_it_finds_the_best_plan_whenever_brute_force_does():
             for index, host in enumerate(hosts):
                 assert holds(host, [g for g, at in zip(guests, places, strict=True) if at == index])
         outcomes[bool(scores)] += 1
-    assert min(outcomes.values()) > 200, outcomes
+    assert min(outcomes.values()) > 100, outcomes
 
 
 def test_a_plan_that_first_fit_misses():

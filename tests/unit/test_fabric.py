@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from lab import faults, guests, hosts
+from lab import faults, guests, hosts, paths
 from lab.agent import Agent
 from lab.fabric.boards import Hgx
+from node_agent.state.fabric import FabricFiles
 
 NVLINK_ERROR, TIMEOUT = -10, -5
 
@@ -405,3 +406,15 @@ def test_a_host_that_leaves_gives_its_partitions_up(bench):
     assert "deactivate partition 1" in bench("decommission").out
     assert bench.board.active == set()
     assert "decommissioned" in bench.refusal("activate", "--size", 4)
+
+
+def test_format_1_opens_whole(tmp_path):
+    stored = FabricFiles(str(shutil.copytree(paths.PROJECT / "tests/data", tmp_path / "old")))
+    for name in ("fabric", "fabric-board"):
+        (tmp_path / f"old/{name}-v1.json").rename(tmp_path / f"old/{name}.json")
+    written = FabricFiles(str(tmp_path), writes=True)
+    written.save_ledger(stored.ledger())
+    written.save_board(stored.board())
+    for name in ("fabric.json", "fabric-board.json"):
+        old, new = (json.loads((each / name).read_text()) for each in (tmp_path / "old", tmp_path))
+        assert new == old

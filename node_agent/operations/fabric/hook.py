@@ -1,13 +1,18 @@
 """What libvirt's hook does. libvirt waits for it, so it asks libvirt nothing."""
 
+from dataclasses import replace
+
 from oslo_config import cfg
 
+from node_agent.host.libvirt import documents
 from node_agent.host.scan import read_boot_id
 from node_agent.host.sysroot import open_sysroot
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.fabric import GUEST, Holder
+from node_agent.model.host import Host
 from node_agent.model.outcome import Report
 from node_agent.model.pci import PciAddress
+from node_agent.model.signals import Signals
 from node_agent.model.text import listed
 from node_agent.model.virt import Guest
 from node_agent.operations import survey
@@ -18,11 +23,22 @@ from node_agent.policy.fabric import modules, offer
 from node_agent.policy.fabric.facts import Facts
 
 
-def concerns(conf: cfg.ConfigOpts, guest: Guest) -> Facts | None:
-    """None for a guest that has no whole GPU of the board."""
+def parse(xml: bytes) -> Guest:
+    try:
+        return documents.parse_guest([xml.decode(errors="replace")], running=True)
+    except ValueError as error:
+        cause = f"The input is no guest's definition: {error}"
+        raise BadInput("BadGuest", cause, "It is libvirt's to give; see `generate hook`.") from None
+
+
+def read_host(conf: cfg.ConfigOpts) -> Host:
     root = open_sysroot(conf.discovery.sysroot)
-    host = survey.Scanner(conf, root).scan()
-    facts, board = fabric_facts.of_hardware(host, read_boot_id(root)), host.board
+    return replace(survey.Scanner(conf, root).scan(), signals=Signals(read_boot_id(root)))
+
+
+def concerns(host: Host, guest: Guest) -> Facts | None:
+    """None for a guest that has no whole GPU of the board."""
+    facts, board = fabric_facts.of_hardware(host), host.board
     possible = set(facts.gpus)
     if board and board.modules.keys() <= possible:  # Else the buses may be numbered anew.
         possible = board.modules.keys() | modules.unmapped(board, facts.gpus)
@@ -74,3 +90,7 @@ def _held_by(session: Session, guest: str, gpus: frozenset[PciAddress]) -> int |
         if its_own and not session.board.modules_of(session.facts.opened) & claim.modules:
             return number
     return None
+
+
+STEPS = {"prepare": prepare, "stopped": release, "release": release}
+"""By libvirt's operation. It resets the GPUs between `stopped` and `release`."""

@@ -16,8 +16,9 @@ from node_agent.model.fabric import Snapshot
 from node_agent.model.intent import Intent
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.trigger import Trigger
+from node_agent.model.virt import Guest
 from node_agent.operations import survey
-from node_agent.operations.fabric import upkeep
+from node_agent.operations.fabric import hook, upkeep
 from node_agent.operations.fabric.manager import Manager, program
 from node_agent.operations.fabric.orders import Orders
 from node_agent.operations.fabric.session import Session
@@ -75,9 +76,7 @@ class Keeper:
         """Partitions stay as they are, and a change that is cut short is settled next time."""
 
     def facts(self, anew: bool = False) -> Facts:
-        if self._seen is None:
-            raise Unreachable("NotReady", "The host has not been read yet", "Try again.")
-        intent, facts = self._seen
+        intent, facts = self._latest()
         if not anew:
             return facts
         began = time.time()
@@ -85,6 +84,15 @@ class Keeper:
         if snapshot := self._snapshot.value:
             host = replace(host, board=snapshot.board)
         return replace(fabric_facts.of(replace(intent, host=host)), read_at=began)
+
+    def run_hook(self, operation: str, guest: Guest) -> None:
+        if facts := hook.concerns(self._latest()[0].host, guest):
+            hook.STEPS[operation](self.manager, facts, guest, self.report)
+
+    def _latest(self) -> tuple[Intent, Facts]:
+        if self._seen is None:
+            raise Unreachable("NotReady", "The host has not been read yet", "Try again.")
+        return self._seen
 
     def _standing(self) -> tuple[Snapshot, Facts] | None:
         snapshot, seen = self._snapshot.value, self._seen

@@ -46,9 +46,9 @@ class Facts:
     topology: Callable[[], Topology] = field(default=Topology, compare=False)
 
 
-def of_hardware(host: Host, boot: str | None) -> Facts:
+def of_hardware(host: Host) -> Facts:
     """For libvirt's hook, which may ask nobody."""
-    return Facts(_nvidia(host), boot)
+    return Facts(_nvidia(host), host.signals.boot)
 
 
 def of(intent: Intent) -> Facts:
