@@ -12,7 +12,7 @@ from pathlib import Path
 from lab import faults, fleets, guests, hosts, paths
 from node_agent.clients import fmpm_documents
 from node_agent.conf import loader
-from node_agent.host import dcgm, fleet_file, kernel_log, module_files, topo_matrix
+from node_agent.host import board_files, dcgm, fleet_file, kernel_log, topo_matrix
 from node_agent.host.archive import load_archive
 from node_agent.host.functions import read_functions
 from node_agent.host.libvirt import documents
@@ -250,7 +250,7 @@ TARGETS = {
         ),
     ),
     "module-ids": Target(
-        lambda data: module_files.read(_bench().file(data)),
+        lambda data: board_files.read_modules(_bench().file(data)),
         _seeds(
             '{"0000:53:00.0": 7, "64:00.0": "5"}',
             '<nvidia_smi_log><gpu id="00000000:53:00.0"><gpu_module_id>4</gpu_module_id>'

@@ -24,7 +24,7 @@ mount -o remount,bind,ro /sys
 for folder in /var/lib /var/log /var/cache /sys/fs/cgroup /sys/bus/pci; do
   mount -t tmpfs none $folder
 done
-exec "$@"
+"$@" & wait  # As the first process, this shell reaps the QEMUs that libvirtd has probed.
 """
 _PLAIN_QEMU = """\
 user = "root"

@@ -43,6 +43,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
+def print_changes(lines: Sequence[object], dry_run: bool, nothing: str | None) -> None:
+    if dry_run and lines:
+        print("Dry run: none of this was written.")
+    for line in lines or filter(None, [nothing]):
+        print(line)
+
+
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)

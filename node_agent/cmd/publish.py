@@ -44,11 +44,8 @@ def report(
     if not output.for_people(arguments):
         output.print_document(arguments, (fields or {}) | result.document(arguments.dry_run))
     else:
-        if arguments.dry_run and (result.changes or summary):
-            print("Dry run: none of this was written.")
-        lines = [*result.changes, summary, None if result.changes or result.errors else nothing]
-        for line in filter(None, lines):
-            print(line)
+        lines = [*result.changes, *filter(None, [summary])]
+        output.print_changes(lines, arguments.dry_run, None if result.errors else nothing)
     sys.stdout.flush()
     output.print_warnings(result.warnings)
     for error in result.errors:

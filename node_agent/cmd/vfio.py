@@ -20,10 +20,7 @@ def vfio(arguments: argparse.Namespace) -> int:
     result = act(conf, arguments.address, arguments.dry_run)
     output.print_warnings(result.warnings)
     if output.for_people(arguments):
-        heading = ["Dry run: none of this was done."] * arguments.dry_run
-        print(
-            *([*heading, *result.changes] if result.changes else ["Nothing to change."]), sep="\n"
-        )
+        output.print_changes(result.changes, arguments.dry_run, "Nothing to change.")
     else:
         changes = [{"device": str(c.device), "from": c.old, "to": c.new} for c in result.changes]
         document = {"changes": changes, "dryRun": arguments.dry_run, "warnings": result.warnings}

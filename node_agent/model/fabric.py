@@ -1,5 +1,6 @@
 """NVSwitch partitions: the board's table, and the agent's record of who has which."""
 
+import bisect
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from node_agent.model.pci import PciAddress, PciId
 
 MOST_PARTITIONS = 64
 GPUS_ON_A_BOARD = 8
+DURATION_BUCKETS = (0.05, 0.25, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf"))
 GUEST, POD = "guest", "pod"
 
 
@@ -128,8 +130,14 @@ class Ledger:
     durations: dict[int, list[float]] = field(default_factory=dict)
     """By size: how many activations fell into each of DURATION_BUCKETS, then their sum."""
 
+    def count(self, operation: str, size: int, status: str) -> None:
+        key = f"{operation} {size} {status}"
+        self.operations[key] = self.operations.get(key, 0) + 1
 
-DURATION_BUCKETS = (0.05, 0.25, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf"))
+    def time(self, size: int, seconds: float) -> None:
+        tally = self.durations.setdefault(size, [0] * (len(DURATION_BUCKETS) + 1))
+        tally[bisect.bisect_left(DURATION_BUCKETS, seconds)] += 1
+        tally[-1] += seconds
 
 
 @dataclass(frozen=True, slots=True)

@@ -113,3 +113,8 @@ def is_vfio_driver(driver: str | None) -> bool:
 def is_passthrough_driver(driver: str | None) -> bool:
     """Also the stub that parks a device for VFIO."""
     return is_vfio_driver(driver) or driver in ("pci-stub", "pci_stub")
+
+
+def use_to_host(pci_class: int | None) -> str | None:
+    """What the host would lose if a device of this class went to VFIO with a GPU."""
+    return {0x01: "disk controller", 0x02: "network card"}.get((pci_class or 0) >> 8)

@@ -1,5 +1,6 @@
 """Text that is fit and safe for a log line, a terminal or a condition."""
 
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
@@ -23,3 +24,7 @@ def listed(items: Iterable[object], limit: int = 4) -> str:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def slug(*words: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", " ".join(words).lower()).strip("-")

@@ -1,7 +1,7 @@
 """Is this host clean to leave? If nothing stands in the way, makes it so."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from oslo_config import cfg
 
@@ -43,12 +43,7 @@ def decommission(conf: cfg.ConfigOpts, dry_run: bool) -> sync.Result:
             state.lifecycle.verdicts.pop(names.ONBOARDED, None)
             state.lifecycle.onboarding = current.onboarding if current else None
         # The cloud comes first, so that no allocation can land on a card that is being cleared.
-        steps: tuple[Callable[..., None], ...] = (
-            _leave_cloud,
-            _clear_cards,
-            _verify_cloud,
-            _verify_cards,
-        )
+        steps = (_leave_cloud, _clear_cards, _verify)
         for step in steps[:2] if dry_run else steps:
             if not result.attempt(functools.partial(step, conf, store, result, dry_run)):
                 break
@@ -155,15 +150,16 @@ def _leftovers(
     return defined, [mdev for each in functions for mdev in each.mdevs], typed
 
 
-def _verify_cards(conf: cfg.ConfigOpts, store: Store, *_: object) -> None:
-    defined, running, typed = _leftovers(conf, survey.look_only(conf)[0])
+def _verify(conf: cfg.ConfigOpts, store: Store, result: sync.Result, _: bool) -> None:
+    intent = survey.look_only(conf)[0]
+    _verify_cloud(conf, store, result, intent)
+    defined, running, typed = _leftovers(conf, intent)
     if left := [*(mdev.uuid for mdev in (*defined, *running)), *typed]:
         cause = f"These vGPUs are still there: {listed(left)}"
         raise Refused("MdevRemains", cause, "Find what creates them, and decommission again.")
 
 
-def _verify_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, *_: object) -> None:
-    intent = survey.look_only(conf)[0]
+def _verify_cloud(conf: cfg.ConfigOpts, store: Store, result: sync.Result, intent: Intent) -> None:
     current = cloud.read_hypervisor(conf, missing_ok=True)
     tree = cloud.read_tree(conf, intent, store, current)
     if current:

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from node_agent.model.binding import Member
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.intent import Intent
-from node_agent.model.pci import PciAddress
+from node_agent.model.pci import PciAddress, use_to_host
 from node_agent.model.text import counted
 from node_agent.policy.holdings import held_cards
 from node_agent.policy.lifecycle import access
 
-_HOSTS_OWN = {0x01: "disk controller", 0x02: "network card"}
-_ELSEWHERE = "Use another slot, or turn ACS on in the firmware."
+ISOLATE = "Use another slot, or turn ACS on in the firmware."
 
 
 def held(intent: Intent, members: Sequence[Member], at_boot: bool = False) -> Iterator[AgentError]:
@@ -35,14 +34,14 @@ def held(intent: Intent, members: Sequence[Member], at_boot: bool = False) -> It
 
 def needed_by_host(members: Sequence[Member]) -> Iterator[AgentError]:
     for member in members:
-        address, kind = member.address, _HOSTS_OWN.get((member.pci_class or 0) >> 8)
+        address, kind = member.address, use_to_host(member.pci_class)
         if member.pci_class is None:
             yield Refused(
                 "DeviceUnreadable", f"The class of {address} cannot be read", "See the kernel log."
             )
         if kind and member.driver and member.driver != "pci-stub":
             cause = f"The group has {address}, the host's {kind}, on {member.driver}"
-            yield Refused("HostDevice", cause, _ELSEWHERE)
+            yield Refused("HostDevice", cause, ISOLATE)
         if member.is_console:
             remedy = "Make another display the primary one in the firmware."
             yield Refused("HostDevice", f"{address} is the host's console", remedy)

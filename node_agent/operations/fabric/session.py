@@ -1,6 +1,5 @@
 """One turn at the fabric. Each change is recorded before Fabric Manager is asked to make it."""
 
-import bisect
 import contextlib
 import copy
 import logging
@@ -10,12 +9,10 @@ from dataclasses import dataclass, replace
 
 from oslo_config import cfg
 
-from node_agent.clients import fmpm, fmpm_documents
-from node_agent.conf import ini
-from node_agent.host import module_files
+from node_agent.clients import fmpm
+from node_agent.host import board_files
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.fabric import (
-    DURATION_BUCKETS,
     Board,
     Claim,
     Holder,
@@ -106,7 +103,7 @@ class Session:
         with self._attempt("activate", number, before):
             self._means.fabric_manager.activate(number)
         self.listing = replace(self.listing, active=self.listing.active | {number})
-        self._time(len(wanted))
+        self.ledger.time(len(wanted), time.monotonic() - self._began)
         self._record(number, Claim(state, wanted, self._means.clock(), holder))
         self._changed("activate", number, wanted)
 
@@ -147,8 +144,8 @@ class Session:
         return listing
 
     def _resume(self, refusal: AgentError) -> None:
-        if not self.board.table and (saved := self._saved_listing()):
-            self._place(saved)
+        if not self.board.table and (saved := self._means.conf.fabric.table_file):
+            self._place(board_files.read_listing(saved))
         now = self._means.clock()
         try:
             claims = restart.active_list(self.ledger, self.board, self.facts, self._rebooted, now)
@@ -162,17 +159,9 @@ class Session:
         except AgentError:
             raise refusal from None  # It was not waiting after all.
         self.ledger.claims = claims
-        self._count("restore", sum(len(each.modules) for each in claims.values()), "success")
+        self.ledger.count("restore", sum(len(each.modules) for each in claims.values()), "success")
         names = listed(sorted(claims), 64) or "no partition"
         self._means.report(Change(_SYSTEM, "send the active list:", names))
-
-    def _saved_listing(self) -> Listing | None:
-        path = self._means.conf.fabric.table_file
-        try:
-            return fmpm_documents.parse_listing(ini.decode(ini.read_bytes(path))) if path else None
-        except (OSError, ValueError, ini.IniError) as error:
-            cause = f"Cannot read [fabric] table_file {path}: {getattr(error, 'strerror', error)}"
-            raise BadInput("BadTableFile", cause, "Save `fmpm -l` in it.") from None
 
     def _settle(self, listing: Listing) -> None:
         try:
@@ -191,7 +180,9 @@ class Session:
 
     def _place(self, listing: Listing) -> None:
         options = self._means.conf.fabric
-        files = [module_files.read(p) for p in (options.module_map, options.nvidia_smi_file) if p]
+        files = [
+            board_files.read_modules(p) for p in (options.module_map, options.nvidia_smi_file) if p
+        ]
         self.board, self.notes = modules.resolve(listing, files, self.board, self.facts.gpus)
         if self.board != self._saved_board:
             self._means.files.save_board(self.board)
@@ -203,7 +194,7 @@ class Session:
         try:
             yield
         except AgentError as error:
-            self._count(operation, len(claim.modules), "failure")
+            self.ledger.count(operation, len(claim.modules), "failure")
             failed = replace(
                 claim,
                 state=State.FAILED,
@@ -215,17 +206,7 @@ class Session:
             )
             self._record(number, before if error.reason == fmpm.DOWN else failed)
             raise
-        self._count(operation, len(claim.modules), "success")
-
-    def _count(self, operation: str, size: int, status: str) -> None:
-        key = f"{operation} {size} {status}"
-        self.ledger.operations[key] = self.ledger.operations.get(key, 0) + 1
-
-    def _time(self, size: int) -> None:
-        seconds = time.monotonic() - self._began
-        tally = self.ledger.durations.setdefault(size, [0] * (len(DURATION_BUCKETS) + 1))
-        tally[bisect.bisect_left(DURATION_BUCKETS, seconds)] += 1
-        tally[-1] += seconds
+        self.ledger.count(operation, len(claim.modules), "success")
 
     def _record(self, number: int, claim: Claim | None) -> None:
         self.claims.pop(number, None)

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
-from node_agent.model.pci import GroupMember, is_passthrough_driver
+from node_agent.model.pci import GroupMember, is_passthrough_driver, use_to_host
 from node_agent.model.text import counted, listed
 from node_agent.policy.doctor.subject import Subject
 from node_agent.policy.doctor.vgpu import vfs_disabled
-
-_HOST_DEVICES = {0x01: "disk controller", 0x02: "network card"}
-_ISOLATE = "Use another slot, or turn ACS on in the firmware."
+from node_agent.policy.vfio import ISOLATE
 
 
 def check(subject: Subject) -> Iterator[Finding]:
@@ -76,7 +74,7 @@ def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
             gpu.address,
             f"The VFs {listed(caught)} share IOMMU group {group} with their card, which must "
             f"stay on {gpu.driver}.",
-            _ISOLATE,
+            ISOLATE,
         )
 
 
@@ -120,7 +118,7 @@ def _whole_card(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
             yield finding
         elif (other := subject.cards.get(member.address)) and subject.passed_through(other):
             message = f"{_shares(gpu, member)}, so they cannot go to different guests."
-            yield Finding(Code.IOMMU_GROUP_SHARED, gpu.address, message, _ISOLATE)
+            yield Finding(Code.IOMMU_GROUP_SHARED, gpu.address, message, ISOLATE)
 
 
 def _shares(gpu: Gpu, member: GroupMember) -> str:
@@ -129,12 +127,12 @@ def _shares(gpu: Gpu, member: GroupMember) -> str:
 
 def _member(subject: Subject, gpu: Gpu, member: GroupMember) -> Finding | None:
     shares = _shares(gpu, member)
-    if kind := _HOST_DEVICES.get((member.pci_class or 0) >> 8):
+    if kind := use_to_host(member.pci_class):
         return Finding(
             Code.IOMMU_GROUP_HAS_HOST_DEVICE,
             gpu.address,
             f"{shares}, a {kind} that the host drives with {member.driver}.",
-            _ISOLATE,
+            ISOLATE,
         )
     found = subject.matches.get(member.address)
     # libvirt rebinds only what the guest gets, and another GPU is given out on its own.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from node_agent.model.intent import VGPU
 from node_agent.model.nova import TYPE_VF
-from node_agent.policy.generate.plan import MdevCard, PciCard, Plan, slug
+from node_agent.model.text import slug
+from node_agent.policy.generate.plan import MdevCard, PciCard, Plan
 from node_agent.policy.traits import PASSTHROUGH_CAPABLE, UNHEALTHY, VGPU_CAPABLE
 
 _SHARED, _DEDICATED, _MULTI = (4, 8192), (16, 65536), (32, 131072)

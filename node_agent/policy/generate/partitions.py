@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from node_agent.model.fabric import Board
 from node_agent.model.pci import PciAddress
-from node_agent.model.text import counted, listed
+from node_agent.model.text import counted, listed, slug
 from node_agent.policy import traits
-from node_agent.policy.generate.plan import PciCard, Plan, slug
+from node_agent.policy.generate.plan import PciCard, Plan
 
 
 def fix_partitions(

@@ -1,6 +1,5 @@
 """What the generated files are made from."""
 
-import re
 from dataclasses import dataclass, field
 
 from node_agent.model.gpu import Gpu
@@ -50,7 +49,3 @@ class Plan:
     pci_cards: list[PciCard] = field(default_factory=list)
     migrate_vgpus: bool = False
     warnings: list[str] = field(default_factory=list)
-
-
-def slug(*words: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", " ".join(words).lower()).strip("-")

@@ -9,12 +9,12 @@ from node_agent.model.gpu import Function, Gpu, MdevType, VgpuType
 from node_agent.model.intent import VGPU, Intent
 from node_agent.model.nova import HIGHEST_DOMAIN, TYPE_PCI, TYPE_PF, TYPE_VF, Release
 from node_agent.model.pci import PciId
-from node_agent.model.text import listed
+from node_agent.model.text import listed, slug
 from node_agent.model.virt import CLOUD_HYPERVISOR, QEMU
 from node_agent.policy import traits, versions
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.generate.choice import Choice
-from node_agent.policy.generate.plan import MdevCard, PciCard, Plan, slug
+from node_agent.policy.generate.plan import MdevCard, PciCard, Plan
 
 _SAFE_TYPE = re.compile(r"[A-Za-z0-9_.+-]+")
 _PROFILE_GIGABYTES = re.compile(r"-([0-9]+)[A-Z]+$")

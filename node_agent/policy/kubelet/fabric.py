@@ -7,10 +7,10 @@ from dataclasses import replace
 from node_agent.model.fabric import POD, PartitionState, Snapshot
 from node_agent.model.kubelet import FABRIC, KubeletRules, Unit
 from node_agent.model.pci import PciAddress
+from node_agent.model.text import slug
 from node_agent.policy import catalogue, pods
 from node_agent.policy.fabric import offer
 from node_agent.policy.fabric.facts import Facts
-from node_agent.policy.generate.plan import slug
 from node_agent.policy.kubelet import vfio
 from node_agent.policy.kubelet.fitness import Fitness
 

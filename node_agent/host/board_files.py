@@ -1,4 +1,4 @@
-"""Reads module ids from a JSON map, or from saved output of `nvidia-smi -q -x`."""
+"""Reads the files that describe a board: a JSON map, `nvidia-smi -q -x` and `fmpm -l`."""
 
 import json
 import re
@@ -6,8 +6,10 @@ import zlib
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+from node_agent.clients import fmpm_documents
 from node_agent.conf import ini
-from node_agent.model.fabric import ModuleFile
+from node_agent.model.errors import BadInput
+from node_agent.model.fabric import Listing, ModuleFile
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.text import one_line
 
@@ -17,9 +19,9 @@ _LOG = re.compile(r"<nvidia_smi_log>.*</nvidia_smi_log>", re.DOTALL)
 _Entry = tuple[str, object, PciId | None]
 
 
-def read(path: str) -> ModuleFile:
+def read_modules(path: str) -> ModuleFile:
     try:
-        return parse(path, ini.read_bytes(path))
+        return _parse(path, ini.read_bytes(path))
     except OSError as error:
         cause = error.strerror
     except ini.IniError:
@@ -29,7 +31,15 @@ def read(path: str) -> ModuleFile:
     return ModuleFile(path, problem=f"The module ids in {path} cannot be read: {cause}.")
 
 
-def parse(path: str, raw: bytes) -> ModuleFile:
+def read_listing(path: str) -> Listing:
+    try:
+        return fmpm_documents.parse_listing(ini.decode(ini.read_bytes(path)))
+    except (OSError, ValueError, ini.IniError) as error:
+        cause = f"Cannot read [fabric] table_file {path}: {getattr(error, 'strerror', error)}"
+        raise BadInput("BadTableFile", cause, "Save `fmpm -l` in it.") from None
+
+
+def _parse(path: str, raw: bytes) -> ModuleFile:
     text = ini.decode(_unzipped(raw) if raw.startswith(_GZIP) else raw)
     modules: dict[PciAddress, int] = {}
     ids = {}

@@ -1,0 +1,49 @@
+import subprocess
+
+from lab import guests, hosts
+
+
+def test_the_hook_serves_a_guest_and_protects_it_from_others(bench):
+    board, mine = bench.board, bench.guest("mine", 1)
+    bench.agent.configure(libvirt={"uri": "test:///nowhere"})
+    assert [bench.hook("prepare", mine).status for _ in range(2)] == [0, 0]
+    odd = guests.domain("odd", board.addresses[5], board.addresses[6])
+    for other, cause in (
+        (bench.guest("twin", 1), "in use by the guest mine"),
+        (bench.guest("part", 3), "overlaps partition 1"),
+        (
+            odd,
+            f"no NVLink. The nearest of that size: {','.join(board.gpus(5))}",
+        ),
+    ):
+        refused = bench.hook("prepare", other)
+        assert (refused.status, cause in refused.err) == (1, True), refused.err
+        assert bench.hook("release", other).status == 0
+    assert board.changes == ["-a 1"]
+    board.set(running=False)
+    assert bench.hook("stopped", mine).status == 3
+    board.restart()
+    bench.json("recover")
+    assert board.changes[-1] == "--set-activated-list"
+
+
+def test_the_hook_releases_after_a_lost_state_and_leaves_what_others_activated(bench):
+    subprocess.run([bench.board.program, "-a", "1"], check=True)
+    assert bench.hook("release", bench.guest("g", 1)).status == 0
+    subprocess.run([bench.board.program, "-a", "2"], check=True)
+    for operation in ("prepare", "release"):
+        assert bench.hook(operation, bench.guest("g", 2)).status == 0
+    assert bench.board.active == {2}
+
+
+def test_the_hook_leaves_other_guests_alone(bench):
+    hosts.add_t4(bench.board.host, "0000:3b:00.0")
+    bench.partitions()
+    bench.board.set(running=False, calls=[])
+    others = [guests.domain("g", *each) for each in ((), ["0000:3b:00.0"], [hosts.MDEV])]
+    assert {bench.hook("prepare", each).status for each in others} == {0}
+    assert bench.hook("reconnect", bench.guest("g", 1)).status == 0
+    bench.agent.config.write_text("broken")
+    assert bench.hook("prepare", guests.domain("g", "0000:fe:00.0")).status == 0
+    with bench.board.state() as state:
+        assert state["calls"] == []

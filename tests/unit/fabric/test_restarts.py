@@ -1,0 +1,87 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from lab import faults, guests, paths
+from node_agent.state.fabric import FabricFiles
+
+
+@pytest.mark.parametrize("code", [-8, -4, -3, -22])
+def test_a_restarted_fabric_manager_gets_the_list_even_an_empty_one(bench, code):
+    bench.board.set(codeWhileWaiting=code)
+    bench.board.restart()
+    assert bench.json("recover", "--dry-run")["changes"][0]["subject"] == "no partition"
+    assert bench.board.changes == []
+    assert bench.json("recover")["active"] == []
+    bench.json("activate", "--partition", 5)
+    bench.hook("prepare", bench.guest("g", 1))
+    bench.agent.configure(libvirt={"uri": "test:///nowhere"})
+    bench.board.restart()
+    assert bench.json("recover")["active"] == [1, 5]
+    assert bench.board.changes == [
+        "--set-activated-list",
+        "-a 5",
+        "-a 1",
+        "--set-activated-list 1,5",
+    ]
+
+
+def test_a_lost_ledger_is_rebuilt_from_the_guests_or_no_list_is_sent(bench, tmp_path):
+    board, ledger = bench.board, bench.agent.state_path / "fabric.json"
+    table = subprocess.run([board.program, "-l"], capture_output=True).stdout
+    running = (bench.guest("a", 2), bench.guest("b", 4), bench.guest("off", 3, running=False))
+    bench.partitions()
+    board.restart()
+    ledger.write_text("{")
+    bench.agent.configure(libvirt={"uri": "test:///nowhere"})
+    assert "who holds the GPUs is unknown" in bench.refusal("recover")
+    bench.agent.set_guests(guests.domain("odd", board.addresses[1], board.addresses[2]))
+    assert "the guest odd has" in bench.refusal("recover")
+    bench.agent.set_guests(*running)
+    board.host.write(board.addresses[1], enable=1)
+    assert "an unknown process has" in bench.refusal("recover")
+    board.host.write(board.addresses[1], enable=0)
+    assert board.changes == []
+    recovered = bench.json("recover")
+    assert (recovered["active"], "set aside" in recovered["warnings"][0]) == ([2, 4], True)
+
+    bench.lose_state()
+    board.restart()
+    assert "no known module ids or partition table" in bench.refusal("recover")
+    (tmp_path / "table.json").write_bytes(table)
+    bench.agent.configure(fabric={"table_file": tmp_path / "table.json"})
+    assert bench.json("recover")["active"] == [2, 4]
+    assert bench.partitions()[2]["holder"]["name"] == "a"
+
+
+@pytest.mark.parametrize("old_fmpm", [False, True])
+def test_a_partition_in_use_that_fabric_manager_has_lost_is_activated_again(bench, old_fmpm):
+    bench.hook("prepare", bench.guest("g", 1))
+    bench.json("activate", "--partition", 2)
+    bench.agent.set_guests(bench.guest("g", 1))
+    bench.board.set(emptiesLists=old_fmpm)
+    bench.board.restart(waits=old_fmpm)
+    assert ("sends every list empty" in bench("sync").err) == old_fmpm
+    assert bench.board.active == {1}
+
+
+def test_a_reboot_voids_the_claims(bench):
+    bench.hook("prepare", bench.guest("before", 1))
+    faults.boot(bench.board.host)
+    bench.board.restart()
+    assert bench.hook("prepare", bench.guest("after", 0)).status == 0
+    assert bench.board.changes == ["-a 1", "--set-activated-list", "-a 0"]
+
+
+def test_format_1_opens_whole(tmp_path):
+    stored = FabricFiles(str(shutil.copytree(paths.PROJECT / "tests/data", tmp_path / "old")))
+    for name in ("fabric", "fabric-board"):
+        (tmp_path / f"old/{name}-v1.json").rename(tmp_path / f"old/{name}.json")
+    written = FabricFiles(str(tmp_path), writes=True)
+    written.save_ledger(stored.ledger())
+    written.save_board(stored.board())
+    for name in ("fabric.json", "fabric-board.json"):
+        old, new = (json.loads((each / name).read_text()) for each in (tmp_path / "old", tmp_path))
+        assert new == old
