@@ -74,7 +74,10 @@ def _assemble(conf: cfg.ConfigOpts, dry_run: bool) -> Watch:
         from node_agent.operations.kubelet.dealer import Dealer
         from node_agent.serve.kubelet.plugins import Plugins
 
-        dealer = Dealer(conf, keeper, watch.exchange.fabric, watch.sensors.pods.expect_change)
+        on_allocation = watch.sensors.pods.expect_change
+        dealer = Dealer(
+            conf, keeper, watch.exchange.fabric, on_allocation, lambda: bool(watch.intent)
+        )
         watch.companions.append(Plugins(conf, dealer, watch.metrics))
     if conf.api.enabled:
         from node_agent.serve import application

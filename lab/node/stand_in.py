@@ -36,6 +36,10 @@ class Plugin:
         reply = self._call("GetPreferredAllocation", "Wishes", "IdsByContainer", wish)
         return sorted(reply.containers[0].ids)
 
+    def before_start(self, *ids: str) -> None:
+        request = MESSAGES["Ids"](ids=ids).SerializeToString()
+        self._channel.unary_unary("/v1beta1.DevicePlugin/PreStartContainer")(request, timeout=30)
+
     def options(self) -> Any:
         call = self._channel.unary_unary(
             "/v1beta1.DevicePlugin/GetDevicePluginOptions", bytes, MESSAGES["Options"].FromString

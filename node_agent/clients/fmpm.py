@@ -37,6 +37,7 @@ _MEANINGS = {
 _NO_CONNECTION, _TIMED_OUT = 247, 251
 _STARTING = (248, 234)
 _MISCONFIGURED = (253, 250)
+_MISCONFIGURED_REASON = "FabricManagerMisconfigured"
 _ATTEMPTS = 3
 _SEE_LOG = "See /var/log/fabricmanager.log."
 
@@ -77,11 +78,17 @@ class Fmpm:
     def listing(self) -> Listing:
         listing = self._partitions()
         try:
-            text = self._run("--get-nvlink-failed-devices")
-        except BadInput:  # Not every board supports the question.
-            return listing
-        with self._understanding():
-            gpus, switches = fmpm_documents.parse_failed(text)
+            with self._understanding():
+                gpus, switches = fmpm_documents.parse_failed(
+                    self._run("--get-nvlink-failed-devices")
+                )
+        except AgentError as error:
+            unsupported = error.reason == _MISCONFIGURED_REASON  # Not every board has the question.
+            return (
+                listing
+                if unsupported
+                else replace(listing, note=f"Failed links may go unseen. {error}")
+            )
         return replace(listing, failed_gpus=gpus, failed_switches=switches)
 
     def activate(self, partition: int) -> None:
@@ -168,7 +175,7 @@ class Fmpm:
             return Unreachable("FabricManagerNotReady", cause, "Try again when it has started.")
         if status in _MISCONFIGURED:
             remedy = "Set FABRIC_MODE=1 in fabricmanager.cfg, and build fmpm for its version."
-            return BadInput("FabricManagerMisconfigured", cause, remedy)
+            return BadInput(_MISCONFIGURED_REASON, cause, remedy)
         return Refused("FabricManagerRefused", cause, _SEE_LOG)
 
     @contextlib.contextmanager

@@ -45,6 +45,8 @@ class Listing:
     """Partitions."""
     failed_gpus: frozenset[PciAddress] = frozenset()
     failed_switches: bool = False
+    note: str | None = None
+    """Why the failed devices are unknown."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +114,8 @@ class Claim:
     """It is on its way out. Tells what a Failed one has failed at."""
     failures: int = 0
     problem: str | None = None
+    left_by: str | None = None
+    """The kind of its last holder. One that has had none is promised to whoever activated it."""
 
     @property
     def blocks(self) -> bool:
@@ -125,6 +129,8 @@ class Ledger:
     listed: bool = False
     """It has been compared with Fabric Manager's listing, so it is known to lack nothing."""
     claims: dict[int, Claim] = field(default_factory=dict)
+    unserved: frozenset[int] = frozenset()
+    """Modules that were in use without an active partition, and so belong in no active list."""
     operations: dict[str, int] = field(default_factory=dict)
     """Counts by "operation size status". Hooks and commands run outside the service."""
     durations: dict[int, list[float]] = field(default_factory=dict)

@@ -207,12 +207,13 @@ class HypervisorPublisher:
         """What the object says stands until Fabric Manager has been asked."""
         from node_agent.policy.fabric import facts, report
 
-        snapshot = self._exchange.fabric.value
-        if snapshot:
-            details["partitions"] = report.partitions(snapshot, facts.of(intent))
-        elif earlier := (self._current.status.get("gpu") or {}).get("partitions"):
+        if snapshot := self._exchange.fabric.value:
+            known = facts.of(intent)
+            details["partitions"] = report.partitions(snapshot, known)
+            return {names.FABRIC_READY: report.verdict(snapshot, known)}
+        if earlier := (self._current.status.get("gpu") or {}).get("partitions"):
             details["partitions"] = earlier
-        return {names.FABRIC_READY: report.verdict(snapshot) if snapshot else None}
+        return {names.FABRIC_READY: None}
 
     def _findings(self, intent: Intent) -> tuple[Finding, ...] | None:
         """None while Placement's are unknown and the object's may be those: they then stand."""

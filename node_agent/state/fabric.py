@@ -77,9 +77,11 @@ def _encode_ledger(ledger: Ledger) -> dict[str, Any]:
                 "closing": claim.closing,
                 "failures": claim.failures,
                 "problem": claim.problem,
+                "leftBy": claim.left_by,
             }
             for number, claim in ledger.claims.items()
         },
+        "unserved": sorted(ledger.unserved),
         "operations": ledger.operations,
         "durations": {str(size): each for size, each in ledger.durations.items()},
     }
@@ -108,9 +110,11 @@ def _decode_ledger(document: Any) -> Ledger:
                 closing=typed(claim["closing"], bool),
                 failures=typed(claim["failures"], int),
                 problem=typed(claim["problem"], str, NOTHING),
+                left_by=typed(claim["leftBy"], str, NOTHING),
             )
             for number, claim in typed(document["claims"], dict).items()
         },
+        unserved=_numbers(document["unserved"]),
         operations=operations,
         durations=durations,
     )

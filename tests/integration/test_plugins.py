@@ -246,8 +246,48 @@ def test_for_kubevirt_a_pod_takes_the_gpus_of_one_partition(kubelet, serving, ho
             board.gpus(5),
             ["-a 6"],
         )
+        # The kubelet has these to give again before the agent has seen their pod end.
+        assert plugin.prefer(4, among=board.gpus(2)) == board.gpus(2)
+        agent.api.call("PUT", "/v1/fabric/partitions/4")
+        assert refusal(plugin.allocate, *board.gpus(4))[0] == REFUSED
+        agent.api.call("DELETE", "/v1/fabric/partitions/4")
         faults.fall_off_bus(host, board.addresses[1])
         agent.announce_change()
         until(lambda: len(plugin.healthy) == 7)
         board.set(running=False)
         until(lambda: plugin.healthy == set(board.gpus(6)))
+
+
+def test_after_a_reboot_a_pod_gets_its_partition_without_an_allocate(
+    kubelet, serving, host, tmp_path
+):
+    board, agent = Hgx(host, tmp_path / "board"), serving(host, "fabric")
+    agent.configure(fabric=board.settings)
+    agent.json("fabric", "list")
+    kubelet.pods["survivor"] = "nvidia.com/gpu-h200-4x", ["partition-1"]
+    with agent.running():
+        plugin = kubelet.plugin("nvidia.com/gpu-h200-4x")
+        assert (plugin.options().pre_start_required, "partition-1" in plugin.healthy) == (
+            True,
+            True,
+        )
+        assert not kubelet.plugin("nvidia.com/gpu-h200-8x").healthy
+        plugin.before_start("partition-1")
+        plugin.before_start("partition-1")
+        assert board.changes == ["-a 1"]
+
+
+def test_vfio_offers_no_gpu_that_may_be_a_guests_or_is_linked_to_others(
+    kubelet, serving, host, tmp_path
+):
+    board, agent = Hgx(host, tmp_path / "board"), serving(host, "vfio", topology_gpus="ff:00.0")
+    agent.configure(fabric=board.settings, libvirt={"enabled": True})
+    agent.set_guests()
+    agent.json("fabric", "activate", "--partition", 1)
+    (node := agent.config.with_name("node.xml")).unlink()
+    with agent.running():
+        plugin = kubelet.plugin("gpu.c5c3.io/10de_2335")
+        assert "the guests are unknown" in refusal(plugin.allocate, board.addresses[8])[1]
+        node.write_text("<node/>")
+        until(lambda: plugin.healthy == set(board.gpus(2)))
+    assert "names 0000:ff:00.0, which is no GPU here" in agent.log()

@@ -24,10 +24,16 @@ patches:
                 env:
                   - {name: OS_KUBELET__PLUGINS, value: "vfio,topology"}
                   - {name: OS_KUBELET__ANNOTATE, value: "true"}
+                  # Leave these three out where the nodes are OpenStack hypervisors too.
+                  - {name: OS_LIBVIRT__ENABLED, value: "false"}
+                  - {name: OS_KUBERNETES__ENABLED, value: "false"}
+                  - {name: OS_PLACEMENT__ENABLED, value: "false"}
                 volumeMounts:
                   - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
                   - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             volumes:
+              - name: credentials
+                secret: {secretName: node-agent, optional: true}
               # Folders, since the kubelet makes its sockets anew when it starts.
               - name: device-plugins
                 hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}

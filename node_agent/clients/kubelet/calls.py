@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import grpc
@@ -14,7 +14,6 @@ from node_agent.model.pods import PodDevices, PodReading
 from node_agent.model.text import one_line
 
 REGISTRY = "kubelet.sock"
-OPTIONS = {"get_preferred_allocation_available": True}
 _SECONDS = 10.0
 _CHANNEL = (
     ("grpc.default_authority", "localhost"),
@@ -25,10 +24,10 @@ _CHANNEL = (
 )
 
 
-def register(directory: str, endpoint: str, resource: str) -> None:
+def register(directory: str, endpoint: str, resource: str, options: Mapping[str, bool]) -> None:
     """The endpoint must be served already: the kubelet calls it before it answers."""
     request = MESSAGES["Register"](
-        version="v1beta1", endpoint=endpoint, resource_name=resource, options=OPTIONS
+        version="v1beta1", endpoint=endpoint, resource_name=resource, options=options
     )
     _call(os.path.join(directory, REGISTRY), "/v1beta1.Registration/Register", request, "Empty")
 

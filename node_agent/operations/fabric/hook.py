@@ -38,11 +38,8 @@ def read_host(conf: cfg.ConfigOpts) -> Host:
 
 def concerns(host: Host, guest: Guest) -> Facts | None:
     """None for a guest that has no whole GPU of the board."""
-    facts, board = fabric_facts.of_hardware(host), host.board
-    possible = set(facts.gpus)
-    if board and board.modules.keys() <= possible:  # Else the buses may be numbered anew.
-        possible = board.modules.keys() | modules.unmapped(board, facts.gpus)
-    return facts if guest.pci_devices.intersection(possible) else None
+    facts = fabric_facts.of_hardware(host)
+    return facts if guest.pci_devices & modules.possibly_on(host.board, facts.gpus) else None
 
 
 def prepare(manager: Manager, facts: Facts, guest: Guest, report: Report) -> None:

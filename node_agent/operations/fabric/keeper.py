@@ -125,7 +125,8 @@ class Keeper:
                 if self._seen and self._is_due():
                     self._due = math.inf
                     self._tend(self.facts())
-                    self._conclude(fabric_report.verdict(self._snapshot.wait()), reachable=True)
+                    verdict = fabric_report.verdict(self._snapshot.wait(), self.facts())
+                    self._conclude(verdict, reachable=True)
                 continue
             except AgentError as error:
                 self._conclude(Verdict.from_error(error), reachable=False)

@@ -33,6 +33,8 @@ class Orders:
         with self._manager.turn(self._facts(False), result.changes.append) as session:
             session.connect(may_resume=False)
         result.warnings += (*session.snapshot.notes, *upkeep.unserved(session))
+        verdict = report.verdict(session.snapshot, session.facts)
+        result.warnings += [verdict.message] * (verdict.reason == "PartitionShared")
         if session.facts.obstacle:
             result.warnings.append(f"Who holds the GPUs is unknown. {session.facts.obstacle}")
         return {"partitions": report.partitions(session.snapshot, session.facts)}, result

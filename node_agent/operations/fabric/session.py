@@ -13,6 +13,7 @@ from node_agent.clients import fmpm
 from node_agent.host import board_files
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.fabric import (
+    GUEST,
     Board,
     Claim,
     Holder,
@@ -54,9 +55,10 @@ class Session:
         self._saved_board = means.files.board()
         self.board = self._saved_board or known or Board()
         self.ledger = copy.deepcopy(self._saved)
-        self._rebooted = self.ledger.listed and self.ledger.boot != facts.boot
-        if self.ledger.boot != facts.boot:
-            self.ledger = Ledger(facts.boot)
+        self._rebooted = False
+        if facts.boot and self.ledger.boot not in (None, facts.boot):
+            self._rebooted, self.ledger = self.ledger.listed, Ledger()
+        self.ledger.boot = facts.boot or self.ledger.boot
         self.listing: Listing | None = None
         self.notes: list[str] = []
         self._problem: AgentError | None = None
@@ -125,7 +127,9 @@ class Session:
 
     def let_go(self, number: int) -> None:
         """Of one that stays active."""
-        self._record(number, replace(self.claims[number], state=State.ACTIVE, holder=None))
+        self._record(
+            number, replace(self.claims[number], state=State.ACTIVE, holder=None, left_by=GUEST)
+        )
 
     def _list(self, may_resume: bool) -> Listing:
         try:
@@ -135,7 +139,7 @@ class Session:
                 raise
             self._resume(refusal=error)
         listing = self._means.fabric_manager.listing()
-        if lost := self.claims.keys() - listing.active:
+        if lost := self.claims.keys() & listing.table.keys() - listing.active:
             LOG.warning(
                 "Fabric Manager took the active list, but lacks partition %s. An fmpm from before "
                 "April 2026 sends every list empty: build a newer one.",
@@ -148,20 +152,30 @@ class Session:
             self._place(board_files.read_listing(saved))
         now = self._means.clock()
         try:
-            claims = restart.active_list(self.ledger, self.board, self.facts, self._rebooted, now)
+            claims = restart.active_claims(self.ledger, self.board, self.facts, self._rebooted, now)
         except Refused as error:
             raise Refused(error.reason, str(refusal), str(error)) from None
         # Recorded first, so that after a crash none of them looks like someone else's.
         for number, claim in claims.items():
             self._record(number, claim)
-        try:
-            self._means.fabric_manager.set_active(claims)
-        except AgentError:
-            raise refusal from None  # It was not waiting after all.
+        sent = self._send(claims, refusal)
         self.ledger.claims = claims
         self.ledger.count("restore", sum(len(each.modules) for each in claims.values()), "success")
-        names = listed(sorted(claims), 64) or "no partition"
+        names = listed(sorted(sent), 64) or "no partition"
         self._means.report(Change(_SYSTEM, "send the active list:", names))
+
+    def _send(self, claims: dict[int, Claim], refusal: AgentError) -> set[int]:
+        for numbers in restart.lists(claims, self.board, self.facts):
+            try:
+                self._means.fabric_manager.set_active(numbers)
+            except AgentError as error:
+                failure = error
+            else:
+                return numbers
+        # Most likely it was not waiting after all.
+        raise type(refusal)(
+            refusal.reason, str(refusal), f"It took no active list either: {failure}"
+        )
 
     def _settle(self, listing: Listing) -> None:
         try:
@@ -183,7 +197,9 @@ class Session:
         files = [
             board_files.read_modules(p) for p in (options.module_map, options.nvidia_smi_file) if p
         ]
-        self.board, self.notes = modules.resolve(listing, files, self.board, self.facts.gpus)
+        held = frozenset[int]().union(*(c.modules for c in self.claims.values() if c.holder))
+        self.board, self.notes = modules.resolve(listing, files, self.board, self.facts.gpus, held)
+        self.notes += filter(None, [listing.note])
         if self.board != self._saved_board:
             self._means.files.save_board(self.board)
             self._saved_board = self.board
@@ -215,6 +231,8 @@ class Session:
         self._save()
 
     def _save(self) -> None:
+        if self.listing and self.board.modules:
+            self.ledger.unserved = self.judge.unserved_modules(self.ledger)
         if self.ledger != self._saved:
             self._means.files.save_ledger(self.ledger)
             self._saved = copy.deepcopy(self.ledger)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from node_agent.model.errors import AgentError
 from node_agent.model.fabric import Claim, PartitionState
+from node_agent.model.text import listed
 from node_agent.operations.fabric.session import Session
 from node_agent.policy.fabric import offer
 
@@ -25,6 +26,12 @@ def tend(session: Session, urgently: bool = False) -> list[AgentError]:
         except AgentError as error:
             errors.append(error)
     session.notes += unserved(session)
+    idle = [n for n, c in session.claims.items() if not c.holder and session.judge.is_due(c)]
+    if idle and session.facts.obstacle:
+        session.notes.append(
+            f"Partition {listed(idle)} stays as it is, since who holds its GPUs is unknown. "
+            f"{session.facts.obstacle}"
+        )
     return errors
 
 

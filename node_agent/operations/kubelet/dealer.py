@@ -10,7 +10,7 @@ from oslo_config import cfg
 from node_agent.conf import kubelet
 from node_agent.host import nvidia_driver
 from node_agent.host.sysroot import open_sysroot
-from node_agent.model.errors import BadInput, Refused
+from node_agent.model.errors import BadInput, Refused, Unreachable
 from node_agent.model.fabric import Snapshot, Strategy
 from node_agent.model.intent import Intent
 from node_agent.model.kubelet import FABRIC, TOPOLOGY, Grant, Resource, Unit
@@ -32,6 +32,7 @@ class Dealer:
         keeper: Keeper | None,
         snapshot: Latest[Snapshot],
         on_allocation: Callable[[], None],
+        is_current: Callable[[], bool],
     ) -> None:
         self.resources: Latest[dict[str, Resource]] = Latest()
         self._conf = conf
@@ -40,10 +41,10 @@ class Dealer:
         self._keeper = keeper
         self._snapshot = snapshot
         self._on_allocation = on_allocation
+        self._is_current = is_current
         self._intent: Intent | None = None
         self._lock = threading.Lock()
-        if FABRIC in self._rules.plugins:
-            snapshot.subscribe(self._update)
+        snapshot.subscribe(self._update)
 
     def after_look(self, intent: Intent) -> None:
         earlier, self._intent = self._intent, intent
@@ -71,6 +72,9 @@ class Dealer:
         if resource.plugin != FABRIC:
             return [each.id for each in requests.closest(units, needed, size, topology)]
         snapshot, known = self._snapshot.wait(), facts.of(intent)
+        if self._rules.per_gpu:
+            cards = [each.cards[0] for each in units]
+            snapshot, known = fabric.without_pods_on(snapshot, known, cards)
         free = [n for n in snapshot.board.table if not fabric.obstacle(snapshot, known, n)]
         strategy = Strategy(self._conf.fabric.strategy)
         chooser = requests.Partitioner(snapshot.board, free, strategy, topology)
@@ -80,6 +84,8 @@ class Dealer:
     def allocate(self, name: str, containers: Sequence[Sequence[str]]) -> list[Grant]:
         """All of them or none."""
         resource = self.resource(name)
+        if not self._is_current():
+            raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
         if not all(containers):
             raise BadInput("NoDevice", "A container asks for no device", "")
         for unit in requests.look_up(resource, [each for ids in containers for each in ids]):
@@ -93,6 +99,13 @@ class Dealer:
         LOG.info("kubelet: gave out %s of %s", listed((i for c in containers for i in c), 16), name)
         self._on_allocation()
         return grants
+
+    def prepare(self, name: str, ids: Sequence[str]) -> None:
+        """Before each start of a container. After a reboot the kubelet calls no Allocate."""
+        resource = self.resource(name)
+        units = requests.look_up(resource, ids)
+        if resource.plugin == FABRIC and self._keeper and units:
+            partitions.ensure(self._keeper, self._snapshot.wait(), units)
 
     def _grant(self, resource: Resource, units: Sequence[Unit]) -> Grant:
         if resource.plugin != TOPOLOGY:

@@ -1,6 +1,7 @@
 """What the plugins would offer on this host, for a command or for the start of the service."""
 
 import contextlib
+import logging
 from dataclasses import replace
 
 from oslo_config import cfg
@@ -11,17 +12,29 @@ from node_agent.model.fabric import Snapshot
 from node_agent.model.finding import Code
 from node_agent.model.intent import Intent
 from node_agent.model.kubelet import FABRIC, VFIO
+from node_agent.model.text import listed
 from node_agent.operations import survey
 from node_agent.operations.fabric import direct
 from node_agent.policy.describe import Json
-from node_agent.policy.kubelet import resources
+from node_agent.policy.kubelet import resources, vfio
+
+LOG = logging.getLogger(__name__)
 
 
 def check_configuration(conf: cfg.ConfigOpts) -> None:
     if kubelet.directory(conf) is None:
         cause = "This machine's kubelet has nothing to do with a sysroot"
         raise BadInput("BadConfiguration", cause, "Name the one to use in [kubelet] directory.")
-    _look(conf, board_needed=False)
+    intent, rules = _look(conf, board_needed=False), kubelet.rules(conf)
+    # Only warnings: the card may come later, and one file may serve a whole fleet.
+    for plugin, named in rules.gpus.items():
+        if strangers := sorted(named - intent.health.gpus.keys()):
+            LOG.warning(
+                "[kubelet] %s_gpus names %s, which is no GPU here", plugin, listed(strangers)
+            )
+    kinds = {kind.key for gpu in intent.host.gpus for _, kind in vfio.kinds(gpu)}
+    if unused := sorted(rules.names.keys() - kinds):
+        LOG.warning("[kubelet] resource_names has %s, which no device here is now", listed(unused))
 
 
 def for_kubevirt(conf: cfg.ConfigOpts) -> tuple[Json, list[str]]:

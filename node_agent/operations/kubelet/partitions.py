@@ -1,10 +1,11 @@
 """Activates the partitions that the kubelet gives to a pod."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.fabric import POD, Board, Holder
+from node_agent.model.fabric import POD, Board, Claim, Holder, Snapshot
+from node_agent.model.fabric import PartitionState as State
 from node_agent.model.kubelet import Unit
 from node_agent.operations.fabric import upkeep
 from node_agent.operations.fabric.keeper import Keeper
@@ -30,6 +31,19 @@ def claim(keeper: Keeper, board: Board, containers: Sequence[Sequence[Unit]]) ->
                 return
     assert refusal
     raise refusal
+
+
+def ensure(keeper: Keeper, snapshot: Snapshot, units: Sequence[Unit]) -> None:
+    """For a pod that has these units already, whatever their health."""
+
+    def lacking(claims: Mapping[int, Claim]) -> list[int]:
+        numbers = _partitions(snapshot.board, units)
+        return [n for n in numbers if n not in claims or claims[n].state is not State.ALLOCATED]
+
+    if lacking(snapshot.claims):
+        with keeper.manager.turn(keeper.facts(), keeper.report) as session:
+            session.connect()
+            _activate(session, lacking(session.claims))
 
 
 def _partitions(board: Board, units: Sequence[Unit]) -> list[int]:

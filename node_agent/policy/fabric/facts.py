@@ -33,6 +33,8 @@ class Facts:
     """NVIDIA's, that are on the bus."""
     boot: str | None = None
     unfit: Mapping[PciAddress, str] = field(default_factory=dict)
+    dead: frozenset[PciAddress] = frozenset()
+    """Those of the unfit that are not merely fenced."""
     users: tuple[User, ...] = ()
     known: frozenset[str] = frozenset()
     """The kinds of holder of which `users` lacks none."""
@@ -48,7 +50,8 @@ class Facts:
 
 def of_hardware(host: Host) -> Facts:
     """For libvirt's hook, which may ask nobody."""
-    return Facts(_nvidia(host), host.signals.boot)
+    dead = frozenset(gpu.address for gpu in host.gpus if gpu.health is Health.UNHEALTHY)
+    return Facts(_nvidia(host), host.signals.boot, dead=dead)
 
 
 def of(intent: Intent) -> Facts:
@@ -58,6 +61,9 @@ def of(intent: Intent) -> Facts:
         gpus=_nvidia(host),
         boot=host.signals.boot,
         unfit=dict(_unfit(intent)),
+        dead=intent.health.silent.union(
+            a for a, gpu in intent.health.gpus.items() if gpu.health is Health.UNHEALTHY
+        ),
         users=tuple(_users(intent)),
         known=frozenset(kind for kind, problem in ((GUEST, guests), (POD, kubelet)) if not problem),
         # A replay has no libvirt to ask, and may still try things out.

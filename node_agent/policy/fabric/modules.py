@@ -1,10 +1,11 @@
 """Which PCI address each module of the board has. A wrong answer would join two tenants' GPUs."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from node_agent.model.errors import BadInput
-from node_agent.model.fabric import Board, Listing, ModuleFile
+from node_agent.model.fabric import GPUS_ON_A_BOARD, Board, Listing, ModuleFile
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.text import listed
 
@@ -21,8 +22,12 @@ def resolve(
     files: Sequence[ModuleFile],
     remembered: Board,
     gpus: Mapping[PciAddress, PciId],
+    held: Collection[int],
 ) -> tuple[Board, list[str]]:
-    """Also returns notes. Raises where the sources contradict each other or the host."""
+    """Also returns notes. Raises where the sources contradict each other or the host.
+
+    `held` are the modules that are in use, and whose addresses therefore cannot change.
+    """
     notes = [each.problem for each in files if each.problem]
     sources = [each for each in files if not each.problem]
     if listing.bus_ids:
@@ -34,13 +39,7 @@ def resolve(
             raise BadInput("ModuleIdsWrong", cause, remedy)
     modules = _merged(sources)
     if remembered.modules:
-        ids = dict.fromkeys(remembered.modules, remembered.model) if remembered.model else {}
-        memory = ModuleFile("memory", remembered.modules, ids)
-        # All or nothing: where one entry has proved wrong, the others prove nothing.
-        if not (_objection(memory, listing, gpus) or _contradiction([*sources, memory])):
-            modules = {**memory.modules, **modules}
-        elif not sources:
-            notes.append("The remembered module ids do not fit the GPUs that are here now.")
+        modules = _with_memory(sources, remembered, listing, gpus, held, notes) | modules
     model = next((gpus[each] for each in sorted(modules) if each in gpus), None)
     board = Board(dict(sorted(listing.table.items())), modules, model)
     if not modules:
@@ -49,6 +48,42 @@ def resolve(
     if board.unplaced:
         notes.append(f"No PCI address is known for module {listed(sorted(board.unplaced), 16)}.")
     return board, notes
+
+
+def _with_memory(
+    sources: Sequence[ModuleFile],
+    remembered: Board,
+    listing: Listing,
+    gpus: Mapping[PciAddress, PciId],
+    held: Collection[int],
+    notes: list[str],
+) -> dict[PciAddress, int]:
+    """All or nothing: where one entry has proved wrong, the others prove nothing."""
+    ids = dict.fromkeys(remembered.modules, remembered.model) if remembered.model else {}
+    memory = ModuleFile("the agent's memory", remembered.modules, ids)
+    in_use = replace(memory, modules={a: n for a, n in memory.modules.items() if n in held})
+    if cause := _contradiction([*sources, in_use]):
+        remedy = "That partition is in use. Put the earlier ids back until it is not."
+        raise BadInput("ModuleIdsWrong", cause, remedy)
+    if cause := _contradiction([*sources, memory]):
+        notes.append(f"The module ids have changed: {cause}.")
+    elif not _objection(memory, listing, gpus):
+        return dict(memory.modules)
+    elif not sources:
+        notes.append("The remembered module ids do not fit the GPUs that are here now.")
+    return {}
+
+
+def possibly_on(board: Board | None, gpus: Mapping[PciAddress, PciId]) -> set[PciAddress]:
+    """Without asking Fabric Manager."""
+    if board and board.modules.keys() <= gpus.keys():
+        return board.modules.keys() | unmapped(board, gpus)
+    # A GPU has died, or the buses are numbered anew, or the board has never been seen.
+    counts = Counter(gpus.values())
+    known = board.model if board and board.model in counts else None
+    return {
+        a for a, k in gpus.items() if (k == known if known else counts[k] > GPUS_ON_A_BOARD // 2)
+    }
 
 
 def unmapped(board: Board, gpus: Mapping[PciAddress, PciId]) -> set[PciAddress]:

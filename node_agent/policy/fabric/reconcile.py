@@ -81,6 +81,12 @@ class Judge:
             if user.running and user.whole and modules and not covered:
                 yield user.holder, self.board.partition_of(user.gpus)
 
+    def unserved_modules(self, ledger: Ledger) -> frozenset[int]:
+        used = self.facts.opened.union(*(user.gpus for user in self.facts.users if user.running))
+        earlier = () if self.facts.known == {GUEST, POD} else ledger.unserved
+        served = (claim.modules for claim in ledger.claims.values() if claim.blocks)
+        return self.board.modules_of(used).union(earlier).difference(*served)
+
     def _with_owner(self, claim: Claim) -> Claim:
         """With the ledger lost, a partition that is exactly a guest's is taken for the agent's."""
         if claim.own is not None:
@@ -100,8 +106,9 @@ class Judge:
         if self.now < self._believed_until(claim, holder) or not self._is_newer(claim):
             return claim
         # The kubelet has no call to release a device. A pod that it has dropped is that call.
-        released = bool(claim.own) and holder.kind == POD and holder.kubelet == self.facts.kubelet
-        return replace(claim, holder=None, since=self.now, closing=released)
+        dropped = holder.kind == POD and holder.id and holder.kubelet == self.facts.kubelet
+        closing = bool(claim.own and dropped)
+        return replace(claim, holder=None, since=self.now, closing=closing, left_by=holder.kind)
 
     def _if_active(self, claim: Claim) -> Claim:
         if claim.closing and not claim.holder:
@@ -109,7 +116,9 @@ class Judge:
                 claim if claim.state is State.FAILED else replace(claim, state=State.DEACTIVATING)
             )
         state = State.ALLOCATED if claim.holder else State.ACTIVE
-        return Claim(state, claim.modules, claim.since, claim.holder, claim.own)
+        return Claim(
+            state, claim.modules, claim.since, claim.holder, claim.own, left_by=claim.left_by
+        )
 
     def _if_inactive(self, number: int, claim: Claim) -> Claim | None:
         if claim.closing or claim.own is False:

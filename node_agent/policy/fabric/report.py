@@ -34,9 +34,15 @@ def _partition(snapshot: Snapshot, facts: Facts, number: int, modules: frozenset
     )
 
 
-def verdict(snapshot: Snapshot) -> Verdict:
+def verdict(snapshot: Snapshot, facts: Facts) -> Verdict:
     if snapshot.problem:
         return Verdict(False, *snapshot.problem)
+    for number, claim in snapshot.claims.items():
+        users = offer.users_of(snapshot.board, facts, claim.modules)
+        holders = sorted({str(user.holder) for user in users if user.running})
+        if len(holders) > 1 and snapshot.listing and number in snapshot.listing.active:
+            message = f"Partition {number} joins the GPUs of {' and '.join(holders)} by NVLink."
+            return Verdict(False, "PartitionShared", f"{message} Stop all but one of them.")
     failed = [
         f"Partition {number} has failed. {claim.problem}"
         for number, claim in snapshot.claims.items()

@@ -1,7 +1,7 @@
 """The fabric plugin's units: partitions, or single GPUs of which a pod must take a partition."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from node_agent.model.fabric import POD, PartitionState, Snapshot
@@ -46,7 +46,7 @@ def obstacle(snapshot: Snapshot, facts: Facts, number: int) -> str | None:
     idle = (
         claim
         and claim.state is PartitionState.ACTIVE
-        and claim.own
+        and claim.left_by == POD
         and not snapshot.is_open(number)
     )
     if claim and not (idle or _is_a_pods(snapshot, number)):
@@ -59,6 +59,21 @@ def obstacle(snapshot: Snapshot, facts: Facts, number: int) -> str | None:
     return offer.defect(snapshot, facts, number) or offer.rival(
         snapshot, replace(facts, users=others), number
     )
+
+
+def without_pods_on(
+    snapshot: Snapshot, facts: Facts, gpus: Collection[PciAddress]
+) -> tuple[Snapshot, Facts]:
+    """The kubelet knows before the agent that these GPUs' pods have ended."""
+    modules = snapshot.board.modules_of(gpus)
+    claims = {
+        number: claim
+        for number, claim in snapshot.claims.items()
+        if not (_is_a_pods(snapshot, number) and claim.modules <= modules)
+    }
+    users = (u for u in facts.users if not (u.holder.kind == POD and u.gpus.issubset(gpus)))
+    opened = snapshot.opened.difference(gpus)
+    return replace(snapshot, claims=claims, opened=opened), replace(facts, users=tuple(users))
 
 
 def _why_not(snapshot: Snapshot, facts: Facts, number: int) -> str | None:
@@ -90,8 +105,10 @@ def _unit(
         name,
         tuple(cards),
         fitness.numa_nodes(cards),
-        fault or problem or fitness.rival(resource, name, cards),
+        fault
+        or (None if fitness.is_held(resource, name) else problem)
+        or fitness.rival(resource, name, cards),
         tuple(node for gpu in gpus for node in vfio.nodes(gpu.physical, present)),
         tuple(map(str, cards)),
-        is_spoken_for=not fault,
+        is_spoken_for=bool(problem) and not fault,
     )

@@ -1,17 +1,20 @@
 """Why a unit cannot be given to a pod, whatever its plugin."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from node_agent.model.intent import Intent
+from node_agent.model.kubelet import FABRIC
 from node_agent.model.pci import PciAddress
 from node_agent.policy import pods
 from node_agent.policy.holdings import held_cards
 
 
 class Fitness:
-    def __init__(self, intent: Intent) -> None:
+    def __init__(self, intent: Intent, joined: Collection[PciAddress] = ()) -> None:
+        """`joined` are the GPUs that an active NVSwitch partition links to others."""
         self.intent = intent
         self.gpus = {gpu.address: gpu for gpu in intent.host.gpus}
+        self._joined = joined
         self._uses = list(pods.uses(intent))
         self._guests = [(g, each) for g, held in held_cards(intent).items() for each in held]
 
@@ -45,7 +48,12 @@ class Fitness:
             return "the host is decommissioned"
         if self.intent.host.nova.obstacle:
             return "nova.conf cannot be followed, so it may be Nova's"
-        wanted = set(cards)
+        libvirt, wanted = self.intent.host.libvirt, set(cards)
+        # The last known guests serve while libvirt restarts.
+        if libvirt.problem and libvirt.view is None:
+            return "the guests are unknown: start libvirt, or set [libvirt] enabled = false"
+        if any(card in self._joined and self.intent.served.get(card) != FABRIC for card in wanted):
+            return "an active NVSwitch partition links it to other GPUs"
         for use in self._uses:
             if use.gpus & wanted and (whole or use.whole or device in use.ids):
                 return f"the pod {use.pod} has it as {use.resource}"

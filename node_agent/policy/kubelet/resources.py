@@ -15,7 +15,11 @@ from node_agent.policy.kubelet.fitness import Fitness
 def resources(
     intent: Intent, rules: KubeletRules, snapshot: Snapshot | None
 ) -> dict[str, Resource]:
-    fitness = Fitness(intent)
+    claims = snapshot.claims.values() if snapshot else ()
+    joined = {
+        m for claim in claims if claim.blocks and len(claim.modules) > 1 for m in claim.modules
+    }
+    fitness = Fitness(intent, snapshot.board.gpus(joined) if snapshot else ())
     by_plugin = {VFIO: vfio.units(fitness, rules), TOPOLOGY: topology.units(fitness)}
     if snapshot and FABRIC in rules.plugins:
         by_plugin[FABRIC] = fabric.units(fitness, rules, snapshot, facts.of(intent))

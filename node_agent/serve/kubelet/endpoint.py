@@ -15,7 +15,7 @@ from node_agent.clients.kubelet import calls
 from node_agent.clients.kubelet.messages import MESSAGES
 from node_agent.clients.sockets import short_path
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
-from node_agent.model.kubelet import Grant, Unit
+from node_agent.model.kubelet import FABRIC, Grant, Unit
 from node_agent.operations.kubelet.dealer import Dealer
 
 LOG = logging.getLogger(__name__)
@@ -36,6 +36,10 @@ class Endpoint:
         # The kubelet's own limit on a socket's path applies, and a resource's name can be long.
         digest = hashlib.sha256(resource.encode()).hexdigest()[:8]
         self.name = f"node-agent-{resource.partition('/')[2][:24]}-{digest}.sock"
+        self.options = {
+            "get_preferred_allocation_available": True,
+            "pre_start_required": dealer.resource(resource).plugin == FABRIC,
+        }
         self.watchers = 0
         self._path = os.path.join(directory, self.name)
         self._dealer = dealer
@@ -83,13 +87,13 @@ class Endpoint:
             return grpc.unary_unary_rpc_method_handler(answer, *_codecs(request, reply))
 
         methods = {
-            "GetDevicePluginOptions": unary(lambda _: calls.OPTIONS, "Empty", "Options"),
+            "GetDevicePluginOptions": unary(lambda _: self.options, "Empty", "Options"),
             "ListAndWatch": grpc.unary_stream_rpc_method_handler(
                 self._list_and_watch, *_codecs("Empty", "Devices")
             ),
             "GetPreferredAllocation": unary(self._prefer, "Wishes", "IdsByContainer"),
             "Allocate": unary(self._allocate, "IdsByContainer", "Grants"),
-            "PreStartContainer": unary(lambda _: {}, "Ids", "Empty"),
+            "PreStartContainer": unary(self._prepare, "Ids", "Empty"),
         }
         return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
 
@@ -124,6 +128,10 @@ class Endpoint:
     def _allocate(self, request: Any) -> dict[str, Any]:
         grants = self._dealer.allocate(self.resource, [each.ids for each in request.containers])
         return {"containers": list(map(_grant, grants))}
+
+    def _prepare(self, request: Any) -> dict[str, Any]:
+        self._dealer.prepare(self.resource, request.ids)
+        return {}
 
     @contextlib.contextmanager
     def _translating(self, context: grpc.ServicerContext) -> Iterator[None]:

@@ -116,7 +116,7 @@ class Plugins(Collector):
         if known == run and (endpoint.watchers or time.monotonic() < at + _WATCH_SECONDS):
             return None
         try:
-            calls.register(self._directory, endpoint.name, name)
+            calls.register(self._directory, endpoint.name, name, endpoint.options)
         except AgentError as error:
             return str(error)
         self._registered[name] = run, time.monotonic()

@@ -135,3 +135,15 @@ def test_a_host_that_leaves_gives_its_partitions_up(bench):
     assert "deactivate partition 1" in bench("decommission").out
     assert bench.board.active == set()
     assert "decommissioned" in bench.refusal("activate", "--size", 4)
+
+
+def test_two_guests_in_one_partition_are_reported(bench):
+    bench.json("activate", "--partition", 3)
+    bench.agent.set_guests(bench.guest("a", 7), bench.guest("b", 9))
+    assert "joins the GPUs of the guest a and the guest b" in bench.json("list")["warnings"][0]
+
+
+def test_a_failing_question_about_links_is_only_a_warning(bench):
+    bench.board.fail("--get-nvlink-failed-devices", -2)
+    assert "Failed links may go unseen" in bench.json("activate", "--size", 8)["warnings"][0]
+    assert bench.board.changes == ["-a 0"]

@@ -1,5 +1,7 @@
 import subprocess
 
+import pytest
+
 from lab import guests, hosts
 
 
@@ -36,9 +38,13 @@ def test_the_hook_releases_after_a_lost_state_and_leaves_what_others_activated(b
     assert bench.board.active == {2}
 
 
-def test_the_hook_leaves_other_guests_alone(bench):
+@pytest.mark.parametrize("board_is", ["unknown", "known", "short of a GPU"])
+def test_the_hook_leaves_other_guests_alone(bench, board_is):
     hosts.add_t4(bench.board.host, "0000:3b:00.0")
-    bench.partitions()
+    if board_is != "unknown":
+        bench.partitions()
+    if board_is == "short of a GPU":
+        bench.board.host.remove(bench.board.addresses[8])
     bench.board.set(running=False, calls=[])
     others = [guests.domain("g", *each) for each in ((), ["0000:3b:00.0"], [hosts.MDEV])]
     assert {bench.hook("prepare", each).status for each in others} == {0}

@@ -65,3 +65,15 @@ def test_a_map_that_contradicts_fabric_manager_is_refused(make):
     bench.board.module_map.write_text(json.dumps(in_order))
     bench.agent.configure(fabric={"module_map": bench.board.module_map})
     assert "Fabric Manager has module" in bench.refusal("activate", "--size", 2, status=2)
+
+
+def test_the_ids_of_a_partition_in_use_cannot_change(bench):
+    bench.hook("prepare", bench.guest("g", 3))
+    in_order = {a: n for n, a in enumerate(sorted(bench.board.addresses.values()), 1)}
+    right = bench.board.module_map.read_text()
+    bench.board.module_map.write_text(json.dumps(in_order))
+    assert "That partition is in use" in bench.refusal("recover", status=2)
+    bench.board.module_map.write_text(right)
+    bench.hook("release", bench.guest("g", 3))
+    bench.board.module_map.write_text(json.dumps(in_order))
+    assert "The module ids have changed" in bench.json("list")["warnings"][0]

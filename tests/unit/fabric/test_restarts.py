@@ -85,3 +85,36 @@ def test_format_1_opens_whole(tmp_path):
     for name in ("fabric.json", "fabric-board.json"):
         old, new = (json.loads((each / name).read_text()) for each in (tmp_path / "old", tmp_path))
         assert new == old
+
+
+@pytest.mark.parametrize("seen_before", [True, False])
+def test_a_failed_gpu_does_not_cost_the_others_their_nvlink(make, seen_before):
+    bench = make("a100")
+    bench.agent.set_guests(bench.guest("a", 11), bench.guest("b", 2))
+    bench.json("recover")
+    bench.board.set(failedGpus=[1])
+    faults.fall_off_bus(bench.board.host, bench.board.addresses[1])
+    if seen_before:
+        bench.json("recover")
+    bench.board.restart()
+    assert bench.json("recover")["active"] == [2]
+    assert bench.partitions()[11]["holder"]["name"] == "a"
+
+
+def test_a_ledger_that_an_open_gpu_contradicts_proves_nothing(bench):
+    bench.partitions()
+    bench.board.host.write(bench.board.addresses[5], enable=1)
+    bench.board.restart()
+    assert "an unknown process has" in bench.hook("prepare", bench.guest("g", 1)).err
+    assert bench.board.changes == []
+
+
+def test_what_was_forced_off_stays_off_and_an_unread_boot_id_is_no_reboot(bench):
+    bench.agent.set_guests(bench.guest("g", 3))
+    for number in (3, 4):
+        bench.json("activate", "--partition", number)
+    bench.json("deactivate", 3, "--force")
+    (bench.board.host.root / "proc/sys/kernel/random/boot_id").unlink()
+    bench.board.restart()
+    bench("sync")
+    assert bench.board.changes[-1] == "--set-activated-list 4"
