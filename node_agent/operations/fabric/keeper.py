@@ -100,8 +100,16 @@ class Keeper:
 
     def _after_turn(self, session: Session) -> None:
         """The API's and the kubelet's turns too, which may call for something sooner."""
-        self._snapshot.set(session.snapshot)
-        if session.listing and threading.current_thread() is not self._thread:
+        snapshot, last = session.snapshot, self._snapshot.value
+        is_own = threading.current_thread() is self._thread
+        if last and not is_own:
+            # A hook knows no holders, and may not even have asked Fabric Manager.
+            asked = snapshot.listing or snapshot.problem
+            snapshot = replace(
+                snapshot if asked else last, claims=snapshot.claims, notes=last.notes
+            )
+        self._snapshot.set(snapshot)
+        if session.listing and not is_own:
             now = session.judge.now
             self._expect(max(at - now, 0) for at in _times(session))
             self._trigger.pull()

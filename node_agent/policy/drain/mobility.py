@@ -11,6 +11,7 @@ from node_agent.model.virt import Guest
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.describe import Json, known
 from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.generate import partitions
 from node_agent.policy.holdings import Holding, held_cards
 from node_agent.policy.nova import matching
 
@@ -98,7 +99,7 @@ def _pci_slots(
     by_kind: dict[tuple[str, str | None], list[Function]] = {}
     for function in subject.passed_through(gpu):
         if not (function.vendor_vfio and not function.vendor_vfio.current):
-            by_kind.setdefault(_pci_kind(gpu, function), []).append(function)
+            by_kind.setdefault(_pci_kind(subject, gpu, function), []).append(function)
     held = {each.function for each in taken}
     for (form, kind), functions in by_kind.items():
         if form == fleet.WHOLE:
@@ -111,9 +112,12 @@ def _pci_slots(
         yield known(form=form, type=kind, used=used, free=free, liveMigratable=tagged or None)
 
 
-def _pci_kind(gpu: Gpu, function: Function) -> tuple[str, str | None]:
+def _pci_kind(subject: Subject, gpu: Gpu, function: Function) -> tuple[str, str | None]:
     if function is gpu.physical:
-        return fleet.WHOLE, None
+        # A fixed NVSwitch partition's guest can go only to the same partition.
+        found = subject.matches.get(function.address)
+        fixed = found and partitions.is_class(found.resource_class)
+        return fleet.WHOLE, found.resource_class if found and fixed else None
     if function.vendor_vfio and function.vendor_vfio.current:
         return fleet.VENDOR_VGPU, str(function.vendor_vfio.current)
     return fleet.VF, None
@@ -148,7 +152,7 @@ def _need(subject: Subject, held: Holding) -> Json | None:
     if held.mdev:
         form, kind = fleet.MDEV, held.mdev_type
     elif gpu and function:
-        form, kind = _pci_kind(gpu, function)
+        form, kind = _pci_kind(subject, gpu, function)
         obstacle = _pci_obstacle(subject, function)
     elif subject.intent.card_of(held.function) or (
         gpu and _is_switched_off(subject, held.function)

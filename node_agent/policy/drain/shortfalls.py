@@ -12,6 +12,7 @@ from node_agent.policy.drain.room import SIZES, Measure, Room
 
 def label(need: Need) -> str:
     return {
+        fleet.WHOLE: f"{need.model} of {need.kind.type}" if need.kind.type else need.model,
         fleet.MDEV: f"{need.model} vGPU of type {need.kind.type}",
         fleet.VENDOR_VGPU: f"{need.model} vGPU of type {need.kind.type}",
         fleet.VF: f"{need.model} VF",

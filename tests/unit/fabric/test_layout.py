@@ -1,5 +1,10 @@
 import json
 
+from lab import fleets
+from node_agent.conf import loader
+from node_agent.operations import survey
+from node_agent.policy import details
+
 
 def test_a_board_is_laid_out_as_fixed_partitions(make):
     bench = make("a100")
@@ -37,3 +42,25 @@ def test_a_board_is_laid_out_as_fixed_partitions(make):
     assert len(classes("--partitions", "8+8")) == 2
     loose = bench("generate", "flavors", "--passthrough", "all")
     assert ("gpu.multi" in loose.out, "one to a guest" in loose.err) == (False, True)
+
+
+def test_a_partitions_guest_is_drained_only_to_the_same_partition(bench, tmp_path):
+    nova_conf, fleet = tmp_path / "nova.conf", tmp_path / "fleet.json"
+    nova_conf.touch()
+    bench.agent.configure(nova={"config_files": nova_conf})
+
+    def laid_out(name, sizes, *domains):
+        nova_conf.write_text(bench("generate", "nova-conf", "--partitions", sizes).out)
+        bench.agent.set_guests(*domains)
+        intent = survey.look_only(loader.load(loader.Sources([str(bench.agent.config)])))[0]
+        made = fleets.hypervisor(name)
+        made["status"]["gpu"] = details.details(intent.host) | {"mobility": intent.mobility}
+        return made
+
+    others = [laid_out("pairs", "2+2+2+2"), laid_out("same", "4+4")]
+    source = laid_out("hv", "4+2+1+1", bench.guest("g", 1))
+    for items, destination in ((others, "same"), (others[:1], None)):
+        fleet.write_text(json.dumps({"items": [source, *items]}))
+        plan = json.loads(bench("preflight", "--fleet", fleet, "--format", "json").out)
+        assert plan["instances"][0]["destination"] == destination
+    assert "CUSTOM_NVIDIA_H200_4X_P1" in plan["shortfalls"][0]["message"]
