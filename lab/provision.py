@@ -70,7 +70,7 @@ def ensure(what: str, prefix: Path, recipe: str, install: Callable[[Path], None]
     stamp, wanted = prefix / "stamp", f"{prefix}\n{sys.version}\n{recipe}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
-    print(f"==> Installing {what} into {prefix.relative_to(paths.PROJECT)}", file=sys.stderr)
+    sys.stderr.write(f"==> Installing {what} into {prefix.relative_to(paths.PROJECT)}\n")
     shutil.rmtree(prefix, ignore_errors=True)
     install(prefix)
     stamp.write_text(wanted)
