@@ -1,12 +1,14 @@
 """The fabric in the running service, and among other processes."""
 
 import json
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lab import guests
+from lab import agent as node_agent
+from lab import guests, paths
 from lab.fabric.boards import Hgx
 from lab.waiting import until
 
@@ -77,6 +79,7 @@ def test_the_service_tends_the_partitions(cloud, board, service, name):
         assert metric("fabric_allocation_duration_seconds_count", size="2") == 2
         assert metric("fabric_devices", state="Allocated") == 4
         assert metric("fabric_partitions_offered", size="2") == 2
+        text = call("GET", "/metrics").text
 
         def polls():
             return metric("fabric_fmpm_duration_seconds_count", flag="-l", status="success")
@@ -87,6 +90,11 @@ def test_the_service_tends_the_partitions(cloud, board, service, name):
         assert (cloud.writes(), ledger.stat().st_mtime_ns) == writes
     assert "Traceback" not in service.log()
     assert service.json("sync")["changes"] == []
+    promtool = paths.program(paths.PROMETHEUS, "promtool")
+    subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
+    used = set(re.findall(r"node_agent_fabric_\w+", node_agent.output("generate", "alerts")))
+    assert used
+    assert used <= set(re.findall(r"^node_agent_\w+", text, re.MULTILINE))
 
 
 def test_threads_and_processes_never_get_overlapping_partitions(board, service):

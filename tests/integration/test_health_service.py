@@ -111,7 +111,7 @@ def test_dcgm_is_followed_and_the_metrics_pass_promtool(cloud, agent, exporter, 
         assert cards() == 2
     promtool = paths.program(paths.PROMETHEUS, "promtool")
     subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
-    used = set(re.findall(r"node_agent_\w+", node_agent.output("generate", "alerts")))
+    used = set(re.findall(r"node_agent_(?!fabric_)\w+", node_agent.output("generate", "alerts")))
     assert used <= set(re.findall(r"^node_agent_\w+", text, re.MULTILINE))
 
 
