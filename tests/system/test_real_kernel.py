@@ -347,3 +347,23 @@ def test_it_comes_back_the_same_after_a_restart_a_kill_a_hang_and_a_reboot(rig):
 
     rig.guest.reboot()
     comes_back(0)
+
+
+def test_a_device_plugin_answers_from_the_confined_unit_before_any_kubelet_has_run(rig):
+    rig.output(
+        "printf '[kubelet]\\nplugins = vfio\\n' >>/etc/node-agent/node-agent.conf;"
+        "test ! -e /var/lib/kubelet;"
+        "ln -s /usr/share/hypervisor-node-agent/drop-ins/kubelet.conf"
+        " /etc/systemd/system/node-agent.service.d/;"
+        "systemctl daemon-reload; systemctl restart node-agent"
+    )
+    socket = rig.wait(lambda: rig.output("find /var/lib/kubelet/device-plugins -type s"))
+    options = rig.output(
+        f"head -c 5 /dev/zero | curl -sS --http2-prior-knowledge --unix-socket {socket}"
+        " -H 'content-type: application/grpc' -H 'te: trailers' --data-binary @-"
+        " http://agent/v1beta1.DevicePlugin/GetDevicePluginOptions | od -An -tx1"
+    )
+    # A gRPC frame of two bytes: get_preferred_allocation_available is true.
+    assert options.split() == ["00", "00", "00", "00", "02", "10", "01"]
+    print("memory with a plugin:", rig.unit("MemoryPeak"))
+    assert rig.unit("NRestarts") == "0"

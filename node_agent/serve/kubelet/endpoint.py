@@ -64,7 +64,10 @@ class Endpoint:
             os.chmod(self._path, 0o600)
         except (OSError, RuntimeError) as error:
             cause = f"Cannot serve {self._path}: {getattr(error, 'strerror', 'it cannot be made')}"
-            remedy = "Check [kubelet] directory, and that the agent may write there."
+            remedy = (
+                "Check [kubelet] directory, and that the agent may write there. "
+                "If the folder was made anew, as after a reset of the node, restart the service."
+            )
             raise Unreachable("KubeletUnreachable", cause, remedy) from None
         server.start()
         self._running.callback(lambda: server.stop(None).wait())
