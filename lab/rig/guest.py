@@ -58,7 +58,10 @@ class Guest(Server):
             for inside, outside in self._ports.items()
         )
         options = [
-            *(("accel", "tcg"), ("machine", "q35,kernel-irqchip=split"), ("cpu", "Nehalem")),
+            # With a thread for each CPU, QEMU before 8.1 can run code that the kernel has since
+            # patched, and the guest panics with "Oops: int3".
+            ("accel", "tcg,thread=single"),
+            *(("machine", "q35,kernel-irqchip=split"), ("cpu", "Nehalem")),
             *(("smp", "2,sockets=2"), ("m", "2048"), ("display", "none")),
             *(("serial", "file:console.log"), ("qmp", "unix:monitor,server=on,wait=off")),
             ("global", "ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off"),
@@ -120,7 +123,12 @@ class Guest(Server):
             return None
 
     def _ask(self, command: str, **arguments: object) -> Any:
-        return self._converse("commands", (command, arguments))
+        try:
+            return self._converse("commands", (command, arguments))
+        except TimeoutError as error:
+            console = (self.folder / "console.log").read_text(errors="replace")
+            error.add_note(f"The guest does not answer. Its console ends:\n{console[-8000:]}")
+            raise
 
     def _converse(self, name: str, *requests: tuple[str, Any], timeout: float = 20) -> Any:
         """Replies are matched by id: events come between them, and so can late ones."""
