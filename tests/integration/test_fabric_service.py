@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lab import agent as node_agent
-from lab import guests, paths
+from lab import guests
 from lab.fabric.boards import Hgx
+from lab.promtool import promtool
 from lab.waiting import until
 
 PARTITIONS = "/v1/fabric/partitions"
@@ -90,8 +91,7 @@ def test_the_service_tends_the_partitions(cloud, board, service, name):
         assert (cloud.writes(), ledger.stat().st_mtime_ns) == writes
     assert "Traceback" not in service.log()
     assert service.json("sync")["changes"] == []
-    promtool = paths.program(paths.PROMETHEUS, "promtool")
-    subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
+    promtool("check", "metrics", stdin=text)
     used = set(re.findall(r"node_agent_fabric_\w+", node_agent.output("generate", "alerts")))
     assert used
     assert used <= set(re.findall(r"^node_agent_\w+", text, re.MULTILINE))

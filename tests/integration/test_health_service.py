@@ -2,13 +2,13 @@
 
 import json
 import re
-import subprocess
 import time
 
 import pytest
 
 from lab import agent as node_agent
-from lab import faults, paths
+from lab import faults
+from lab.promtool import promtool
 from lab.waiting import until
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 
@@ -109,8 +109,7 @@ def test_dcgm_is_followed_and_the_metrics_pass_promtool(cloud, agent, exporter, 
         scans = api.metric("scan_duration_seconds_count")
         until(lambda: api.metric("scan_duration_seconds_count") > scans + 3)
         assert cards() == 2
-    promtool = paths.program(paths.PROMETHEUS, "promtool")
-    subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
+    promtool("check", "metrics", stdin=text)
     used = set(re.findall(r"node_agent_(?!fabric_)\w+", node_agent.output("generate", "alerts")))
     assert used <= set(re.findall(r"^node_agent_\w+", text, re.MULTILINE))
 

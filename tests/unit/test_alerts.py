@@ -1,11 +1,9 @@
 """The generated rules, run by Prometheus's own promtool."""
 
-import subprocess
-
 import pytest
 import yaml
 
-from lab import paths
+from lab.promtool import promtool
 
 AGENT = 'instance="hv1",job="agent"'
 GPU = f'{AGENT},pci_address="0000:17:00.0"'
@@ -39,13 +37,6 @@ ALWAYS = [
     ('up{instance="db1",job="other"}', "0"),
     ('DCGM_FI_DEV_VGPU_LICENSE_STATUS{gpu="1",modelName="NVIDIA A100-SXM4-40GB"}', "0"),
 ]
-
-
-def promtool(*arguments):
-    done = subprocess.run(
-        [paths.program(paths.PROMETHEUS, "promtool"), *arguments], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.fixture
