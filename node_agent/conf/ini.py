@@ -3,16 +3,11 @@
 oslo.config's own errors repeat the line at fault, which may hold a password.
 """
 
-import codecs
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from oslo_config import iniparser
-
-MAX_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,26 +33,6 @@ class IniError(Exception):
 def files_in(folder: str) -> list[str]:
     names = (name for name in os.listdir(folder) if name.endswith(".conf") and name[0] != ".")
     return [os.path.join(folder, name) for name in sorted(names)]
-
-
-def read_bytes(path: str) -> bytes:
-    with Path(path).open("rb") as file:
-        raw = file.read(MAX_BYTES + 1)
-    if len(raw) > MAX_BYTES:
-        raise IniError(path, f"it is larger than {MAX_BYTES >> 20} MiB")
-    return raw
-
-
-def decode(raw: bytes) -> str:
-    """The text, however an editor saved it."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def parse(path: str, text: str) -> list[Assignment]:

@@ -14,6 +14,7 @@ from typing import IO
 from oslo_config import cfg
 from oslo_log import log
 
+from node_agent import files
 from node_agent.conf import default, ini, opts, placement
 from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
@@ -46,11 +47,11 @@ def load(sources: Sources) -> cfg.ConfigOpts:
     texts, assignments = [], []
     for path in _paths(sources):
         with _reading(path):
-            texts.append(ini.decode(ini.read_bytes(path)))
+            texts.append(files.read_text(path))
             assignments += ini.parse(path, texts[-1])
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(_as_file(text)) for text in texts]
-        conf([], project="node-agent", default_config_files=files, default_config_dirs=[])
+        paths = [stack.enter_context(_as_file(text)) for text in texts]
+        conf([], project="node-agent", default_config_files=paths, default_config_dirs=[])
     _override(conf, sources)
     _check_values(conf, assignments)
     if sources.publishes and conf.placement.enabled:

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+from node_agent import files
 from node_agent.clients import fmpm_documents
-from node_agent.conf import ini
 from node_agent.model.errors import BadInput
 from node_agent.model.fabric import Listing, ModuleFile
 from node_agent.model.pci import PciAddress, PciId
@@ -21,11 +21,9 @@ _Entry = tuple[str, object, PciId | None]
 
 def read_modules(path: str) -> ModuleFile:
     try:
-        return _parse(path, ini.read_bytes(path))
+        return _parse(path, files.read_bytes(path))
     except OSError as error:
         cause = error.strerror
-    except ini.IniError:
-        cause = f"it is larger than {ini.MAX_BYTES >> 20} MiB"
     except ValueError as error:
         cause = one_line(str(error), 200)
     return ModuleFile(path, problem=f"The module ids in {path} cannot be read: {cause}.")
@@ -33,14 +31,14 @@ def read_modules(path: str) -> ModuleFile:
 
 def read_listing(path: str) -> Listing:
     try:
-        return fmpm_documents.parse_listing(ini.decode(ini.read_bytes(path)))
-    except (OSError, ValueError, ini.IniError) as error:
+        return fmpm_documents.parse_listing(files.read_text(path))
+    except (OSError, ValueError) as error:
         cause = f"Cannot read [fabric] table_file {path}: {getattr(error, 'strerror', error)}"
         raise BadInput("BadTableFile", cause, "Save `fmpm -l` in it.") from None
 
 
 def _parse(path: str, raw: bytes) -> ModuleFile:
-    text = ini.decode(_unzipped(raw) if raw.startswith(_GZIP) else raw)
+    text = files.decode(_unzipped(raw) if raw.startswith(_GZIP) else raw)
     modules: dict[PciAddress, int] = {}
     ids = {}
     for place, value, pci_id in _from_xml(text) if "<nvidia_smi_log" in text else _from_json(text):
@@ -58,7 +56,7 @@ def _parse(path: str, raw: bytes) -> ModuleFile:
 
 def _unzipped(raw: bytes) -> bytes:
     try:
-        return zlib.decompressobj(wbits=31).decompress(raw, ini.MAX_BYTES)
+        return zlib.decompressobj(wbits=31).decompress(raw, files.MAX_BYTES)
     except zlib.error:
         raise ValueError("its compression is damaged") from None
 

@@ -7,15 +7,15 @@ line and guests' names, and the extended config space where a device keeps its s
 import gzip
 import io
 import json
-import os
 import posixpath
 import tarfile
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
-from node_agent import __version__
+from node_agent import __version__, files
 from node_agent.host import archive, mdevctl, pci_names, scan, vgpu
 from node_agent.host.attributes import Attributes
 from node_agent.host.card import IOMMU_GROUPS
@@ -155,17 +155,17 @@ def _save(entries: dict[str, bytes | Link | None], target: Path) -> None:
     try:
         if target.exists() and not target.is_file():
             raise BadInput("CaptureFailed", f"{target} is not a regular file", remedy)
-        with tempfile.TemporaryDirectory(prefix=".capture-", dir=target.parent) as scratch:
-            draft = Path(scratch, "draft")
-            with draft.open("wb") as file:
-                _write_tarball(entries, file)
-            os.replace(draft, target)
+        with (
+            tempfile.TemporaryDirectory(prefix=".capture-", dir=target.parent) as scratch,
+            files.replacing(target, Path(scratch, "draft")) as file,
+        ):
+            _write_tarball(entries, file)
     except OSError as error:
         cause = f"Cannot write {target}: {error.strerror}"
         raise BadInput("CaptureFailed", cause, remedy) from None
 
 
-def _write_tarball(entries: dict[str, bytes | Link | None], file: io.BufferedWriter) -> None:
+def _write_tarball(entries: dict[str, bytes | Link | None], file: BinaryIO) -> None:
     """No times or owners go in, so the same host gives the same bytes."""
     with (
         gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed,

@@ -2,7 +2,7 @@
 
 import re
 
-from node_agent.conf import ini
+from node_agent import files
 from node_agent.model.text import one_line
 from node_agent.model.topology import SavedLinks
 
@@ -15,11 +15,9 @@ _DECORATION = " \t>|#`*\"'"
 
 def read(path: str) -> SavedLinks:
     try:
-        return SavedLinks(path, parse(ini.decode(ini.read_bytes(path))))
+        return SavedLinks(path, parse(files.read_text(path)))
     except OSError as error:
         cause = error.strerror
-    except ini.IniError:
-        cause = f"it is larger than {ini.MAX_BYTES >> 20} MiB"
     except ValueError as error:
         cause = str(error)
     return SavedLinks(path, problem=f"The NVLinks in {path} cannot be read: {cause}.")

@@ -1,8 +1,10 @@
 """PCI addresses, ids and functions."""
 
+import abc
+import functools
 import re
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 # VMD domains have five digits, and nvidia-smi pads the domain to eight.
 _ADDRESS = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([01][0-9a-f])\.([0-7])")
@@ -12,12 +14,38 @@ _ID = re.compile(r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})")
 _PCI_BRIDGES = (0x0604, 0x0609)
 
 
-@dataclass(frozen=True, order=True, slots=True)
-class PciAddress:
-    domain: int
-    bus: int
-    slot: int
-    function: int
+@functools.total_ordering
+class Identifier(abc.ABC):
+    """An immutable value with several parts, which documents hold as one string."""
+
+    __slots__ = ("_parts",)
+    _parts: tuple[Any, ...]
+
+    @classmethod
+    @abc.abstractmethod
+    def parse(cls, text: str) -> Self:
+        """Read the string form, or raise ValueError."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identifier) and self._parts == other._parts
+
+    def __lt__(self, other: Self) -> bool:
+        return self._parts < other._parts
+
+    def __hash__(self) -> int:
+        return hash(self._parts)
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+class PciAddress(Identifier):
+    """Where a PCI function sits, such as 0000:84:00.0."""
+
+    __slots__ = ("bus", "domain", "function", "slot")
+
+    def __init__(self, domain: int, bus: int, slot: int, function: int) -> None:
+        self._parts = self.domain, self.bus, self.slot, self.function = domain, bus, slot, function
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -54,12 +82,13 @@ class PciAddress:
         return f"{self.domain:04x}:{self.bus:02x}:{self.slot:02x}.{self.function:x}"
 
 
-@dataclass(frozen=True, order=True, slots=True)
-class PciId:
-    """Four lower-case hex digits each."""
+class PciId(Identifier):
+    """A vendor id and a product id, each of four lower-case hex digits."""
 
-    vendor: str
-    product: str
+    __slots__ = ("product", "vendor")
+
+    def __init__(self, vendor: str, product: str) -> None:
+        self._parts = self.vendor, self.product = vendor, product
 
     @classmethod
     def parse(cls, text: str) -> Self:

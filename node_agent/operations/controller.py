@@ -23,11 +23,11 @@ from node_agent.operations.decommission import decommission
 from node_agent.operations.decommission import verdict as decommission_verdict
 from node_agent.operations.onboard import onboard
 from node_agent.operations.preflight import preflight
-from node_agent.operations.turns import OPERATION
 from node_agent.policy import status
 from node_agent.policy.drain import report
 from node_agent.policy.lifecycle import access
 from node_agent.publish.publisher import Exchange, HypervisorFacts
+from node_agent.state.locks import OPERATION
 from node_agent.state.store import Store
 
 LOG = logging.getLogger(__name__)

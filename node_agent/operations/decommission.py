@@ -17,9 +17,9 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.text import listed
 from node_agent.operations import cloud, survey, sync, trials
 from node_agent.operations.decide import Decider, subject
-from node_agent.operations.turns import OPERATION
 from node_agent.policy import providers
 from node_agent.policy.lifecycle import access
+from node_agent.state.locks import OPERATION
 from node_agent.state.store import Store
 
 _HOST = "host"

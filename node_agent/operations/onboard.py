@@ -18,11 +18,11 @@ from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
 from node_agent.operations import cloud, survey, sync, trials
 from node_agent.operations.decide import Decider, offering_subject
-from node_agent.operations.turns import OPERATION
 from node_agent.policy.describe import Json
 from node_agent.policy.holdings import held_cards
 from node_agent.policy.lifecycle import access, published
 from node_agent.policy.lifecycle.checks import Expected, Inspection, Outcome
+from node_agent.state.locks import OPERATION
 from node_agent.state.store import Store
 
 T = TypeVar("T")

@@ -18,10 +18,10 @@ from node_agent.model.outcome import Change, Report, Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.operations import survey
 from node_agent.operations.decide import Decider, Order
-from node_agent.operations.turns import OPERATION
 from node_agent.policy.health import annotation
 from node_agent.policy.health.annotation import Annotation
 from node_agent.publish.publisher import Exchange, ObjectPublisher, Publisher
+from node_agent.state.locks import OPERATION
 from node_agent.state.store import Store
 
 

@@ -15,9 +15,9 @@ from node_agent.model.intent import Intent
 from node_agent.model.pci import GroupMember, PciAddress, is_vfio_driver
 from node_agent.model.text import listed
 from node_agent.operations import survey, trials
-from node_agent.operations.turns import OPERATION
 from node_agent.policy import vfio as rules
 from node_agent.policy.health import orders
+from node_agent.state.locks import OPERATION
 from node_agent.state.store import Store
 
 

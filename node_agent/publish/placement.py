@@ -28,14 +28,15 @@ from node_agent.publish.placement_pass import Pass
 from node_agent.publish.placement_root import RootFinder
 from node_agent.publish.placement_tree import SYSTEM, Tree
 from node_agent.publish.publisher import DECOMMISSIONED, Exchange, HypervisorFacts
-from node_agent.state.store import Store, Turn
+from node_agent.state.locks import Lock
+from node_agent.state.store import Store
 
 LOG = logging.getLogger(__name__)
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
 # A command and the service would otherwise each take the other's reservation for a stranger's.
-_TURN = Turn(
-    SYSTEM,
+_LOCK = Lock(
+    "placement.lock",
     12.0,
     lambda: Unreachable(
         "PlacementUnreachable",
@@ -86,7 +87,7 @@ class PlacementPublisher:
         self._exchange.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
         self._exchange.hypervisor.tried.set()
         with self._announcing_failure():
-            with self._store.exclusively(_TURN):
+            with self._store.exclusively(_LOCK):
                 verdict = retry_when_stale(lambda: self._publish(intent), self._distrust)
             self._audit(intent)
         self._exchange.placement.set(verdict)
@@ -97,7 +98,7 @@ class PlacementPublisher:
         roots = list(self._store.read().trees)
         if self._delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
             roots.append(named.uuid)
-        with self._store.exclusively(_TURN):
+        with self._store.exclusively(_LOCK):
             for uuid in dict.fromkeys(roots):
                 retry_when_stale(functools.partial(self._withdraw, uuid), self.refresh)
         self._tree.load(None)

@@ -16,12 +16,12 @@ from node_agent.operations.decommission import decommission
 from node_agent.operations.doctor import doctor
 from node_agent.operations.onboard import onboard
 from node_agent.operations.preflight import preflight
-from node_agent.operations.turns import OPERATION
 from node_agent.operations.watch import Watch
 from node_agent.policy import details
 from node_agent.policy.describe import Json
 from node_agent.policy.doctor import audit
 from node_agent.policy.drain import report
+from node_agent.state.locks import OPERATION
 
 if TYPE_CHECKING:
     from node_agent.operations.fabric.orders import Orders

@@ -1,13 +1,16 @@
 """A versioned JSON file in the state directory, which is replaced whole or not at all."""
 
 import contextlib
-import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
+import msgspec
+
+from node_agent import files
+from node_agent.documents import Document, convert, to_json
 from node_agent.model.errors import BadInput
 
 T = TypeVar("T")
@@ -16,62 +19,67 @@ MAX_BYTES = 8 << 20
 
 
 class CorruptError(Exception):
-    pass
+    """A stored file is not a whole document of its format."""
+
+
+class _Versioned(Document):
+    version: int
 
 
 class StateFile(Generic[T]):
-    def __init__(self, path: Path, version: int, decode: Callable[[Any], T]) -> None:
-        """`decode` raises KeyError, TypeError or ValueError for anything but a whole document."""
+    """One stored file, which holds a value of the model in one of several formats."""
+
+    def __init__(self, path: Path, kind: type[T], formats: Mapping[int, type[Document]]) -> None:
+        """`formats` has the stored form of each version. The highest one is written."""
         self.path = path
-        self._version = version
-        self._decode = decode
+        self._kind = kind
+        self._formats = formats
+        self._version = max(formats)
 
     def load(self) -> T | None:
+        """Return None if there is no such file."""
         try:
-            if self.path.stat().st_size > MAX_BYTES:
-                raise ValueError("it is far larger than any that the agent writes")
-            document = json.loads(self.path.read_bytes())
-            if document["version"] > self._version:
+            stored = msgspec.json.decode(files.read_bytes(self.path, MAX_BYTES))
+            version = convert(stored, _Versioned).version
+            if version > self._version:
                 raise BadInput(
                     "StateTooNew",
-                    f"{self.path} has format {document['version']}, and this agent reads up to "
-                    f"{self._version}",
+                    f"{self.path} has format {version}, and this agent reads up to {self._version}",
                     "Run the newer agent that wrote it.",
                 )
-            return self._decode(document)
+            return convert(convert(stored, self._formats[version]), self._kind)
         except FileNotFoundError:
             return None
-        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        except (files.TooLargeError, KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
 
-    def write(self, document: Any) -> None:
-        """Under a lock: two writers would share the draft."""
+    def write(self, value: T) -> None:
+        """Replace the file. Hold a lock meanwhile, since two writers would share the draft."""
+        stored = to_json(convert(value, self._formats[self._version]), order="sorted")
+        stored["version"] = self._version
         draft = self.path.with_suffix(".new")
-        with draft.open("w") as file:
-            file.write(json.dumps(document, indent=1, sort_keys=True) + "\n")
+        with files.replacing(self.path, draft) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n")
             file.flush()
-            os.fsync(file.fileno())
-        give_to_owner_of_folder(draft)
-        draft.replace(self.path)
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            give_to_owner_of_folder(draft)
 
     def set_aside(self) -> None:
         self.path.rename(f"{self.path}.corrupt-{time.time_ns()}")
+
+    def corrupt_copies(self) -> list[Path]:
+        return sorted(self.path.parent.glob(f"{self.path.name}.corrupt-*"))
 
     def warnings(self, consequence: str) -> tuple[str, ...]:
         return tuple(
             f"A corrupt state file was set aside as {path}. {consequence}. Delete it to clear "
             "this warning."
-            for path in sorted(self.path.parent.glob(f"{self.path.name}.corrupt-*"))
+            for path in self.corrupt_copies()
         )
 
 
 @contextlib.contextmanager
 def reporting(folder: Path) -> Iterator[None]:
+    """Turn a failure to use the state directory into an error with a remedy."""
     try:
         yield
     except OSError as error:
@@ -84,7 +92,7 @@ def reporting(folder: Path) -> Iterator[None]:
 
 
 def give_to_owner_of_folder(path: Path) -> None:
-    """A command that root runs must not lock out a service that runs as another user."""
+    """Keep a command that root runs from locking out a service that runs as another user."""
     owner = path.parent.stat()
     if os.geteuid() == 0 and path.stat().st_uid != owner.st_uid:
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

@@ -1,31 +1,39 @@
-"""The state file's content and its format."""
+"""The content of state.json: the State that the agent works with, and its stored form.
+
+The stored form names every field, so that no change to the model changes the format by accident.
+A field has a default only if an earlier version of the format lacks it.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
-from uuid import UUID
+from pathlib import Path
+from typing import Annotated
 
+import msgspec
+from msgspec import Meta
+
+from node_agent.documents import Document
 from node_agent.model.binding import Binding
-from node_agent.model.gpu import Mdev
-from node_agent.model.history import History
+from node_agent.model.history import Fault, History, Request
 from node_agent.model.intent import SeenGpu
 from node_agent.model.lifecycle import Decommission, Lifecycle
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.provider import TreeLedger
-from node_agent.state import history_record
-from node_agent.state.fields import NOTHING, counts, optional, strings, typed
+from node_agent.state.files import StateFile
 
 FORMAT_VERSION = 2
 
 
 @dataclass(slots=True)
 class State:
+    """All that the agent remembers across restarts."""
+
     sysroot: str
     withdrawn: bool = False
     backend: str | None = None
     gpus: tuple[SeenGpu, ...] = ()
     trees: dict[str, TreeLedger] = field(default_factory=dict)
-    """By the root provider's UUID."""
+    """The agent's own work in Placement, by the root provider's UUID."""
     spec_traits: dict[str, set[str]] = field(default_factory=dict)
     """What the agent put into spec.customTraits, by API group and name."""
     history: History = field(default_factory=History)
@@ -33,144 +41,99 @@ class State:
     """What the last Event said of each GPU that is not simply healthy."""
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     bindings: dict[PciAddress, Binding] = field(default_factory=dict)
-    """The functions that the agent has moved to VFIO."""
+    """The former drivers of the functions that the agent has moved to VFIO."""
+
+    def drop_empty_entries(self) -> None:
+        """An entry without content says nothing, and must not cause a write."""
+        self.spec_traits = {key: names for key, names in self.spec_traits.items() if names}
+        for tree in self.trees.values():
+            tree.traits = {uuid: names for uuid, names in tree.traits.items() if names}
+            tree.reserved_before = {uuid: n for uuid, n in tree.reserved_before.items() if n}
 
 
-def encode(state: State) -> dict[str, Any]:
-    return {
-        "version": FORMAT_VERSION,
-        "sysroot": state.sysroot,
-        "withdrawn": state.withdrawn,
-        "backend": state.backend,
-        "gpus": [
-            {
-                "address": str(gpu.address),
-                "id": str(gpu.id),
-                "traits": sorted(gpu.traits),
-                "passthrough": gpu.passthrough,
-                "vgpu": gpu.vgpu,
-                "vgpuMissingSince": gpu.vgpu_missing_since,
-                "vfs": [str(vf) for vf in sorted(gpu.vfs)],
-                "mdevs": [
-                    {"uuid": m.uuid, "type": m.type, "parent": str(m.parent)} for m in gpu.mdevs
-                ],
-            }
-            for gpu in state.gpus
-        ],
-        "trees": {
-            root: {
-                "rootName": tree.root_name,
-                "foundFor": tree.found_for,
-                "traits": _encode_sets(tree.traits),
-                "classes": _encode_sets(tree.classes),
-                "reservedBefore": {k: dict(v) for k, v in tree.reserved_before.items() if v},
-                "reopening": dict(tree.reopening),
-            }
-            for root, tree in state.trees.items()
-        },
-        "specTraits": _encode_sets(state.spec_traits),
-        "health": history_record.encode(state.history),
-        "announced": dict(state.announced),
-        "lifecycle": _encode_lifecycle(state.lifecycle),
-        "bindings": {
-            str(address): {"driver": each.driver, "override": each.override}
-            for address, each in state.bindings.items()
-        },
-    }
+class _Mdev(Document):
+    uuid: str
+    type: str | None
+    parent: PciAddress
 
 
-def decode(document: Any) -> State:
-    """Raises KeyError, TypeError or ValueError for anything but a whole state."""
-    if document["version"] == 1:
-        document = _from_version_1(document)
-    return State(
-        sysroot=typed(document["sysroot"], str),
-        withdrawn=typed(document["withdrawn"], bool),
-        backend=typed(document["backend"], str, NOTHING),
-        gpus=tuple(
-            SeenGpu(
-                PciAddress.parse(typed(gpu["address"], str)),
-                PciId.parse(typed(gpu["id"], str)),
-                frozenset(strings(gpu["traits"])),
-                passthrough=typed(gpu["passthrough"], bool),
-                vgpu=typed(gpu["vgpu"], bool),
-                vgpu_missing_since=typed(gpu["vgpuMissingSince"], float, int, NOTHING),
-                vfs=frozenset(map(PciAddress.parse, strings(gpu["vfs"]))),
-                mdevs=tuple(map(_decode_mdev, typed(gpu["mdevs"], list))),
-            )
-            for gpu in typed(document["gpus"], list)
-        ),
-        trees={root: _decode_tree(tree) for root, tree in typed(document["trees"], dict).items()},
-        spec_traits=_decode_sets(document["specTraits"]),
-        history=history_record.decode(document["health"]),
-        announced={key: typed(v, str) for key, v in typed(document["announced"], dict).items()},
-        lifecycle=_decode_lifecycle(document["lifecycle"]),
-        bindings={
-            PciAddress.parse(address): Binding(
-                typed(v["driver"], str, NOTHING), typed(v["override"], str, NOTHING)
-            )
-            for address, v in typed(document["bindings"], dict).items()
-        },
-    )
+class _Gpu(Document):
+    address: PciAddress
+    id: PciId
+    traits: set[str]
+    passthrough: bool
+    vgpu: bool
+    vgpu_missing_since: float | None
+    vfs: set[PciAddress]
+    mdevs: tuple[_Mdev, ...] = ()
 
 
-def _from_version_1(document: Any) -> Any:
-    trees = {
-        uuid: tree | {"reopening": {}} for uuid, tree in typed(document["trees"], dict).items()
-    }
-    gpus = [gpu | {"mdevs": []} for gpu in typed(document["gpus"], list)]
-    return encode(State("")) | document | {"trees": trees, "gpus": gpus}
+class _Tree(Document):
+    root_name: str
+    found_for: str | None
+    traits: dict[str, set[str]]
+    classes: dict[str, set[str]]
+    reserved_before: dict[str, dict[str, int]]
+    reopening: dict[str, int] = msgspec.field(default_factory=dict)
 
 
-def _encode_lifecycle(lifecycle: Lifecycle) -> dict[str, Any]:
-    return {
-        "decommission": optional(lifecycle.decommission, str),
-        "verdicts": {
-            name: {"ok": each.ok, "reason": each.reason, "message": each.message}
-            for name, each in lifecycle.verdicts.items()
-        },
-        "onboarding": lifecycle.onboarding,
-        "testMdevs": {uuid: str(parent) for uuid, parent in lifecycle.test_mdevs.items()},
-    }
+class _Hold(Document):
+    reason: str
+    since: float
+    certain: bool
+    enforced: bool
+    recovered_at: float | None
 
 
-def _decode_lifecycle(document: Any) -> Lifecycle:
-    return Lifecycle(
-        decommission=optional(document["decommission"], Decommission),
-        verdicts={
-            name: Verdict(
-                typed(v["ok"], bool, NOTHING), typed(v["reason"], str), typed(v["message"], str)
-            )
-            for name, v in typed(document["verdicts"], dict).items()
-        },
-        onboarding=typed(document["onboarding"], str, NOTHING),
-        test_mdevs={
-            str(UUID(uuid)): PciAddress.parse(typed(parent, str))
-            for uuid, parent in typed(document["testMdevs"], dict).items()
-        },
-    )
+class _Card(Document):
+    address: PciAddress
+    id: PciId
+    vendor: str
+    model: str
+    subsystem: PciId | None
+    serial: str | None
+    numa_node: int | None
+    driver: str | None
+    silent_since: float | None
+    widest_link: int | None
+    counters: dict[str, int]
+    faults: list[Fault]
+    hold: _Hold | None
+    relapses: int
+    lifted_at: float | None
+    by_command: Request | None
+    by_annotation: Request | None
 
 
-def _decode_mdev(mdev: Any) -> Mdev:
-    parent = PciAddress.parse(typed(mdev["parent"], str))
-    return Mdev(typed(mdev["uuid"], str), typed(mdev["type"], str, NOTHING), parent)
+class _History(Document):
+    cards: list[_Card]
+    boot: str | None
+    log_position: int
+    vacated: set[PciAddress]
 
 
-def _decode_tree(tree: Any) -> TreeLedger:
-    reserved = typed(tree["reservedBefore"], dict)
-    return TreeLedger(
-        root_name=typed(tree["rootName"], str),
-        traits=_decode_sets(tree["traits"]),
-        reserved_before={uuid: counts(classes) for uuid, classes in reserved.items()},
-        classes=_decode_sets(tree["classes"]),
-        found_for=typed(tree["foundFor"], str, NOTHING),
-        reopening=counts(tree["reopening"]),
-    )
+class _Lifecycle(Document):
+    decommission: Decommission | None
+    verdicts: dict[str, Verdict]
+    onboarding: str | None
+    test_mdevs: dict[Annotated[str, Meta(pattern=r"^[0-9a-f-]{36}\Z")], PciAddress]
 
 
-def _encode_sets(sets: dict[str, set[str]]) -> dict[str, list[str]]:
-    return {key: sorted(names) for key, names in sets.items() if names}
+class _Version1(Document):
+    sysroot: str
+    withdrawn: bool
+    backend: str | None
+    gpus: list[_Gpu]
+    trees: dict[str, _Tree]
+    spec_traits: dict[str, set[str]]
 
 
-def _decode_sets(lists: Any) -> dict[str, set[str]]:
-    return {key: set(strings(names)) for key, names in typed(lists, dict).items()}
+class _Version2(_Version1, kw_only=True):
+    history: _History = msgspec.field(name="health")
+    announced: dict[str, str]
+    lifecycle: _Lifecycle
+    bindings: dict[PciAddress, Binding]
+
+
+def state_file(path: Path) -> StateFile[State]:
+    return StateFile(path, State, {1: _Version1, FORMAT_VERSION: _Version2})

@@ -19,8 +19,13 @@ def store(tmp_path):
     return DiskStore(tmp_path, "/", lock_seconds=0.05)
 
 
-def test_a_state_of_format_1_opens_whole(store):
-    old, new = json.loads(FORMAT_1.read_text()), record.encode(store.read())
+def written_again(store, folder):
+    record.state_file(folder / "again.json").write(store.read())
+    return json.loads((folder / "again.json").read_text())
+
+
+def test_a_state_of_format_1_opens_whole(store, tmp_path):
+    old, new = json.loads(FORMAT_1.read_text()), written_again(store, tmp_path)
     assert [tree.pop("reopening") for tree in new["trees"].values()] == [{}]
     assert [gpu.pop("mdevs") for gpu in new["gpus"]] == [[]]
     assert {name: new[name] for name in old} == old | {"version": record.FORMAT_VERSION}
@@ -28,7 +33,14 @@ def test_a_state_of_format_1_opens_whole(store):
 
 def test_a_state_of_format_2_opens_whole(store, tmp_path):
     shutil.copy(FORMAT_2, tmp_path / "state.json")
-    assert record.encode(store.read()) == json.loads(FORMAT_2.read_text())
+    assert written_again(store, tmp_path) == json.loads(FORMAT_2.read_text())
+
+
+@pytest.mark.parametrize("key", ["health", "byCommand", "recoveredAt"])
+def test_a_spoilt_key_does_not_drop_its_content_in_silence(store, tmp_path, key):
+    (tmp_path / "state.json").write_text(FORMAT_2.read_text().replace(f'"{key}"', '"x"'))
+    store.read()
+    assert store.warnings()
 
 
 def test_an_update_that_changes_nothing_or_fails_writes_nothing(store, tmp_path):

@@ -4,6 +4,7 @@ import codecs
 import os
 from collections.abc import Iterator, Sequence
 
+from node_agent import files
 from node_agent.conf import ini
 from node_agent.host.nova.aliases import read_aliases
 from node_agent.host.nova.device_specs import read_device_specs
@@ -21,19 +22,19 @@ class NovaSource:
 
     def read(self, paths: Sequence[str]) -> NovaReading:
         try:
-            files = [(path, ini.read_bytes(path)) for path in _expand(paths)]
+            contents = [(path, files.read_bytes(path)) for path in _expand(paths)]
         except FileNotFoundError as error:
             message = f"Nova's configuration {error.filename} does not exist."
             return _unread(Code.NOVA_CONFIG_MISSING, message, _CHECK_OPTION)
         except OSError as error:
             message = f"Cannot read {error.filename}: {error.strerror}."
-            return _unread(Code.NOVA_NOT_CHECKED, message, "Run as root, or in Nova's group.")
-        except ini.IniError as error:
-            return _unread(Code.NOVA_NOT_CHECKED, f"{error}.", _CHECK_OPTION)
+            denied = isinstance(error, PermissionError)
+            remedy = "Run as root, or in Nova's group." if denied else _CHECK_OPTION
+            return _unread(Code.NOVA_NOT_CHECKED, message, remedy)
         # A digest, so that the passwords in the files do not stay in memory.
-        digest = [(path, hash(raw)) for path, raw in files]
+        digest = [(path, hash(raw)) for path, raw in contents]
         if self._last is None or self._last[0] != digest:
-            self._last = digest, _parse(files) if files else NovaReading()
+            self._last = digest, _parse(contents) if contents else NovaReading()
         return self._last[1]
 
 
@@ -45,10 +46,10 @@ def _expand(paths: Sequence[str]) -> Iterator[str]:
             yield path
 
 
-def _parse(files: Sequence[tuple[str, bytes]]) -> NovaReading:
-    findings = [finding for path, raw in files if (finding := _check_encoding(path, raw))]
+def _parse(contents: Sequence[tuple[str, bytes]]) -> NovaReading:
+    findings = [finding for path, raw in contents if (finding := _check_encoding(path, raw))]
     try:
-        options = Options([ini.parse(path, ini.decode(raw)) for path, raw in files])
+        options = Options([ini.parse(path, files.decode(raw)) for path, raw in contents])
     except ini.IniError as error:
         remedy = "Write [section] and name = value lines; indent only a value's further lines."
         return _unread(Code.NOVA_CONFIG_SYNTAX, f"{error}, so {WONT_START}.", remedy)

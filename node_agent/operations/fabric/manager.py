@@ -19,10 +19,10 @@ from node_agent.operations import survey
 from node_agent.operations.fabric.session import Means, Session
 from node_agent.policy.fabric.facts import Facts
 from node_agent.state.fabric import FabricFiles
-from node_agent.state.store import Turn
+from node_agent.state.locks import Lock
 
-FABRIC = Turn(
-    "fabric",
+FABRIC = Lock(
+    "fabric.lock",
     60.0,
     lambda: Refused(
         "FabricBusy",
