@@ -10,9 +10,9 @@ from oslo_log import log
 from oslo_service import backend
 
 from node_agent import __version__
+from node_agent.agent.loop import Watch
 from node_agent.conf import loader
 from node_agent.model.errors import AgentError, BadInput
-from node_agent.operations.watch import Watch
 from node_agent.serve import signals, watchdog
 
 backend.init_backend(backend.BackendType.THREADING)
@@ -57,28 +57,32 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
 def _assemble(conf: cfg.ConfigOpts, dry_run: bool) -> Watch:
     """A part that is switched off is not imported."""
     if conf.kubelet.plugins:
-        from node_agent.operations.kubelet import offer
+        from node_agent.features.kubelet import offer
 
         offer.check_configuration(conf)
     watch, keeper = Watch(conf, dry_run), None
     if conf.kubernetes.enabled and conf.lifecycle.enabled and not dry_run:
-        from node_agent.operations.controller import Controller
+        from node_agent.features.lifecycle.controller import Controller
 
-        watch.companions.append(Controller(conf, watch.store, watch.exchange, lambda: watch.intent))
+        watch.companions.append(
+            Controller(conf, watch.store, watch.observed, lambda: watch.snapshot)
+        )
     if conf.fabric.enabled:
-        from node_agent.operations.fabric.keeper import Keeper
+        from node_agent.features.fabric.controller import FabricController
 
-        keeper = Keeper(conf, watch.exchange.fabric, watch.metrics, watch.log.change, dry_run)
+        keeper = FabricController(
+            conf, watch.observed.fabric, watch.metrics, watch.log.change, dry_run
+        )
         watch.companions.append(keeper)
     if watch.sensors.pods and not dry_run:
-        from node_agent.operations.kubelet.dealer import Dealer
-        from node_agent.serve.kubelet.plugins import Plugins
+        from node_agent.features.kubelet.allocator import DeviceAllocator
+        from node_agent.features.kubelet.plugins import Plugins
 
         on_allocation = watch.sensors.pods.expect_change
-        dealer = Dealer(
-            conf, keeper, watch.exchange.fabric, on_allocation, lambda: bool(watch.intent)
+        allocator = DeviceAllocator(
+            conf, keeper, watch.observed.fabric, on_allocation, lambda: bool(watch.snapshot)
         )
-        watch.companions.append(Plugins(conf, dealer, watch.metrics))
+        watch.companions.append(Plugins(conf, allocator, watch.metrics))
     if conf.api.enabled:
         from node_agent.serve import application
 

@@ -7,8 +7,8 @@ import logging
 import resource
 import sys
 
+from node_agent.agent.loop import Watch
 from node_agent.conf import loader
-from node_agent.operations.watch import Watch
 
 
 def _is_failing(watch: Watch) -> bool:

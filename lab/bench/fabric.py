@@ -12,12 +12,12 @@ from lab.agent import Agent
 from lab.bench.report import Figure, ms, percentile, timed
 from lab.fabric.boards import MODELS, Hgx
 from lab.waiting import until
+from node_agent.agent import survey
 from node_agent.conf import loader
-from node_agent.model.fabric import Board, Strategy
+from node_agent.features.fabric.model import Board, Strategy
+from node_agent.features.fabric.policy import strategies
 from node_agent.model.pci import PciAddress
 from node_agent.model.topology import Topology
-from node_agent.operations import survey
-from node_agent.policy.fabric import strategies
 from node_agent.policy.topology import links
 
 REQUESTS, ROUNDS = 20_000, 60

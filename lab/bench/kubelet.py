@@ -19,8 +19,8 @@ from lab.node.stand_in import StandInKubelet
 from lab.processes import peak_mib
 from lab.servers.kubernetes import Kubernetes
 from lab.waiting import until
-from node_agent.model.kubelet import TOPOLOGY_RESOURCE
-from node_agent.policy.kubelet import topology
+from node_agent.features.kubelet.model import TOPOLOGY_RESOURCE
+from node_agent.features.kubelet.policy import topology
 
 ROUNDS, NODES = 100, 1000
 _ALLOCATE_GOAL, _EXTENDER_GOAL = 0.02, 0.1

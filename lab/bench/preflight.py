@@ -14,8 +14,8 @@ from lab.bench.report import Figure, ms
 from lab.cloud import Cloud, running_cloud
 from lab.fleets import Json
 from lab.processes import peak_mib
-from node_agent.host import fleet_file
-from node_agent.operations.preflight import plan
+from node_agent.features.fleet import fleet_file
+from node_agent.features.fleet.preflight import plan
 
 GUESTS = 64
 SIZES = (1000, 10000)

@@ -13,7 +13,7 @@ from typing import Any
 
 from lab.fabric import fmpm, tables
 from lab.sysfs import Sysfs
-from node_agent.clients.fmpm import Fmpm
+from node_agent.features.fabric.fmpm import Fmpm
 
 
 @dataclass(frozen=True)

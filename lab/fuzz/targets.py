@@ -10,9 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lab import faults, fleets, guests, hosts, paths
-from node_agent.clients import fmpm_documents
+from node_agent.agent.builder import SnapshotBuilder
 from node_agent.conf import loader
-from node_agent.host import board_files, dcgm, fleet_file, kernel_log, topo_matrix
+from node_agent.features.fabric import board_files, fmpm_documents, state
+from node_agent.features.fabric.model import Board, FabricView
+from node_agent.features.fabric.policy import report as fabric_report
+from node_agent.features.fabric.policy.facts import Facts
+from node_agent.features.fleet import fleet_file, preflight
+from node_agent.features.fleet.policy import census, members, report
+from node_agent.features.koordinator import policy
+from node_agent.features.kubelet.policy import scoring
+from node_agent.host import dcgm, kernel_log, topo_matrix
 from node_agent.host.archive import load_archive
 from node_agent.host.functions import read_functions
 from node_agent.host.libvirt import documents
@@ -21,20 +29,12 @@ from node_agent.host.scan import scan
 from node_agent.host.sysroot import Sysroot, open_sysroot
 from node_agent.host.vendor import document as vendor_document
 from node_agent.model.errors import AgentError
-from node_agent.model.fabric import Board, Snapshot
 from node_agent.model.host import Host
 from node_agent.model.vendor import VendorReading
-from node_agent.operations import preflight
-from node_agent.operations.decide import Decider
-from node_agent.policy import details, koordinator
+from node_agent.policy import details
 from node_agent.policy.classify import GpuRules
-from node_agent.policy.drain import census, members, report
-from node_agent.policy.fabric import report as fabric_report
-from node_agent.policy.fabric.facts import Facts
 from node_agent.policy.health import annotation
 from node_agent.policy.health import report as health_report
-from node_agent.policy.kubelet import scoring
-from node_agent.state import fabric
 from node_agent.state.record import State
 from node_agent.state.store import DiskStore, MemoryStore, Store
 
@@ -77,14 +77,14 @@ class _Bench:
         return str(self.folder / name)
 
     def judge(self, host: Host, store: Store | None = None) -> None:
-        intent = Decider(self.conf, store or MemoryStore(State("/"))).decide(lambda: host)
-        listed = health_report.fences(intent.health, {}, True)
+        snapshot = SnapshotBuilder(self.conf, store or MemoryStore(State("/"))).decide(lambda: host)
+        listed = health_report.fences(snapshot.health, {}, True)
         json.dumps(
             [
-                details.inventory(host, intent.health),
-                intent.mobility,
+                details.inventory(host, snapshot.health),
+                snapshot.mobility,
                 listed,
-                koordinator.wanted(intent, [], "").devices,
+                policy.wanted(snapshot, [], "").devices,
             ],
             allow_nan=False,
         )
@@ -167,12 +167,12 @@ def _fmpm(data: bytes) -> None:
 
 
 def _fabric_state(data: bytes) -> None:
-    for name in (fabric.LEDGER_FILE, fabric.BOARD_FILE):
+    for name in (state.LEDGER_FILE, state.BOARD_FILE):
         _bench().file(data, name)
-    files = fabric.FabricFiles(str(_bench().folder))
+    files = state.FabricFiles(str(_bench().folder))
     with contextlib.suppress(AgentError):
-        snapshot = Snapshot(files.board() or Board(), files.ledger().claims, None)
-        json.dumps(fabric_report.partitions(snapshot, Facts({})))
+        view = FabricView(files.board() or Board(), files.ledger().claims, None)
+        json.dumps(fabric_report.partitions(view, Facts({})))
 
 
 def _seeds(*texts: str) -> Callable[[], list[bytes]]:

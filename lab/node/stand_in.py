@@ -10,9 +10,9 @@ from typing import Any, Self
 import grpc
 
 from lab.waiting import until
-from node_agent.clients.kubelet import calls
-from node_agent.clients.kubelet.messages import MESSAGES
 from node_agent.clients.sockets import short_path
+from node_agent.features.kubelet.client import calls
+from node_agent.features.kubelet.client.messages import MESSAGES
 
 
 class Plugin:
@@ -28,12 +28,16 @@ class Plugin:
 
     def allocate(self, *ids: str) -> tuple[dict[str, str], list[str]]:
         """A container's environment and device nodes."""
-        (grant,) = self._call("Allocate", "IdsByContainer", "Grants", {"ids": ids}).containers
+        (grant,) = self._call(
+            "Allocate", "IdsByContainer", "AllocateResponse", {"ids": ids}
+        ).containers
         return {e.name: e.value for e in grant.environment}, [e.host_path for e in grant.devices]
 
     def prefer(self, size: int, *required: str, among: Iterable[str] | None = None) -> list[str]:
         wish = {"available": among or self.healthy, "must_include": required, "size": size}
-        reply = self._call("GetPreferredAllocation", "Wishes", "IdsByContainer", wish)
+        reply = self._call(
+            "GetPreferredAllocation", "PreferredAllocationRequest", "IdsByContainer", wish
+        )
         return sorted(reply.containers[0].ids)
 
     def before_start(self, *ids: str) -> None:
@@ -42,7 +46,9 @@ class Plugin:
 
     def options(self) -> Any:
         call = self._channel.unary_unary(
-            "/v1beta1.DevicePlugin/GetDevicePluginOptions", bytes, MESSAGES["Options"].FromString
+            "/v1beta1.DevicePlugin/GetDevicePluginOptions",
+            bytes,
+            MESSAGES["DevicePluginOptions"].FromString,
         )
         return call(b"", timeout=30)
 
@@ -56,7 +62,7 @@ class Plugin:
 
     def _watch(self) -> None:
         call = self._channel.unary_stream(
-            "/v1beta1.DevicePlugin/ListAndWatch", bytes, MESSAGES["Devices"].FromString
+            "/v1beta1.DevicePlugin/ListAndWatch", bytes, MESSAGES["ListAndWatchResponse"].FromString
         )
         with contextlib.suppress(grpc.RpcError):
             for reply in call(b""):
@@ -109,7 +115,7 @@ class StandInKubelet:
         self._running.close()
 
     def _register(self, raw: bytes, _: object) -> bytes:
-        request = MESSAGES["Register"].FromString(raw)
+        request = MESSAGES["RegisterRequest"].FromString(raw)
         channel = self._running.enter_context(calls.channel(str(self._folder / request.endpoint)))
         self.plugins[request.resource_name] = Plugin(channel)
         return b""
@@ -123,4 +129,4 @@ class StandInKubelet:
             }
             for name, (resource, ids) in list(self.pods.items())
         ]
-        return bytes(MESSAGES["Pods"](pods=pods).SerializeToString())
+        return bytes(MESSAGES["ListPodResourcesResponse"](pods=pods).SerializeToString())

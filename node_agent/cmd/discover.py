@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from node_agent.agent import survey
+from node_agent.agent.builder import gpu_rules
 from node_agent.cmd import output, settings
 from node_agent.host.scan import scan
 from node_agent.host.sysroot import open_sysroot
@@ -10,8 +12,6 @@ from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import GpuHealth, HostHealth
 from node_agent.model.host import Host
 from node_agent.model.text import counted
-from node_agent.operations import survey
-from node_agent.operations.decide import gpu_rules
 from node_agent.policy import details, vendors
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.holdings import holdings
@@ -20,13 +20,13 @@ from node_agent.policy.holdings import holdings
 def discover(arguments: argparse.Namespace) -> int:
     conf = settings.load(arguments)
     host = survey.read_host(conf, open_sysroot(conf.discovery.sysroot))
-    intent, _ = survey.look_only(conf, host)
+    snapshot, _ = survey.look_only(conf, host)
     output.print_warnings(details.warnings(host))
     if output.for_people(arguments):
-        _print_tables(host, intent.health)
+        _print_tables(host, snapshot.health)
         _print_standing_alone(host)
         return 0
-    output.print_document(arguments, details.inventory(host, intent.health))
+    output.print_document(arguments, details.inventory(host, snapshot.health))
     return 0
 
 

@@ -2,9 +2,9 @@
 
 import argparse
 
+from node_agent.agent import doctor as operation
 from node_agent.cmd import output, settings
 from node_agent.model.finding import Severity
-from node_agent.operations import doctor as operation
 from node_agent.policy.doctor import audit
 
 

@@ -2,9 +2,9 @@
 
 import argparse
 
+from node_agent.agent import fencing
 from node_agent.cmd import settings
 from node_agent.cmd.publish import report
-from node_agent.operations import fencing
 
 
 def fence(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from node_agent import __version__
-from node_agent.model.fabric import Strategy
+from node_agent.features.fabric.model import Strategy
 
 CLUSTER_FILES = ("crd", "crd-patch", "alerts")
 HOST_FILES = ("hook", "kubevirt")
@@ -28,37 +28,44 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     _add_common(parser, "early_")
     add = _commands(parser, "COMMAND")
-    add("discover", "list the GPUs", "discover.discover")
-    capture = add("capture", "save this host for --sysroot", "discover.capture")
+    add("discover", "list the GPUs", "cmd.discover.discover")
+    capture = add("capture", "save this host for --sysroot", "cmd.discover.capture")
     capture.add_argument("target", metavar="OUT.tar.gz")
-    add("run", "run the service", "publish.run", publishes=True)
-    add("sync", "make one pass of the service", "publish.sync", publishes=True)
+    add("run", "run the service", "cmd.publish.run", publishes=True)
+    add("sync", "make one pass of the service", "cmd.publish.sync", publishes=True)
     withdraw = add(
-        "withdraw", "take back the agent's traits and status", "publish.withdraw", publishes=True
+        "withdraw",
+        "take back the agent's traits and status",
+        "cmd.publish.withdraw",
+        publishes=True,
     )
     withdraw.add_argument(
         "--providers",
         action="store_true",
         help="also delete the providers that the agent created, unless they have allocations",
     )
-    add("doctor", "compare the hardware, libvirt, nova.conf and Placement", "doctor.doctor")
+    add("doctor", "compare the hardware, libvirt, nova.conf and Placement", "cmd.doctor.doctor")
     _add_fencing(add)
     _add_lifecycle(add)
     _add_topology(
-        add("topology", "show the links between GPUs, and pick the best", "topology.topology")
+        add("topology", "show the links between GPUs, and pick the best", "cmd.topology.topology")
     )
-    vfio = add("vfio", "move a GPU's IOMMU group to VFIO or back, or print its XML", "vfio.vfio")
+    vfio = add(
+        "vfio",
+        "move a GPU's IOMMU group to VFIO or back, or print its XML",
+        "features.vfio.commands.vfio",
+    )
     vfio.add_argument("action", choices=("bind", "restore", "hostdev"))
     vfio.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
     _add_dry_run(vfio)
     _add_fabric(_commands(add("fabric", "manage NVSwitch partitions", "", "middle_"), "ACTION"))
-    extender = add("extender", "run the scheduler extender", "extender.extender")
+    extender = add("extender", "run the scheduler extender", "features.kubelet.commands.extender")
     extender.add_argument("--listen", metavar="HOST:PORT", help="in place of [extender] listen")
     _add_generate(
         add(
             "generate",
             "print a file for the cluster, Nova, libvirt or KubeVirt",
-            "generate.generate",
+            "features.generate.commands.generate",
         )
     )
     return parser
@@ -86,7 +93,7 @@ def _commands(parser: argparse.ArgumentParser, metavar: str) -> Callable[..., An
         command = commands.add_parser(
             name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False
         )
-        command.set_defaults(handler=f"node_agent.cmd.{handler}", publishes=publishes)
+        command.set_defaults(handler=f"node_agent.{handler}", publishes=publishes)
         _add_common(command, prefix)
         if publishes:
             _add_dry_run(command)
@@ -102,34 +109,42 @@ def _add_dry_run(command: argparse.ArgumentParser) -> None:
 
 
 def _add_fabric(add: Callable[..., Any]) -> None:
-    add("list", "list the partitions", "fabric.partitions")
-    activate = add("activate", "activate a free partition", "fabric.activate")
+    add("list", "list the partitions", "features.fabric.commands.partitions")
+    activate = add("activate", "activate a free partition", "features.fabric.commands.activate")
     which = activate.add_mutually_exclusive_group(required=True)
     which.add_argument("--size", metavar="N", type=int, help="one of this many GPUs")
     which.add_argument("--partition", metavar="ID", type=int, help="this one")
     activate.add_argument(
         "--strategy", choices=list(map(str, Strategy)), help="in place of [fabric] strategy"
     )
-    deactivate = add("deactivate", "deactivate a partition", "fabric.deactivate")
+    deactivate = add("deactivate", "deactivate a partition", "features.fabric.commands.deactivate")
     deactivate.add_argument("id", metavar="ID", type=int)
     deactivate.add_argument("--force", action="store_true", help="even if it is in use")
     recover = add(
-        "recover", "send the active list after a restart, and retry what failed", "fabric.recover"
+        "recover",
+        "send the active list after a restart, and retry what failed",
+        "features.fabric.commands.recover",
     )
     for command in (activate, deactivate, recover):
         _add_dry_run(command)
-    hook = add("hook", "for libvirt, with a guest's XML on standard input", "fabric.libvirt_hook")
+    hook = add(
+        "hook",
+        "for libvirt, with a guest's XML on standard input",
+        "features.fabric.commands.libvirt_hook",
+    )
     hook.add_argument("guest", metavar="GUEST")
     hook.add_argument("operation", metavar="OPERATION")
     hook.add_argument("rest", metavar="DETAIL", nargs="*")
 
 
 def _add_fencing(add: Callable[..., Any]) -> None:
-    fence = add("fence", "take a GPU out of scheduling", "fencing.fence", publishes=True)
+    fence = add("fence", "take a GPU out of scheduling", "cmd.fencing.fence", publishes=True)
     unfence = add(
-        "unfence", "put a GPU back, and clear its faults", "fencing.unfence", publishes=True
+        "unfence", "put a GPU back, and clear its faults", "cmd.fencing.unfence", publishes=True
     )
-    forget = add("forget", "stop listing a GPU that was removed", "fencing.forget", publishes=True)
+    forget = add(
+        "forget", "stop listing a GPU that was removed", "cmd.fencing.forget", publishes=True
+    )
     for command in (fence, unfence, forget):
         command.add_argument("address", metavar="ADDRESS", help="its PCI address")
     fence.add_argument("--reason", metavar="TEXT", required=True, help="for whoever finds it")
@@ -141,16 +156,23 @@ def _add_fencing(add: Callable[..., Any]) -> None:
 
 
 def _add_lifecycle(add: Callable[..., Any]) -> None:
-    add("onboard", "check that this host is fit to join", "lifecycle.onboard", publishes=True)
-    preflight = add("preflight", "plan a host's eviction", "drain.preflight")
+    add(
+        "onboard",
+        "check that this host is fit to join",
+        "features.lifecycle.commands.onboard",
+        publishes=True,
+    )
+    preflight = add("preflight", "plan a host's eviction", "features.fleet.commands.preflight")
     preflight.add_argument("--host", metavar="NAME", type=_not_empty, help="another than this one")
     add(
         "decommission",
         "release vGPUs, traits and providers",
-        "lifecycle.decommission",
+        "features.lifecycle.commands.decommission",
         publishes=True,
     )
-    fleet = add("fleet", "count the GPUs that are free, used and fenced", "drain.fleet")
+    fleet = add(
+        "fleet", "count the GPUs that are free, used and fenced", "features.fleet.commands.fleet"
+    )
     for command in (preflight, fleet):
         command.add_argument(
             "--fleet",

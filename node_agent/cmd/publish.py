@@ -5,8 +5,8 @@ import signal
 import sys
 from typing import Any
 
+from node_agent.agent import sync as operations
 from node_agent.cmd import output, settings
-from node_agent.operations import sync as operations
 
 
 def run(arguments: argparse.Namespace) -> int:

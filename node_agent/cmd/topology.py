@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from node_agent.agent import topology as operation
 from node_agent.cmd import output, settings
 from node_agent.model.errors import BadInput
 from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress
-from node_agent.operations import topology as operation
 from node_agent.policy.topology import links, picture, tree
 
 
@@ -19,7 +19,7 @@ def topology(arguments: argparse.Namespace) -> int:
         conf.set_override("nvlink_file", arguments.nvlink.replace("$", "$$"), "topology")
     busy, included = (_addresses(each) for each in (arguments.busy, arguments.include))
     view = operation.topology(conf, arguments.pick, busy, included, bool(arguments.nvlink))
-    branches, states = tree.grow(view.intent.host.gpus), _with_health(view)
+    branches, states = tree.grow(view.snapshot.host.gpus), _with_health(view)
     if arguments.svg:
         _save(
             arguments.svg, picture.draw(f"The GPUs of {conf.host}", branches, view.topology, states)
@@ -49,7 +49,7 @@ def _addresses(lists: Sequence[str]) -> list[str]:
 
 
 def _with_health(view: operation.View) -> dict[PciAddress, str]:
-    verdicts = view.intent.health.gpus
+    verdicts = view.snapshot.health.gpus
     faulty = (Health.DEGRADED, Health.UNHEALTHY)
     return {
         address: f"{state}, {verdicts[address].health}"

@@ -7,19 +7,19 @@ from node_agent.conf import (
     default,
     discovery,
     extender,
-    fabric,
     health,
     koordinator,
-    kubelet,
     kubernetes,
     libvirt,
-    lifecycle,
     nova,
     placement,
     topology,
     vendor_files,
     vfio,
 )
+from node_agent.features.fabric import settings as fabric
+from node_agent.features.kubelet import settings as kubelet
+from node_agent.features.lifecycle import settings as lifecycle
 
 GROUPS: dict[str, list[cfg.Opt]] = {
     module.GROUP: module.OPTIONS

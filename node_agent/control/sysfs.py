@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from node_agent.model import bounded
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.text import one_line
+from node_agent.threads import StillRunning, call_with_timeout
 
 T = TypeVar("T")
 
@@ -100,8 +100,8 @@ class Machine:
     def bounded(self, what: str, step: Callable[[], T]) -> T:
         """The kernel holds a write for as long as a guest has the device."""
         try:
-            return bounded.call(step, self.timeout, "control")
-        except bounded.StillRunning:
+            return call_with_timeout(step, self.timeout, "control")
+        except StillRunning:
             cause = f"Trying to {what} has had no answer for {self.timeout:g} s"
             raise Refused(
                 "DeviceBusy", cause, "Find what holds the device, and try again."

@@ -1,11 +1,13 @@
 """Calls back when a file in a folder has been written, replaced or removed."""
 
+import functools
 import logging
-import threading
 import time
 from collections.abc import Callable
 
 from inotify_simple import INotify, flags
+
+from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -54,4 +56,4 @@ def follow(
             if changed:
                 on_change()
 
-    threading.Thread(target=run, args=(watch(),), name="folder", daemon=True).start()
+    spawn("folder", functools.partial(run, watch()))

@@ -13,6 +13,7 @@ from dataclasses import replace
 from node_agent.host.sysroot import Sysroot
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import LogEntry, Logged, LogReading
+from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class KernelLog:
             self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
             self._drain(self._descriptor, uptime=time.monotonic())
             if self._on_entry:
-                threading.Thread(target=self._follow, name="kernel-log", daemon=True).start()
+                spawn("kernel-log", self._follow)
         else:
             self._latest = {}
             raw = self._root.read(KMSG, SAVED_LOG_LIMIT + 1)

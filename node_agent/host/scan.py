@@ -3,7 +3,7 @@
 import functools
 import re
 
-from node_agent.host import patience
+from node_agent.host import timeouts
 from node_agent.host.attributes import Attributes
 from node_agent.host.card import read_card
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
@@ -87,17 +87,17 @@ def _read_if_gpu(attributes: Attributes, name: str, rules: GpuRules) -> Gpu | No
         described and rules.may_be_described(pci_id, pci_class)
     )
     address = _address(attributes, name) if is_gpu else None
-    return _read_patiently(attributes, address, pci_id) if address else None
+    return _read_with_timeout(attributes, address, pci_id) if address else None
 
 
-def _read_patiently(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu:
+def _read_with_timeout(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu:
     """The class and ids come from the kernel's memory. The rest can reach the card."""
     own = Attributes(attributes.root)
     try:
-        gpu = patience.read((own.root.origin, address), lambda: read_card(own, address, pci_id))
+        gpu = timeouts.read((own.root.origin, address), lambda: read_card(own, address, pci_id))
     except TimeoutError:
         attributes.warn(
-            f"{PCI_DEVICES}/{address}", f"gives no answer within {patience.SECONDS:g} s"
+            f"{PCI_DEVICES}/{address}", f"gives no answer within {timeouts.SECONDS:g} s"
         )
         raise _UnidentifiedError from None
     attributes.warnings += own.warnings

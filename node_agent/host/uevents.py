@@ -3,8 +3,9 @@
 import errno
 import logging
 import socket
-import threading
 from collections.abc import Callable
+
+from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def listen(wake: Callable[[], None]) -> None:
     except OSError as error:
         _warn_deaf(error)
         return
-    threading.Thread(target=_receive, args=(channel, wake), name="uevents", daemon=True).start()
+    spawn("uevents", lambda: _receive(channel, wake))
 
 
 def _receive(channel: socket.socket, wake: Callable[[], None]) -> None:

@@ -77,7 +77,7 @@ class Gpu:
     numa_node: int | None = None
     iommu_group: IommuGroup | None = None
     health: Health = Health.UNKNOWN
-    """What the bus alone says at this moment. The verdict is in `Intent.health`."""
+    """What the bus alone says at this moment. The verdict is in `Snapshot.health`."""
     vitals: Vitals = field(default_factory=Vitals, compare=False)
     total_vfs: int = 0
     vf_product: str | None = None

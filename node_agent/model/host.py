@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from node_agent.model.fabric import Board
+from node_agent.features.fabric.model import Board
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress, PciFunction

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from node_agent.model.gpu import Mdev
 from node_agent.model.host import Host
-from node_agent.model.intent import Intent
 from node_agent.model.pci import PciAddress
+from node_agent.model.snapshot import Snapshot
 from node_agent.model.virt import Guest
 
 
@@ -19,19 +19,21 @@ class Holding:
     mdev_type: str | None = None
 
 
-def held_cards(intent: Intent) -> dict[Guest, list[Holding]]:
+def held_cards(snapshot: Snapshot) -> dict[Guest, list[Holding]]:
     """As `holdings`, and also on cards and VFs that are only remembered."""
 
     def absent_card(function: PciAddress) -> PciAddress | None:
-        if card := intent.card_of(function):
+        if card := snapshot.card_of(function):
             return card.address
-        if function in intent.host.hardware.addresses:
+        if function in snapshot.host.hardware.addresses:
             return None
-        possible = (gpu.address for gpu in intent.host.gpus if gpu.could_have_vf(function))
-        siblings = (gpu.address for gpu in intent.gpus if gpu.address.shares_slot(function))
+        possible = (gpu.address for gpu in snapshot.host.gpus if gpu.could_have_vf(function))
+        siblings = (gpu.address for gpu in snapshot.gpus if gpu.address.shares_slot(function))
         return next(possible, None) or next(siblings, None)
 
-    return holdings(intent.host, absent_card, [mdev for gpu in intent.gpus for mdev in gpu.mdevs])
+    return holdings(
+        snapshot.host, absent_card, [mdev for gpu in snapshot.gpus for mdev in gpu.mdevs]
+    )
 
 
 def holdings(

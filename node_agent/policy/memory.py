@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.host import Hardware
-from node_agent.model.intent import SeenGpu
 from node_agent.model.pci import PciAddress, PciId, is_passthrough_driver
+from node_agent.model.snapshot import SeenGpu
 from node_agent.policy import traits
 
 

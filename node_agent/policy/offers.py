@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from node_agent.model.gpu import Gpu
-from node_agent.model.intent import VGPU, Offer, SeenGpu
+from node_agent.model.snapshot import VGPU, Offer, SeenGpu
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.nova.matching import default_class

@@ -6,8 +6,8 @@ from typing import Any
 from node_agent.model.finding import Finding
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import AUDIT_PASSED, DEPLOYED_GROUP, OWN_CONDITIONS, Hypervisor
-from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
+from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, one_line
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe, traits
@@ -22,21 +22,21 @@ _MESSAGE_LIMIT = 2000
 _FINDINGS_LIMIT = 50
 
 
-def own_fields(intent: Intent, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
+def own_fields(snapshot: Snapshot, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
     """Where a source has failed and has no last good value, the object's own stays."""
-    host = intent.host
+    host = snapshot.host
     details = host_details(host) | {
-        "traits": sorted(intent.root_traits),
-        "mobility": intent.mobility,
+        "traits": sorted(snapshot.root_traits),
+        "mobility": snapshot.mobility,
     }
     earlier = current.status.get("gpu") or {}
     details["findings"] = earlier.get("findings", []) if findings is None else _findings(findings)
     if _never_answered(host):
         details |= {name: earlier[name] for name in ("libvirt", "guests") if name in earlier}
-    fields: Json = {"gpuDevices": _devices(intent, current), "gpu": details}
+    fields: Json = {"gpuDevices": _devices(snapshot, current), "gpu": details}
     # On the deployed group kvm-node-agent owns it, and Cortex would stop migrations by it.
     if current.group != DEPLOYED_GROUP:
-        fields["domainCapabilities"] = _domain_capabilities(intent, current)
+        fields["domainCapabilities"] = _domain_capabilities(snapshot, current)
     return fields
 
 
@@ -49,37 +49,37 @@ def _findings(findings: Iterable[Finding]) -> list[Json]:
     return [describe.known(**audit.describe(each)) for each in found]
 
 
-def _devices(intent: Intent, current: Hypervisor) -> list[Json]:
-    devices = describe.gpu_devices(intent.host, intent.health)
+def _devices(snapshot: Snapshot, current: Hypervisor) -> list[Json]:
+    devices = describe.gpu_devices(snapshot.host, snapshot.health)
     earlier = {each.get("pciAddress"): each for each in current.status.get("gpuDevices") or ()}
-    for address in intent.host.hardware.unidentified:
+    for address in snapshot.host.hardware.unidentified:
         if str(address) in earlier:
             kept = {k: v for k, v in earlier[str(address)].items() if k not in _HEALTH_FIELDS}
-            verdict = intent.health.gpus.get(address)
+            verdict = snapshot.health.gpus.get(address)
             health = describe.health_fields(verdict) if verdict else {"health": "Unknown"}
             devices[address] = kept | health
     return [devices[address] for address in sorted(devices)]
 
 
-def _domain_capabilities(intent: Intent, current: Hypervisor) -> Json:
-    view = intent.host.libvirt.view
+def _domain_capabilities(snapshot: Snapshot, current: Hypervisor) -> Json:
+    view = snapshot.host.libvirt.view
     earlier = current.status.get("domainCapabilities") or {}
     if view:
         fields = describe.domain_capabilities(view)
-    elif _never_answered(intent.host):
+    elif _never_answered(snapshot.host):
         fields = dict(earlier)
     else:
         fields = {"supportedDevices": earlier.get("supportedDevices", [])}
     others = [d for d in fields.get("supportedDevices", ()) if d not in _DEVICE_BY_TRAIT.values()]
-    own = [device for trait, device in _DEVICE_BY_TRAIT.items() if trait in intent.root_traits]
+    own = [device for trait, device in _DEVICE_BY_TRAIT.items() if trait in snapshot.root_traits]
     return fields | {"supportedDevices": others + own}
 
 
-def discovery_verdict(intent: Intent) -> Verdict:
-    host = intent.host
+def discovery_verdict(snapshot: Snapshot) -> Verdict:
+    host = snapshot.host
     found = counted(len(host.gpus), "GPU")
     summary = f"{found}: {describe.model_summary(host)}." if host.gpus else f"{found}."
-    warnings = (*host.warnings, *intent.warnings)
+    warnings = (*host.warnings, *snapshot.warnings)
     message = " ".join((summary, *(warning.rstrip(".") + "." for warning in warnings)))
     if host.sysfs_problem:
         return Verdict(False, "SysfsUnreadable", message)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from node_agent.model.gpu import Gpu
-from node_agent.model.intent import SeenGpu
 from node_agent.model.pci import GroupMember, PciAddress, PciId
+from node_agent.model.snapshot import SeenGpu
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import catalogue
 

@@ -4,9 +4,9 @@ import enum
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from node_agent.model.intent import Intent, Offer, SeenGpu
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Inventory, Provider
+from node_agent.model.snapshot import Offer, SeenGpu, Snapshot
 from node_agent.policy import providers
 from node_agent.policy.providers import Device
 from node_agent.policy.traits import UNHEALTHY
@@ -33,7 +33,7 @@ class Target:
 
 
 def targets(
-    intent: Intent,
+    snapshot: Snapshot,
     root: Provider,
     children: Mapping[str, Provider],
     builds: bool,
@@ -44,7 +44,7 @@ def targets(
 
     The root comes last, so that its traits promise no GPU before that GPU's provider is there.
     """
-    offers = {_name(root, offer): offer for offer in intent.offering.offers if builds}
+    offers = {_name(root, offer): offer for offer in snapshot.offering.offers if builds}
     present = {child.name: child for child in children.values()}
     for name in offers.keys() - present.keys():
         present[name] = Provider(providers.own_uuid(name, root.uuid), name, root.uuid)
@@ -54,26 +54,26 @@ def targets(
         if device is None:
             result.append(Target(child, frozenset()))
             continue
-        card = intent.card_of(device.function)
+        card = snapshot.card_of(device.function)
         is_fenced = bool(card and card.address in fenced)
         if builds and providers.is_own(child):
-            result.append(_own(intent, child, device, card, offers.get(name), is_fenced))
+            result.append(_own(snapshot, child, device, card, offers.get(name), is_fenced))
         else:
             left = card is None and device.function in vacated
-            result.append(_anothers(intent, child, device, card, is_fenced, left))
-    return [*result, Target(root, intent.root_traits)]
+            result.append(_anothers(snapshot, child, device, card, is_fenced, left))
+    return [*result, Target(root, snapshot.root_traits)]
 
 
 def _own(
-    intent: Intent,
+    snapshot: Snapshot,
     child: Provider,
     device: Device,
     card: SeenGpu | None,
     offer: Offer | None,
     is_fenced: bool,
 ) -> Target:
-    offering, address = intent.offering, card.address if card else device.function
-    judged = offering.known or device.function not in intent.host.hardware.addresses
+    offering, address = snapshot.offering, card.address if card else device.function
+    judged = offering.known or device.function not in snapshot.host.hardware.addresses
     retire = offer is None and judged and address not in offering.unsure
     # One that is kept as it is also keeps the traits that its device_spec gave it.
     extra = offer.traits if offer else frozenset() if retire else child.traits
@@ -82,7 +82,7 @@ def _own(
 
 
 def _anothers(
-    intent: Intent,
+    snapshot: Snapshot,
     child: Provider,
     device: Device,
     card: SeenGpu | None,
@@ -91,8 +91,8 @@ def _anothers(
 ) -> Target:
     """Nova erases foreign traits on a PCI provider, and resets `reserved` on an mdev parent for
     as long as that is there. One that is gone gets the trait too, for when it returns."""
-    vanished = bool(card and card.address not in {gpu.address for gpu in intent.host.gpus})
-    absent = vanished or device.function not in intent.host.hardware.addresses
+    vanished = bool(card and card.address not in {gpu.address for gpu in snapshot.host.gpus})
+    absent = vanished or device.function not in snapshot.host.hardware.addresses
     traits = _traits(card) if device.is_mdev_parent else frozenset()
     if is_fenced and device.is_mdev_parent:
         traits |= {UNHEALTHY}

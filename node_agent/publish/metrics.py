@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those of the GPUs are worked out from the latest intent at each scrape."""
+"""Prometheus metrics. Those of the GPUs are worked out from the latest snapshot at each scrape."""
 
 import time
 from collections import Counter as Tally
@@ -11,13 +11,13 @@ from prometheus_client.registry import Collector
 from node_agent import __version__
 from node_agent.model.gpu import Health
 from node_agent.model.host import Host
-from node_agent.model.intent import Intent
 from node_agent.model.lifecycle import Decommission
+from node_agent.model.snapshot import Snapshot
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.health import effects
 from node_agent.policy.holdings import holdings
-from node_agent.publish.publisher import Exchange
+from node_agent.publish.publisher import ObservedState
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 _ADDRESS = "pci_address"
@@ -48,10 +48,10 @@ class _Outcomes:
 
 
 class Metrics(Collector):
-    def __init__(self, exchange: Exchange, with_placement: bool) -> None:
-        self.intent: Intent | None = None
+    def __init__(self, observed: ObservedState, with_placement: bool) -> None:
+        self.snapshot: Snapshot | None = None
         self.registry = registry = CollectorRegistry()
-        self._exchange = exchange
+        self._observed = observed
         self._with_placement = with_placement
         self._sources = _Outcomes(registry, "source", "read")
         self._publishers = _Outcomes(registry, "publisher", "pass")
@@ -90,8 +90,8 @@ class Metrics(Collector):
         if host.signals.log:
             self.count_source("kernel_log", host.signals.log.problem is None)
 
-    def count_look(self, intent: Intent, seconds: float) -> None:
-        self.intent = intent
+    def count_look(self, snapshot: Snapshot, seconds: float) -> None:
+        self.snapshot = snapshot
         self._scans.observe(seconds)
 
     def count_pass(self, publisher: str, ok: bool, seconds: float) -> None:
@@ -99,16 +99,16 @@ class Metrics(Collector):
         self._syncs.labels(publisher).observe(seconds)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        if intent := self.intent:
-            yield from _inventory(intent.host)
-            yield from self._health(intent)
+        if snapshot := self.snapshot:
+            yield from _inventory(snapshot.host)
+            yield from self._health(snapshot)
             findings = _gauge("findings", "Doctor's findings.", "code", "severity")
-            found = (*intent.findings, *(self._exchange.tree_findings.value or ()))
+            found = (*snapshot.findings, *(self._observed.tree_findings.value or ()))
             for code, count in Tally(each.code for each in found).items():
                 findings.add_metric([code.name, code.severity.value], count)
             yield findings
 
-    def _health(self, intent: Intent) -> Iterator[GaugeMetricFamily]:
+    def _health(self, snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
         health = _gauge("gpu_health", "1 for the GPU's present health.", _ADDRESS, "health")
         fault = _gauge("gpu_fault", "A faulty GPU's worst fault.", _ADDRESS, "health", "reason")
         fenced = _gauge("gpu_fenced", "Whether the GPU is fenced.", _ADDRESS)
@@ -117,14 +117,14 @@ class Metrics(Collector):
             "Whether a fence that is called for keeps it off offer.",
             _ADDRESS,
         )
-        reported = self._exchange.effects.value
-        for address, gpu in intent.health.gpus.items():
+        reported = self._observed.effects.value
+        for address, gpu in snapshot.health.gpus.items():
             for level in Health:
                 health.add_metric([str(address), level.value], gpu.health is level)
             if gpu.reason and gpu.health is not Health.UNKNOWN:
                 fault.add_metric([str(address), gpu.health.value, gpu.reason], 1)
             fenced.add_metric([str(address)], gpu.is_fenced)
-            if gpu.fence and intent.lifecycle.decommission is not Decommission.DONE:
+            if gpu.fence and snapshot.lifecycle.decommission is not Decommission.DONE:
                 known = reported.fences.get(address) if reported else None
                 effect = effects.of_fence(gpu.fence, known, self._with_placement)
                 effective.add_metric([str(address)], effect.effective)

@@ -1,4 +1,4 @@
-"""Runs one publisher on a thread of its own, always for the latest intent."""
+"""Runs one publisher on a thread of its own, always for the latest snapshot."""
 
 import logging
 import random
@@ -9,8 +9,8 @@ from collections.abc import Callable
 import tenacity
 
 from node_agent.model.errors import AgentError, Unreachable
-from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
+from node_agent.model.snapshot import Snapshot
 from node_agent.publish.publisher import Publisher
 
 LOG = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Worker:
         self._interval = interval
         self._count_pass = count_pass
         self._wakeup = threading.Condition()
-        self._intent: Intent | None = None
+        self._snapshot: Snapshot | None = None
         self._changed = False
         self._check_at: float | None = None
         self._stopping = False
@@ -43,16 +43,16 @@ class Worker:
     def start(self) -> None:
         self._thread.start()
 
-    def submit(self, intent: Intent, resync: bool) -> None:
+    def submit(self, snapshot: Snapshot, resync: bool) -> None:
         with self._wakeup:
-            self._changed |= intent != self._intent
-            self._intent = intent
+            self._changed |= snapshot != self._snapshot
+            self._snapshot = snapshot
             if resync:
                 self._check_at = time.monotonic()
             self._wakeup.notify()
 
     def nudge(self) -> None:
-        """Something other than the intent has changed what should be published."""
+        """Something other than the snapshot has changed what should be published."""
         with self._wakeup:
             self._changed = True
             self._wakeup.notify()
@@ -82,14 +82,14 @@ class Worker:
         with self._wakeup:
             while not self._stopping:
                 wait = None if self._check_at is None else self._check_at - time.monotonic()
-                if self._intent and (self._changed or (wait is not None and wait <= 0)):
+                if self._snapshot and (self._changed or (wait is not None and wait <= 0)):
                     return True
                 self._wakeup.wait(wait)
             return False
 
     def _attempt(self, after_failure: bool) -> None:
         with self._wakeup:
-            intent, changed, self._changed = self._intent, self._changed, False
+            snapshot, changed, self._changed = self._snapshot, self._changed, False
             now = time.monotonic()
             due = self._check_at is not None and self._check_at <= now
             # A change is written first, from what is known. A check that is due follows at once.
@@ -98,11 +98,11 @@ class Worker:
                 self._check_at = None
             elif self._check_at is None:
                 self._check_at = now + _CHECK_DELAY
-            if self._stopping or intent is None:
+            if self._stopping or snapshot is None:
                 return
         worked = False
         try:
-            self._log(self._publish(intent, check))
+            self._log(self._publish(snapshot, check))
             worked = True
             return
         except AgentError as error:
@@ -115,19 +115,19 @@ class Worker:
         # Inside the except block, oslo.log would append the message a second time.
         self._log(Verdict.from_error(failure))
         if isinstance(failure, Unreachable) and failure.retry_after:
-            with self._wakeup:  # Not even a new intent cuts this short.
+            with self._wakeup:  # Not even a new snapshot cuts this short.
                 asked = failure.retry_after * random.uniform(1, 1.5)
                 self._wakeup.wait_for(lambda: self._stopping, asked)
         raise failure
 
-    def _publish(self, intent: Intent, check: bool) -> Verdict:
+    def _publish(self, snapshot: Snapshot, check: bool) -> Verdict:
         if check:
             self._publisher.refresh()
         if self._is_withdrawn():
             self._publisher.withdraw()
             message = "Withdrawn. Nothing is published until `node-agent sync` or a restart."
             return Verdict(False, "Withdrawn", message)
-        return self._publisher.publish(intent)
+        return self._publisher.publish(snapshot)
 
     def _log(self, verdict: Verdict, trace: bool = False) -> None:
         """Once when it begins and once when it ends, however long a fault lasts."""
@@ -144,7 +144,7 @@ class Worker:
         return tenacity.wait_random_exponential(0.25, max=longest, min=0.05)(state)
 
     def _pause(self, seconds: float) -> None:
-        """A new intent or a resync ends the pause early."""
+        """A new snapshot or a resync ends the pause early."""
         with self._wakeup:
             self._check_at = None
             self._wakeup.wait_for(

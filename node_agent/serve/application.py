@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING
 import falcon
 from oslo_config import cfg
 
-from node_agent.operations.watch import Watch
+from node_agent.agent.loop import Watch
 from node_agent.serve import arguments, errors, listeners, openapi
 from node_agent.serve.handlers import Handlers, Incomplete
 from node_agent.serve.probes import Probes
 from node_agent.serve.routes import ROUTES, Route
 
 if TYPE_CHECKING:
-    from node_agent.operations.fabric.keeper import Keeper
+    from node_agent.features.fabric.controller import FabricController
 
 LOG = logging.getLogger(__name__)
 
 
-def start(conf: cfg.ConfigOpts, watch: Watch, keeper: "Keeper | None", dry_run: bool) -> None:
+def start(
+    conf: cfg.ConfigOpts, watch: Watch, keeper: "FabricController | None", dry_run: bool
+) -> None:
     whole, probes = (errors.application(arguments.SizeLimit()) for _ in range(2))
     for application in (whole, probes):
         Probes(watch).add_to(application)
@@ -30,7 +32,7 @@ def start(conf: cfg.ConfigOpts, watch: Watch, keeper: "Keeper | None", dry_run: 
         responders = {f"on_{each.method.lower()}": _responder(each, handlers) for each in routes}
         whole.add_route(path, SimpleNamespace(**responders))
     if keeper:
-        from node_agent.serve.hook import HookRoute
+        from node_agent.features.fabric.api import HookRoute
 
         whole.add_route(HookRoute.PATH, HookRoute(keeper, handlers.seat))
     whole.add_route("/openapi.json", SimpleNamespace(on_get=_describe))

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 from oslo_config import cfg
 
-from node_agent.conf import fabric
+from node_agent.agent import fencing, survey, sync
+from node_agent.agent.doctor import doctor
+from node_agent.agent.loop import Watch
+from node_agent.features.fabric import settings
+from node_agent.features.fleet.policy import report
+from node_agent.features.fleet.preflight import preflight
+from node_agent.features.lifecycle.decommission import decommission
+from node_agent.features.lifecycle.onboard import onboard
 from node_agent.model.errors import AgentError, BadInput
 from node_agent.model.text import one_line
-from node_agent.operations import fencing, survey, sync
-from node_agent.operations.decommission import decommission
-from node_agent.operations.doctor import doctor
-from node_agent.operations.onboard import onboard
-from node_agent.operations.preflight import preflight
-from node_agent.operations.watch import Watch
 from node_agent.policy import details
 from node_agent.policy.describe import Json
 from node_agent.policy.doctor import audit
-from node_agent.policy.drain import report
 from node_agent.state.locks import OPERATION
 
 if TYPE_CHECKING:
-    from node_agent.operations.fabric.orders import Orders
+    from node_agent.features.fabric.partitions import Partitions
 
 Arguments = Mapping[str, Any]
 
@@ -43,7 +43,7 @@ class Incomplete(Exception):
 
 class Handlers:
     def __init__(
-        self, conf: cfg.ConfigOpts, watch: Watch, fabric: "Orders | None", dry_run: bool
+        self, conf: cfg.ConfigOpts, watch: Watch, fabric: "Partitions | None", dry_run: bool
     ) -> None:
         self._conf = conf
         self._watch = watch
@@ -52,8 +52,8 @@ class Handlers:
         self._seats = threading.Semaphore(_WAITING_AT_MOST)
 
     def gpus(self, _: Arguments) -> Json:
-        intent = self._watch.look_now()
-        return details.inventory(intent.host, intent.health)
+        snapshot = self._watch.look_now()
+        return details.inventory(snapshot.host, snapshot.health)
 
     def findings(self, _: Arguments) -> Json:
         found = doctor(self._conf, self._watch.look_now().host)
@@ -117,9 +117,9 @@ class Handlers:
         return _complete(result, self._is_dry(given), document)
 
     @contextlib.contextmanager
-    def _fabric(self) -> Iterator["Orders"]:
+    def _fabric(self) -> Iterator["Partitions"]:
         if self._orders is None:
-            raise fabric.switched_off()
+            raise settings.switched_off()
         with self.seat(_SEAT_SECONDS):
             yield self._orders
 

@@ -7,7 +7,6 @@ import os
 import socket
 import ssl
 import stat
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +17,8 @@ from oslo_config import cfg
 
 from node_agent.clients.sockets import short_path
 from node_agent.conf.api import host_and_port, socket_path
-from node_agent.model import bounded
 from node_agent.model.errors import BadInput
+from node_agent.threads import call_with_timeout, spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -101,14 +100,14 @@ def serve(conf: cfg.ConfigOpts, whole: Application, probes: Application, local: 
     if local and (server := _on_unix_socket(conf, whole)):
         servers.append(server)
     for server in servers:
-        threading.Thread(target=server.serve, name="api", daemon=True).start()
+        spawn("api", server.serve)
 
 
 def serve_extender(conf: cfg.ConfigOpts, application: Application, body_bytes: int) -> None:
     adapter = _mutual_tls(conf.api) if conf.api.tls_cert_file else None
     server = _on_tcp("[extender] listen", conf.extender.listen, application, adapter)
     server.max_request_body_size = body_bytes
-    threading.Thread(target=server.serve, name="extender", daemon=True).start()
+    spawn("extender", server.serve)
 
 
 def _on_tcp(
@@ -156,7 +155,7 @@ def _refuse_if_taken(path: str) -> None:
 
 def _prepare(server: _Server) -> None:
     """From a daemon thread, since its workers inherit that and must not delay an exit."""
-    bounded.call(server.prepare, None, "api")
+    call_with_timeout(server.prepare, None, "api")
 
 
 def _mutual_tls(options: Any) -> _MutualTls:

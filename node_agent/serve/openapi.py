@@ -1,9 +1,9 @@
 """The OpenAPI document, made from the routes that are served."""
 
 from node_agent import __version__
-from node_agent.model.fabric import MOST_PARTITIONS, PartitionState
+from node_agent.features.fabric.model import MOST_PARTITIONS, PartitionState
+from node_agent.features.fleet.model import COLD, LIVE
 from node_agent.model.finding import Severity
-from node_agent.model.fleet import COLD, LIVE
 from node_agent.model.gpu import Health
 from node_agent.model.lifecycle import Result
 from node_agent.policy.describe import Json

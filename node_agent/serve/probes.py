@@ -3,7 +3,7 @@
 import falcon
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from node_agent.operations.watch import Watch
+from node_agent.agent.loop import Watch
 
 
 class Probes:
@@ -22,8 +22,8 @@ class Probes:
         reply.media = {"status": "ok"}
 
     def on_get_readyz(self, request: falcon.Request, reply: falcon.Response) -> None:
-        intent = self._watch.intent
-        if intent is None or intent.host.sysfs_problem:
+        snapshot = self._watch.snapshot
+        if snapshot is None or snapshot.host.sysfs_problem:
             raise falcon.HTTPServiceUnavailable(
                 title="NotReady", description="The host has not been read. See the agent's log."
             )

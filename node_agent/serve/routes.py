@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from node_agent.model.fabric import Strategy
+from node_agent.features.fabric.model import Strategy
 from node_agent.policy.describe import Json
 from node_agent.policy.health.annotation import REASON_LIMIT
 from node_agent.serve.handlers import Arguments, Handlers

@@ -4,9 +4,10 @@ import contextlib
 import logging
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
+
+from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -33,4 +34,4 @@ def feed(overdue: Callable[[], float]) -> None:
                 was_stuck = stuck
                 time.sleep(seconds / 4)
 
-    threading.Thread(target=run, name="watchdog", daemon=True).start()
+    spawn("watchdog", run)

@@ -14,11 +14,11 @@ from msgspec import Meta
 from node_agent.documents import Document
 from node_agent.model.binding import Binding
 from node_agent.model.history import Fault, History, Request
-from node_agent.model.intent import SeenGpu
 from node_agent.model.lifecycle import Decommission, Lifecycle
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.provider import TreeLedger
+from node_agent.model.snapshot import SeenGpu
 from node_agent.state.files import StateFile
 
 FORMAT_VERSION = 2

@@ -10,11 +10,11 @@ import pytest
 from lab import guests, hosts, mdev_driver, paths
 from lab.servers.kubernetes import CRDS
 from lab.waiting import until
-from node_agent.clients.follower import Follower
+from node_agent.clients.informer import Informer
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.conf import loader
+from node_agent.features.fleet.policy.members import ZONE_LABEL
 from node_agent.model.hypervisor import DEPLOYED_GROUP
-from node_agent.policy.drain.members import ZONE_LABEL
 
 ONE = "0000:b1:00.0"
 
@@ -120,7 +120,7 @@ def test_the_deployed_eviction_crd(shared, kubernetes, agent, deployed, name):
 
 
 def test_a_watch_whose_version_has_expired_lists_again(kubernetes, agent, name):
-    class Expired(Follower):
+    class Expired(Informer):
         lists = 0
 
         def _list(self, path):
@@ -132,10 +132,10 @@ def test_a_watch_whose_version_has_expired_lists_again(kubernetes, agent, name):
 
     api = KubernetesApi(loader.load(loader.Sources([str(agent.config)])))
     selectors = (f"metadata.name={name}",)
-    follower = Expired(api, kubernetes.path, selectors, lambda each: each["spec"], lambda: None)
-    follower.start("test")
-    until(lambda: follower.objects == {name: {"version": "missed"}})
-    assert follower.lists == 2
+    informer = Expired(api, kubernetes.path, selectors, lambda each: each["spec"], lambda: None)
+    informer.start("test")
+    until(lambda: informer.objects == {name: {"version": "missed"}})
+    assert informer.lists == 2
 
 
 def test_the_manuals_example_controller(cloud, placement, agent, neighbour, name, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from lab.node.scheduling import Extender
-from node_agent.policy.kubelet import topology
+from node_agent.features.kubelet.policy import topology
 
 RESOURCE = "nvidia.com/gpu-topo"
 PAIRS = tuple(

@@ -6,12 +6,12 @@ import random
 import pytest
 
 from lab import faults, hosts
+from node_agent.agent import survey, sync
+from node_agent.agent.builder import SnapshotBuilder
 from node_agent.conf import loader
 from node_agent.model.errors import AgentError
 from node_agent.model.pci import PciAddress
-from node_agent.operations import survey, sync
-from node_agent.operations.decide import Decider
-from node_agent.policy.health import orders
+from node_agent.policy.health import manual
 from node_agent.state.store import DiskStore
 
 T4, ONE, TWO = "0000:3b:00.0", "0000:b1:00.0", "0000:ca:00.0"
@@ -63,8 +63,8 @@ class World:
         self.publishers = sync.make_publishers(self.conf, self.store, lambda _: None, False)
 
     def look(self, order=None):
-        decider = Decider(self.conf, self.store, clock=lambda: self.now)
-        return decider.decide(survey.reader(self.conf), order=order)
+        builder = SnapshotBuilder(self.conf, self.store, clock=lambda: self.now)
+        return builder.decide(survey.reader(self.conf), order=order)
 
     def publish(self):
         self.publishers.placement.publish(self.look())
@@ -90,8 +90,8 @@ class World:
         def order(state, _):
             card = state.history.card(PciAddress.parse(gpu))
             if gpu in self.fenced_by_hand:
-                return orders.unfence(state.history, card, card.faults)
-            return orders.fence(state.history, card, "by hand", self.now)
+                return manual.unfence(state.history, card, card.faults)
+            return manual.fence(state.history, card, "by hand", self.now)
 
         with contextlib.suppress(AgentError):
             self.look(order)
@@ -131,7 +131,7 @@ class World:
         self.now += 10
         self.publishers.placement.refresh()
         self.publish()
-        fences = self.publishers.exchange.effects.value.fences
+        fences = self.publishers.observed.effects.value.fences
         for gpu in self.dead | self.fenced_by_hand:
             assert fences[PciAddress.parse(gpu)].effective
         for gpu in fences:

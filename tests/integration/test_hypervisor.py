@@ -7,7 +7,7 @@ from lab import agent as node_agent
 from lab import hosts
 from lab.waiting import until
 from node_agent.model.hypervisor import DEPLOYED_GROUP, DOCUMENTED_GROUP
-from node_agent.publish.custom_traits import NODE_ANNOTATION
+from node_agent.publish.hypervisor.custom_traits import NODE_ANNOTATION
 
 READY = {
     "type": "Ready",

@@ -34,7 +34,7 @@ def agent(guarded, host, name, tmp_path):
 
 def test_password_auth_finds_placement_and_outlasts_its_token(keystone, guarded, agent, host, name):
     with agent.running():
-        until(lambda: "is in step" in agent.log(), timeout=60)
+        until(lambda: "is in sync" in agent.log(), timeout=60)
         guarded.http.headers["X-Auth-Token"] = keystone.token()
         time.sleep(TOKEN_SECONDS)
         until(lambda: not guarded.answers("/resource_providers"))
@@ -50,7 +50,7 @@ def test_password_auth_finds_placement_and_outlasts_its_token(keystone, guarded,
 def test_a_token_that_is_refused_early_is_replaced(keystone, guarded, agent, host, name):
     keystone.restart_with(token_seconds=3600)
     with agent.running():
-        until(lambda: "is in step" in agent.log(), timeout=60)
+        until(lambda: "is in sync" in agent.log(), timeout=60)
         time.sleep(2)  # The check for drift must not meet Keystone's restart.
         logins = len(keystone.agent_writes())
         keystone.invalidate_tokens()

@@ -1,4 +1,4 @@
-"""The watchdog, servers that ask for patience or send too much, and reads that hang."""
+"""The watchdog, servers that ask for timeouts or send too much, and reads that hang."""
 
 import os
 import threading
@@ -10,7 +10,7 @@ from lab.servers.faulty import FaultyProxy
 from lab.servers.loopback import Loopback, QuietHandler
 from lab.waiting import until
 from node_agent.clients import replies
-from node_agent.host import patience
+from node_agent.host import timeouts
 from node_agent.host.scan import scan
 from node_agent.host.sysroot import Directory
 from node_agent.policy.classify import GpuRules
@@ -74,7 +74,7 @@ def test_an_answer_past_the_limit_is_refused_by_both_clients(kubernetes, agent, 
 
 
 def test_a_read_that_hangs_costs_one_card_and_one_thread(mixed, monkeypatch):
-    monkeypatch.setattr(patience, "SECONDS", 1)
+    monkeypatch.setattr(timeouts, "SECONDS", 1)
     released = threading.Event()
 
     class DeadCard(Directory):

@@ -63,7 +63,7 @@ class Rig:
         return self.output("ls /sys/bus/mdev/devices").split()
 
     def picture(self):
-        """All that the agent has published, as long as it is in step."""
+        """All that the agent has published, as long as it is in sync."""
         placement, hypervisor = self.cloud.placement, self.cloud.kubernetes.hypervisor(NAME)
         status = hypervisor.get("status", {})
         for cell in status.get("gpu", {}).get("libvirt", {}).get("cells", ()):

@@ -7,12 +7,12 @@ import pytest
 from lab import faults
 from lab.inifile import write_ini
 from lab.sysfs import Sysfs
+from node_agent.agent import survey
+from node_agent.agent.builder import SnapshotBuilder
 from node_agent.cmd.main import main
 from node_agent.conf import loader
 from node_agent.model.pci import PciAddress
-from node_agent.operations import survey
-from node_agent.operations.decide import Decider
-from node_agent.policy.health import orders
+from node_agent.policy.health import manual
 from node_agent.state.store import DiskStore
 
 
@@ -66,14 +66,14 @@ class Looks:
 
     def __call__(self, after=0, annotation=None, order=None):
         self.now += after
-        decider = Decider(self.conf, self.store, clock=lambda: self.now)
-        self.health = decider.decide(survey.reader(self.conf), annotation, order).health
+        builder = SnapshotBuilder(self.conf, self.store, clock=lambda: self.now)
+        self.health = builder.decide(survey.reader(self.conf), annotation, order).health
         return self
 
     def unfence(self, address):
         def order(state, _):
             card = state.history.card(PciAddress.parse(address))
-            return orders.unfence(state.history, card, card.faults)
+            return manual.unfence(state.history, card, card.faults)
 
         return self(order=order)
 

@@ -7,8 +7,8 @@ import pytest
 from lab import faults, fleets, guests, hosts
 from lab.inifile import write_ini
 from lab.sysfs import Sysfs
+from node_agent.agent import survey
 from node_agent.conf import loader
-from node_agent.operations import survey
 
 A2, ONE, TWO, OTHER = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0", "0000:41:00.0"
 LIVE = '[pci]\ndevice_spec = {"product_id": "20f1", "live_migratable": "yes"}\n'

@@ -8,8 +8,8 @@ import pytest
 
 from lab import fleets
 from lab.fleets import guest, hypervisor, vgpu_card, whole_card
-from node_agent.operations.preflight import plan
-from node_agent.policy.drain import members, planner, report
+from node_agent.features.fleet.policy import members, planner, report
+from node_agent.features.fleet.preflight import plan
 
 OLD = {"qemu": "8.0.5"}
 

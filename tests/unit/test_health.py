@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from lab import faults, hosts
+from node_agent.agent import survey
+from node_agent.agent.builder import SnapshotBuilder
 from node_agent.model.errors import Refused
 from node_agent.model.pci import PciAddress
-from node_agent.operations import survey
-from node_agent.operations.decide import Decider
 from node_agent.policy.health import annotation
 
 A2, ONE, TWO, SPARE = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0", "0000:e3:00.0"
@@ -291,7 +291,7 @@ def test_a_look_that_another_has_overtaken_is_made_again(mixed, look):
             overtaken.append(look()(10).faults)
         return host
 
-    Decider(look.conf, look.store, clock=lambda: look.now).decide(slowly)
+    SnapshotBuilder(look.conf, look.store, clock=lambda: look.now).decide(slowly)
     assert [each.reason for each in look.store.read().history.cards[0].faults] == [
         "OffBus",
         "Xid79",

@@ -14,7 +14,7 @@ from node_agent.model.pci import PciAddress, PciId
 from node_agent.policy import catalogue, memory, traits
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.classify import GpuRules
-from node_agent.policy.intent import intend
+from node_agent.policy.snapshot import build_snapshot
 from node_agent.policy.traits import PASSTHROUGH_CAPABLE, VGPU_CAPABLE
 
 GPU = "0000:41:00.0"
@@ -32,7 +32,7 @@ class Looks:
         self.seen = memory.remember(
             self.seen, hardware, model_traits=model_traits or {}, vgpu_grace=100, now=now
         )
-        return intend(Host(hardware), self.seen, backend, mdev_types)
+        return build_snapshot(Host(hardware), self.seen, backend, mdev_types)
 
 
 @pytest.fixture
@@ -93,10 +93,10 @@ def test_a_group_can_be_passed_unless_the_host_uses_a_stranger_in_it(
 
 def test_cloud_hypervisor_has_no_vgpus(host, look):
     hosts.add_t4(host, GPU)
-    intent = look(backend="ch", mdev_types=["nvidia-230"])
-    assert VGPU_CAPABLE not in intent.root_traits
-    assert intent.offering.offers == ()
-    assert "Cloud Hypervisor" in intent.offering.why_not[PciAddress.parse(GPU)]
+    snapshot = look(backend="ch", mdev_types=["nvidia-230"])
+    assert VGPU_CAPABLE not in snapshot.root_traits
+    assert snapshot.offering.offers == ()
+    assert "Cloud Hypervisor" in snapshot.offering.why_not[PciAddress.parse(GPU)]
 
 
 def test_vgpu_capability_outlasts_a_late_driver_but_not_for_ever(host, look):
@@ -106,9 +106,9 @@ def test_vgpu_capability_outlasts_a_late_driver_but_not_for_ever(host, look):
     host.bind(GPU, None)
 
     for now in (5000, 5099):
-        intent = look(now)
-        assert intent.root_traits == before
-        assert (intent.offering.offers, intent.offering.unsure) == ((), {PciAddress.parse(GPU)})
+        snapshot = look(now)
+        assert snapshot.root_traits == before
+        assert (snapshot.offering.offers, snapshot.offering.unsure) == ((), {PciAddress.parse(GPU)})
     assert before - look(now=5100).root_traits == {VGPU_CAPABLE}
 
 
@@ -117,9 +117,9 @@ def test_a_card_moved_to_vfio_is_a_passthrough_card_at_once(host, look):
     look()
     host.remove_vfs(GPU)
     host.bind(GPU, "vfio-pci")
-    intent = look()
-    assert VGPU_CAPABLE not in intent.root_traits
-    assert [offer.resource_class for offer in intent.offering.offers] == ["CUSTOM_PCI_10DE_25B6"]
+    snapshot = look()
+    assert VGPU_CAPABLE not in snapshot.root_traits
+    assert [offer.resource_class for offer in snapshot.offering.offers] == ["CUSTOM_PCI_10DE_25B6"]
 
 
 def test_a_full_vendor_vfio_card_is_vgpu_capable_with_no_memory(host, look):
@@ -192,7 +192,7 @@ def test_available_instances_is_what_creating_them_one_by_one_gives(card, name):
 def test_offers_cover_every_mdev_and_fill_but_never_overbook_the_card(card, preferred):
     hardware = Hardware((simulated_card(*card),))
     seen = memory.remember((), hardware, model_traits={}, vgpu_grace=0, now=0)
-    offers = intend(Host(hardware), seen, "qemu", preferred).offering.offers
+    offers = build_snapshot(Host(hardware), seen, "qemu", preferred).offering.offers
     offered = [offer.mdev_type for offer in offers for _ in range(offer.total)]
 
     assert sum(SIZES[name] for name in offered) <= 24

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from node_agent.model.virt import (
 )
 from node_agent.policy.catalogue import VENDORS
 from node_agent.policy.classify import GpuRules
+from node_agent.threads import spawn
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def start_event_loop() -> None:
             libvirt.virEventRunDefaultImpl()
 
     libvirt.virEventRegisterDefaultImpl()
-    threading.Thread(target=run, name="libvirt-events", daemon=True).start()
+    spawn("libvirt-events", run)
 
 
 class Session:

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from node_agent.host.libvirt.source import LibvirtSource
-from node_agent.model import bounded
-from node_agent.model.trigger import Trigger
 from node_agent.model.virt import LibvirtReading, LibvirtStatus
 from node_agent.policy.classify import GpuRules
+from node_agent.threads import StillRunning, Trigger, call_with_timeout, spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -25,8 +24,8 @@ def read_once(uris: Sequence[str], rules: GpuRules, timeout: float) -> LibvirtRe
             return source.read(rules)
 
     try:
-        return bounded.call(read, timeout, "libvirt")
-    except bounded.StillRunning:
+        return call_with_timeout(read, timeout, "libvirt")
+    except StillRunning:
         return _timed_out(source, timeout)
 
 
@@ -49,7 +48,7 @@ class LibvirtWatcher:
 
     def start(self) -> None:
         self._deadline = time.monotonic() + self._timeout
-        threading.Thread(target=self._run, name="libvirt", daemon=True).start()
+        spawn("libvirt", self._run)
 
     def look_again(self) -> None:
         self._trigger.pull()

@@ -5,8 +5,8 @@ import re
 from node_agent.conf.ini import Assignment
 from node_agent.host.nova.options import Options, split_list
 from node_agent.model.finding import Code
-from node_agent.model.intent import VGPU
 from node_agent.model.nova import MdevSection
+from node_agent.model.snapshot import VGPU
 
 _TYPE = re.compile(r"[\w.+-]{1,128}")
 _ADDRESS = re.compile(r"[0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}.[0-7]")

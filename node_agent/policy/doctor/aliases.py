@@ -47,7 +47,7 @@ def _objection(subject: Subject, alias: Alias, found: Match) -> str | None:
     if config.pci_in_placement and not config.report_in_placement:
         return "pci_in_placement is on, but report_in_placement is off"
     # provider.yaml can add the GPU's own traits, and so can the agent to a tree that it owns.
-    own = (gpu.traits for gpu in subject.intent.gpus if gpu.address == found.card)
+    own = (gpu.traits for gpu in subject.snapshot.gpus if gpu.address == found.card)
     lacking = alias.traits - found.traits.union(*own) - {matching.MANAGED_BY_NOVA}
     if config.pci_in_placement and lacking:
         return f"the device lacks the trait {listed(sorted(lacking))}"

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from node_agent.model.finding import Code, Finding, Severity, ordered
 from node_agent.model.gpu import Health
-from node_agent.model.intent import Intent
 from node_agent.model.outcome import Verdict
+from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy import vendors
 from node_agent.policy.describe import Json
@@ -55,7 +55,7 @@ def _unchecked(subject: Subject) -> Iterator[Finding]:
         )
     if subject.builds or subject.config_is_whole:
         for gpu in subject.gpus:
-            why_not = subject.intent.offering.why_not.get(gpu.address)
+            why_not = subject.snapshot.offering.why_not.get(gpu.address)
             if why_not and not subject.passed_through(gpu):
                 message = f"{gpu.address} is not offered: {why_not}."
                 remedy = "None, if that is intended. Else see `node-agent generate nova-conf`."
@@ -80,10 +80,10 @@ class Settling:
         )
 
 
-def past_grace(intent: Intent) -> list[Finding]:
+def past_grace(snapshot: Snapshot) -> list[Finding]:
     """The findings, without that of a card which may only be in the middle of a reset."""
-    faulty = {a for a, gpu in intent.health.gpus.items() if gpu.health is Health.UNHEALTHY}
-    return [f for f in intent.findings if f.code is not Code.GPU_OFF_BUS or f.device in faulty]
+    faulty = {a for a, gpu in snapshot.health.gpus.items() if gpu.health is Health.UNHEALTHY}
+    return [f for f in snapshot.findings if f.code is not Code.GPU_OFF_BUS or f.device in faulty]
 
 
 def problems(findings: Iterable[Finding]) -> list[Finding]:

@@ -9,7 +9,7 @@ from node_agent.policy.doctor.subject import Subject
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    health = subject.intent.health
+    health = subject.snapshot.health
     for address, gpu in health.gpus.items():
         message = f"{address} is {gpu.health}. {gpu.message}"
         if gpu.health is Health.UNHEALTHY and gpu.reason != OFF_BUS:

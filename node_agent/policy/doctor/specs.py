@@ -62,7 +62,7 @@ def _unmatched(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
 
 
 def _live_migration(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
-    lacking = versions.lacks_for_vfio_migration(subject.intent.backend, subject.libvirt)
+    lacking = versions.lacks_for_vfio_migration(subject.snapshot.backend, subject.libvirt)
     if spec.live_migratable is not None and lacking:
         yield Finding(
             Code.LIVE_MIGRATABLE_UNSUPPORTED,

@@ -4,24 +4,26 @@ from collections.abc import Collection
 from functools import cached_property
 
 from node_agent.model.gpu import Function, Gpu
-from node_agent.model.intent import Intent, Offer
 from node_agent.model.nova import NovaConfig
 from node_agent.model.pci import PciAddress
+from node_agent.model.snapshot import Offer, Snapshot
 from node_agent.model.virt import LibvirtView
 from node_agent.policy.nova import matching
 from node_agent.policy.nova.matching import Match
 
 
 class Subject:
-    def __init__(self, intent: Intent, builds: bool, other_aliases: Collection[str] = ()) -> None:
-        self.intent = intent
-        self.host = intent.host
-        self.gpus = intent.host.gpus
+    def __init__(
+        self, snapshot: Snapshot, builds: bool, other_aliases: Collection[str] = ()
+    ) -> None:
+        self.snapshot = snapshot
+        self.host = snapshot.host
+        self.gpus = snapshot.host.gpus
         self.builds = builds
         """Whether the agent owns the provider tree."""
         self.other_aliases = other_aliases
-        self.config: NovaConfig = intent.host.nova.config or NovaConfig()
-        self.config_is_whole = bool(intent.host.nova.config and not intent.host.nova.obstacle)
+        self.config: NovaConfig = snapshot.host.nova.config or NovaConfig()
+        self.config_is_whole = bool(snapshot.host.nova.config and not snapshot.host.nova.obstacle)
         """A rule that says "nothing configures this" needs all of the configuration."""
 
     @property
@@ -32,7 +34,7 @@ class Subject:
     @cached_property
     def offers(self) -> tuple[Offer, ...]:
         """The providers that there should be."""
-        return self.intent.offering.offers if self.builds or self.host.nova.config else ()
+        return self.snapshot.offering.offers if self.builds or self.host.nova.config else ()
 
     @cached_property
     def matches(self) -> dict[PciAddress, Match]:
@@ -64,6 +66,6 @@ class Subject:
         """The GPU that has, or had, a function at this address."""
         if address in self.cards:
             return self.cards[address].address
-        earlier = (gpu.address for gpu in self.intent.gpus if address in gpu.functions)
+        earlier = (gpu.address for gpu in self.snapshot.gpus if address in gpu.functions)
         possible = (gpu.address for gpu in self.gpus if gpu.could_have_vf(address))
         return next(earlier, None) or next(possible, None)

@@ -20,7 +20,7 @@ _GENERATE = "`node-agent generate nova-conf` prints the right section."
 
 def check(subject: Subject) -> Iterator[Finding]:
     for section in subject.config.mdev_sections:
-        if subject.intent.backend == CLOUD_HYPERVISOR:
+        if subject.snapshot.backend == CLOUD_HYPERVISOR:
             message = (
                 f"{section.place}: {section.type} is enabled, but Cloud Hypervisor has no mdevs."
             )
@@ -97,7 +97,7 @@ def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Fin
 def _default_type(subject: Subject, section: MdevSection) -> Iterator[Finding]:
     """It applies to whichever cards support it, so only one that none does is wrong."""
     supporting = [g for g in subject.gpus if any(k.name == section.type for k in g.mdev_types)]
-    was_vgpu = {seen.address for seen in subject.intent.gpus if seen.vgpu}
+    was_vgpu = {seen.address for seen in subject.snapshot.gpus if seen.vgpu}
     candidates = [
         gpu
         for gpu in subject.gpus

@@ -7,9 +7,9 @@ from node_agent.model.gpu import Gpu
 from node_agent.model.health import HealthRules
 from node_agent.model.history import Card, History, Request
 from node_agent.model.host import Host
-from node_agent.model.intent import SeenGpu
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import LogEntry, Logged
+from node_agent.model.snapshot import SeenGpu
 from node_agent.policy import catalogue
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import fences, identity, xids

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu
-from node_agent.model.intent import Offer
 from node_agent.model.nova import MdevSection, NovaConfig
 from node_agent.model.pci import PciAddress
+from node_agent.model.snapshot import Offer
 from node_agent.model.text import listed
 from node_agent.policy.nova.matching import Match
 

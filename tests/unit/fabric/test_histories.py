@@ -9,14 +9,14 @@ import pytest
 from lab.agent import Agent
 from lab.fabric.boards import Crash, Hgx, InProcess
 from node_agent.conf import loader
+from node_agent.features.fabric import hook, upkeep
+from node_agent.features.fabric.manager import Manager
+from node_agent.features.fabric.model import GUEST, POD, Holder
+from node_agent.features.fabric.partitions import Partitions
+from node_agent.features.fabric.policy.facts import Facts, User
 from node_agent.model.errors import AgentError
-from node_agent.model.fabric import GUEST, POD, Holder
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.virt import Guest
-from node_agent.operations.fabric import hook, upkeep
-from node_agent.operations.fabric.manager import Manager
-from node_agent.operations.fabric.orders import Orders
-from node_agent.policy.fabric.facts import Facts, User
 
 STEPS = 250
 
@@ -46,7 +46,7 @@ class History:
 
     @property
     def orders(self):
-        return Orders(self.conf, self.manager, self.facts)
+        return Partitions(self.conf, self.manager, self.facts)
 
     def facts(self, _=True):
         users = (User(Holder(GUEST, g.id, g.name), g.pci_devices) for g in self.guests.values())

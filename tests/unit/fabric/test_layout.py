@@ -1,8 +1,8 @@
 import json
 
 from lab import fleets
+from node_agent.agent import survey
 from node_agent.conf import loader
-from node_agent.operations import survey
 from node_agent.policy import details
 
 
@@ -52,9 +52,9 @@ def test_a_partitions_guest_is_drained_only_to_the_same_partition(bench, tmp_pat
     def laid_out(name, sizes, *domains):
         nova_conf.write_text(bench("generate", "nova-conf", "--partitions", sizes).out)
         bench.agent.set_guests(*domains)
-        intent = survey.look_only(loader.load(loader.Sources([str(bench.agent.config)])))[0]
+        snapshot = survey.look_only(loader.load(loader.Sources([str(bench.agent.config)])))[0]
         made = fleets.hypervisor(name)
-        made["status"]["gpu"] = details.details(intent.host) | {"mobility": intent.mobility}
+        made["status"]["gpu"] = details.details(snapshot.host) | {"mobility": snapshot.mobility}
         return made
 
     others = [laid_out("pairs", "2+2+2+2"), laid_out("same", "4+4")]

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from lab import faults, guests, paths
-from node_agent.state.fabric import FabricFiles
+from node_agent.features.fabric.state import FabricFiles
 
 
 @pytest.mark.parametrize("code", [-8, -4, -3, -22])

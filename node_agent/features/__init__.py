@@ -1,0 +1,1 @@
+"""Everything optional. Each folder is one feature, and service.py lists them."""

@@ -1,0 +1,89 @@
+"""Reads the files that describe a board: a JSON map, `nvidia-smi -q -x` and `fmpm -l`."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from xml.etree import ElementTree
+
+from node_agent import files
+from node_agent.features.fabric import fmpm_documents
+from node_agent.features.fabric.model import Listing, ModuleFile
+from node_agent.model.errors import BadInput
+from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.text import one_line
+
+_GZIP = b"\x1f\x8b"
+_LOG = re.compile(r"<nvidia_smi_log>.*</nvidia_smi_log>", re.DOTALL)
+
+_Entry = tuple[str, object, PciId | None]
+
+
+def read_modules(path: str) -> ModuleFile:
+    try:
+        return _parse(path, files.read_bytes(path))
+    except OSError as error:
+        cause = error.strerror
+    except ValueError as error:
+        cause = one_line(str(error), 200)
+    return ModuleFile(path, problem=f"The module ids in {path} cannot be read: {cause}.")
+
+
+def read_listing(path: str) -> Listing:
+    try:
+        return fmpm_documents.parse_listing(files.read_text(path))
+    except (OSError, ValueError) as error:
+        cause = f"Cannot read [fabric] table_file {path}: {getattr(error, 'strerror', error)}"
+        raise BadInput("BadTableFile", cause, "Save `fmpm -l` in it.") from None
+
+
+def _parse(path: str, raw: bytes) -> ModuleFile:
+    text = files.decode(_unzipped(raw) if raw.startswith(_GZIP) else raw)
+    modules: dict[PciAddress, int] = {}
+    ids = {}
+    for place, value, pci_id in _from_xml(text) if "<nvidia_smi_log" in text else _from_json(text):
+        address = PciAddress.parse_typed(place)
+        if not re.fullmatch(r"[0-9]{1,3}", str(value).strip()):
+            raise ValueError(f"{address} has {value!r} for a module id")
+        if modules.setdefault(address, int(str(value))) != int(str(value)):
+            raise ValueError(f"{address} has two module ids")
+        if pci_id:
+            ids[address] = pci_id
+    if not modules:
+        raise ValueError("it has no module id")
+    return ModuleFile(path, modules, ids)
+
+
+def _unzipped(raw: bytes) -> bytes:
+    try:
+        return zlib.decompressobj(wbits=31).decompress(raw, files.MAX_BYTES)
+    except zlib.error:
+        raise ValueError("its compression is damaged") from None
+
+
+def _from_json(text: str) -> Iterator[_Entry]:
+    try:
+        # As pairs, since a dictionary would hide an address that is given twice.
+        pairs = json.loads(text, object_pairs_hook=tuple)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON, at line {error.lineno}") from None
+    except RecursionError:
+        pairs = None
+    if not isinstance(pairs, tuple):
+        raise ValueError('it is not of the form {"0000:53:00.0": 7}')
+    return ((address, module, None) for address, module in pairs)
+
+
+def _from_xml(text: str) -> Iterator[_Entry]:
+    """The root element alone is parsed, so no entity can be declared."""
+    if not (found := _LOG.search(text)):
+        raise ValueError("it is cut short")
+    try:
+        log = ElementTree.fromstring("\n" * text.count("\n", 0, found.start()) + found[0])
+    except ElementTree.ParseError as error:
+        raise ValueError(f"its XML is malformed: {error}") from None
+    for gpu in log.iterfind("gpu"):
+        module = gpu.findtext("platformInfo/module_id") or gpu.findtext("gpu_module_id") or ""
+        both = re.fullmatch(r"(?:0x)?(\w{4})(\w{4})", gpu.findtext("pci/pci_device_id", "").strip())
+        if module.strip() not in ("", "N/A"):
+            yield gpu.get("id", ""), module, PciId.parse(f"{both[2]}:{both[1]}") if both else None

@@ -1,0 +1,187 @@
+"""Fabric Manager, through its client program fmpm."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Protocol
+
+import tenacity
+
+from node_agent.features.fabric import fmpm_documents
+from node_agent.features.fabric.model import Listing
+from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
+from node_agent.model.text import one_line
+
+DOWN, SILENT = "FabricManagerUnreachable", "FabricManagerTimeout"
+
+# fmpm exits with 256 plus the library's negative code.
+_MEANINGS = {
+    255: "a bad parameter",
+    254: "a generic error",
+    253: "not supported: it is not in shared NVSwitch mode",
+    252: "not active, or not initialised",
+    251: "it timed out",
+    250: "fmpm was built for another version of it",
+    249: "in use",
+    248: "not configured yet",
+    247: "no connection",
+    246: "an NVLink error",
+    239: "the partition is active already",
+    238: "the partition is not active",
+    234: "not ready",
+}
+_NO_CONNECTION, _TIMED_OUT = 247, 251
+_STARTING = (248, 234)
+_MISCONFIGURED = (253, 250)
+_MISCONFIGURED_REASON = "FabricManagerMisconfigured"
+_ATTEMPTS = 3
+_SEE_LOG = "See /var/log/fabricmanager.log."
+
+
+class FabricManager(Protocol):
+    def listing(self) -> Listing: ...
+
+    def activate(self, partition: int) -> None:
+        """It is no error if the partition is active already."""
+
+    def deactivate(self, partition: int) -> None:
+        """It is no error if the partition is not active."""
+
+    def set_active(self, partitions: Collection[int]) -> None:
+        """Only a Fabric Manager that has just restarted takes this."""
+
+
+class _Status(Exception):
+    def __init__(self, status: int, said: str) -> None:
+        self.status = status
+        self.said = said
+
+
+class Fmpm:
+    def __init__(
+        self,
+        program: str,
+        address: str | None,
+        timeout: float,
+        observe: Callable[[str, bool, float], None] = lambda *_: None,
+    ) -> None:
+        """`observe` gets each run's flag, whether it worked, and its seconds."""
+        # Some versions take --unix-domain-socket, and then use TCP all the same.
+        self._command = [program, *(("--hostname", address) if address else ())]
+        self._timeout = timeout
+        self._observe = observe
+
+    def listing(self) -> Listing:
+        listing = self._partitions()
+        try:
+            with self._understanding():
+                gpus, switches = fmpm_documents.parse_failed(
+                    self._run("--get-nvlink-failed-devices")
+                )
+        except AgentError as error:
+            unsupported = error.reason == _MISCONFIGURED_REASON  # Not every board has the question.
+            return (
+                listing
+                if unsupported
+                else replace(listing, note=f"Failed links may go unseen. {error}")
+            )
+        return replace(listing, failed_gpus=gpus, failed_switches=switches)
+
+    def activate(self, partition: int) -> None:
+        self._switch("-a", partition, wanted=True)
+
+    def deactivate(self, partition: int) -> None:
+        self._switch("-d", partition, wanted=False)
+
+    def set_active(self, partitions: Collection[int]) -> None:
+        # A repeated id would make fmpm loop for ever.
+        self._run("--set-activated-list", ",".join(map(str, sorted(set(partitions)))))
+
+    def _partitions(self) -> Listing:
+        text = self._run("-l")
+        with self._understanding():
+            return fmpm_documents.parse_listing(text)
+
+    def _switch(self, flag: str, partition: int, wanted: bool) -> None:
+        """One status stands for "it is so already" and for a refusal. A listing tells which."""
+        try:
+            self._run(flag, str(partition))
+        except Refused:
+            with contextlib.suppress(AgentError):
+                if (partition in self._partitions().active) == wanted:
+                    return
+            raise
+
+    def _run(self, *arguments: str) -> str:
+        deadline, reached = time.monotonic() + self._timeout, False
+        passing = (_NO_CONNECTION, _TIMED_OUT, *_STARTING)
+        try:
+            for attempt in tenacity.Retrying(
+                retry=tenacity.retry_if_exception(lambda e: getattr(e, "status", 0) in passing),
+                stop=tenacity.stop_after_attempt(_ATTEMPTS)
+                | tenacity.stop_before_delay(self._timeout),
+                wait=tenacity.wait_exponential(0.1),
+                reraise=True,
+            ):
+                with attempt:
+                    status, output = self._once(arguments, deadline - time.monotonic())
+                    reached |= status != _NO_CONNECTION
+                    if status:
+                        raise _Status(status, output)
+        except _Status as failure:
+            raise self._error(arguments, failure, reached) from None
+        return output
+
+    def _once(self, arguments: tuple[str, ...], seconds: float) -> tuple[int, str]:
+        began = time.monotonic()
+        try:
+            process = subprocess.Popen(
+                [*self._command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=0,  # It may be a wrapper, whose children must end with it.
+            )
+        except OSError as error:
+            cause = f"Cannot run {self._command[0]}: {error.strerror}"
+            remedy = "Build NVIDIA's Fabric-Manager-Client, and name it in [fabric] fmpm."
+            raise BadInput("FmpmMissing", cause, remedy) from None
+        with process:
+            try:
+                output, errors = process.communicate(timeout=max(seconds, 0.01))
+                status = process.returncode
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                output, errors, status = b"", b"", _TIMED_OUT
+        self._observe(arguments[0], status == 0, time.monotonic() - began)
+        # It prints Fabric Manager's failures on standard output.
+        return status, (output + errors if status else output).decode(errors="replace")
+
+    def _error(self, arguments: tuple[str, ...], failure: _Status, reached: bool) -> AgentError:
+        call, status = " ".join(("fmpm", *arguments)).rstrip(), failure.status
+        if not reached:
+            remedy = "Start nvidia-fabricmanager, or correct [fabric] address."
+            return Unreachable(DOWN, "Fabric Manager cannot be reached", remedy)
+        if status in (_TIMED_OUT, _NO_CONNECTION):
+            cause = f"Fabric Manager gave no answer to `{call}` within {self._timeout:g} s"
+            return Unreachable(SILENT, cause, _SEE_LOG)
+        meaning = _MEANINGS.get(status) or one_line(failure.said, 200) or "no message"
+        cause = f"`{call}` ended with status {status} ({meaning.rstrip('.')})"
+        if status in _STARTING:
+            return Unreachable("FabricManagerNotReady", cause, "Try again when it has started.")
+        if status in _MISCONFIGURED:
+            remedy = "Set FABRIC_MODE=1 in fabricmanager.cfg, and build fmpm for its version."
+            return BadInput(_MISCONFIGURED_REASON, cause, remedy)
+        return Refused("FabricManagerRefused", cause, _SEE_LOG)
+
+    @contextlib.contextmanager
+    def _understanding(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            cause = f"The output of {self._command[0]} makes no sense: {error}"
+            raise BadInput("FmpmGarbled", cause, "Check [fabric] fmpm.") from None

@@ -1,0 +1,150 @@
+"""Brings the claims into line with Fabric Manager and with who holds the GPUs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from node_agent.features.fabric.model import GUEST, POD, Board, Claim, Holder, Ledger, Listing
+from node_agent.features.fabric.model import PartitionState as State
+from node_agent.features.fabric.policy import offer
+from node_agent.features.fabric.policy.facts import Facts
+
+_START_SECONDS = 30.0
+"""A guest or pod that has just claimed a partition may take this long to be listed."""
+_HANDOVER_SECONDS = 3.0
+"""Right after a claim, the pod that is listed may still be the last one."""
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 2.0, 300.0
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimReconciler:
+    board: Board
+    listing: Listing
+    facts: Facts
+    now: float
+    idle_timeout: float
+
+    def claims(self, ledger: Ledger) -> dict[int, Claim]:
+        """Only in the fabric's turn, when whoever left a change half done has died."""
+        found = {}
+        for number in sorted(ledger.claims.keys() | self.listing.active):
+            claim = ledger.claims.get(number) or Claim(
+                State.ACTIVE,
+                self.listing.table[number],
+                self.now,
+                own=False if ledger.listed else None,
+            )
+            active = number in self.listing.active
+            claim = self._with_holder(self._with_owner(claim), active)
+            if settled := self._if_active(claim) if active else self._if_inactive(number, claim):
+                found[number] = settled
+        return found
+
+    def due_at(self, claim: Claim) -> float | None:
+        """When time alone next calls for something."""
+        if claim.state is State.FAILED:
+            backoff = _FIRST_BACKOFF * 2 ** min(claim.failures - 1, 16) if claim.failures else 0
+            return claim.since + min(backoff, _LONGEST_BACKOFF)
+        if claim.state is State.DEACTIVATING:
+            return claim.since
+        if claim.holder:
+            missing = claim.holder.kind in self.facts.known and not self._user(claim)
+            return self._believed_until(claim, claim.holder) if missing else None
+        return claim.since + self.idle_timeout if claim.own else None
+
+    def is_due(self, claim: Claim) -> bool:
+        at = self.due_at(claim)
+        return at is not None and at <= self.now
+
+    def is_unused(self, claim: Claim) -> bool:
+        """For certain: by a reading of all that could hold it, which is newer than the claim."""
+        return self._is_newer(claim) and not (
+            self.facts.obstacle or claim.holder or self._user(claim) or self.is_open(claim)
+        )
+
+    def is_open(self, claim: Claim) -> bool:
+        return bool(self.board.modules_of(self.facts.opened) & claim.modules)
+
+    def wants_reading(self, claims: dict[int, Claim]) -> bool:
+        """Whether a new reading of the holders could settle something."""
+        return self.facts.read_at is None and any(
+            self.is_due(claim)
+            and not (self.is_open(claim) or self._user(claim))
+            and (claim.holder or not self.facts.obstacle)
+            for claim in claims.values()
+        )
+
+    def unserved(self, claims: dict[int, Claim]) -> Iterator[tuple[Holder, int | None]]:
+        """Whoever runs on the board without a partition, and the one that it would need."""
+        for user in self.facts.users:
+            modules = self.board.modules_of(user.gpus)
+            covered = any(claim.blocks and modules <= claim.modules for claim in claims.values())
+            if user.running and user.whole and modules and not covered:
+                yield user.holder, self.board.partition_of(user.gpus)
+
+    def unserved_modules(self, ledger: Ledger) -> frozenset[int]:
+        used = self.facts.opened.union(*(user.gpus for user in self.facts.users if user.running))
+        earlier = () if self.facts.known == {GUEST, POD} else ledger.unserved
+        served = (claim.modules for claim in ledger.claims.values() if claim.blocks)
+        return self.board.modules_of(used).union(earlier).difference(*served)
+
+    def _with_owner(self, claim: Claim) -> Claim:
+        """With the ledger lost, a partition that is exactly a guest's is taken for the agent's."""
+        if claim.own is not None:
+            return claim
+        if any(self.board.modules_of(user.gpus) == claim.modules for user in self.facts.users):
+            return replace(claim, own=True)
+        return replace(claim, own=False) if self.facts.known == {GUEST, POD} else claim
+
+    def _with_holder(self, claim: Claim, active: bool) -> Claim:
+        holder, user = claim.holder, self._user(claim)
+        if user:
+            # An old reading may show the last guest, when the hook has already named the next.
+            believed = holder is None or holder.kind == POD or self._is_newer(claim)
+            return replace(claim, holder=user) if believed and (active or holder) else claim
+        if holder is None or holder.kind not in self.facts.known or self.is_open(claim):
+            return claim
+        if self.now < self._believed_until(claim, holder) or not self._is_newer(claim):
+            return claim
+        # The kubelet has no call to release a device. A pod that it has dropped is that call.
+        dropped = holder.kind == POD and holder.id and holder.kubelet == self.facts.kubelet
+        closing = bool(claim.own and dropped)
+        return replace(claim, holder=None, since=self.now, closing=closing, left_by=holder.kind)
+
+    def _if_active(self, claim: Claim) -> Claim:
+        if claim.closing and not claim.holder:
+            return (
+                claim if claim.state is State.FAILED else replace(claim, state=State.DEACTIVATING)
+            )
+        state = State.ALLOCATED if claim.holder else State.ACTIVE
+        return Claim(
+            state, claim.modules, claim.since, claim.holder, claim.own, left_by=claim.left_by
+        )
+
+    def _if_inactive(self, number: int, claim: Claim) -> Claim | None:
+        if claim.closing or claim.own is False:
+            return None
+        if number not in self.listing.table:
+            return claim if claim.holder else None
+        if claim.state is State.ACTIVATING:
+            # Its fmpm may outlive the process that ran it, and succeed yet.
+            problem = "Its activation was cut short."
+            return Claim(State.FAILED, claim.modules, self.now, failures=1, problem=problem)
+        if claim.state is State.FAILED:
+            return claim
+        problem = "Fabric Manager has lost it while it is in use."
+        return replace(claim, state=State.FAILED, problem=problem) if claim.holder else None
+
+    def _user(self, claim: Claim) -> Holder | None:
+        users = [
+            u.holder for u in offer.users_of(self.board, self.facts, claim.modules) if u.running
+        ]
+        named = claim.holder.id if claim.holder else None
+        return next((each for each in users if each.id == named), next(iter(users), None))
+
+    def _believed_until(self, claim: Claim, holder: Holder) -> float:
+        was_listed = holder.kind == POD and holder.id
+        seconds = _HANDOVER_SECONDS if was_listed else min(_START_SECONDS, self.idle_timeout)
+        return claim.since + seconds
+
+    def _is_newer(self, claim: Claim) -> bool:
+        return self.facts.read_at is not None and self.facts.read_at >= claim.since

@@ -1,0 +1,66 @@
+"""The partitions, as the status and the commands show them."""
+
+from collections import Counter
+
+from node_agent.features.fabric.model import FabricView, PartitionState
+from node_agent.features.fabric.policy import offer
+from node_agent.features.fabric.policy.facts import Facts
+from node_agent.model.outcome import Verdict
+from node_agent.model.text import counted
+from node_agent.policy.describe import Json, known
+
+
+def partitions(view: FabricView, facts: Facts) -> list[Json]:
+    """With those in use that have dropped out of the table."""
+    table = {n: claim.modules for n, claim in view.claims.items()} | dict(view.board.table)
+    return [_partition(view, facts, number, table[number]) for number in sorted(table)]
+
+
+def _partition(view: FabricView, facts: Facts, number: int, modules: frozenset[int]) -> Json:
+    claim, why_not = view.claims.get(number), offer.why_not(view, facts, number)
+    holder = claim.holder if claim else None
+    if view.problem:
+        why_not = why_not or "nothing can be activated now"
+    return known(
+        partitionId=number,
+        size=len(modules),
+        modules=sorted(modules),
+        gpus=list(map(str, view.board.gpus(modules))),
+        state=offer.state_of(view, number).value,
+        offered=why_not is None,
+        whyNot=why_not,
+        holder={"kind": holder.kind, "id": holder.id, "name": holder.name} if holder else None,
+        activatedByAgent=claim.own if claim else None,
+    )
+
+
+def verdict(view: FabricView, facts: Facts) -> Verdict:
+    if view.problem:
+        return Verdict(False, *view.problem)
+    for number, claim in view.claims.items():
+        users = offer.users_of(view.board, facts, claim.modules)
+        holders = sorted({str(user.holder) for user in users if user.running})
+        if len(holders) > 1 and view.listing and number in view.listing.active:
+            message = f"Partition {number} joins the GPUs of {' and '.join(holders)} by NVLink."
+            return Verdict(False, "PartitionShared", f"{message} Stop all but one of them.")
+    failed = [
+        f"Partition {number} has failed. {claim.problem}"
+        for number, claim in view.claims.items()
+        if claim.state is PartitionState.FAILED
+    ]
+    summary = f"Fabric Manager has {counted(len(view.board.table), 'partition')}."
+    message = " ".join((*(failed or [summary]), *view.notes))
+    if failed:
+        return Verdict(False, "PartitionFailed", message)
+    return Verdict(True, "ReadyWithNotes" if view.notes else "Ready", message)
+
+
+def gpu_states(view: FabricView, facts: Facts) -> Counter[str]:
+    """Each of the board's GPUs by its partition's state, or as Unhealthy."""
+    states = {m: c.state.value for c in view.claims.values() if c.blocks for m in c.modules}
+    return Counter(
+        "Unhealthy"
+        if gpu in facts.unfit or gpu not in facts.gpus
+        else states.get(module, PartitionState.AVAILABLE.value)
+        for gpu, module in view.board.modules.items()
+    )

@@ -1,0 +1,1 @@
+"""Plans drains and counts the fleet."""

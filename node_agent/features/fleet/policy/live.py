@@ -1,0 +1,42 @@
+"""What prevents a live migration. Whatever is unknown does."""
+
+from collections.abc import Iterator
+
+from node_agent.features.fleet import model
+from node_agent.features.fleet.model import Member, Tenant
+from node_agent.model.virt import CLOUD_HYPERVISOR
+from node_agent.policy import versions
+
+
+def own_obstacles(guest: Tenant, source: Member) -> list[str]:
+    """Those that no destination can help."""
+    if not guest.running:
+        return ["it is shut off, so it is moved cold, with no downtime"]
+    found = [need.obstacle for need in guest.needs if need.obstacle]
+    found += (f"it holds {device}, which is no GPU" for device in guest.other_devices)
+    found += (f"nothing is known of its mdev {uuid}" for uuid in guest.unknown_devices)
+    return list(dict.fromkeys(found or host_obstacles(guest, source)))
+
+
+def destination_obstacles(guest: Tenant, destination: Member) -> Iterator[str]:
+    yield from host_obstacles(guest, destination)
+    kinds = {need.kind for need in guest.needs if need.kind.form != model.MDEV}
+    offered = (slots for card in destination.cards or () if not card.fenced for slots in card.slots)
+    if any(each.kind in kinds and each.free and not each.live_migratable for each in offered):
+        yield f"the devices of {destination.name} are not marked live_migratable"
+
+
+def host_obstacles(guest: Tenant, host: Member) -> Iterator[str]:
+    forms = {need.kind.form for need in guest.needs}
+    if forms and host.backend == CLOUD_HYPERVISOR:
+        yield f"{host.name} runs Cloud Hypervisor, which moves no guest with a GPU live"
+        return
+    floors = versions.VGPU_MIGRATION if model.MDEV in forms else {}
+    floors = floors | (versions.VFIO_MIGRATION if forms - {model.MDEV} else {})
+    found = dict(zip(("libvirt", "QEMU", "kernel", "Nova"), host.versions, strict=True))
+    for name, needed in floors.items():
+        if not versions.numbers(version := found[name] or ""):
+            hint = " ([nova] version is not set)" if name == "Nova" else ""
+            yield f"it needs {name} {needed}, and the version on {host.name} is unknown{hint}"
+        elif versions.is_older(version, needed):
+            yield f"it needs {name} {needed}, and {host.name} has {version}"

@@ -1,0 +1,160 @@
+"""Reduces a Hypervisor object to the little that a drain needs of it."""
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from node_agent.features.fleet.model import (
+    Kind,
+    Layout,
+    Member,
+    Need,
+    Slots,
+    Stock,
+    Tenant,
+    Versions,
+)
+from node_agent.model.text import one_line
+from node_agent.model.virt import QEMU
+
+ZONE_LABEL = "topology.kubernetes.io/zone"
+UNREADABLE = "unreadable"
+
+_QUANTITY = re.compile(r"\+?([0-9]*\.?[0-9]*)(?:[eE]([+-]?[0-9]{1,2})|([numkMGTPE]|[KMGTPE]i))?")
+_FACTORS = {
+    **{unit: 1000.0**power for power, unit in enumerate("num kMGTPE", -3)},
+    **{f"{unit}i": 1024.0**power for power, unit in enumerate("KMGTPE", 1)},
+}
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
+
+Document = Mapping[str, Any]
+
+
+class Reducer:
+    """A fleet has few different cards and versions, so its members share them."""
+
+    def __init__(self) -> None:
+        self._shared: dict[object, Any] = {}
+
+    def member(self, document: Document) -> Member:
+        """Another writer's slip costs that host alone."""
+        name = one_line(document["metadata"]["name"], 253)
+        try:
+            return self._member(name, document)
+        except _MALFORMED:
+            return Member(name, unavailable=UNREADABLE)
+
+    def _member(self, name: str, document: Document) -> Member:
+        status = document.get("status") or {}
+        details = status.get("gpu") or {}
+        mobility, libvirt = details.get("mobility") or {}, details.get("libvirt") or {}
+        backend = libvirt.get("backend") or (status.get("domainCapabilities") or {}).get(
+            "hypervisorType"
+        )
+        versions = Versions(
+            _text(libvirt.get("version")),
+            _text(libvirt.get("hypervisorVersion")),
+            _text(details.get("kernel")),
+            _text(mobility.get("novaVersion")),
+        )
+        cards = tuple(self._share(_stock(card)) for card in mobility.get("cards", ()))
+        return Member(
+            name,
+            zone=_text((document["metadata"].get("labels") or {}).get(ZONE_LABEL)),
+            backend=QEMU if backend == "kvm" else _text(backend),
+            unavailable=_unavailable(document.get("spec") or {}, status, mobility),
+            versions=self._share(versions),
+            free_vcpus=_free(status, "cpu", 1),
+            free_memory_mib=_free(status, "memory", 1 << 20),
+            cards=self._share(cards) if "cards" in mobility else None,
+            guests_known=mobility.get("guests") is not None,
+        )
+
+    def _share(self, value: Any) -> Any:
+        return self._shared.setdefault(value, value)
+
+
+def tenants(document: Document) -> tuple[Tenant, ...] | None:
+    """None when the object does not say, or cannot be understood."""
+    try:
+        return tuple(map(_tenant, document["status"]["gpu"]["mobility"]["guests"]))
+    except _MALFORMED:
+        return None
+
+
+def quantity(value: object) -> float:
+    found = _QUANTITY.fullmatch(str(value))
+    if not found:
+        raise ValueError(f"{value!r} is no quantity")
+    return float(f"{found[1]}e{found[2] or 0}") * _FACTORS[found[3] or " "]
+
+
+def _tenant(guest: Document) -> Tenant:
+    return Tenant(
+        one_line(guest["id"]),
+        one_line(guest["name"]),
+        bool(guest["running"]),
+        _count(guest.get("vcpus", 0)),
+        _count(guest.get("memoryMiB", 0)),
+        needs=tuple(
+            Need(_kind(each, each["card"]), one_line(each["model"]), _text(each.get("obstacle")))
+            for each in guest.get("needs", ())
+        ),
+        other_devices=tuple(map(one_line, guest.get("otherDevices", ()))),
+        unknown_devices=tuple(map(one_line, guest.get("unknownDevices", ()))),
+    )
+
+
+def _stock(card: Document) -> Stock:
+    return Stock(
+        one_line(card["id"]),
+        one_line(card["model"]),
+        fenced=bool(card.get("fenced")),
+        held=bool(card.get("held")),
+        slots=tuple(
+            Slots(
+                _kind(each, card["id"]),
+                _count(each["used"]),
+                _count(each["free"]),
+                _count(each.get("idle", 0)),
+                bool(each.get("liveMigratable")),
+            )
+            for each in card.get("slots", ())
+        ),
+        layouts=tuple(
+            Layout(tuple(map(one_line, each["types"])), _count(each["room"]))
+            for each in card.get("layouts", ())
+        ),
+    )
+
+
+def _kind(device: Document, card: str) -> Kind:
+    return Kind(one_line(device["form"]), one_line(card), one_line(device.get("type", "")))
+
+
+def _unavailable(spec: Document, status: Document, mobility: Document) -> str | None:
+    conditions = {each["type"]: each["status"] for each in status.get("conditions") or ()}
+    if spec.get("maintenance"):
+        return "in maintenance"
+    if conditions.get("Ready") == "False":
+        return "not Ready"
+    return "decommissioned" if mobility.get("decommissioned") else None
+
+
+def _free(status: Document, resource: str, unit: int) -> int | None:
+    """The effective capacity is the one with the overcommit."""
+    capacities = (status.get(name) or {} for name in ("effectiveCapacity", "capacity"))
+    capacity = next((each[resource] for each in capacities if resource in each), None)
+    if capacity is None:
+        return None
+    used = (status.get("allocation") or {}).get(resource, 0)
+    return max(0, int((quantity(capacity) - quantity(used)) / unit + 1e-6))
+
+
+def _count(value: Any) -> int:
+    return max(0, int(value))
+
+
+def _text(value: Any) -> str | None:
+    return sys.intern(one_line(value)) if value else None

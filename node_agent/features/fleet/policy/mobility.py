@@ -1,0 +1,182 @@
+"""`status.gpu.mobility`: what this host publishes for its own drain and for others'."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from node_agent.features.fleet.model import MDEV, VENDOR_VGPU, VF, WHOLE
+from node_agent.features.generate.policy import partitions
+from node_agent.model.gpu import Function, Gpu, Health, MdevType
+from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.snapshot import Offer
+from node_agent.model.virt import Guest
+from node_agent.policy.capacity import available_instances
+from node_agent.policy.describe import Json, known
+from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.holdings import Holding, held_cards
+from node_agent.policy.nova import matching
+
+_MIG_BACKED = re.compile(r"-[0-9]+-[0-9]+[A-Z]+$")
+
+
+def describe(subject: Subject, nova_version: str | None, decommissioned: bool = False) -> Json:
+    """While the guests are unknown, so is what is free."""
+    view = subject.libvirt
+    held = held_cards(subject.snapshot) if view else {}
+    taken = [each for holdings in held.values() for each in holdings]
+    gpus = {gpu.address: gpu for gpu in subject.gpus}
+    cards = []
+    for address, verdict in subject.snapshot.health.gpus.items():
+        on_card = [each for each in taken if each.gpu == address]
+        offered = view and address in gpus and not decommissioned
+        card = known(
+            gpu=str(address),
+            id=str(verdict.id),
+            model=f"{verdict.vendor} {verdict.model}",
+            fenced=bool(verdict.fence) or None,
+            held=bool(on_card) or None,
+        )
+        cards.append(card | (_stock(subject, gpus[address], on_card) if offered else {}))
+    return known(
+        novaVersion=nova_version or None,
+        decommissioned=decommissioned or None,
+        cards=cards,
+        guests=[_guest(subject, each, held.get(each, [])) for each in view.guests]
+        if view
+        else None,
+    )
+
+
+def _stock(subject: Subject, gpu: Gpu, taken: Sequence[Holding]) -> Json:
+    whole_is_held = any(each.function == gpu.address and not each.mdev for each in taken)
+    slots = list(_pci_slots(subject, gpu, taken, whole_is_held))
+    creatable: dict[MdevType, int] = {}
+    held_mdevs = {each.mdev for each in taken}
+    for kind in gpu.mdev_types:
+        offers = [each for each in subject.mdev_offers(gpu) if each.mdev_type == kind.name]
+        if offers and not whole_is_held:
+            used = sum(each.mdev_type == kind.name for each in taken)
+            idle, creatable[kind] = _mdev_room(gpu, kind, offers, held_mdevs, used)
+            free = idle + creatable[kind]
+            slots.append(known(form=MDEV, type=kind.name, used=used, free=free, idle=idle or None))
+    return known(slots=slots or None, layouts=_layouts(gpu, creatable))
+
+
+def _mdev_room(
+    gpu: Gpu, kind: MdevType, offers: Sequence[Offer], held: set[str | None], used: int
+) -> tuple[int, int]:
+    """How many idle mdevs it has, and how many more it can create for Placement to give out."""
+    parents = {offer.function for offer in offers}
+    existing = [mdev for mdev in gpu.mdevs if mdev.type == kind.name and mdev.parent in parents]
+    idle = sum(mdev.uuid not in held for mdev in existing)
+    # A shut-off guest's mdev may be only defined, and will want its room back.
+    promised = max(0, used - sum(m.uuid in held for m in gpu.mdevs if m.type == kind.name))
+    unmade = sum(offer.total for offer in offers) - len(existing)
+    return idle, max(0, min(unmade, available_instances(gpu, kind) or 0) - promised)
+
+
+def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[Json] | None:
+    """A card carries types of one size, unless each has a MIG instance of its own."""
+    competing = [kind for kind, count in creatable.items() if count]
+    if len(competing) < 2 or all(_MIG_BACKED.search(k.description or "") for k in competing):
+        return None
+    by_size: dict[object, list[MdevType]] = {}
+    for kind in competing:
+        by_size.setdefault(kind.framebuffer_mib or kind.name, []).append(kind)
+    return [
+        {
+            "types": [kind.name for kind in kinds],
+            "room": min(available_instances(gpu, kind) or 0 for kind in kinds),
+        }
+        for kinds in by_size.values()
+    ]
+
+
+def _pci_slots(
+    subject: Subject, gpu: Gpu, taken: Sequence[Holding], whole_is_held: bool
+) -> Iterator[Json]:
+    by_kind: dict[tuple[str, str | None], list[Function]] = {}
+    for function in subject.passed_through(gpu):
+        if not (function.vendor_vfio and not function.vendor_vfio.current):
+            by_kind.setdefault(_pci_kind(subject, gpu, function), []).append(function)
+    held = {each.function for each in taken}
+    for (form, kind), functions in by_kind.items():
+        if form == WHOLE:
+            used = int(bool(taken))
+        else:
+            used = sum(whole_is_held or each.address in held for each in functions)
+        matches = (subject.matches.get(each.address) for each in functions)
+        tagged = all(each and each.spec.live_migratable for each in matches)
+        free = len(functions) - used
+        yield known(form=form, type=kind, used=used, free=free, liveMigratable=tagged or None)
+
+
+def _pci_kind(subject: Subject, gpu: Gpu, function: Function) -> tuple[str, str | None]:
+    if function is gpu.physical:
+        # A fixed NVSwitch partition's guest can go only to the same partition.
+        found = subject.matches.get(function.address)
+        fixed = found and partitions.is_class(found.resource_class)
+        return WHOLE, found.resource_class if found and fixed else None
+    if function.vendor_vfio and function.vendor_vfio.current:
+        return VENDOR_VGPU, str(function.vendor_vfio.current)
+    return VF, None
+
+
+def _guest(subject: Subject, guest: Guest, held: Sequence[Holding]) -> Json:
+    needs = [need for each in held if (need := _need(subject, each))]
+    on_cards = {each.function for each in held if each.gpu}
+    others = [str(each) for each in sorted(guest.pci_devices - guest.ports - on_cards)]
+    others += (f"the mdev {each.mdev}" for each in held if each.function and not each.gpu)
+    unknown = [each.mdev for each in held if each.mdev and not (each.function and each.mdev_type)]
+    return known(
+        id=guest.id,
+        name=guest.name,
+        running=guest.running,
+        vcpus=guest.vcpus,
+        memoryMiB=guest.memory_mib,
+        needs=needs or None,
+        otherDevices=others or None,
+        unknownDevices=unknown or None,
+    )
+
+
+def _need(subject: Subject, held: Holding) -> Json | None:
+    """None for what comes along with a card, such as its audio function."""
+    verdict = subject.snapshot.health.gpus.get(held.gpu) if held.gpu else None
+    if verdict is None or held.function is None or (held.mdev and not held.mdev_type):
+        return None
+    gpu = subject.cards.get(verdict.address)
+    function = next((f for f in gpu.functions if f.address == held.function), None) if gpu else None
+    obstacle = None if function else f"its device {held.function} is gone"
+    if held.mdev:
+        form, kind = MDEV, held.mdev_type
+    elif gpu and function:
+        form, kind = _pci_kind(subject, gpu, function)
+        obstacle = _pci_obstacle(subject, function)
+    elif subject.snapshot.card_of(held.function) or (
+        gpu and _is_switched_off(subject, held.function)
+    ):
+        form, kind = WHOLE if held.function == verdict.address else VF, None
+    else:
+        return None
+    if verdict.present and verdict.health is Health.UNHEALTHY:
+        obstacle = f"its GPU {verdict.address} is Unhealthy, so its state may be unreadable"
+    model = f"{verdict.vendor} {verdict.model}"
+    return known(form=form, card=str(verdict.id), type=kind, model=model, obstacle=obstacle)
+
+
+def _is_switched_off(subject: Subject, function: PciAddress) -> bool:
+    return function not in subject.host.hardware.addresses and bool(subject.card_at(function))
+
+
+def _pci_obstacle(subject: Subject, function: Function) -> str | None:
+    driver = (function.driver or "no driver").replace("_", "-")
+    variant = is_passthrough_driver(driver) and driver not in ("vfio-pci", "pci-stub")
+    if not (variant or function.vendor_vfio):
+        return f"{function.address} is passed through on {driver}, which is no VFIO variant driver"
+    found = subject.matches.get(function.address)
+    if not (found and found.spec.live_migratable):
+        return f"no device_spec marks {function.address} as live_migratable"
+    aliases = subject.config.aliases
+    if not any(each.live_migratable and matching.alias_names(each, found) for each in aliases):
+        return f"no alias for {function.address} has live_migratable"
+    return None

@@ -1,0 +1,68 @@
+"""A drain's plan, as JSON and as conditions."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from node_agent.features.fleet.model import COLD, Drain, Move
+from node_agent.model.outcome import Verdict
+from node_agent.model.text import counted
+from node_agent.policy.describe import Json
+
+
+def document(drain: Drain) -> Json:
+    return {
+        "host": drain.host,
+        "evictable": drain.evictable,
+        "undecided": drain.undecided,
+        "message": verdict(drain).message,
+        "instances": [
+            {
+                "id": move.guest.id,
+                "name": move.guest.name,
+                "running": move.guest.running,
+                "strategy": move.strategy,
+                "destination": move.destination,
+                "reasons": list(move.reasons),
+            }
+            for move in drain.moves
+        ],
+        "shortfalls": [
+            dataclasses.asdict(each) | {"short": each.needed - each.available}
+            for each in drain.shortfalls
+        ],
+        "hostsLeftOut": dict(drain.left_out),
+        "notes": list(drain.notes),
+    }
+
+
+def verdict(drain: Drain) -> Verdict:
+    """It names no destination, since those change with every build in the fleet."""
+    if not drain.moves:
+        return Verdict(True, "NoGuests", f"{drain.host} has no guests.")
+    stranded = sum(move.destination is None for move in drain.moves)
+    if drain.undecided:
+        message = f"Undecided: the search reached its limit with {counted(stranded, 'guest')} left."
+        return Verdict(None, "Undecided", message)
+    if stranded:
+        summary = f"{stranded} of {counted(len(drain.moves), 'guest')} would have nowhere to go."
+        message = " ".join((summary, *(each.message for each in drain.shortfalls)))
+        return Verdict(False, "NoDestination", message)
+    stops = len(_stopping(drain.moves))
+    message = f"There is a place for {counted(len(drain.moves), 'guest')}"
+    if stops:
+        return Verdict(True, "StopStartRequired", f"{message}, with a stop and start for {stops}.")
+    return Verdict(True, "Evictable", f"{message}, and none has to be stopped.")
+
+
+def stop_and_start(drain: Drain) -> Verdict:
+    """The operator would try to move these live for ever."""
+    moves = _stopping(drain.moves)
+    if not moves:
+        return Verdict(False, "NoneNeeded", "No running guest needs a stop and start.")
+    ids = ", ".join(move.guest.id for move in moves)
+    reasons = " ".join(f"{move.guest.name}: {move.reasons[1]}" for move in moves[:20])
+    return Verdict(True, "StopStartRequired", f"These guests must be stopped: {ids}. {reasons}")
+
+
+def _stopping(moves: Iterable[Move]) -> list[Move]:
+    return [move for move in moves if move.strategy == COLD and move.guest.running]

@@ -1,0 +1,91 @@
+"""Says what a drain that cannot be planned is short of, and by how much."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from node_agent.features.fleet import model
+from node_agent.features.fleet.model import Need, Shortfall, Tenant
+from node_agent.features.fleet.policy import cards
+from node_agent.features.fleet.policy.room import SIZES, Measure, Room
+from node_agent.model.text import counted, listed
+
+
+def label(need: Need) -> str:
+    return {
+        model.WHOLE: f"{need.model} of {need.kind.type}" if need.kind.type else need.model,
+        model.MDEV: f"{need.model} vGPU of type {need.kind.type}",
+        model.VENDOR_VGPU: f"{need.model} vGPU of type {need.kind.type}",
+        model.VF: f"{need.model} VF",
+    }.get(need.kind.form, need.model)
+
+
+def find(
+    guests: Sequence[Tenant], placed: Collection[str], measure: Measure, rooms: Sequence[Room]
+) -> tuple[Shortfall, ...]:
+    labels = {need.kind: label(need) for guest in guests for need in guest.needs}
+    names = ["vCPUs", "MiB of memory", *(labels[kind] for kind in measure.kinds)]
+    stranded = [guest for guest in guests if guest.id not in placed]
+    found = [
+        Shortfall(
+            "unknown device",
+            len(guest.unknown_devices),
+            0,
+            f"{guest.name} holds an mdev of an unknown type, which no host can be said to have.",
+        )
+        for guest in stranded
+        if guest.unknown_devices
+    ]
+    stranded = [guest for guest in stranded if not guest.unknown_devices]
+    if not rooms:
+        found.append(Shortfall("hosts", 1, 0, "No other host can be a destination."))
+    demands = [measure.demand(guest) for guest in guests]
+    for index, name in enumerate(names):
+        if any(measure.demand(guest)[index] for guest in stranded) and (rooms or index >= SIZES):
+            wants = [int(demand[index]) for demand in demands if demand[index]]
+            found += _of_one(name, wants, [room.most(index) for room in rooms])
+    if stranded and not found:
+        models = {need.kind: need.model for guest in guests for need in guest.needs}
+        for kind, needed, free in cards.short(rooms, tuple(map(sum, zip(*demands, strict=True)))):
+            name = f"{models[measure.kinds[kind - SIZES]]} cards"
+            message = (
+                f"{name}: {needed} needed, since each carries vGPUs of one size, and {free} free, "
+                f"so {needed - free} short."
+            )
+            found.append(Shortfall(name, needed, free, message))
+    if stranded and not found:
+        found += _together(stranded, guests, measure, names)
+    return tuple(found)
+
+
+def _of_one(name: str, wants: Sequence[int], supplies: Sequence[float]) -> Iterator[Shortfall]:
+    if math.inf in supplies:
+        return
+    needed, free = sum(wants), int(sum(supplies))
+    if needed > free:
+        message = f"{name}: {needed} needed and {free} free, so {needed - free} short."
+        yield Shortfall(name, needed, free, message)
+        return
+    for size in sorted(set(wants), reverse=True):
+        needed, free = sum(want >= size for want in wants), int(sum(n // size for n in supplies))
+        if needed > free:
+            message = (
+                f"{name}: {counted(needed, 'guest')} with {size} or more on one host, and places "
+                f"for {free}, so {needed - free} short. The most on a host is {max(supplies):.0f}."
+            )
+            yield Shortfall(f"places for {size} {name}", needed, free, message)
+            return
+
+
+def _together(
+    stranded: Sequence[Tenant], guests: Sequence[Tenant], measure: Measure, names: Sequence[str]
+) -> Iterator[Shortfall]:
+    totals = map(sum, zip(*map(measure.demand, stranded), strict=True))
+    wanted = ", ".join(f"{n:.0f} {name}" for n, name in zip(totals, names, strict=True) if n)
+    yield Shortfall(
+        "places",
+        len(guests),
+        len(guests) - len(stranded),
+        "There is enough of each thing, but not together on the same hosts and cards. The plan "
+        f"shown is short of {counted(len(stranded), 'place')}, for "
+        f"{listed(guest.name for guest in stranded)}: {wanted}.",
+    )

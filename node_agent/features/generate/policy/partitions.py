@@ -1,0 +1,48 @@
+"""Gives each fixed NVSwitch partition a resource class, so that Nova can pick no other set."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from node_agent.features.fabric.model import Board
+from node_agent.features.generate.policy.plan import PciCard, Plan
+from node_agent.model.pci import PciAddress
+from node_agent.model.text import counted, listed, slug
+from node_agent.policy import traits
+
+
+def fix_partitions(
+    plan: Plan, board: Board, partitions: Mapping[int, Sequence[PciAddress]]
+) -> None:
+    numbers = {gpu: number for number, gpus in partitions.items() for gpu in gpus}
+    loose = []
+    for index, card in enumerate(plan.pci_cards):
+        address = card.gpu.address
+        if address in numbers:
+            plan.pci_cards[index] = _member(
+                card, numbers[address], len(partitions[numbers[address]])
+            )
+        elif address in board.modules and not card.vgpu_type:
+            plan.pci_cards[index] = replace(card, guest_takes=1)
+            loose.append(address)
+    if len(loose) > 1:
+        plan.warnings.append(
+            f"{listed(loose)} are offered one to a guest: Nova could pick two that are no "
+            "NVSwitch partition. See --partitions."
+        )
+
+
+def is_class(resource_class: str) -> bool:
+    return bool(re.search(r"_[0-9]+X_P[0-9]+$", resource_class))
+
+
+def _member(card: PciCard, number: int, size: int) -> PciCard:
+    """The names are the whole cloud's. Boards of one model number their partitions alike."""
+    words = (card.gpu.model, f"{size}x", f"p{number}")
+    return replace(
+        card,
+        alias=slug(card.alias, *words[1:]),
+        resource_class=traits.custom_name(card.gpu.vendor, *words),
+        label=f"NVSwitch partition {number}, of {counted(size, card.label)}",
+        guest_takes=size,
+    )

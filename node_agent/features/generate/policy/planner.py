@@ -1,0 +1,201 @@
+"""From the operator's choice to the functions, classes and aliases that carry it out."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from node_agent.features.generate.policy.choice import Choice
+from node_agent.features.generate.policy.plan import MdevCard, PciCard, Plan
+from node_agent.model.errors import Refused
+from node_agent.model.gpu import Function, Gpu, MdevType, VgpuType
+from node_agent.model.nova import HIGHEST_DOMAIN, TYPE_PCI, TYPE_PF, TYPE_VF, Release
+from node_agent.model.pci import PciId
+from node_agent.model.snapshot import VGPU, Snapshot
+from node_agent.model.text import listed, slug
+from node_agent.model.virt import CLOUD_HYPERVISOR, QEMU
+from node_agent.policy import traits, versions
+from node_agent.policy.catalogue import NVIDIA
+
+_SAFE_TYPE = re.compile(r"[A-Za-z0-9_.+-]+")
+_PROFILE_GIGABYTES = re.compile(r"-([0-9]+)[A-Z]+$")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    root_name: str
+    model_traits: Mapping[PciId, str]
+    release: Release | None = None
+    mixed_fleet: bool = False
+    live_migration: bool | None = None
+    """None is wherever the versions are known to allow it."""
+
+    def predates(self, release: Release) -> bool:
+        return self.release is not None and self.release < release
+
+
+def make_plan(snapshot: Snapshot, choice: Choice, settings: Settings) -> Plan:
+    return _Planner(snapshot, settings).plan_for(choice)
+
+
+class _Planner:
+    def __init__(self, snapshot: Snapshot, settings: Settings) -> None:
+        self._snapshot = snapshot
+        self._settings = settings
+        mixed = settings.mixed_fleet or len({gpu.traits for gpu in snapshot.gpus}) > 1
+        self._plan = Plan(settings.root_name, snapshot.root_traits, mixed)
+
+    def plan_for(self, choice: Choice) -> Plan:
+        plan = self._plan
+        for gpu in (each for each in self._snapshot.host.gpus if each.address in choice):
+            kind = choice[gpu.address]
+            if kind and self._snapshot.backend == CLOUD_HYPERVISOR:
+                cause = f"{gpu.address} cannot carry vGPUs, since this host runs Cloud Hypervisor"
+                raise Refused("VgpuOnCloudHypervisor", cause, "Pass it through, or run QEMU here.")
+            if isinstance(kind, MdevType):
+                plan.mdev_cards.append(self._mdev_card(gpu, kind))
+            else:
+                card = self._vendor_vfio(gpu, kind) if kind else self._passthrough(gpu)
+                plan.pci_cards.append(self._with_driver_tags(card))
+        self._separate_types()
+        plan.migrate_vgpus = (
+            any(card.gpu.id.vendor == NVIDIA for card in plan.mdev_cards)
+            and self._settings.live_migration is not False
+            and not self._settings.predates(versions.NOVA_VGPU_MIGRATION)
+        )
+        return plan
+
+    def _traits(self, gpu: Gpu) -> tuple[frozenset[str], str]:
+        names = traits.gpu_traits(gpu, self._settings.model_traits)
+        return names, traits.model_trait(gpu, self._settings.model_traits) or min(names)
+
+    def _mdev_card(self, gpu: Gpu, kind: MdevType) -> MdevCard:
+        if not _SAFE_TYPE.fullmatch(kind.name):
+            cause = f"The mdev type {kind.name!r} has a name that nova.conf cannot hold"
+            raise Refused("BadMdevType", cause, "Choose another type.")
+        parents = [each for each in gpu.mdev_parents if kind.name in each.mdev_available]
+        on_vfs = gpu.physical not in parents
+        if on_vfs and kind.max_instances:
+            # A VF with another type's mdev offers nothing until that has gone, and so keeps the
+            # count right both before and after.
+            parents.sort(key=lambda vf: (not vf.count_mdevs(kind.name), not vf.mdevs))
+            parents = parents[: kind.max_instances]
+        if others := [mdev.uuid for mdev in gpu.mdevs if mdev.type != kind.name]:
+            self._warn(gpu, f"has mdevs of other types, which take up room: {listed(others)}")
+        has_limit = on_vfs and not self._settings.predates(versions.NOVA_VGPU_MIGRATION)
+        return MdevCard(
+            gpu,
+            *self._traits(gpu),
+            type=kind.name,
+            label=kind.description or kind.name,
+            parents=tuple(sorted(each.address for each in parents)),
+            capacity=len(parents) if has_limit else None,
+            resource_class=VGPU,
+        )
+
+    def _separate_types(self) -> None:
+        """Placement knows nothing of mdev types. Two on one model need a class each."""
+        cards = self._plan.mdev_cards
+        shared = {a.type for a in cards for b in cards if a.traits == b.traits and a.type != b.type}
+        cards[:] = [
+            replace(card, resource_class=traits.custom_name("VGPU", card.type))
+            if self._settings.mixed_fleet or card.type in shared
+            else card
+            for card in cards
+        ]
+
+    def _passthrough(self, gpu: Gpu) -> PciCard:
+        # NVIDIA's VFs are nothing without a vGPU. Intel's and AMD's are GPUs in themselves.
+        if gpu.vfs and gpu.id.vendor != NVIDIA:
+            return self._pci_card(gpu, gpu.vfs, TYPE_VF, "vf")
+        if gpu.vfs:
+            self._warn(
+                gpu, f"has VFs on. Before a guest can have it: sriov-manage -d {gpu.address}"
+            )
+        for member in gpu.iommu_group.others if gpu.iommu_group else ():
+            if member.blocks_vfio:
+                self._warn(
+                    gpu, f"shares its IOMMU group with {member.address}: bind that to vfio-pci"
+                )
+        if gpu.total_vfs:
+            return self._pci_card(gpu, (gpu.physical,), TYPE_PF, "pf")
+        return self._pci_card(gpu, (gpu.physical,), TYPE_PCI)
+
+    def _vendor_vfio(self, gpu: Gpu, kind: VgpuType) -> PciCard:
+        if self._settings.predates(versions.NOVA_VFIO_VARIANTS):
+            cause = f"{gpu.address} uses vendor VFIO, which needs the managed tag of Nova 2025.1"
+            raise Refused("NovaTooOld", cause, "Upgrade Nova, or correct [nova] version.")
+        by_type = [(vf, vf.vendor_vfio) for vf in gpu.functions if vf.vendor_vfio]
+        vfs = [vf for vf, state in by_type if state.current == kind.number]
+        if not vfs:
+            vfs = [vf for vf, state in by_type if kind in state.creatable][: _capacity(gpu, kind)]
+            self._warn(
+                gpu,
+                f"carries no such vGPU yet. At each boot, write {kind.number} to "
+                "nvidia/current_vgpu_type of each VF that its device_spec lines name",
+            )
+        return replace(
+            self._pci_card(gpu, tuple(vfs), TYPE_VF),
+            alias=slug(gpu.model, "vgpu", str(kind.number)),
+            label=kind.description,
+            vgpu_type=kind.number,
+            resource_class=traits.custom_name("VGPU", gpu.vendor, str(kind.number)),
+        )
+
+    def _pci_card(
+        self, gpu: Gpu, functions: tuple[Function, ...], device_type: str, suffix: str = ""
+    ) -> PciCard:
+        if any(each.iommu_group is None for each in functions):
+            self._warn(gpu, "has no IOMMU group. Turn the IOMMU on before you offer it")
+        if gpu.address.domain > HIGHEST_DOMAIN:
+            cause = f"Nova cannot name {gpu.address}, whose PCI domain is above ffff"
+            raise Refused("DomainTooHigh", cause, "Turn VMD off for its slot.")
+        pci_id = PciId(gpu.id.vendor, functions[0].product_id or gpu.id.product)
+        return PciCard(
+            gpu,
+            *self._traits(gpu),
+            functions=tuple(each.address for each in functions),
+            id=pci_id,
+            device_type=device_type,
+            # An alias is defined once for the whole cloud, so its name says all that it fixes.
+            alias=slug(gpu.model, pci_id.product, suffix),
+            label=f"{gpu.vendor} {gpu.model}",
+        )
+
+    def _with_driver_tags(self, card: PciCard) -> PciCard:
+        """libvirt must leave a device on a VFIO variant driver where it is."""
+        drivers = [f.driver or "" for f in card.gpu.functions if f.address in card.functions]
+        variant = all(each.replace("_", "-").endswith("-vfio-pci") for each in drivers)
+        if not (variant or card.vgpu_type) or self._settings.predates(versions.NOVA_VFIO_VARIANTS):
+            return card
+        # The variant driver for Grace's GPUs cannot migrate.
+        migratable = not drivers[0].startswith("nvgrace") and self._may_migrate(card.gpu)
+        alias = slug(card.alias, "live" if migratable else "")
+        return replace(card, managed=False, live_migratable=migratable, alias=alias)
+
+    def _may_migrate(self, gpu: Gpu) -> bool:
+        """With a libvirt or QEMU that is too old, the tag stops nova-compute from starting."""
+        wish, view = self._settings.live_migration, self._snapshot.host.libvirt.view
+        lacking = versions.lacks_for_vfio_migration(self._snapshot.backend, view)
+        if wish and lacking:
+            raise Refused("CannotMigrate", f"Live migration needs {lacking}", "Upgrade first.")
+        if wish is not None:
+            return wish
+        if not lacking and self._settings.release and view and view.backend == QEMU:
+            return True
+        cause = (
+            f"needs {lacking}"
+            if lacking
+            else "needs [nova] version and libvirt, or --live-migration"
+        )
+        self._warn(gpu, f"is not tagged live_migratable, which {cause}")
+        return False
+
+    def _warn(self, gpu: Gpu, text: str) -> None:
+        self._plan.warnings.append(f"{gpu.address} {text}.")
+
+
+def _capacity(gpu: Gpu, kind: VgpuType) -> int | None:
+    """Vendor VFIO states no counts. But a type's name ends in its gigabytes, as in L40S-4Q."""
+    found = {each: _PROFILE_GIGABYTES.search(each.description) for each in gpu.vgpu_types}
+    sizes = {each: int(size[1]) for each, size in found.items() if size and int(size[1])}
+    return max(sizes.values()) // sizes[kind] if kind in sizes else None

@@ -1,0 +1,1 @@
+"""Publishes the GPUs in the Device object that Koordinator schedules from."""

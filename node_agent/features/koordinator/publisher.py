@@ -1,0 +1,124 @@
+"""Keeps this node's Koordinator Device object true, unless another already writes it."""
+
+import time
+from typing import Any
+from urllib.parse import quote
+
+from oslo_config import cfg
+
+from node_agent.clients.failures import retry_when_stale
+from node_agent.clients.hypervisors import FIELD_MANAGER, HypervisorClient
+from node_agent.clients.kubernetes import APPLY, JSON, KubernetesApi
+from node_agent.features.koordinator import policy
+from node_agent.model.errors import AgentError, Refused
+from node_agent.model.outcome import Change, Report, Verdict
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import listed, timestamp
+from node_agent.publish.publisher import DECOMMISSIONED, ObservedState
+
+_VERSION = "scheduling.koordinator.sh/v1alpha1"
+
+
+class KoordinatorPublisher:
+    name = "koordinator"
+
+    def __init__(
+        self, conf: cfg.ConfigOpts, observed: ObservedState, report: Report, dry_run: bool
+    ) -> None:
+        self._api = KubernetesApi(conf)
+        self._nodes = HypervisorClient(self._api, conf.host, None)
+        self._host: str = conf.host
+        self._path = f"/apis/{_VERSION}/devices/{quote(conf.host, safe='')}"
+        self._observed = observed
+        self._report = report
+        self._dry_run = dry_run
+        self._known: dict[str, Any] | None = None
+        """Empty when there is no such object."""
+
+    def refresh(self) -> None:
+        self._known = None
+
+    def publish(self, snapshot: Snapshot) -> Verdict:
+        try:
+            verdict = retry_when_stale(lambda: self._publish(snapshot), self.refresh)
+        except AgentError as error:
+            self.refresh()
+            self._observed.koordinator.set(Verdict.from_error(error))
+            raise
+        self._observed.koordinator.set(verdict)
+        return verdict
+
+    def withdraw(self) -> None:
+        def delete() -> None:
+            current = self._read(crd_needed=False)
+            if current and _writers(current) == {FIELD_MANAGER}:
+                lock = {"resourceVersion": current["metadata"]["resourceVersion"]}
+                if not self._dry_run:
+                    self._api.request("DELETE", self._path, {"preconditions": lock}, JSON, (404,))
+                self._report(Change(self.name, "delete Device", self._host))
+
+        retry_when_stale(delete, self.refresh)
+        self._known = None
+
+    def close(self) -> None:
+        self._api.close()
+
+    def _publish(self, snapshot: Snapshot) -> Verdict:
+        if snapshot.lifecycle.decommission:
+            self.withdraw()
+            return DECOMMISSIONED
+        current = self._read() if self._known is None else self._known
+        if others := _writers(current) - {FIELD_MANAGER}:
+            return Verdict(
+                False,
+                "DeviceHasAnotherWriter",
+                f"{listed(sorted(others))} writes the Device {self._host}, so the agent leaves it "
+                "alone. Stop that writer and delete the object, or switch [koordinator] off.",
+            )
+        earlier = (current.get("spec") or {}).get("devices") or []
+        wanted = policy.wanted(snapshot, earlier, timestamp(time.time()))
+        if (
+            not current
+            or earlier != wanted.devices
+            or _metadata_differs(current["metadata"], wanted)
+        ):
+            self._apply(current, wanted)
+        message = " ".join(("The Device object is in sync.", *wanted.notes))
+        return Verdict(True, "SyncedWithNotes" if wanted.notes else "Synced", message)
+
+    def _read(self, crd_needed: bool = True) -> dict[str, Any]:
+        reply = self._api.request("GET", self._path, allow=(404,))
+        if reply.status == 404 and crd_needed and not (reply.body.get("details") or {}).get("name"):
+            remedy = "Install Koordinator, or set [koordinator] enabled = false."
+            raise Refused("CRDMissing", f"The cluster serves no devices in {_VERSION}", remedy)
+        self._known = {} if reply.status == 404 else reply.body
+        return self._known
+
+    def _apply(self, current: dict[str, Any], wanted: policy.Wanted) -> None:
+        metadata: dict[str, Any] = {
+            "name": self._host,
+            "labels": wanted.labels,
+            "annotations": wanted.annotations,
+        }
+        if current:  # Under a lock, in case koordlet has just taken it.
+            metadata["resourceVersion"] = current["metadata"]["resourceVersion"]
+        if uid := self._nodes.node_metadata().get("uid"):
+            owner = {"apiVersion": "v1", "kind": "Node", "name": self._host, "uid": uid}
+            metadata["ownerReferences"] = [owner | {"controller": True}]
+        body = {"apiVersion": _VERSION, "kind": "Device", "metadata": metadata}
+        if not self._dry_run:
+            path = f"{self._path}?fieldManager={FIELD_MANAGER}&force={str(bool(current)).lower()}"
+            spec = {"spec": {"devices": wanted.devices}}
+            self._known = self._api.request("PATCH", path, body | spec, APPLY).body
+        self._report(Change(self.name, "set Device", self._host))
+
+
+def _writers(document: dict[str, Any]) -> set[str]:
+    entries = (document.get("metadata") or {}).get("managedFields") or ()
+    return {e["manager"] for e in entries if "f:devices" in e.get("fieldsV1", {}).get("f:spec", {})}
+
+
+def _metadata_differs(metadata: dict[str, Any], wanted: policy.Wanted) -> bool:
+    held = {**(metadata.get("labels") or {}), **(metadata.get("annotations") or {})}
+    values = wanted.labels | wanted.annotations
+    return any(held.get(name) != values.get(name) for name in policy.OWN_METADATA)

@@ -1,0 +1,67 @@
+"""Keeps the topology plugin's annotations true: the node's, and its pods'."""
+
+from urllib.parse import quote
+
+from oslo_config import cfg
+
+from node_agent.clients.hypervisors import FIELD_MANAGER
+from node_agent.clients.kubernetes import MERGE, METADATA_ONLY, KubernetesApi
+from node_agent.features.kubelet.model import TOPOLOGY_RESOURCE
+from node_agent.features.kubelet.policy import topology
+from node_agent.model.errors import Refused
+from node_agent.model.outcome import Change, Report, Verdict
+from node_agent.model.snapshot import Snapshot
+
+
+class AnnotationPublisher:
+    name = "annotations"
+
+    def __init__(self, conf: cfg.ConfigOpts, report: Report, dry_run: bool) -> None:
+        self._api = KubernetesApi(conf)
+        self._host: str = conf.host
+        self._node = f"nodes/{quote(conf.host, safe='')}"
+        self._report = report
+        self._dry_run = dry_run
+        self._known: dict[str, str | None] = {}
+
+    def refresh(self) -> None:
+        self._known = {}
+
+    def publish(self, snapshot: Snapshot) -> Verdict:
+        if snapshot.host.pods is None or snapshot.host.pods.problem:
+            message = "What is free is unknown, so the annotations stay as they are."
+            return Verdict(False, "PodsUnknown", message)
+        wanted = {self._node: topology.node_annotation(snapshot)} | {
+            f"namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}": value
+            for (namespace, name), value in topology.pod_annotations(snapshot).items()
+        }
+        self._known = {path: value for path, value in self._known.items() if path in wanted}
+        for path, value in wanted.items():
+            if not self._set(path, value) and path == self._node:
+                cause = f"There is no Node {self._host}"
+                raise Refused("NodeMissing", cause, "Set [DEFAULT] host to the node's name.")
+        return Verdict(True, "Synced", "The node's and the pods' annotations are in sync.")
+
+    def withdraw(self) -> None:
+        """A pod's annotation stays true for as long as the pod lives."""
+        self._set(self._node, None)
+
+    def close(self) -> None:
+        self._api.close()
+
+    def _set(self, path: str, value: str | None) -> bool:
+        """False if there is no such object."""
+        if path not in self._known:
+            reply = self._api.request("GET", f"/api/v1/{path}", None, METADATA_ONLY, (404,))
+            if reply.status == 404:
+                return False
+            annotations = reply.body["metadata"].get("annotations") or {}
+            self._known[path] = annotations.get(TOPOLOGY_RESOURCE)
+        if self._known[path] != value:
+            if not self._dry_run:
+                body = {"metadata": {"annotations": {TOPOLOGY_RESOURCE: value}}}
+                target = f"/api/v1/{path}?fieldManager={FIELD_MANAGER}"
+                self._api.request("PATCH", target, body, MERGE | METADATA_ONLY, (404,))
+            self._known[path] = value
+            self._report(Change(self.name, "annotate" if value else "clear", path))
+        return True

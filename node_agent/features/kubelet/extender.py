@@ -1,0 +1,123 @@
+"""The scheduler extender. Go's structs have no JSON tags, so the keys are capitalised."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import falcon
+from oslo_config import cfg
+
+from node_agent.features.kubelet.policy import scoring
+from node_agent.features.kubelet.policy.scoring import Summary
+from node_agent.model.errors import AgentError
+from node_agent.model.text import one_line
+from node_agent.serve import errors, listeners
+
+LOG = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 256 << 20
+"""Without nodeCacheCapable, the scheduler sends every candidate's whole Node."""
+
+
+def start(conf: cfg.ConfigOpts) -> None:
+    application, extender = errors.application(), Extender(conf)
+    for name in ("filter", "prioritize", "healthz", "readyz"):
+        application.add_route(f"/{name}", extender, suffix=name)
+    listeners.serve_extender(conf, application, MAX_BODY_BYTES)
+
+
+class Extender:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._informer = None
+        if conf.kubernetes.enabled:
+            from node_agent.clients.informer import Informer
+            from node_agent.clients.kubernetes import KubernetesApi
+
+            try:
+                api = KubernetesApi(conf)
+            except AgentError as error:
+                if conf.kubernetes.kubeconfig:
+                    raise
+                LOG.warning("Only requests with whole Nodes can be answered. %s", error)
+                return
+            self._informer = Informer(
+                api,
+                lambda: "/api/v1/nodes",
+                (None,),
+                scoring.of_node,
+                lambda: None,
+                metadata_only=True,
+            )
+            self._informer.start("nodes")
+
+    def on_post_filter(self, request: falcon.Request, reply: falcon.Response) -> None:
+        with _understanding():
+            given = _body(request)
+            wanted, nodes = scoring.gpus_wanted(given["pod"]), self._nodes(given)
+        hopeless = {name: each.problem for name, each in nodes.items() if each.problem and wanted}
+        short = {
+            name: why
+            for name, each in nodes.items()
+            if name not in hopeless and (why := scoring.shortage(each, wanted))
+        }
+        fit = [name for name in nodes if name not in hopeless and name not in short]
+        whole = None
+        if given.get("nodes"):
+            by_name = {each["metadata"]["name"]: each for each in given["nodes"]["items"] or ()}
+            whole = {"items": [by_name[name] for name in fit]}
+        reply.media = {
+            "Nodes": whole,
+            "NodeNames": None if whole else fit,
+            "FailedNodes": short,
+            "FailedAndUnresolvableNodes": hopeless,
+            "Error": "",
+        }
+
+    def on_post_prioritize(self, request: falcon.Request, reply: falcon.Response) -> None:
+        with _understanding():
+            given = _body(request)
+            wanted, nodes = scoring.gpus_wanted(given["pod"]), self._nodes(given)
+        reply.media = [{"Host": n, "Score": s} for n, s in scoring.scores(nodes, wanted).items()]
+
+    def on_get_healthz(self, _: falcon.Request, reply: falcon.Response) -> None:
+        reply.media = {"status": "ok"}
+
+    def on_get_readyz(self, request: falcon.Request, reply: falcon.Response) -> None:
+        if self._informer:
+            self._cache()
+        self.on_get_healthz(request, reply)
+
+    def _nodes(self, given: dict[str, Any]) -> dict[str, Summary]:
+        if given.get("nodes"):
+            return {
+                n["metadata"]["name"]: scoring.of_node(n) for n in given["nodes"]["items"] or ()
+            }
+        if not isinstance(names := given["nodenames"], list):
+            raise TypeError
+        cache = self._cache()
+        return {name: cache.get(name, scoring.MISSING) for name in names}
+
+    def _cache(self) -> dict[str, Summary]:
+        if self._informer is None or self._informer.objects is None:
+            cause = (
+                "The extender has not listed the nodes. Check [kubernetes] kubeconfig, and its log."
+            )
+            raise falcon.HTTPError(503, title="NodesUnknown", description=cause)
+        return self._informer.objects
+
+
+def _body(request: falcon.Request) -> dict[str, Any]:
+    """Go ignores the case of keys, and its older structs had them in lower case."""
+    return {key.lower(): value for key, value in json.loads(request.stream.read()).items()}
+
+
+@contextlib.contextmanager
+def _understanding() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
+        detail = f": {one_line(str(error), 200)}" if isinstance(error, ValueError) else ""
+        cause = f"The body must be JSON with Pod, and Nodes or NodeNames{detail}."
+        raise falcon.HTTPError(400, title="BadRequest", description=cause) from None

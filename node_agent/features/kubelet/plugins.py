@@ -1,0 +1,124 @@
+"""Keeps every resource served and registered, whenever it appears and the kubelet restarts."""
+
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from oslo_config import cfg
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from node_agent.features.kubelet import settings
+from node_agent.features.kubelet.allocator import DeviceAllocator
+from node_agent.features.kubelet.client import calls
+from node_agent.features.kubelet.endpoint import Endpoint
+from node_agent.host import folders
+from node_agent.model.errors import AgentError
+from node_agent.model.snapshot import Snapshot
+from node_agent.publish.metrics import Metrics
+from node_agent.threads import Trigger, spawn
+
+LOG = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+_WATCH_SECONDS = 5.0
+"""A kubelet that has taken a registration starts to watch within this time."""
+
+
+class Plugins(Collector):
+    def __init__(self, conf: cfg.ConfigOpts, allocator: DeviceAllocator, metrics: Metrics) -> None:
+        self._directory = str(settings.directory(conf))
+        self._allocator = allocator
+        self._metrics = metrics
+        self._trigger = Trigger()
+        self._lock = threading.Lock()
+        self._stopping = False
+        self._endpoints: dict[str, Endpoint] = {}
+        self._registered: dict[str, tuple[str | None, float]] = {}
+        """With which run of the kubelet, and when."""
+        self._logged: set[str] = set()
+        allocator.resources.subscribe(self._on_resources)
+        metrics.registry.register(self)
+
+    def start(self) -> None:
+        folders.follow(
+            self._directory, lambda name: name.endswith(".sock"), self._trigger.pull, sockets=True
+        )
+        spawn("plugins", self._run)
+
+    def after_look(self, snapshot: Snapshot, resync: bool) -> None:
+        self._allocator.after_look(snapshot)
+        if resync:
+            self._trigger.pull()
+
+    def stop(self) -> None:
+        """Pods keep their devices. The kubelet gives out no more until the agent is back."""
+        with self._lock:
+            self._stopping = True
+            for endpoint in self._endpoints.values():
+                endpoint.stop()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels = ["resource", "health"]
+        devices = GaugeMetricFamily("node_agent_kubelet_devices", "Units on offer.", labels=labels)
+        for name, resource in (self._allocator.resources.value or {}).items():
+            sound = Counter(unit.problem is None for unit in resource.units.values())
+            devices.add_metric([name, "Healthy"], sound[True])
+            devices.add_metric([name, "Unhealthy"], sound[False])
+        yield devices
+
+    def _on_resources(self) -> None:
+        for endpoint in list(self._endpoints.values()):
+            endpoint.announce()
+        self._trigger.pull()
+
+    def _run(self) -> None:
+        pause = None
+        while True:
+            self._trigger.wait(pause)
+            resources = self._allocator.resources.value or {}
+            problems = set(filter(None, map(self._keep, resources)))
+            self._metrics.count_source("kubelet", not problems)
+            unwatched = not all(each.watchers for each in self._endpoints.values())
+            pause = _RETRY_SECONDS if problems or unwatched else None
+            # Partitions overlap all day, and `fabric list` says which.
+            problems |= {
+                f"{unit.id} of {name} is Unhealthy: {unit.problem}."
+                for name, resource in resources.items()
+                for unit in resource.units.values()
+                if unit.problem and not unit.is_spoken_for
+            }
+            for problem in sorted(problems - self._logged):
+                LOG.warning("kubelet: %s", problem)
+            self._logged = problems
+
+    def _keep(self, name: str) -> str | None:
+        """Returns what stands in the way."""
+        with self._lock:
+            if self._stopping:
+                return None
+            if name not in self._endpoints:
+                self._endpoints[name] = Endpoint(
+                    name, self._directory, self._allocator, self._trigger.pull
+                )
+            endpoint = self._endpoints[name]
+            try:
+                if not endpoint.is_served:
+                    self._registered.pop(name, None)
+                    endpoint.start()
+            except AgentError as error:
+                return str(error)
+        run = calls.run_behind(os.path.join(self._directory, calls.REGISTRY))
+        known, at = self._registered.get(name, ("", 0.0))
+        if known == run and (endpoint.watchers or time.monotonic() < at + _WATCH_SECONDS):
+            return None
+        try:
+            calls.register(self._directory, endpoint.name, name, endpoint.options)
+        except AgentError as error:
+            return str(error)
+        self._registered[name] = run, time.monotonic()
+        LOG.log(logging.DEBUG if known == run else logging.INFO, "kubelet: registered %s", name)
+        return None

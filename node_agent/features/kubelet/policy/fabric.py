@@ -1,0 +1,114 @@
+"""The fabric plugin's units: partitions, or single GPUs of which a pod must take a partition."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from node_agent.features.fabric.model import POD, FabricView, PartitionState
+from node_agent.features.fabric.policy import offer
+from node_agent.features.fabric.policy.facts import Facts
+from node_agent.features.kubelet.model import FABRIC, KubeletRules, Unit
+from node_agent.features.kubelet.policy import pods, vfio
+from node_agent.features.kubelet.policy.fitness import Fitness
+from node_agent.model.pci import PciAddress
+from node_agent.model.text import slug
+from node_agent.policy import catalogue
+
+
+def units(
+    fitness: Fitness, rules: KubeletRules, view: FabricView, facts: Facts
+) -> Iterator[tuple[str, Unit]]:
+    """With each one's resource."""
+    board = view.board
+    if board.model is None:
+        return
+    # From the table or the id, and never from pci.ids: the name must be the same on every node.
+    model = re.sub(r" [0-9]+GB$", "", catalogue.model_name(board.model) or board.model.product)
+    stem = f"nvidia.com/gpu-{slug(model)}"
+    reasons = {number: _why_not(view, facts, number) for number in board.table}
+    if not rules.per_gpu:
+        for number, modules in board.table.items():
+            name, resource = pods.partition_device(number), f"{stem}-{len(modules)}x"
+            unit = _unit(fitness, resource, name, board.gpus(modules), reasons[number])
+            yield resource, replace(unit, partition=number, selector=str(board.model))
+        return
+    for gpu, module in sorted(board.modules.items()):
+        around = [n for n, modules in board.table.items() if module in modules]
+        usable = any(reasons[n] is None or _is_a_pods(view, n) for n in around)
+        problem = None if usable else reasons[around[-1]] if around else "it is in no partition"
+        unit = _unit(fitness, stem, str(gpu), [gpu], problem)
+        yield stem, replace(unit, selector=str(board.model))
+
+
+def obstacle(view: FabricView, facts: Facts, number: int) -> str | None:
+    """Why a pod cannot have it. The kubelet itself never gives the same devices out twice."""
+    claim = view.claims.get(number)
+    idle = (
+        claim
+        and claim.state is PartitionState.ACTIVE
+        and claim.left_by == POD
+        and not view.is_open(number)
+    )
+    if claim and not (idle or _is_a_pods(view, number)):
+        return offer.standing(claim)
+    others = tuple(
+        user
+        for user in facts.users
+        if user.holder.kind != POD or view.board.partition_of(user.gpus) != number
+    )
+    return offer.defect(view, facts, number) or offer.rival(
+        view, replace(facts, users=others), number
+    )
+
+
+def without_pods_on(
+    view: FabricView, facts: Facts, gpus: Collection[PciAddress]
+) -> tuple[FabricView, Facts]:
+    """The kubelet knows before the agent that these GPUs' pods have ended."""
+    modules = view.board.modules_of(gpus)
+    claims = {
+        number: claim
+        for number, claim in view.claims.items()
+        if not (_is_a_pods(view, number) and claim.modules <= modules)
+    }
+    users = (u for u in facts.users if not (u.holder.kind == POD and u.gpus.issubset(gpus)))
+    opened = view.opened.difference(gpus)
+    return replace(view, claims=claims, opened=opened), replace(facts, users=tuple(users))
+
+
+def _why_not(view: FabricView, facts: Facts, number: int) -> str | None:
+    if _is_a_pods(view, number):
+        return offer.defect(view, facts, number)
+    return view.problem[1] if view.problem else obstacle(view, facts, number)
+
+
+def _is_a_pods(view: FabricView, number: int) -> bool:
+    claim = view.claims.get(number)
+    return bool(claim and claim.holder and claim.holder.kind == POD)
+
+
+def _unit(
+    fitness: Fitness, resource: str, name: str, cards: list[PciAddress], problem: str | None
+) -> Unit:
+    present = fitness.snapshot.host.hardware.vfio_nodes
+    gpus = [fitness.gpus[card] for card in cards if card in fitness.gpus]
+    unbound = (vfio.obstacle(gpu, gpu.physical, present) for gpu in gpus)
+    # A group goes to a pod whole, and so must have no GPU of another unit.
+    shared = (
+        f"{gpu.address} shares its IOMMU group with {member.address}"
+        for gpu in gpus
+        for member in (gpu.iommu_group.others if gpu.iommu_group else ())
+        if member.address in fitness.gpus and member.address not in cards
+    )
+    fault = fitness.fault(cards, FABRIC) or next(filter(None, (*unbound, *shared)), None)
+    return Unit(
+        name,
+        tuple(cards),
+        fitness.numa_nodes(cards),
+        fault
+        or (None if fitness.is_held(resource, name) else problem)
+        or fitness.rival(resource, name, cards),
+        tuple(node for gpu in gpus for node in vfio.nodes(gpu.physical, present)),
+        tuple(map(str, cards)),
+        is_spoken_for=bool(problem) and not fault,
+    )

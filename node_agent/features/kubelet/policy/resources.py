@@ -1,0 +1,62 @@
+"""All that the plugins offer, and KubeVirt's configuration for it."""
+
+import itertools
+from collections.abc import Iterable
+
+from node_agent.features.fabric.model import FabricView
+from node_agent.features.fabric.policy import facts
+from node_agent.features.kubelet.model import FABRIC, TOPOLOGY, VFIO, KubeletRules, Resource, Unit
+from node_agent.features.kubelet.policy import fabric, topology, vfio
+from node_agent.features.kubelet.policy.fitness import Fitness
+from node_agent.model.snapshot import Snapshot
+from node_agent.policy.describe import Json
+
+
+def resources(
+    snapshot: Snapshot, rules: KubeletRules, view: FabricView | None
+) -> dict[str, Resource]:
+    claims = view.claims.values() if view else ()
+    joined = {
+        m for claim in claims if claim.blocks and len(claim.modules) > 1 for m in claim.modules
+    }
+    fitness = Fitness(snapshot, view.board.gpus(joined) if view else ())
+    by_plugin = {VFIO: vfio.units(fitness, rules), TOPOLOGY: topology.units(fitness)}
+    if view and FABRIC in rules.plugins:
+        by_plugin[FABRIC] = fabric.units(fitness, rules, view, facts.of(snapshot))
+    found: dict[str, Resource] = {}
+    for plugin, units in by_plugin.items():
+        for name, group in itertools.groupby(sorted(units, key=_name), key=_name):
+            found.setdefault(name, Resource(name, plugin, {unit.id: unit for _, unit in group}))
+    return found
+
+
+def permitted_host_devices(offered: Iterable[Resource]) -> Json:
+    """KubeVirt takes one address from each unit, so a partition of several GPUs is left out."""
+    kinds = dict.fromkeys(
+        (unit.is_mdev, unit.selector, resource.name)
+        for resource in offered
+        for unit in resource.units.values()
+        if len(unit.addresses) == 1
+    )
+
+    def entries(mdevs: bool, field: str) -> list[Json]:
+        return [
+            {
+                field: selector if mdevs else selector.upper(),
+                "resourceName": name,
+                "externalResourceProvider": True,
+            }
+            for is_mdev, selector, name in kinds
+            if is_mdev == mdevs
+        ]
+
+    return {
+        "permittedHostDevices": {
+            "pciHostDevices": entries(False, "pciVendorSelector"),
+            "mediatedDevices": entries(True, "mdevNameSelector"),
+        }
+    }
+
+
+def _name(pair: tuple[str, Unit]) -> str:
+    return pair[0]

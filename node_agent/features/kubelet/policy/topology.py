@@ -1,0 +1,68 @@
+"""The topology plugin's units, and the annotations that tell the cluster of them."""
+
+import functools
+import json
+from collections.abc import Iterator
+
+from node_agent.features.kubelet.model import TOPOLOGY, TOPOLOGY_RESOURCE, Unit
+from node_agent.features.kubelet.policy.fitness import Fitness
+from node_agent.features.kubelet.policy.scoring import ANNOTATION_VERSION
+from node_agent.model.snapshot import Snapshot
+from node_agent.policy.topology import links, picker
+
+
+def units(fitness: Fitness) -> Iterator[tuple[str, Unit]]:
+    """With each one's resource."""
+    for address, gpu in fitness.gpus.items():
+        if fitness.snapshot.served.get(address) == TOPOLOGY:
+            name, cards = str(address), (address,)
+            problem = (
+                fitness.fault(cards, TOPOLOGY)
+                or (None if gpu.driver == "nvidia" else f"{address} is not on NVIDIA's driver")
+                or fitness.rival(TOPOLOGY_RESOURCE, name, cards)
+            )
+            yield TOPOLOGY_RESOURCE, Unit(name, cards, fitness.numa_nodes(cards), problem)
+
+
+def node_annotation(snapshot: Snapshot) -> str:
+    fitness, topology = Fitness(snapshot), links.of(snapshot.host)
+    found = [unit for _, unit in units(fitness)]
+    places = [topology.gpus.index(unit.cards[0]) for unit in found]
+    free = tuple(
+        index
+        for index, unit in enumerate(found)
+        if not (unit.problem or fitness.is_held(TOPOLOGY_RESOURCE, unit.id))
+    )
+    rows = [[topology.links[a][b] for b in places] for a in places]
+    best, loss = summarise(tuple(tuple(link.score for link in row) for row in rows), free)
+    document = {
+        "version": ANNOTATION_VERSION,
+        "gpus": [unit.id for unit in found],
+        "links": [" ".join(link.label for link in row) for row in rows],
+        "free": [found[index].id for index in free],
+        "bestScores": best,
+        "singleLoss": loss,
+    }
+    return json.dumps(document, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=4)
+def summarise(
+    scores: tuple[tuple[int, ...], ...], free: tuple[int, ...]
+) -> tuple[list[int], list[int]]:
+    """The best score for 1, 2, ... GPUs; and the links that giving out one GPU would break.
+
+    The node works these out, since it changes far less often than pods are scheduled.
+    """
+    picks = [picker.pick(scores, free, count) for count in range(1, len(free) + 1)]
+    lost = [scores[picks[0].gpus[0]][other] for other in free] if picks else []
+    return [each.score for each in picks], [max(lost, default=0), sum(lost)]
+
+
+def pod_annotations(snapshot: Snapshot) -> dict[tuple[str, str], str]:
+    """By namespace and name."""
+    held: dict[tuple[str, str], set[str]] = {}
+    for each in snapshot.host.pods.devices if snapshot.host.pods else ():
+        if each.resource == TOPOLOGY_RESOURCE:
+            held.setdefault((each.namespace, each.name), set()).update(each.ids)
+    return {pod: ",".join(sorted(ids)) for pod, ids in held.items()}

@@ -1,0 +1,44 @@
+"""The onboarding checks of what has arrived in the Hypervisor and in Placement."""
+
+from node_agent.features.lifecycle.policy import access
+from node_agent.features.lifecycle.policy.checks import Outcome
+from node_agent.model.gpu import Gpu
+from node_agent.model.hypervisor import Hypervisor
+from node_agent.model.lifecycle import Result, TreeFacts
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import counted, listed, one_line
+from node_agent.policy import providers, traits
+
+
+def in_hypervisor(gpu: Gpu, current: Hypervisor | None) -> Outcome:
+    if current is None:
+        return Result.SKIP, "[kubernetes] enabled is false."
+    devices = current.status.get("gpuDevices") or ()
+    entry = next((each for each in devices if each.get("pciAddress") == str(gpu.address)), None)
+    names = {each.get("name") for each in (entry or {}).get("mdevTypes", ())}
+    if entry is None or names != {kind.name for kind in gpu.mdev_types}:
+        what = "it" if entry is None else "its mdev types"
+        remedy = "Run `node-agent sync`, and patch the CRD if that says so."
+        return Result.FAIL, f"status.gpuDevices does not show {what}. {remedy}"
+    return Result.PASS, f"status.gpuDevices shows it, with {counted(len(names), 'mdev type')}."
+
+
+def in_placement(snapshot: Snapshot, gpu: Gpu, tree: TreeFacts | None) -> Outcome:
+    if tree is None:
+        return Result.SKIP, "[placement] enabled is false."
+    if tree.root is None:
+        remedy = "Start nova-compute, or check [placement] root_provider and owner."
+        return Result.FAIL, f"Placement has no root provider for {tree.name}. {remedy}"
+    seen = snapshot.card_of(gpu.address)
+    assert seen
+    wanted = [(tree.root, traits.root_traits([seen], snapshot.backend))]
+    for child in tree.children:
+        device = providers.device_of(tree.root.name, child.name)
+        keeps_traits = device and (device.is_mdev_parent or providers.is_own(child))
+        if keeps_traits and access.card_of(snapshot, tree.root, child) == gpu.address:
+            wanted.append((child, seen.traits))
+    for provider, names in wanted:
+        if lacking := sorted(names - provider.traits):
+            message = f"{one_line(provider.name)} lacks {listed(lacking)}."
+            return Result.FAIL, f"{message} Run `node-agent sync`, and find out what removes them."
+    return Result.PASS, f"Placement has {listed(sorted(wanted[0][1]))}."

@@ -1,0 +1,113 @@
+"""The two onboarding tests that touch a card, and the clearing up after one that was cut short."""
+
+import logging
+import uuid
+
+from oslo_config import cfg
+
+from node_agent.agent import survey
+from node_agent.control import vfio
+from node_agent.control.mdevs import Mdevs
+from node_agent.control.sysfs import Machine
+from node_agent.features.lifecycle.policy import access
+from node_agent.features.lifecycle.policy.checks import Outcome
+from node_agent.host.sysroot import origin_of
+from node_agent.model.errors import AgentError, Refused
+from node_agent.model.gpu import Gpu, Mdev
+from node_agent.model.lifecycle import Result
+from node_agent.model.pci import is_passthrough_driver
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import listed
+from node_agent.policy.doctor.subject import Subject
+from node_agent.state.store import Store
+
+LOG = logging.getLogger(__name__)
+
+
+def machine(conf: cfg.ConfigOpts) -> Machine:
+    return Machine(origin_of(conf.discovery.sysroot), conf.lifecycle.device_timeout)
+
+
+def try_mdev(conf: cfg.ConfigOpts, store: Store, snapshot: Snapshot, gpu: Gpu) -> Outcome:
+    mdevs, mdev = Mdevs(machine(conf)), _choose(snapshot, gpu)
+    if mdev is None:
+        return Result.SKIP, "It has no room for one more mdev of the type that it offers."
+    if not mdevs.can_create(mdev):
+        return Result.SKIP, "A replayed host cannot create an mdev."
+    with store.update() as state:
+        state.lifecycle.test_mdevs[mdev.uuid] = mdev.parent
+    try:
+        try:
+            created = mdevs.create(mdev)
+        except Refused as error:
+            if error.reason != "DeviceBusy":  # Else it may yet appear, and stays on record.
+                _remove(conf, store, mdev)
+            raise
+        _remove(conf, store, mdev)
+    except AgentError as error:
+        return Result.SKIP if error.reason == "NotPermitted" else Result.FAIL, str(error)
+    if created:
+        return Result.PASS, f"An mdev of {mdev.type} was created on {mdev.parent}, and destroyed."
+    if conf.discovery.sysroot:
+        return Result.SKIP, "No kernel answers in this sysroot."
+    return Result.FAIL, f"No mdev of {mdev.type} appeared on {mdev.parent}. See the kernel log."
+
+
+def try_groups(conf: cfg.ConfigOpts, subject: Subject, gpu: Gpu) -> Outcome | None:
+    """None if it has no group that can be opened."""
+    host = machine(conf)
+    bound = (
+        f for f in subject.passed_through(gpu) if is_passthrough_driver(f.driver) or f.vendor_vfio
+    )
+    numbers = sorted({each.iommu_group for each in bound if each.iommu_group is not None})
+    groups = [number for number in numbers if vfio.can_open(host, number)]
+    try:
+        blocked = [group for group in groups if not vfio.is_viable(host, group)]
+    except AgentError as error:
+        return None if error.reason == "NotPermitted" else (Result.FAIL, str(error))
+    if blocked and all(each.spec.managed for each in subject.matches.values()) and subject.matches:
+        return None  # libvirt rebinds the other members when a guest starts.
+    if blocked:
+        message = f"The kernel says that VFIO group {listed(blocked)} is not viable."
+        return Result.FAIL, f"{message} Bind all its members to vfio-pci."
+    return (Result.PASS, f"VFIO group {listed(groups)} opens, and is viable.") if groups else None
+
+
+def clear_up(conf: cfg.ConfigOpts, store: Store) -> list[Mdev]:
+    """Call it within the operations' turn. One that cannot go now stays on record."""
+    removed = []
+    for name, parent in store.read().lifecycle.test_mdevs.items():
+        try:
+            _remove(conf, store, Mdev(name, None, parent))
+        except AgentError as error:
+            LOG.warning("The test mdev %s was not removed. %s", name, error)
+        else:
+            removed.append(Mdev(name, None, parent))
+    return removed
+
+
+def _choose(snapshot: Snapshot, gpu: Gpu) -> Mdev | None:
+    """Of the offered type: another could take that one's room, and with it Nova's provider."""
+    offered = [(o.function, o.mdev_type) for o in snapshot.offering.offers if o.gpu == gpu.address]
+    options = (
+        (parent.address, kind)
+        for parent in gpu.mdev_parents
+        for kind, available in parent.mdev_available.items()
+        if available and (not offered or (parent.address, kind) in offered)
+    )
+    return next((Mdev(str(uuid.uuid4()), kind, parent) for parent, kind in options), None)
+
+
+def _remove(conf: cfg.ConfigOpts, store: Store, mdev: Mdev) -> None:
+    mdevs, holders = Mdevs(machine(conf)), []
+    if mdevs.exists(mdev):
+        libvirt = survey.read_libvirt(conf)
+        if unknown := access.unknown_guests(libvirt):
+            raise unknown
+        holders = [g for g in (libvirt.view.guests if libvirt.view else ()) if mdev.uuid in g.mdevs]
+        if holders:
+            LOG.warning("The test mdev %s went to %s, and stays with it", mdev.uuid, holders[0])
+        else:
+            mdevs.stop(mdev)
+    with store.update() as state:
+        state.lifecycle.test_mdevs.pop(mdev.uuid, None)

@@ -1,0 +1,75 @@
+"""What `fence`, `unfence` and `forget` do to the history. Each raises if it may not."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from node_agent.model.errors import BadInput, Refused
+from node_agent.model.history import Card, Fault, History, Request
+from node_agent.model.host import Host
+from node_agent.model.hypervisor import FENCE_ANNOTATION
+from node_agent.model.pci import PciAddress
+from node_agent.model.snapshot import SeenGpu
+from node_agent.model.text import listed, one_line
+
+
+def card_at(address: PciAddress, history: History, seen: Sequence[SeenGpu]) -> Card:
+    owners = (gpu.address for gpu in seen if address in gpu.vfs)
+    if card := history.card(address) or history.card(next(owners, address)):
+        return card
+    raise no_such_gpu(address, (card.address for card in history.cards))
+
+
+def parse_address(text: str) -> PciAddress:
+    try:
+        return PciAddress.parse_typed(text)
+    except ValueError as error:
+        raise BadInput("BadAddress", one_line(str(error)), "See `node-agent discover`.") from None
+
+
+def no_such_gpu(address: PciAddress, gpus: Iterable[PciAddress]) -> BadInput:
+    known = listed(gpus, 16)
+    remedy = f"Its GPUs are {known}." if known else "`node-agent discover` finds none here."
+    return BadInput("NoSuchGpu", f"This host has no GPU at {address}", remedy)
+
+
+def fence(history: History, card: Card, reason: str, now: float) -> History:
+    since = card.by_command.since if card.by_command else now
+    return _with(history, replace(card, by_command=Request(reason, since)))
+
+
+def unfence(history: History, card: Card, on_record: Iterable[Fault]) -> History:
+    """The operator's word that the card is fit. It covers no fault that nobody has seen yet."""
+    if card.by_annotation:
+        raise Refused(
+            "FencedByAnnotation",
+            f"{card.address} is fenced by the Hypervisor's annotation {FENCE_ANNOTATION}",
+            "Take it out of there.",
+        )
+    if any(fault.is_absence for fault in card.faults) and card.hold and card.hold.enforced:
+        raise Refused(
+            "GpuStillGone",
+            f"{card.address} is still gone from the bus, so it stays fenced",
+            f"Bring it back. If it was removed on purpose, run `node-agent forget {card.address}`.",
+        )
+    seen = {fault.reason for fault in on_record}
+    standing = tuple(each for each in card.faults if each.is_absence or each.reason not in seen)
+    fit = replace(card, by_command=None, faults=standing, widest_link=None)
+    return _with(history, replace(fit, hold=None, relapses=0, lifted_at=None))
+
+
+def forget(history: History, card: Card, seen: Sequence[SeenGpu], host: Host) -> History:
+    there = {gpu.address for gpu in host.gpus} | host.hardware.unidentified
+    if card.address in there:
+        raise Refused(
+            "GpuStillPresent",
+            f"{card.address} is still in this host",
+            "Remove the card first. To take it out of scheduling, use `node-agent fence`.",
+        )
+    functions = (each for gpu in seen if gpu.address == card.address for each in gpu.functions)
+    others = tuple(each for each in history.cards if each is not card)
+    return replace(history, cards=others, vacated=history.vacated.union(functions))
+
+
+def _with(history: History, card: Card) -> History:
+    cards = (card if each.address == card.address else each for each in history.cards)
+    return replace(history, cards=tuple(cards))

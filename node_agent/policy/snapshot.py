@@ -1,0 +1,86 @@
+"""From a host to what should be published for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from node_agent.model.health import HostHealth
+from node_agent.model.host import Host
+from node_agent.model.nova import NovaConfig
+from node_agent.model.pci import PciAddress
+from node_agent.model.snapshot import Offering, SeenGpu, Snapshot
+from node_agent.model.virt import CLOUD_HYPERVISOR
+from node_agent.policy import offers, traits, vendors
+from node_agent.policy.nova import inventory, matching
+
+
+def build_snapshot(
+    host: Host,
+    gpus: tuple[SeenGpu, ...],
+    backend: str | None,
+    mdev_types: Sequence[str] = (),
+    warnings: tuple[str, ...] = (),
+    health: HostHealth | None = None,
+) -> Snapshot:
+    health = health or HostHealth()
+    seen = {gpu.address: gpu for gpu in gpus}
+    if host.nova.absent:
+        offering = _by_default(host, seen, backend, mdev_types)
+    elif host.nova.config and not host.nova.obstacle:
+        offering = _as_nova_would(host, host.nova.config, backend)
+    else:
+        offering = Offering(known=False)
+    doubtful = (
+        gpu.address
+        for gpu in host.gpus
+        if not gpu.complete or offers.awaits_driver(gpu, seen[gpu.address])
+    )
+    unsure = offering.unsure.union(doubtful, host.hardware.unidentified, health.silent)
+    alone = map(vendors.trait, vendors.standing_alone(host))
+    return Snapshot(
+        host=host,
+        gpus=gpus,
+        backend=backend,
+        root_traits=traits.root_traits(gpus, backend).union(filter(None, alone)),
+        offering=replace(offering, unsure=unsure),
+        health=health,
+        warnings=warnings,
+    )
+
+
+def _by_default(
+    host: Host, seen: Mapping[PciAddress, SeenGpu], backend: str | None, mdev_types: Sequence[str]
+) -> Offering:
+    decisions = {
+        gpu.address: offers.decide(gpu, seen[gpu.address], backend, mdev_types) for gpu in host.gpus
+    }
+    return Offering(
+        offers=tuple(offer for decision in decisions.values() for offer in decision.offers),
+        why_not={address: each.why_not for address, each in decisions.items() if each.why_not},
+    )
+
+
+def _as_nova_would(host: Host, config: NovaConfig, backend: str | None) -> Offering:
+    matches = matching.match(config.specs, host.functions)
+    pci = inventory.pci_providers(config, matches)
+    mdev = () if backend == CLOUD_HYPERVISOR else inventory.mdev_offers(config, host.gpus)
+    # A count that could not be read is not a count of 0.
+    garbled = {
+        parent.address
+        for gpu in host.gpus
+        for parent in gpu.mdev_parents
+        if None in parent.mdev_available.values()
+    }
+    offered = tuple(offer for offer in (*pci.offers, *mdev) if offer.function not in garbled)
+    refused = {each.device: each for each in pci.refusals if each.device}
+    why_not = {gpu.address: "nova.conf offers it in no way" for gpu in host.gpus}
+    why_not |= {
+        each.card: "nova.conf passes it through without report_in_placement"
+        for each in matches
+        if each.card in why_not and not config.report_in_placement
+    }
+    why_not |= {
+        address: f"nova.conf is wrong ({each.code.name})" for address, each in refused.items()
+    }
+    for offer in offered:
+        why_not.pop(offer.gpu, None)
+    return Offering(offered, why_not, unsure=frozenset(refused))

@@ -1,0 +1,1 @@
+"""Keeps this host's Hypervisor object true to the snapshot."""

@@ -1,0 +1,269 @@
+"""Keeps this host's Hypervisor object true."""
+
+import time
+from collections.abc import Callable, Mapping, Set
+from dataclasses import replace
+from typing import Any
+
+from oslo_config import cfg
+
+from node_agent.clients import hypervisors
+from node_agent.clients.failures import retry_when_stale
+from node_agent.clients.hypervisors import HypervisorClient
+from node_agent.clients.informer import Informer
+from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.model import hypervisor as names
+from node_agent.model.errors import AgentError, Refused, Stale, Unreachable
+from node_agent.model.finding import Finding
+from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
+from node_agent.model.lifecycle import Decommission
+from node_agent.model.outcome import Change, Report, Verdict, describe_difference
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import timestamp
+from node_agent.policy import schema, status
+from node_agent.policy.describe import Json
+from node_agent.policy.doctor import audit
+from node_agent.policy.health import report as health_report
+from node_agent.publish.hypervisor import custom_traits
+from node_agent.publish.hypervisor.events import Announcer
+from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
+from node_agent.state.store import Store
+
+_IN_SYNC = Verdict(True, "Synced", "The Hypervisor object is in sync.")
+_GPU_FIELDS = ("gpuDevices", "gpu")
+
+
+class HypervisorPublisher:
+    name = "hypervisor"
+
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        store: Store,
+        observed: ObservedState,
+        report: Report,
+        dry_run: bool,
+    ) -> None:
+        self._api = KubernetesApi(conf)
+        self._client = HypervisorClient(self._api, conf.host, conf.kubernetes.api_group)
+        self._with_placement: bool = conf.placement.enabled
+        self._with_koordinator: bool = conf.koordinator.enabled
+        self._with_fabric: bool = conf.fabric.enabled
+        self._store = store
+        self._observed = observed
+        self._report = report
+        self._dry_run = dry_run
+        self._name: str = conf.host
+        self._announcer = Announcer(self._client, store, report, dry_run)
+        self._known: Hypervisor | None = None
+        self._schema: dict[str, Any] | None = None
+        self._schema_suffices = False
+        self._last_apply: tuple[Mapping[str, Any], dict[str, Any]] | None = None
+
+    def refresh(self) -> None:
+        earlier, self._known = self._known, None
+        try:
+            current = self._client.get()
+            self._observed.hypervisor.set(HypervisorFacts.of(current))
+        finally:
+            self._observed.hypervisor.tried.set()
+        if not (self._schema_suffices and earlier and earlier.group == current.group):
+            self._schema = self._client.status_schema(current.group)
+        self._known = current
+
+    def publish(self, snapshot: Snapshot) -> Verdict:
+        verdict = retry_when_stale(lambda: self._publish(snapshot), self.refresh)
+        self._announcer.announce(self._current, snapshot.health)
+        return verdict
+
+    def follow(self, on_change: Callable[[], None]) -> None:
+        known = self._observed.hypervisor
+
+        def reduce(document: dict[str, Any]) -> HypervisorFacts:
+            group = document["apiVersion"].partition("/")[0]
+            return HypervisorFacts.of(hypervisors.parse(group, document))
+
+        def compare() -> None:
+            if (informer.objects or {}).get(self._name) != known.value:
+                on_change()
+
+        informer = Informer(
+            self._api,
+            lambda: f"/apis/{known.wait().group}/v1/hypervisors",
+            (f"metadata.name={self._name}",),
+            reduce,
+            compare,
+        )
+        informer.start("hypervisor-watch")
+
+    def withdraw(self) -> None:
+        if obstacle := self._if_there(self._withdraw):
+            raise Refused(obstacle.reason, obstacle.message, "Then withdraw again.")
+
+    def remove_traits(self) -> Verdict | None:
+        return self._if_there(lambda: self._write_traits(frozenset()))
+
+    def close(self) -> None:
+        self._api.close()
+
+    @property
+    def _current(self) -> Hypervisor:
+        if self._known is None:
+            self.refresh()
+        assert self._known
+        return self._known
+
+    def _if_there(self, step: Callable[[], Verdict | None]) -> Verdict | None:
+        try:
+            return retry_when_stale(step, self.refresh)
+        except Refused as error:
+            if error.reason not in ("HypervisorMissing", "CRDMissing"):
+                raise
+        return None
+
+    def _publish(self, snapshot: Snapshot) -> Verdict:
+        # The state's, since an operation may have overtaken this snapshot.
+        snapshot = replace(snapshot, lifecycle=self._store.read().lifecycle)
+        if snapshot.lifecycle.decommission:
+            snapshot = replace(snapshot, root_traits=frozenset())
+        try:
+            obstacle = self._write_traits(snapshot.root_traits)
+        except (Stale, Unreachable):
+            raise
+        except AgentError as error:  # The status can still go out, and says what is wrong.
+            self._write_status(snapshot, Verdict.from_error(error))
+            raise
+        return self._write_status(snapshot, obstacle)
+
+    def _write_traits(self, wanted: Set[str]) -> Verdict | None:
+        current = self._current
+        traits = custom_traits.planned(current, wanted, self._usable(wanted), self._store)
+        if traits != list(current.custom_traits):
+            if obstacle := custom_traits.obstacle(self._client, current, traits):
+                return obstacle if set(traits) != set(current.custom_traits) else None
+            custom_traits.record_additions(current, traits, self._store)
+            if self._dry_run:
+                self._known = replace(current, custom_traits=tuple(traits))
+            else:
+                self._known = self._client.merge(current, "spec", {"customTraits": traits})
+            detail = describe_difference(current.custom_traits, traits) or "sorted"
+            self._changed("set spec.customTraits of", detail)
+        custom_traits.forget_removed(self._current, wanted, self._store)
+        return None
+
+    def _usable(self, wanted: Set[str]) -> Set[str]:
+        """The deployed operator creates no trait, and an unknown one holds up its onboarding."""
+        if self._with_placement or self._current.group == DEPLOYED_GROUP:
+            return self._observed.trait_names.value or frozenset()
+        return wanted
+
+    def _write_status(self, snapshot: Snapshot, obstacle: Verdict | None) -> Verdict:
+        current = self._current
+        dropped: set[str] = set()
+        findings = self._findings(snapshot)
+        fields = status.own_fields(snapshot, findings, current)
+        effects = self._observed.effects.value
+        reported = (
+            effects.fences
+            if effects
+            else health_report.published_effects(current.status, snapshot.health)
+        )
+        fields["gpu"]["fences"] = health_report.fences(
+            snapshot.health, reported, self._with_placement
+        )
+        has_left = snapshot.lifecycle.decommission is Decommission.DONE
+        if has_left:
+            fields["gpu"]["fences"] = []
+        of_fabric = self._add_fabric(snapshot, fields["gpu"]) if self._with_fabric else {}
+        wanted = schema.fit(fields, self._schema, "status", dropped)
+        problems = [*filter(None, (_outdated(current, dropped), obstacle))]
+        verdict = _IN_SYNC
+        if problems:
+            verdict = replace(problems[0], message=" ".join(each.message for each in problems))
+        verdicts: dict[str, Verdict | None] = {
+            **snapshot.lifecycle.verdicts,
+            **of_fabric,
+            names.DISCOVERED: status.discovery_verdict(snapshot),
+            names.HEALTHY: health_report.verdict(snapshot.health),
+            names.HYPERVISOR_SYNCED: verdict,
+            names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
+        }
+        if self._with_koordinator:
+            verdicts[names.KOORDINATOR_SYNCED] = self._observed.koordinator.value
+        if self._with_placement:
+            latest = self._observed.placement.value
+            verdicts[names.PLACEMENT_SYNCED] = DECOMMISSIONED if has_left else latest
+        wanted["conditions"] = status.conditions(
+            verdicts, status.own_conditions(current.status), timestamp(time.time())
+        )
+        # Until the apply has gone through, the schema may be what is wrong.
+        self._schema_suffices = False
+        changed = status.differences(wanted, current)
+        # What one apply could not change, such as a key that another writer added, no second can.
+        if changed and self._last_apply != (current.status, wanted):
+            if not self._dry_run:
+                self._known = self._client.apply_status(current, wanted)
+                self._last_apply = self._known.status, wanted
+            self._changed("set status of", ", ".join(changed))
+        self._schema_suffices = not dropped
+        return verdict
+
+    def _add_fabric(self, snapshot: Snapshot, details: Json) -> dict[str, Verdict | None]:
+        """What the object says stands until Fabric Manager has been asked."""
+        from node_agent.features.fabric.policy import facts, report
+
+        if view := self._observed.fabric.value:
+            known = facts.of(snapshot)
+            details["partitions"] = report.partitions(view, known)
+            return {names.FABRIC_READY: report.verdict(view, known)}
+        if earlier := (self._current.status.get("gpu") or {}).get("partitions"):
+            details["partitions"] = earlier
+        return {names.FABRIC_READY: None}
+
+    def _findings(self, snapshot: Snapshot) -> tuple[Finding, ...] | None:
+        """None while Placement's are unknown and the object's may be those: they then stand."""
+        in_tree = self._observed.tree_findings.value
+        if self._with_placement and in_tree is None:
+            untried = self._observed.placement.value is None
+            if untried or (
+                status.reports_on_tree(self._current) and audit.verdict(snapshot.findings).ok
+            ):
+                return None
+        return (*snapshot.findings, *(in_tree or ()))
+
+    def _withdraw(self) -> Verdict | None:
+        obstacle = self._write_traits(frozenset())
+        current = self._current
+        held = [name for name in _GPU_FIELDS if name in current.status]
+        held += sorted(current.applied_fields - {"conditions", *held})
+        held += status.own_conditions(current.status)
+        if held and not self._dry_run:
+            # An apply alone would leave whatever another manager has touched.
+            removal: dict[str, Any] = dict.fromkeys(_GPU_FIELDS)
+            own = status.own_conditions(current.status)
+            listed = current.status.get("conditions", ())
+            removal["conditions"] = [each for each in listed if each["type"] not in own] or None
+            self._known = current = self._client.merge(current, "status", removal)
+            if current.applied_fields - {"conditions"}:
+                self._known = self._client.apply_status(current, {})
+        if held:
+            self._changed("remove status of", ", ".join(held))
+        return obstacle
+
+    def _changed(self, action: str, detail: str) -> None:
+        self._report(Change(self.name, action, self._current.name, detail))
+
+
+def _outdated(current: Hypervisor, dropped: set[str]) -> Verdict | None:
+    if not dropped:
+        return None
+    if current.group == DEPLOYED_GROUP:
+        remedy = (
+            "node-agent generate crd-patch > patch.json && kubectl patch crd "
+            f"hypervisors.{current.group} --type=json --patch-file=patch.json"
+        )
+    else:
+        remedy = "node-agent generate crd | kubectl apply -f -"
+    lacking = ", ".join(sorted(dropped))
+    message = f"The CRD lacks {lacking}, so only the rest is published. Update it with `{remedy}`."
+    return Verdict(False, "CRDOutdated", message)

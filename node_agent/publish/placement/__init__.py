@@ -1,0 +1,1 @@
+"""Keeps this host's provider tree in Placement true to the snapshot."""

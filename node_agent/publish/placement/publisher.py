@@ -1,0 +1,263 @@
+"""Keeps this host's provider tree true, whoever owns it."""
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Collection, Iterator
+
+from oslo_config import cfg
+
+from node_agent.clients.failures import retry_when_stale
+from node_agent.clients.placement import PlacementClient
+from node_agent.clients.placement_session import PlacementSession
+from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
+from node_agent.model.lifecycle import Decommission
+from node_agent.model.outcome import Report, Verdict
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Provider, TreeLedger
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import listed
+from node_agent.policy import providers, traits
+from node_agent.policy.doctor.audit import Settling
+from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.health.effects import effects
+from node_agent.policy.tree import Reserve, Target, targets
+from node_agent.publish.placement.reader import TreeAuditor
+from node_agent.publish.placement.root import RootFinder
+from node_agent.publish.placement.tree import SYSTEM, Tree
+from node_agent.publish.placement.tree_update import TreeUpdate
+from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
+from node_agent.state.locks import Lock
+from node_agent.state.store import Store
+
+LOG = logging.getLogger(__name__)
+
+_HYPERVISOR_WAIT_SECONDS = 2.0
+# A command and the service would otherwise each take the other's reservation for a stranger's.
+_LOCK = Lock(
+    "placement.lock",
+    12.0,
+    lambda: Unreachable(
+        "PlacementUnreachable",
+        "Another node-agent process on this host is still waiting for Placement's answer",
+        "Check Placement, and try again.",
+    ),
+)
+
+
+class PlacementPublisher:
+    name = SYSTEM
+
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        store: Store,
+        observed: ObservedState,
+        report: Report,
+        dry_run: bool,
+        delete_providers: bool = False,
+        release: Collection[PciAddress] = (),
+    ) -> None:
+        client = PlacementClient(PlacementSession(conf))
+        self._tree = Tree(client, report, dry_run)
+        self._finder = RootFinder(client, conf.placement.root_provider or conf.host)
+        self._auditor = TreeAuditor(client)
+        self._settling = Settling()
+        self._just_read = False
+        self._dry_run = dry_run
+        self._builds = conf.placement.owner == "agent"
+        self._root_uuid: str | None = conf.placement.root_uuid
+        self._store = store
+        self._observed = observed
+        self._delete_providers = delete_providers
+        self._release = release
+        self._ledger_left: TreeLedger | None = None
+        self._fresh = False
+        self._found_with: str | None = None
+        if not conf.kubernetes.enabled:
+            observed.hypervisor.tried.set()
+
+    def refresh(self) -> None:
+        """Finding the root can need the host's name from libvirt, so `publish` does the reading."""
+        self._fresh = False
+
+    def publish(self, snapshot: Snapshot) -> Verdict:
+        # At the start: a root that the Hypervisor names by UUID beats one found by name.
+        self._observed.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
+        self._observed.hypervisor.tried.set()
+        with self._announcing_failure():
+            with self._store.exclusively(_LOCK):
+                verdict = retry_when_stale(lambda: self._publish(snapshot), self._distrust)
+            self._audit(snapshot)
+        self._observed.placement.set(verdict)
+        return verdict
+
+    def withdraw(self) -> None:
+        self._fresh = False
+        roots = list(self._store.read().trees)
+        if self._delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
+            roots.append(named.uuid)
+        with self._store.exclusively(_LOCK):
+            for uuid in dict.fromkeys(roots):
+                retry_when_stale(functools.partial(self._withdraw, uuid), self.refresh)
+        self._tree.load(None)
+
+    def close(self) -> None:
+        pass
+
+    def _publish(self, snapshot: Snapshot) -> Verdict:
+        stage = self._store.read().lifecycle.decommission
+        if stage is Decommission.DONE:
+            self._fresh = self._just_read = False
+            self._observed.tree_findings.set(())
+            return DECOMMISSIONED
+        facts = self._observed.hypervisor.value or HypervisorFacts()
+        if not self._fresh or facts.provider_uuid != self._found_with:
+            self._read(snapshot, facts.provider_uuid)
+        root = self._tree.root
+        if stage is Decommission.STARTED:
+            return self._only_fence(snapshot, root)
+        if self._builds and root and providers.is_novas(root):
+            raise Refused(
+                "RootOwnedByNova",
+                f"The root provider {root.name} has VCPU or PCPU inventory, so nova-compute "
+                "owns it, and a second inventory would book its GPUs twice",
+                "Set [placement] owner = nova.",
+            )
+        if root is None and self._builds and not facts.terminating:
+            name = self._finder.name
+            root = Provider(self._root_uuid or providers.own_uuid(name), name)
+        if root is None:
+            self._observed.effects.set(effects(snapshot.health.fenced, [], {}, self._builds))
+            with self._with_trait_names(snapshot):
+                return self._waiting()
+        if self._builds and self._just_read:
+            self._finder.refuse_second_tree(root, self._store.read().trees)
+        self._finder.remember(root, self._store)
+        work = self._make_pass(snapshot, root, may_create=self._builds and not facts.terminating)
+        if self._builds and (obstacle := snapshot.host.nova.obstacle):
+            cause = f"No offer changes until nova.conf can be followed. {obstacle.message}"
+            raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
+        notes = dict.fromkeys((*(_not_offered(snapshot) if self._builds else ()), *work.notes))
+        message = ". ".join((f"The provider tree of {root.name} is in sync", *notes)) + "."
+        return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
+
+    def _only_fence(self, snapshot: Snapshot, root: Provider | None) -> Verdict:
+        """What an unfinished decommission has left can still be scheduled on."""
+        fenced, planned = self._store.read().history.fenced, []
+        if root:
+            self._tree.load(root.uuid)
+            work = TreeUpdate(self._tree, self._store, root)
+            planned = targets(snapshot, root, self._tree.children, self._builds, fenced)
+            work.fence(planned)
+            work.release(planned, self._release)
+        self._fresh = self._just_read = False
+        self._observed.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
+        message = "A decommission has begun, so only fences are written. See GPUDecommissioned."
+        return Verdict(False, "Decommissioning", message)
+
+    def _make_pass(self, snapshot: Snapshot, root: Provider, may_create: bool) -> TreeUpdate:
+        # The state's fences, since a command may have changed them after this snapshot was made.
+        history = self._store.read().history
+        fenced = history.fenced | (snapshot.health.fenced if snapshot.unsaved else frozenset())
+
+        def plan() -> list[Target]:
+            children = self._tree.children
+            return targets(snapshot, root, children, self._builds, fenced, history.vacated)
+
+        work, planned = TreeUpdate(self._tree, self._store, root), plan()
+        ledger = work.ledger.now
+        closing = any(each.reserve is Reserve.ALL for each in planned)
+        # Whose a reservation is must not be judged from an old copy of the tree.
+        if (
+            closing or ledger.reserved_before or ledger != self._ledger_left
+        ) and not self._just_read:
+            self._tree.load(root.uuid)
+            planned = plan()
+        work.fence(planned)
+        work.release(planned, self._release)
+        work.record(planned)
+        with self._with_trait_names(snapshot):
+            work.apply(planned, may_create)
+        self._ledger_left = work.ledger.now
+        self._observed.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
+        return work
+
+    def _read(self, snapshot: Snapshot, uuid: str | None) -> None:
+        self._tree.check_traits(_trait_names(snapshot))
+        root = self._tree.root
+        if root and uuid in (None, root.uuid):
+            self._tree.load(root.uuid)
+        if not (root := self._tree.root) or uuid not in (None, root.uuid):
+            earlier = self._store.read().trees
+            found = self._finder.find(uuid or self._root_uuid, snapshot.host, earlier)
+            self._tree.load(found.uuid if found else None)
+        self._fresh, self._found_with, self._just_read = True, uuid, True
+
+    def _audit(self, snapshot: Snapshot) -> None:
+        """Only after a fresh read, so that it never stands between a change and its write."""
+        tree = self._tree
+        # A dry run's copy of a tree that the agent builds has providers that Placement lacks.
+        if self._just_read and not (self._dry_run and self._builds):
+            subject = Subject(snapshot, self._builds)
+            found = self._auditor.audit(
+                subject, self._finder.name, tree.root, tree.children.values()
+            )
+            self._observed.tree_findings.set(self._settling.filter(found, time.monotonic()))
+        self._just_read = False
+
+    def _distrust(self) -> None:
+        self._tree.forget_names()
+        self._fresh = False
+
+    @contextlib.contextmanager
+    def _with_trait_names(self, snapshot: Snapshot) -> Iterator[None]:
+        self._tree.ensure_traits(_trait_names(snapshot))
+        try:
+            yield
+        finally:
+            # Only now, or the operator would race to put the same traits on the root.
+            self._observed.trait_names.set(_trait_names(snapshot))
+
+    def _waiting(self) -> Verdict:
+        if self._builds:
+            message = "No provider is created while spec.maintenance is termination."
+            return Verdict(False, "Terminating", message)
+        return Verdict(
+            False,
+            "WaitingForNova",
+            f"Placement has no root provider for {self._finder.name} yet; nova-compute creates "
+            "it. If Nova has another name for this host, set [placement] root_provider. On a "
+            "host without Nova, set [placement] owner = agent.",
+        )
+
+    def _withdraw(self, root_uuid: str) -> None:
+        self._tree.load(root_uuid)
+        work = TreeUpdate(self._tree, self._store, self._tree.root or Provider(root_uuid, ""))
+        work.undo(self._delete_providers)
+        for note in work.notes:
+            LOG.warning("%s", note)
+
+    @contextlib.contextmanager
+    def _announcing_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except AgentError as error:
+            self._distrust()  # A write may have gone through although its answer was lost.
+            self._observed.placement.set(Verdict.from_error(error))
+            raise
+
+
+def _not_offered(snapshot: Snapshot) -> Iterator[str]:
+    why_not = snapshot.offering.why_not
+    for reason in dict.fromkeys(why_not.values()):
+        first, *others = (address for address, each in why_not.items() if each == reason)
+        likewise = f". The same goes for {listed(others, 32)}" if others else ""
+        yield f"{first} is not offered: {reason}{likewise}"
+
+
+def _trait_names(snapshot: Snapshot) -> frozenset[str]:
+    from_specs = (trait for offer in snapshot.offering.offers for trait in offer.traits)
+    custom = (trait for trait in from_specs if trait.startswith("CUSTOM_"))
+    return traits.FLAVOR_TRAITS.union(snapshot.root_traits, custom)

@@ -1,0 +1,202 @@
+"""One pass that brings a provider tree to its targets, recording the agent's work first."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Inventory, Provider, TreeLedger
+from node_agent.model.snapshot import VGPU, Offer
+from node_agent.policy import providers, traits
+from node_agent.policy.tree import Reserve, Target, stocked
+from node_agent.publish.placement.ledger import Ledger
+from node_agent.publish.placement.reservations import Reservations
+from node_agent.publish.placement.tree import Tree
+from node_agent.state.store import Store
+
+
+class TreeUpdate:
+    def __init__(self, tree: Tree, store: Store, root: Provider) -> None:
+        self.notes: list[str] = []
+        self._tree = tree
+        self._store = store
+        self._root = root
+        self.ledger = Ledger(store, root)
+        self._reservations = Reservations(tree, self.ledger)
+
+    def fence(self, targets: Sequence[Target]) -> None:
+        """Before all else, and from a tree that has just been read."""
+        self._reservations.settle()
+        closing = (each.provider.uuid for each in targets if each.reserve is Reserve.ALL)
+        self._reservations.close([*filter(None, map(self._tree.providers.get, closing))])
+
+    def release(self, targets: Sequence[Target], gpus: Collection[PciAddress]) -> None:
+        """Whatever keeps these GPUs out of scheduling, whoever put it there."""
+        for target in targets:
+            if target.gpu in gpus and (provider := self._tree.providers.get(target.provider.uuid)):
+                provider = self._tree.set_traits(provider, provider.traits - {traits.UNHEALTHY})
+                stock = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
+                self._reservations.set_open(provider, stock)
+
+    def record(self, targets: Sequence[Target]) -> None:
+        """All that is to be added goes to disk in one write, before any of it is sent."""
+        additions = {
+            target.provider.uuid: missing
+            for target in targets
+            if (missing := target.traits - target.provider.traits - self._own(target.provider))
+        }
+        classes = {
+            target.provider.uuid: target.offer.resource_class
+            for target in targets
+            if target.offer
+            and target.offer.resource_class
+            not in self.ledger.now.classes.get(target.provider.uuid, ())
+        }
+        if additions or classes:
+            with self.ledger.recording() as ledger:
+                for uuid, name in classes.items():
+                    ledger.classes.setdefault(uuid, set()).add(name)
+                for uuid, names in additions.items():
+                    ledger.traits.setdefault(uuid, set()).update(names)
+
+    def apply(self, targets: Sequence[Target], may_create: bool) -> None:
+        if self._root.uuid not in self._tree.providers:
+            self._tree.create(self._root)
+        # What goes comes first, so that a card is never on offer in two ways.
+        leaving = [each for each in targets if each.retire and not self._retire(each.provider)]
+        staying = [each for each in targets if not each.retire]
+        blockers = leaving + [each for each in staying if each.offer is None]
+        for target in leaving + staying:
+            if target.offer and (blocker := self._blocker(target, blockers)):
+                self.notes.append(f"{target.gpu} is not offered while {blocker} stands for it")
+            elif target.provider.uuid in self._tree.providers:
+                self._update(target)
+            elif may_create:
+                self._tree.create(target.provider)
+                self._update(target)
+        self._forget_undone(targets)
+
+    def undo(self, delete_providers: bool) -> None:
+        if delete_providers and providers.is_novas(self._root):
+            # Deleting a provider that Nova has cached stops its builds for minutes.
+            self.notes.append(f"Nova owns the tree of {self._root.name}, so no provider is deleted")
+            delete_providers = False
+        self._reservations.settle()
+        for provider in sorted(self._tree.providers.values(), key=lambda p: p.parent_uuid is None):
+            if providers.is_own(provider) and delete_providers:
+                if not self._is_needed(provider):
+                    self._tree.delete(provider)
+                    continue
+                self.notes.append(f"{provider.name} is in use or reserved, and stays")
+            provider = self._tree.set_traits(provider, provider.traits - self._own(provider))
+            if self._reopen(provider, self._reservations.without_own(provider)):
+                self.notes.append(
+                    f"{provider.name} is on offer again, though its GPU was not usable"
+                )
+        with self.ledger.recording() as ledger:
+            ledger.traits, ledger.reserved_before, ledger.reopening = {}, {}, {}
+        # While its providers stand, the tree stays on record: no second one may be built.
+        if not any(map(providers.is_own, self._tree.children.values())):
+            with self._store.update() as state:
+                state.trees.pop(self._root.uuid, None)
+
+    def _is_needed(self, provider: Provider) -> bool:
+        """Deleting it would drop an allocation, a child, or someone else's reservation."""
+        reserved = any(each.reserved for each in self._reservations.without_own(provider).values())
+        reserved |= self._reservations.awaits_cleaning(provider)
+        return reserved or self._tree.in_use(provider)
+
+    def _blocker(self, target: Target, blockers: Sequence[Target]) -> str | None:
+        """Another provider through which the same card could be booked."""
+        if target.provider.uuid in self._tree.providers:
+            return None
+        for other in blockers:
+            sibling = (
+                providers.is_own(other.provider) and self._is_mdev(other) and self._is_mdev(target)
+            )
+            if other.gpu == target.gpu and other.provider.inventories and not sibling:
+                return other.provider.name
+        return None
+
+    def _is_mdev(self, target: Target) -> bool:
+        device = providers.device_of(self._root.name, target.provider.name)
+        return bool(device and device.is_mdev_parent)
+
+    def _retire(self, provider: Provider) -> bool:
+        """Delete it; or, while it is needed, see that it gets no more allocations."""
+        provider = self._tree.providers[provider.uuid]
+        if not self._is_needed(provider):
+            self._tree.delete(provider)
+            return True
+        self._close(provider)
+        return False
+
+    def _close(self, provider: Provider) -> None:
+        self._reservations.close([provider])
+        self.notes.append(f"{provider.name} is closed, and stays while it is in use or reserved")
+
+    def _update(self, target: Target) -> None:
+        provider = self._tree.providers[target.provider.uuid]
+        # Traits before inventory: a provider is never on offer without them.
+        wanted = traits.merge(provider.traits, target.traits, self._own(provider))
+        provider = self._tree.set_traits(provider, wanted)
+        if target.offer:
+            self._restock(provider, target.offer, fenced=target.reserve is Reserve.ALL)
+        elif target.reserve is Reserve.NOTHING:
+            self._reopen(provider, self._reservations.without_own(provider))
+
+    def _restock(self, provider: Provider, offer: Offer, fenced: bool) -> None:
+        name = offer.resource_class
+        stock = self._reservations.without_own(provider)
+        own = self.ledger.now.classes.get(provider.uuid, set())
+        outdated = [each for each in stock if each != name and (each in own or _is_default(each))]
+        if outdated and self._tree.in_use(provider):
+            self._close(provider)  # The slot now holds another model, or nova.conf another class.
+            return
+        reserved = max(
+            (stock[each].reserved for each in (name, *outdated) if each in stock), default=0
+        )
+        stock = {each: inventory for each, inventory in stock.items() if each not in outdated}
+        stock[name] = stocked(offer.total, reserved)
+        if fenced:
+            self._reservations.set_closed(provider, stock)
+        else:
+            self._reopen(provider, stock)
+
+    def _reopen(self, provider: Provider, stock: Mapping[str, Inventory]) -> bool:
+        """Whether that changed anything."""
+        if self._reservations.awaits_cleaning(provider):
+            self.notes.append(
+                f"{provider.name} stays reserved, since it is for one-time use and may await "
+                "cleaning; `node-agent unfence --force` releases it"
+            )
+            return False
+        self._reservations.set_open(provider, stock)
+        return stock != provider.inventories
+
+    def _forget_undone(self, targets: Sequence[Target]) -> None:
+        """A trait that someone else adds later must not pass for the agent's own."""
+        still = {uuid: set(each.traits) for uuid, each in self._tree.providers.items()}
+        for target in targets:
+            if not target.retire:
+                still.setdefault(target.provider.uuid, set()).update(target.traits)
+
+        def prune(ledger: TreeLedger) -> TreeLedger:
+            kept = {uuid: own & still.get(uuid, set()) for uuid, own in ledger.traits.items()}
+            ledger.traits = {uuid: own for uuid, own in kept.items() if own}
+            for uuid in ledger.reserved_before.keys() - still.keys():
+                del ledger.reserved_before[uuid]
+            ledger.classes = {uuid: own for uuid, own in ledger.classes.items() if uuid in still}
+            return ledger
+
+        if prune(copy.deepcopy(self.ledger.now)) != self.ledger.now:
+            with self.ledger.recording() as ledger:
+                prune(ledger)
+
+    def _own(self, provider: Provider) -> set[str]:
+        return self.ledger.now.traits.get(provider.uuid, set())
+
+
+def _is_default(name: str) -> bool:
+    """These are the agent's on its own provider, even if the state has been lost."""
+    return name == VGPU or name.startswith("CUSTOM_PCI_")

@@ -1,0 +1,95 @@
+"""Starts the agent's threads, and lets them wake each other and share values."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 1.0
+
+
+def spawn(name: str, work: Callable[[], object]) -> threading.Thread:
+    """Start a daemon thread. The kernel or a server can hold one for ever, so no exit waits."""
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+class StillRunning(Exception):
+    """A call has not returned in time. Its thread goes on, since it cannot be interrupted."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        self.thread = thread
+
+
+def call_with_timeout(work: Callable[[], T], seconds: float | None, name: str) -> T:
+    """Run `work` on a thread of its own, and return its result or raise its error."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = spawn(name, run)
+    thread.join(seconds)
+    if not outcome.done():
+        raise StillRunning(thread)
+    return outcome.result()
+
+
+class Trigger:
+    """Wakes one waiting thread. A burst of pulls becomes a few wake-ups, the first at once."""
+
+    def __init__(self) -> None:
+        self._pulled = threading.Event()
+        self._pause = _FIRST_PAUSE
+        self._quiet_until = 0.0
+
+    def pull(self) -> None:
+        self._pulled.set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return False on a timeout. While events keep coming, each pause is twice the last."""
+        if not self._pulled.wait(timeout):
+            return False
+        remaining = self._quiet_until - time.monotonic()
+        if remaining > 0:
+            time.sleep(remaining)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        else:
+            self._pause = _FIRST_PAUSE
+        # It is cleared before the work, so that a pull during the work wakes it again.
+        self._pulled.clear()
+        self._quiet_until = time.monotonic() + self._pause
+        return True
+
+
+class Latest(Generic[T]):
+    """A value that one thread sets and others follow. It is None until it is known."""
+
+    def __init__(self) -> None:
+        self.value: T | None = None
+        self.tried = threading.Event()
+        self._known = threading.Event()
+        self._listeners: list[Callable[[], None]] = []
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        self._listeners.append(on_change)
+
+    def wait(self) -> T:
+        self._known.wait()
+        assert self.value is not None
+        return self.value
+
+    def set(self, value: T) -> None:
+        changed, self.value = value != self.value, value
+        self._known.set()
+        self.tried.set()
+        for listener in self._listeners if changed else ():
+            listener()
