@@ -17,6 +17,11 @@ from lab.inifile import Sections, write_ini
 from lab.servers.kubernetes import Kubernetes
 from lab.servers.placement import Placement
 from lab.waiting import until
+from node_agent.agent import agent as core
+from node_agent.agent.feature import build_agent
+from node_agent.conf.loader import Configuration, Origin
+from node_agent.conf.settings import Settings
+from node_agent.service import FEATURES
 
 
 def command(
@@ -153,3 +158,19 @@ class Agent:
         if process.poll() is not None:
             raise RuntimeError(f"node-agent ended with status {process.returncode}:\n{self.log()}")
         return "READY=1" in (self.notification() or "")
+
+
+def settings_of(
+    config: Path | str, sysroot: Path | None = None, publishes: bool = False
+) -> Settings:
+    """Load a configuration as the program does, for work in this process."""
+    groups = [group for feature in FEATURES for group in feature.options]
+    origin = Origin(
+        [str(config)], sysroot=str(sysroot) if sysroot else None, publishes=publishes, groups=groups
+    )
+    return Configuration(origin).settings
+
+
+def in_process(config: Path | str, dry_run: bool = True, publishes: bool = False) -> core.Agent:
+    """Build the program's own Agent in this process."""
+    return build_agent(settings_of(config, publishes=publishes), FEATURES, dry_run)

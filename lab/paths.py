@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
+TEST_DATA = PROJECT / "tests/data"
 LAB = PROJECT / ".lab"
 KUBERNETES = LAB / "kubernetes"
 CONTAINERD = LAB / "containerd"

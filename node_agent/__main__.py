@@ -1,5 +1,5 @@
 import sys
 
-from node_agent.cmd.main import script
+from node_agent.service import script
 
 sys.exit(script())

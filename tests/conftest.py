@@ -1,16 +1,29 @@
+import contextlib
 import itertools
+import json
+import logging
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
 
-from lab import hosts, paths
+from lab import faults, hosts, paths
+from lab.agent import settings_of
 from lab.cloud import running_cloud
+from lab.inifile import write_ini
 from lab.servers.exporter import Exporter
 from lab.servers.kubernetes import CRDS
 from lab.servers.libvirtd import Libvirtd
 from lab.servers.proxy import Proxy
+from lab.sysfs import Sysfs
 from lab.waiting import until
+from node_agent.agent.builder import SnapshotBuilder
+from node_agent.agent.sources import Sources
 from node_agent.model.hypervisor import DEPLOYED_GROUP
+from node_agent.model.pci import PciAddress
+from node_agent.policy.health import manual
+from node_agent.service import main
+from node_agent.state.store import DiskStore
 
 _numbers = itertools.count(1)
 
@@ -110,3 +123,89 @@ def remove_for_good(agent, mixed):
 def exporter():
     with Exporter() as running:
         yield running
+
+
+@pytest.fixture
+def cli(capsys):
+    """The real entry point, in this process."""
+
+    def run(*arguments):
+        root = logging.getLogger()
+        handlers, root.handlers = root.handlers, []
+        try:
+            status = main([str(each) for each in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        finally:
+            root.handlers = handlers
+            logging.captureWarnings(False)
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def discover(cli, tmp_path):
+    def run(sysroot, config=""):
+        (tmp_path / "discover.conf").write_text(config)
+        done = cli(
+            *("--config-file", tmp_path / "discover.conf", "discover", "--format", "json"),
+            *("--sysroot", sysroot.root if isinstance(sysroot, Sysfs) else sysroot),
+        )
+        assert done.status == 0, done.err
+        return json.loads(done.out)
+
+    return run
+
+
+class Scans:
+    """The agent's scans of a built host, each as after a restart, on a clock of the test's."""
+
+    def __init__(self, host, folder):
+        self.now = 1_800_000_000.0
+        self.store = DiskStore(folder / "state", str(host.root))
+        self._host = host
+        self._config = folder / "scans.conf"
+        self.configure()
+
+    def configure(self, **health):
+        write_ini(self._config, {"health": health})
+        self.settings = settings_of(self._config, self._host.root)
+
+    def __call__(self, after=0, annotation=None, change=None, read=None):
+        self.now += after
+        builder = SnapshotBuilder(lambda: self.settings, clock=lambda: self.now)
+        self.health = builder.build(
+            builder.record(self.store, read or self.read, annotation, change)
+        ).health
+        return self
+
+    def read(self):
+        with contextlib.closing(Sources(lambda: self.settings, (), keeps_copies=False)) as sources:
+            return sources.read(sources.scrape())
+
+    def unfence(self, address):
+        def change(state, _):
+            card = state.history.card(PciAddress.parse(address))
+            return manual.unfence(state.history, card, card.faults)
+
+        return self(change=change)
+
+    @property
+    def faults(self):
+        return {
+            str(address): f"{gpu.health} {gpu.reason}"
+            for address, gpu in self.health.gpus.items()
+            if gpu.health != "Healthy"
+        }
+
+    @property
+    def fenced(self):
+        return {str(address) for address in self.health.fenced}
+
+
+@pytest.fixture
+def scan(mixed, tmp_path):
+    faults.boot(mixed)
+    return Scans(mixed, tmp_path)()

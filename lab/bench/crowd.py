@@ -7,12 +7,13 @@ import logging
 import resource
 import sys
 
-from node_agent.agent.loop import Watch
-from node_agent.conf import loader
+from lab.agent import in_process
+from node_agent.agent.agent import Agent
+from node_agent.agent.loop import ReconcileLoop
 
 
-def _is_failing(watch: Watch) -> bool:
-    value = watch.metrics.registry.get_sample_value
+def _is_failing(agent: Agent) -> bool:
+    value = agent.metrics.registry.get_sample_value
     publishers = ("hypervisor", "placement")
     return not all(value("node_agent_publisher_up", {"publisher": each}) for each in publishers)
 
@@ -21,12 +22,13 @@ def main(configs: list[str]) -> None:
     logging.disable(logging.WARNING)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    watches = [Watch(loader.load(loader.Sources([c], publishes=True)), False) for c in configs]
+    agents = [in_process(each, dry_run=False, publishes=True) for each in configs]
+    loops = list(map(ReconcileLoop, agents))
     print("ready", flush=True)
     for number, _ in enumerate(sys.stdin):
-        for watch in watches if number == 0 else ():
-            watch.start()
-        print(sum(map(_is_failing, watches)), flush=True)
+        for loop in loops if number == 0 else ():
+            loop.start()
+        print(sum(map(_is_failing, agents)), flush=True)
 
 
 main(sys.argv[1:])

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lab import guests, hosts
-from lab.agent import Agent
+from lab.agent import Agent, in_process
 from lab.bench.report import Figure, ms, percentile, timed
 from lab.fabric.boards import MODELS, Hgx
 from lab.waiting import until
-from node_agent.agent import survey
-from node_agent.conf import loader
 from node_agent.features.fabric.model import Board, Strategy
 from node_agent.features.fabric.policy import strategies
+from node_agent.features.fabric.settings import FabricOptions
 from node_agent.model.pci import PciAddress
 from node_agent.model.topology import Topology
 from node_agent.policy.topology import links
@@ -48,17 +47,17 @@ def _set_up(folder: Path, model: str) -> tuple[Hgx, Agent]:
 
 def _strategies(folder: Path, model: str) -> Figure:
     hgx, agent = _set_up(folder, model)
-    conf = loader.load(loader.Sources([str(agent.config)]))
-    topology = links.of(survey.reader(conf)())
+    core = in_process(agent.config)
+    topology, strategy = links.of(core.snapshot().host), core.settings.of(FabricOptions).strategy
     board = Board(
         {number: frozenset(modules) for number, modules in hgx.model.table.items()},
         {PciAddress.parse(address): module for module, address in hgx.addresses.items()},
     )
     refused = {each: _refused(each, board, topology) for each in Strategy}
-    default = refused.pop(Strategy(conf.fabric.strategy))
+    default = refused.pop(Strategy(strategy))
     return Figure(
         f"{model}: of {REQUESTS:,} requests, refused with enough GPUs free",
-        f"{conf.fabric.strategy} {default}",
+        f"{strategy} {default}",
         ", ".join(f"{name} {count}" for name, count in refused.items()),
         "the default is best",
         default <= min(refused.values()),

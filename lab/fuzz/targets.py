@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lab import faults, fleets, guests, hosts, paths
+from lab.agent import settings_of
 from node_agent.agent.builder import SnapshotBuilder
-from node_agent.conf import loader
+from node_agent.documents import to_json
 from node_agent.features.fabric import board_files, fmpm_documents, state
 from node_agent.features.fabric.model import Board, FabricView
 from node_agent.features.fabric.policy import report as fabric_report
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fleet import fleet_file, preflight
-from node_agent.features.fleet.policy import census, members, report
+from node_agent.features.fleet.policy import census, members
+from node_agent.features.fleet.status import describe_mobility
 from node_agent.features.koordinator import policy
 from node_agent.features.kubelet.policy import scoring
 from node_agent.host import dcgm, kernel_log, topo_matrix
@@ -31,14 +33,13 @@ from node_agent.host.vendor import document as vendor_document
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
 from node_agent.model.vendor import VendorReading
-from node_agent.policy import details
+from node_agent.policy import describe
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import annotation
 from node_agent.policy.health import report as health_report
 from node_agent.state.record import State
 from node_agent.state.store import DiskStore, MemoryStore, Store
 
-_DATA = paths.PROJECT / "tests/data"
 _CARD = "0000:17:00.0"
 _ATTRIBUTES = (
     *("class", "vendor", "numa_node", "sriov_totalvfs", "sriov_vf_device", "config"),
@@ -70,19 +71,21 @@ class _Bench:
         self.sysfs.write(_CARD, sriov_totalvfs=0, sriov_vf_device="1eb8", current_link_width=8)
         self.root = open_sysroot(str(self.sysfs.root))
         self.hardware, self.functions = scan(self.root, GpuRules()), read_functions(self.root)
-        self.conf = loader.load(loader.Sources([self.file(b"")]))
+        self.settings = settings_of(self.file(b""))
 
     def file(self, data: bytes, name: str = "input") -> str:
         (self.folder / name).write_bytes(data)
         return str(self.folder / name)
 
     def judge(self, host: Host, store: Store | None = None) -> None:
-        snapshot = SnapshotBuilder(self.conf, store or MemoryStore(State("/"))).decide(lambda: host)
+        builder = SnapshotBuilder(lambda: self.settings)
+        snapshot = builder.build(builder.record(store or MemoryStore(State("/")), lambda: host))
         listed = health_report.fences(snapshot.health, {}, True)
         json.dumps(
             [
-                details.inventory(host, snapshot.health),
-                snapshot.mobility,
+                [*describe.gpu_devices(host, snapshot.health).values()],
+                describe.details(snapshot),
+                describe_mobility(self.settings, snapshot),
                 listed,
                 policy.wanted(snapshot, [], "").devices,
             ],
@@ -95,7 +98,7 @@ _bench = functools.cache(_Bench)
 
 def _own_configuration(data: bytes) -> None:
     with contextlib.suppress(AgentError):
-        loader.load(loader.Sources([_bench().file(data)]))
+        settings_of(_bench().file(data))
 
 
 def _nova_configuration(data: bytes) -> None:
@@ -138,7 +141,7 @@ def _fleet(data: bytes) -> None:
     with contextlib.suppress(AgentError):
         found = list(fleet_file.read(_bench().file(data)))
         json.dumps(census.count(map(members.Reducer().member, found)))
-        json.dumps(report.document(preflight.plan("s", found)))
+        json.dumps(to_json(preflight.document(preflight.plan("s", found))))
 
 
 def _vendor_file(data: bytes) -> None:
@@ -217,7 +220,10 @@ TARGETS = {
     ),
     "capture": Target(
         _capture,
-        lambda: [raw := (_DATA / "capture-v1.tar.gz").read_bytes(), gzip.decompress(raw)[:8192]],
+        lambda: [
+            raw := (paths.TEST_DATA / "capture-v1.tar.gz").read_bytes(),
+            gzip.decompress(raw)[:8192],
+        ],
     ),
     "libvirt": Target(
         _libvirt,
@@ -239,7 +245,9 @@ TARGETS = {
     "annotation": Target(
         lambda data: annotation.parse(data.decode(errors="replace")), _seeds('{"17:00.0": ["x"]}')
     ),
-    "vendor-file": Target(_vendor_file, lambda: [(_DATA / "vendor-file.json").read_bytes()]),
+    "vendor-file": Target(
+        _vendor_file, lambda: [(paths.TEST_DATA / "vendor-file.json").read_bytes()]
+    ),
     "nvlink": Target(_nvlink, _seeds("\t\x1b[4mGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n")),
     "fmpm": Target(
         _fmpm,
@@ -258,12 +266,14 @@ TARGETS = {
         ),
     ),
     "fabric-state": Target(
-        _fabric_state, lambda: list(map(Path.read_bytes, _DATA.glob("fabric*")))
+        _fabric_state, lambda: list(map(Path.read_bytes, paths.TEST_DATA.glob("fabric*")))
     ),
     "node-annotation": Target(
         lambda data: scoring.scores({"n": scoring.parse(data.decode(errors="replace"))}, 2),
         _seeds('{"version": 1, "free": ["a", "b"], "bestScores": [0, 50], "singleLoss": [50, 50]}'),
     ),
     "fleet": Target(_fleet, _fleet_seed),
-    "state": Target(_state, lambda: [path.read_bytes() for path in sorted(_DATA.glob("state-*"))]),
+    "state": Target(
+        _state, lambda: [path.read_bytes() for path in sorted(paths.TEST_DATA.glob("state-*"))]
+    ),
 }

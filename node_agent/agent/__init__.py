@@ -1,1 +1,1 @@
-"""What a person or the service asks for."""
+"""The Agent behind the service, every command and the API, and what a feature gives it."""

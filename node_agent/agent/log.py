@@ -1,31 +1,47 @@
 """The service's log of what it sees and does. Nothing is said twice in a row."""
 
 import logging
+from collections.abc import Iterable, Mapping
 
-from node_agent.agent.finding_log import FindingLog
-from node_agent.agent.health_log import HealthLog
+from node_agent.model.finding import Code, Finding, Severity
 from node_agent.model.outcome import Change
 from node_agent.model.snapshot import Snapshot
+from node_agent.policy.doctor import audit
+from node_agent.policy.health import news
 from node_agent.policy.status import discovery_verdict
 
 LOG = logging.getLogger(__name__)
 
+_LOGGED_AS_HEALTH = (Code.GPU_UNHEALTHY, Code.GPU_DEGRADED)
+_LEVELS = {Severity.ERROR: logging.ERROR, Severity.WARNING: logging.WARNING}
+
 
 class ServiceLog:
+    """Logs each fault, fence, finding and note once when it appears, and once when it clears."""
+
     def __init__(self, dry_run: bool) -> None:
         self._dry_run = dry_run
-        self._findings = FindingLog()
-        self._health = HealthLog()
         self._last_summary = ""
+        self._announced: dict[str, str] = {}
+        self._standing: dict[str, Mapping[str, tuple[int, str]]] = {}
         self._foretold: set[Change] = set()
 
-    def look(self, snapshot: Snapshot) -> None:
-        LOG.debug("Scanned the host")
+    def snapshot(self, snapshot: Snapshot) -> None:
         verdict = discovery_verdict(snapshot)
         clean = verdict.reason == "Discovered"
         self.summary(f"Found {verdict.message}", logging.INFO if clean else logging.WARNING)
-        self._health.update(snapshot.health)
-        self._findings.update(snapshot.findings)
+        for each in news.since(self._announced, snapshot.health):
+            news.note(self._announced, each.topic, each.gist)
+            if each.reason:
+                level = logging.WARNING if each.gist else logging.INFO
+                fields = {"pci_address": each.address, "event": each.reason}
+                LOG.log(level, "%s", each.message, extra={"extra": fields})  # As oslo.log wants it.
+        notes = {note: (logging.WARNING, f"Cleared: {note}") for note in snapshot.health.notes}
+        self._update("notes", notes)
+        self._update("host", _lines(snapshot.findings))
+
+    def tree_findings(self, findings: Iterable[Finding]) -> None:
+        self._update("tree", _lines(findings))
 
     def summary(self, text: str, level: int) -> None:
         if text != self._last_summary:
@@ -38,3 +54,21 @@ class ServiceLog:
         elif change not in self._foretold:  # Every resync finds the same to do again.
             self._foretold.add(change)
             LOG.info("Dry run, would write to %s", change)
+
+    def _update(self, kind: str, lines: Mapping[str, tuple[int, str]]) -> None:
+        """`lines` has what stands now, each with its level and the line that says it is over."""
+        earlier, self._standing[kind] = self._standing.get(kind, {}), lines
+        for line, (_, cleared) in earlier.items():
+            if line not in lines:
+                LOG.info("%s", cleared)
+        for line, (level, _) in lines.items():
+            if line not in earlier:
+                LOG.log(level, "%s", line)
+
+
+def _lines(findings: Iterable[Finding]) -> dict[str, tuple[int, str]]:
+    return {
+        str(each): (_LEVELS[each.severity], f"Cleared {each.code.name}: {each.message}")
+        for each in audit.problems(findings)
+        if each.code not in _LOGGED_AS_HEALTH
+    }

@@ -1,58 +1,149 @@
-"""The service's publishers, each on its own worker, and what one's news means to another."""
+"""The agent's publishers, each with its worker, and what one's news means to another."""
 
-from oslo_config import cfg
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
-from node_agent.agent import sync
-from node_agent.agent.finding_log import FindingLog
+from node_agent.agent.changes import Changes
+from node_agent.model.errors import AgentError, Refused
+from node_agent.model.hypervisor import Hypervisor
+from node_agent.model.outcome import Verdict
+from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
-from node_agent.publish.metrics import Metrics
+from node_agent.publish.publisher import ObservedState, Publisher
 from node_agent.publish.worker import Worker
 from node_agent.state.store import Store
 
+if TYPE_CHECKING:
+    from node_agent.publish.hypervisor.publisher import HypervisorPublisher
+    from node_agent.publish.placement.publisher import PlacementPublisher
+
+T = TypeVar("T")
+
 _STOP_GRACE_SECONDS = 2.0
+_WITHDRAWN = Verdict(
+    False, "Withdrawn", "Withdrawn. Nothing is published until `node-agent sync` or a restart."
+)
 
 
 class Publishing:
+    """Makes the passes. Each publishes the snapshot that is the latest when it begins."""
+
     def __init__(
-        self, conf: cfg.ConfigOpts, store: Store, publishers: sync.Publishers, metrics: Metrics
+        self,
+        hypervisor: "HypervisorPublisher | None",
+        placement: "PlacementPublisher | None",
+        others: Sequence[Publisher],
+        store: Store,
+        snapshot: Callable[[], Snapshot],
+        interval: Callable[[], float],
     ) -> None:
-        self._publishers = publishers
-        self._workers = {
-            publisher: Worker(
-                publisher,
-                is_withdrawn=lambda: store.read().withdrawn,
-                interval=lambda: conf.discovery.interval,
-                count_pass=metrics.count_pass,
-            )
-            for publisher in publishers
+        self._hypervisor = hypervisor
+        self._placement = placement
+        self._others = others
+        self._store = store
+        self._snapshot = snapshot
+        self._workers: dict[Publisher, Worker] = {
+            publisher: Worker(publisher, self._background_pass, interval)
+            for publisher in (hypervisor, placement, *others)
+            if publisher
         }
-        observed, tree_findings = publishers.observed, FindingLog()
-        observed.tree_findings.subscribe(
-            lambda: tree_findings.update(observed.tree_findings.value or ())
-        )
-        if publishers.hypervisor and publishers.placement:
-            observed.hypervisor.subscribe(self._workers[publishers.placement].nudge)
-        if publishers.hypervisor:
+
+    def read_hypervisor(self, missing_ok: bool = False) -> Hypervisor | None:
+        """Read the object anew. It is None if Kubernetes is switched off."""
+        if self._hypervisor is None:
+            return None
+        try:
+            return self._call(self._hypervisor, self._hypervisor.read)
+        except Refused as error:
+            if missing_ok and error.reason in ("HypervisorMissing", "CRDMissing"):
+                return None
+            raise
+
+    def publish(self, result: Changes, release: Collection[PciAddress] = ()) -> None:
+        """Publish to all but the Hypervisor. Every reservation on the GPUs in `release` ends."""
+        if placement := self._placement:
+            self._pass(result, placement, lambda snapshot: placement.publish(snapshot, release))
+        for other in self._others:
+            self._pass(result, other, other.publish)
+
+    def publish_status(self, result: Changes) -> None:
+        """Publish to the Hypervisor, which also shows how the other publishers have fared."""
+        if self._hypervisor and not self._store.read().withdrawn:
+            self._pass(result, self._hypervisor, self._hypervisor.publish, refresh=False)
+
+    def remove_spec_traits(self, only_check: bool = False) -> Verdict | None:
+        """Take the agent's traits out of the spec. Return what keeps them there, if anything."""
+        if (publisher := self._hypervisor) is None:
+            return None
+        return self._call(publisher, lambda: publisher.remove_traits(only_check))
+
+    def withdraw(self, result: Changes, delete_providers: bool, with_status: bool = True) -> None:
+        # The Hypervisor comes first: its operator would copy spec.customTraits to Placement again.
+        steps: list[tuple[Publisher, Callable[[], list[str]]]] = []
+        if self._hypervisor and with_status:
+            steps.append((self._hypervisor, self._hypervisor.withdraw))
+        if placement := self._placement:
+            steps.append((placement, lambda: placement.withdraw(delete_providers)))
+        for publisher, step in (*steps, *((other, other.withdraw) for other in self._others)):
+            try:
+                result.warnings += self._call(publisher, step)
+            except AgentError as error:
+                result.fail(error)
+
+    def start(
+        self, observed: ObservedState, count_pass: Callable[[str, bool, float], None]
+    ) -> None:
+        """Publish in the background from now on. Call it once there is a snapshot."""
+        if hypervisor := self._hypervisor:
             for news in (
-                *(observed.trait_names, observed.tree_findings, observed.effects),
-                *(observed.placement, observed.koordinator, observed.fabric),
+                observed.trait_names,
+                observed.tree_findings,
+                observed.effects,
+                observed.placement,
             ):
-                news.subscribe(self._workers[publishers.hypervisor].nudge)
-
-    def start(self) -> None:
-        for worker in self._workers.values():
-            worker.start()
-        if hypervisor := self._publishers.hypervisor:
+                news.subscribe(self.status_has_changed)
+            if self._placement:
+                observed.hypervisor.subscribe(self._workers[self._placement].nudge)
             hypervisor.follow(self._workers[hypervisor].check)
-
-    def after_look(self, snapshot: Snapshot, resync: bool) -> None:
         for worker in self._workers.values():
-            worker.submit(snapshot, resync)
+            worker.start(count_pass)
+
+    def nudge(self) -> None:
+        for worker in self._workers.values():
+            worker.nudge()
 
     def check(self) -> None:
         for worker in self._workers.values():
             worker.check()
 
-    def stop(self) -> None:
+    def status_has_changed(self) -> None:
+        if self._hypervisor:
+            self._workers[self._hypervisor].nudge()
+
+    def close(self) -> None:
         for worker in self._workers.values():
             worker.stop(_STOP_GRACE_SECONDS)
+
+    def _call(self, publisher: Publisher, step: Callable[[], T]) -> T:
+        return self._workers[publisher].call(step)
+
+    def _pass(
+        self,
+        result: Changes,
+        publisher: Publisher,
+        publish: Callable[[Snapshot], Verdict],
+        refresh: bool = True,
+    ) -> None:
+        def step() -> None:
+            if refresh:
+                publisher.refresh()
+            if (verdict := publish(self._snapshot())).reason != "Synced":
+                result.warnings.append(verdict.message)
+
+        result.attempt(lambda: self._call(publisher, step))
+
+    def _background_pass(self, publisher: Publisher) -> Verdict:
+        if self._store.read().withdrawn:
+            publisher.withdraw()
+            return _WITHDRAWN
+        return publisher.publish(self._snapshot())

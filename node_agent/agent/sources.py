@@ -1,133 +1,215 @@
-"""The service's eyes on the machine. Each source wakes it, and fails alone."""
+"""Reads the machine into a Host. In the service each source wakes the loop, and fails alone."""
 
+import functools
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from oslo_config import cfg
-
-from node_agent.agent import survey
-from node_agent.agent.builder import gpu_rules
-from node_agent.conf import health
-from node_agent.features.kubelet import settings
-from node_agent.features.kubelet.source import PodWatcher
-from node_agent.host import folders, timeouts, uevents
+from node_agent.agent.parts import Source
+from node_agent.conf.nova import USUAL_FILES
+from node_agent.conf.settings import Settings
+from node_agent.host import folders, mdevctl, timeouts, topo_matrix, uevents
 from node_agent.host.attributes import Attributes
+from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
+from node_agent.host.libvirt.source import SYSTEM_URIS
 from node_agent.host.libvirt.watcher import LibvirtWatcher
-from node_agent.host.scan import read_boot_id
+from node_agent.host.nova.source import NovaSource
+from node_agent.host.scan import list_functions, read_boot_id, read_cards_again, scan
 from node_agent.host.sysroot import open_sysroot
-from node_agent.host.vendor.source import is_ignored
+from node_agent.host.vendor.source import VendorFiles, is_ignored
 from node_agent.host.vitals import read_vitals
 from node_agent.model.errors import AgentError
-from node_agent.model.gpu import Gpu
 from node_agent.model.host import Host
 from node_agent.model.signals import DcgmReading, LogEntry, Signals
+from node_agent.model.vendor import VendorReading
+from node_agent.model.virt import LibvirtReading
+from node_agent.policy import vendors
+from node_agent.policy.classify import GpuRules
 from node_agent.policy.health.assess import matters
-from node_agent.publish.metrics import Metrics
 from node_agent.threads import Trigger, spawn
 
 LOG = logging.getLogger(__name__)
 
 
-class Sensors:
+def gpu_rules(settings: Settings) -> GpuRules:
+    return GpuRules(frozenset(settings.discovery.include), frozenset(settings.discovery.exclude))
+
+
+class Sources:
+    """The core's sources and the features'. Those that can hang are read on other threads."""
+
     def __init__(
-        self, conf: cfg.ConfigOpts, metrics: Metrics, wake: Callable[[], None], dry_run: bool
+        self, settings: Callable[[], Settings], features: Sequence[Source], keeps_copies: bool
     ) -> None:
-        self._conf = conf
-        self._metrics = metrics
-        self._wake = wake
-        self._root = open_sysroot(conf.discovery.sysroot)
-        self._surroundings = survey.Surroundings(conf, self._root)
-        self._scanner = survey.Scanner(conf, self._root, keeps_copies=not dry_run)
-        self._host = survey.Scanner(conf, self._root).scan()
-        self._log = KernelLog(self._root) if conf.health.kernel_log else None
-        self._scrape_asked = Trigger()
-        self._scrapes: list[DcgmReading] = []
-        self._dcgm: DcgmReading | None = None
-        socket = settings.pod_resources_socket(conf)
-        self.pods = PodWatcher(socket, lambda: conf.kubelet.interval, wake) if socket else None
+        """Refuse a wrong sysroot, before anything else is done."""
+        first = settings()
+        self.root = open_sysroot(first.discovery.sysroot)
+        list_functions(self.root)
+        self.features = features
+        self._settings = settings
+        self._nova = NovaSource()
+        folder = first.vendor_files.directory
+        self._vendors = VendorFiles(folder, first.state_path, keeps_copies) if folder else None
+        self._log = KernelLog(self.root) if first.health.kernel_log else None
         self._libvirt = None
-        if uris := survey.libvirt_uris(conf):
+        if uris := _libvirt_uris(first):
             self._libvirt = LibvirtWatcher(
-                uris, lambda: gpu_rules(conf), conf.libvirt.timeout, wake
+                uris, lambda: gpu_rules(settings()), first.libvirt.timeout
             )
+        self._scrape_asked = Trigger()
+        self._new_scrapes: list[DcgmReading] = []
+        self._last: Host | None = None
 
-    def start(self) -> None:
-        """Listening comes before the first look, so that nothing falls between them."""
-        uevents.listen(self._wake)
+    def follow(self, wake: Callable[[], None], count: Callable[[str, bool], None]) -> None:
+        """Call `wake` on every event. Do this before the first scan, so that none is missed."""
+
+        def on_log_entry(entry: LogEntry) -> None:
+            if matters(entry, self._settings().health.rules):
+                wake()
+
+        uevents.listen(wake)
         if self._libvirt:
-            self._libvirt.start()
-        if self.pods:
-            self.pods.start()
+            self._libvirt.follow(wake)
+        for source in self.features:
+            source.follow(wake)
         if self._log:
-            self._log.follow(self._on_log_entry)
-        if folder := self._conf.vendor_files.directory:
+            self._log.follow(on_log_entry)
+        if folder := self._settings().vendor_files.directory:
             # A mounted ConfigMap changes by the renaming of ..data.
-            folders.follow(
-                folder, lambda name: name == "..data" or not is_ignored(name), self._wake
-            )
-        if self._conf.health.dcgm_url:
-            spawn("dcgm", self._scrape_for_ever)
+            folders.follow(folder, lambda name: name == "..data" or not is_ignored(name), wake)
+        if self._settings().health.dcgm_url:
+            spawn("dcgm", lambda: self._keep_scraping(wake, count))
 
-    def look_again(self) -> None:
-        """For the sources that are read on threads of their own."""
+    def resync(self) -> None:
+        """Have the sources on other threads read again, without waiting for them."""
         self._scrape_asked.pull()
         if self._libvirt:
-            self._libvirt.look_again()
+            self._libvirt.ask()
 
-    def read(self) -> Host:
-        reading = self._libvirt.latest() if self._libvirt else survey.read_libvirt(self._conf)
+    def read_holders_anew(self) -> None:
+        """Ask libvirt and the features' sources now, and wait for their answers."""
+        if self._libvirt:
+            self._libvirt.read_anew()
+        for source in self.features:
+            source.read_anew()
+
+    def scrape(self) -> DcgmReading | None:
+        """Ask dcgm-exporter now, if there is one."""
+        options = self._settings().health
+        if not options.dcgm_url:
+            return None
+        from node_agent.host import dcgm
+
+        return dcgm.scrape(options.dcgm_url, options.dcgm_timeout, options.dcgm_max_age, self.root)
+
+    def read(self, scrape: DcgmReading | None = None) -> Host:
+        """Scan the machine. If sysfs cannot be read, the last scan stands in."""
         try:
-            scanned = self._scanner.scan()
+            host = self.read_hardware()
         except AgentError as error:
-            host = replace(self._host, libvirt=reading, sysfs_problem=str(error))
-        else:
-            host = self._surroundings.around(
-                replace(scanned, libvirt=reading, signals=self._signals())
-            )
-            self._host = host
-        if self.pods:
-            host = replace(host, pods=self.pods.latest)
-        self._metrics.count_sources(host)
-        return host
+            if self._last is None:
+                raise
+            return self.with_holders(replace(self._last, sysfs_problem=str(error)))
+        settings = self._settings()
+        nova = self._nova.read(_nova_paths(settings))
+        matchable = nova.config and (nova.config.specs or nova.config.aliases)
+        saved_links = settings.topology.nvlink_file
+        log = self._log.read() if self._log else None
+        self._last = replace(
+            host,
+            nova=nova,
+            functions=read_functions(self.root) if matchable else (),
+            defined_mdevs=mdevctl.read_definitions(self.root),
+            saved_links=topo_matrix.read(saved_links) if saved_links else None,
+            signals=replace(host.signals, log=log, dcgm=self._dcgm(scrape)),
+        )
+        return self.with_holders(self._last)
+
+    def read_hardware(self) -> Host:
+        """Read sysfs and the vendors' files alone, which needs no other program's answer."""
+        vendor = self._vendors.read() if self._vendors else VendorReading()
+        rules = replace(
+            gpu_rules(self._settings()), described=frozenset(map(str, vendor.addresses))
+        )
+        hardware = vendors.enrich(scan(self.root, rules), vendor)
+        return Host(hardware, vendor=vendor, signals=Signals(read_boot_id(self.root)))
+
+    def with_holders(self, host: Host) -> Host:
+        """Return the host with the latest readings of libvirt and of the features' sources."""
+        switched_off = LibvirtReading(absent=not self._settings().libvirt.enabled)
+        libvirt = self._libvirt.latest() if self._libvirt else switched_off
+        return replace(host, libvirt=libvirt, readings=tuple(s.read() for s in self.features))
+
+    def with_cards_read_again(self, host: Host) -> Host:
+        """Return the host with its GPUs and their vGPUs as they are now."""
+        hardware = vendors.enrich(read_cards_again(self.root, host.hardware), host.vendor)
+        return replace(host, hardware=hardware, defined_mdevs=mdevctl.read_definitions(self.root))
 
     def vitals_have_changed(self) -> bool:
-        """Far cheaper than a look, so it can be asked more often."""
-        attributes = Attributes(self._root)
-        host = self._host
-        if host.hardware.unidentified or (self._log and self._log.read() != host.signals.log):
+        """Check for the changes that the kernel does not announce, far more cheaply than a scan."""
+        host, attributes = self._last, Attributes(self.root)
+        if host is None or host.hardware.unidentified:
             return True
-        return any(self._has_changed(gpu, attributes) for gpu in host.gpus)
-
-    def _has_changed(self, gpu: Gpu, attributes: Attributes) -> bool:
-        device = self._root.origin, gpu.address
+        if self._log and self._log.read() != host.signals.log:
+            return True
         try:
-            found = timeouts.read(device, lambda: read_vitals(attributes, gpu.address))
+            return any(
+                timeouts.read(
+                    (self.root.origin, gpu.address),
+                    functools.partial(read_vitals, attributes, gpu.address),
+                )
+                != (gpu.health, gpu.vitals)
+                for gpu in host.gpus
+            )
         except TimeoutError:
             return True
-        return found != (gpu.health, gpu.vitals)
 
-    def _signals(self) -> Signals:
-        # A scrape counts once. After a reset and `unfence`, its old count would fence anew.
-        fresh, self._scrapes = self._scrapes, []
-        self._dcgm = fresh[-1] if fresh else self._dcgm and replace(self._dcgm, gpus={})
-        return Signals(
-            read_boot_id(self._root), self._log.read() if self._log else None, self._dcgm
-        )
+    def close(self) -> None:
+        if self._libvirt:
+            self._libvirt.close()
+        if self._log:
+            self._log.close()
 
-    def _on_log_entry(self, entry: LogEntry) -> None:
-        if matters(entry, health.rules(self._conf)):
-            self._wake()
+    def _dcgm(self, scrape: DcgmReading | None) -> DcgmReading | None:
+        """Count each scrape once. After a reset and `unfence`, an old count would fence anew."""
+        new, self._new_scrapes = self._new_scrapes, []
+        last = self._last.signals.dcgm if self._last else None
+        return scrape or next(iter(new), None) or (last and replace(last, gpus={}))
 
-    def _scrape_for_ever(self) -> None:
+    def _keep_scraping(self, wake: Callable[[], None], count: Callable[[str, bool], None]) -> None:
         while True:
             try:
-                reading = survey.scrape_dcgm(self._conf, self._root)
+                if reading := self.scrape():
+                    count("dcgm", reading.problem is None)
+                    self._new_scrapes = [reading]
+                    wake()
             except Exception:
                 LOG.exception("Scraping dcgm-exporter failed unexpectedly")
-            else:
-                self._metrics.count_source("dcgm", reading.problem is None)
-                self._scrapes = [reading]
-                self._wake()
-            self._scrape_asked.wait(self._conf.health.dcgm_interval)
+            self._scrape_asked.wait(self._settings().health.dcgm_interval)
+
+
+def _libvirt_uris(settings: Settings) -> tuple[str, ...]:
+    if not settings.libvirt.enabled:
+        return ()
+    if settings.libvirt.uri:
+        return (settings.libvirt.uri,)
+    # This machine's guests have nothing to do with another machine's recording.
+    return () if settings.discovery.sysroot else SYSTEM_URIS
+
+
+def _nova_paths(settings: Settings) -> Sequence[str]:
+    if settings.nova.config_files is not None:
+        return settings.nova.config_files
+    # This machine's Nova has nothing to do with another machine's recording.
+    return () if settings.discovery.sysroot else [*filter(_may_exist, USUAL_FILES)]
+
+
+def _may_exist(path: str) -> bool:
+    """Behind a folder that may not be read, Nova's file is unknown, and not absent."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True

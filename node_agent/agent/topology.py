@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from oslo_config import cfg
-
-from node_agent.agent import survey
-from node_agent.features.kubelet.policy import pods
-from node_agent.features.lifecycle.policy import access
+from node_agent.agent.agent import Agent
 from node_agent.model.errors import AgentError, BadInput, Refused
-from node_agent.model.gpu import Health
+from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, listed
 from node_agent.model.topology import Topology
+from node_agent.model.usage import Obstacle, Topic
 from node_agent.model.virt import LibvirtStatus
+from node_agent.policy import usage
 from node_agent.policy.health import manual
-from node_agent.policy.holdings import held_cards
 from node_agent.policy.topology import links, picker
+from node_agent.policy.usage import Asker
 
-FREE, BUSY, FENCED, PICKED = "free", "busy", "fenced", "picked"
+FREE, BUSY, FENCED, UNFIT, UNKNOWN, PICKED = "free", "busy", "fenced", "unfit", "unknown", "picked"
 
 
 @dataclass(slots=True)
-class View:
+class TopologyView:
+    """The links, each GPU's state, and the outcome of a pick."""
+
     snapshot: Snapshot
     topology: Topology
     states: dict[PciAddress, str]
@@ -34,63 +34,70 @@ class View:
 
 
 def topology(
-    conf: cfg.ConfigOpts,
-    count: int | None,
-    busy: Sequence[str],
-    included: Sequence[str],
-    strict: bool,
-) -> View:
-    """With `strict`, NVLinks that cannot be used are an error and not a warning."""
-    snapshot = survey.look_only(conf)[0]
+    agent: Agent, count: int | None, busy: Sequence[str], included: Sequence[str], strict: bool
+) -> TopologyView:
+    """Pick `count` GPUs, if it is given. With `strict`, unusable NVLinks are an error."""
+    snapshot = agent.reread(allocations=True)
     found = links.of(snapshot.host)
     if found.problem and strict:
         remedy = "Save `nvidia-smi topo -m` on this host while the driver has all its cards."
         raise BadInput("BadNvlinkFile", found.problem, remedy)
-    taken = {each.gpu for held in held_cards(snapshot).values() for each in held}
-    taken |= pods.holders(snapshot).keys()
-    taken |= {_card(snapshot, text) for text in busy}
-    states = {}
-    for address in found.gpus:
-        verdict = snapshot.health.gpus[address]
-        unfit = verdict.is_fenced or verdict.health is Health.UNHEALTHY
-        states[address] = FENCED if unfit else BUSY if address in taken else FREE
-    view = View(snapshot, found, states, [*snapshot.host.warnings, *filter(None, [found.problem])])
-    if count is not None:
-        try:
-            _pick(view, count, {_card(snapshot, text) for text in included})
-        except BadInput:
-            raise
-        except AgentError as error:
-            view.refusal = error
-    elif included:
+    taken, required = ({_card(snapshot, text) for text in each} for each in (busy, included))
+    if count is None and required:
         raise BadInput("BadChoice", "--include goes with --pick", "Say how many GPUs to pick.")
+    if count is not None and count < max(1, len(required)):
+        cause = f"--pick {count} is less than {max(1, len(required))}"
+        raise BadInput("BadChoice", cause, "Pick at least one GPU, and all that are included.")
+    obstacles = {gpu.address: _obstacle(snapshot, gpu) for gpu in snapshot.host.gpus}
+    states = {card: _state(snapshot, card, obstacles[card], card in taken) for card in found.gpus}
+    doubt = next((each for each in obstacles.values() if each and usage.is_doubt(each)), None)
+    view = TopologyView(
+        snapshot, found, states, [*snapshot.warnings, *filter(None, [found.problem])]
+    )
+    if count is not None:
+        view.refusal = doubt.error() if doubt else _pick(view, count, required)
+    elif doubt and doubt.cause not in view.warnings:
+        view.warnings.append(doubt.cause)
     return view
+
+
+def _obstacle(snapshot: Snapshot, gpu: Gpu) -> Obstacle | None:
+    # Without libvirt's bindings, --busy is how the caller tells of the guests.
+    untold = snapshot.host.libvirt.status is LibvirtStatus.NOT_INSTALLED
+    asker = Asker(chooses=True, does_without=frozenset([Topic.GUESTS] if untold else []))
+    on_vfio = snapshot.usage.cards[gpu.address].on_vfio
+    unit = usage.group_of(snapshot.usage, gpu) if on_vfio else usage.Unit((gpu.address,))
+    return usage.why_not_give_out(snapshot.usage, unit, asker)
+
+
+def _state(snapshot: Snapshot, card: PciAddress, obstacle: Obstacle | None, is_busy: bool) -> str:
+    if obstacle and obstacle.reason == usage.NOT_SCHEDULABLE:
+        return FENCED if snapshot.usage.cards[card].fences else UNFIT
+    if is_busy or (obstacle and not usage.is_doubt(obstacle)):
+        return BUSY
+    return UNKNOWN if obstacle else FREE
 
 
 def _card(snapshot: Snapshot, text: str) -> PciAddress:
     address = manual.parse_address(text)
-    card = snapshot.card_of(address)
-    if card is None:
-        raise manual.no_such_gpu(address, snapshot.health.gpus)
-    return card.address
+    if card := snapshot.card_of(address):
+        return card.address
+    raise manual.no_such_gpu(address, snapshot.health.gpus)
 
 
-def _pick(view: View, count: int, included: set[PciAddress]) -> None:
-    libvirt, gpus = view.snapshot.host.libvirt, view.topology.gpus
-    if not max(1, len(included)) <= count:
-        cause = f"--pick {count} is less than {max(1, len(included))}"
-        raise BadInput("BadChoice", cause, "Pick at least one GPU, and all that are included.")
-    if libvirt.status is LibvirtStatus.UNREACHABLE and (unknown := access.unknown_guests(libvirt)):
-        raise unknown
+def _pick(view: TopologyView, count: int, included: set[PciAddress]) -> AgentError | None:
+    """Put the best set into the view, or return why there is none."""
+    gpus = view.topology.gpus
     free = [index for index, address in enumerate(gpus) if view.states[address] == FREE]
     if unfree := sorted(each for each in included if view.states.get(each) != FREE):
-        raise Refused("GpuNotFree", f"{listed(unfree)} is not free", "Include other GPUs.")
+        return Refused("GpuNotFree", f"{listed(unfree)} is not free", "Include other GPUs.")
     if len(free) < count:
         cause = f"Too few GPUs: {count} wanted, and {len(free)} of {counted(len(gpus), 'GPU')} free"
-        raise Refused("TooFewGpus", cause, "Pick fewer, or use another host.")
+        return Refused("TooFewGpus", cause, "Pick fewer, or use another host.")
     scores = [[link.score for link in row] for row in view.topology.links]
     chosen = picker.pick(scores, free, count, {gpus.index(each) for each in included})
     view.picked, view.score = [gpus[index] for index in chosen.gpus], chosen.score
     view.states |= dict.fromkeys(view.picked, PICKED)
     if not chosen.proven:
         view.warnings.append(f"A mesh of over {picker.LARGEST_MESH} GPUs may have a better set.")
+    return None

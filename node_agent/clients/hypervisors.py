@@ -1,11 +1,13 @@
 """This host's Hypervisor object, in whichever API group serves it."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 from node_agent.clients.kubernetes import APPLY, JSON, MERGE, METADATA_ONLY, KubernetesApi
+from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, Hypervisor
 from node_agent.model.text import one_line, timestamp
@@ -127,6 +129,13 @@ class HypervisorClient:
 
     def _path(self, group: str) -> str:
         return f"/apis/{group}/v1/hypervisors/{quote(self._name, safe='')}"
+
+
+@contextlib.contextmanager
+def connected(settings: Settings) -> Iterator[HypervisorClient]:
+    """Yield a client for a single piece of work."""
+    with contextlib.closing(KubernetesApi(settings.kubernetes)) as api:
+        yield HypervisorClient(api, settings.host, settings.kubernetes.api_group)
 
 
 def parse(group: str, document: dict[str, Any]) -> Hypervisor:

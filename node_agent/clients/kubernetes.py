@@ -17,11 +17,11 @@ from urllib.parse import urlencode
 import urllib3
 import yaml
 from kubernetes import client, config
-from oslo_config import cfg
 
 from node_agent import __version__
 from node_agent.clients import replies
 from node_agent.clients.failures import network_cause, parse_reply
+from node_agent.conf.kubernetes import KubernetesOptions
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
@@ -43,9 +43,9 @@ class Reply:
 
 
 class KubernetesApi:
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self._kubeconfig: str | None = conf.kubernetes.kubeconfig
-        self._timeout: float = conf.kubernetes.timeout
+    def __init__(self, options: KubernetesOptions) -> None:
+        self._kubeconfig = options.kubeconfig
+        self._timeout = options.timeout
         # Keys that a kubeconfig holds inline are written out for the TLS library.
         self._keys = tempfile.TemporaryDirectory(prefix="node-agent-")
         self._session: tuple[Any, urllib3.PoolManager] | None = None

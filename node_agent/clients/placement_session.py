@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import requests
-from keystoneauth1 import exceptions, loading
-from openstack.config import cloud_region
-from oslo_config import cfg
+from keystoneauth1 import exceptions
 
-from node_agent import __version__
 from node_agent.clients import replies
 from node_agent.clients.failures import network_cause, parse_reply
+from node_agent.conf.placement_login import CHECK_CREDENTIALS, PlacementLogin
 from node_agent.model.errors import BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
@@ -21,25 +19,13 @@ from node_agent.model.text import one_line
 MICROVERSION = "1.39"
 
 _HEADERS = {"Accept": "application/json", "OpenStack-API-Version": f"placement {MICROVERSION}"}
-_CHECK_CREDENTIALS = "Check the credentials in [placement]; they need the service or admin role."
 
 
 class PlacementSession:
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
-        if not conf.placement.timeout or conf.placement.timeout <= 0:
-            remedy = "Set it to a number of seconds above 0."
-            raise BadInput("BadConfiguration", "[placement] timeout is not positive", remedy)
-        try:
-            self._auth = loading.load_auth_from_conf_options(conf, "placement")
-        except (exceptions.AuthPluginException, exceptions.ClientException) as error:
-            cause = f"[placement] is incomplete: {one_line(str(error))}"
-            raise BadInput("BadConfiguration", cause, _CHECK_CREDENTIALS) from None
-        self._session = loading.load_session_from_conf_options(
-            conf, "placement", auth=self._auth, app_name="node-agent", app_version=__version__
-        )
-        self._region = cloud_region.from_conf(conf, self._session, service_types=["placement"])
+    def __init__(self, login: PlacementLogin) -> None:
+        self._session, self._region, self._timeout = login
+        self._auth = self._session.auth
         self._endpoint: str | None = None
-        self._timeout: float = conf.placement.timeout
 
     def request(
         self,
@@ -80,11 +66,11 @@ class PlacementSession:
 
     def _send(self, method: str, path: str, **arguments: Any) -> requests.Response:
         # Not through the SDK's proxy, whose version discovery hides why a server does not answer.
-        self._endpoint = self._endpoint or self._region.get_session_endpoint("placement")
-        if not self._endpoint:
+        self._endpoint = endpoint = self._endpoint or self._region.get_session_endpoint("placement")
+        if not endpoint:
             raise exceptions.EndpointNotFound("the catalog has no such endpoint")
         return self._session.request(
-            self._endpoint.rstrip("/") + path,
+            endpoint.rstrip("/") + path,
             method,
             headers=dict(_HEADERS),
             raise_exc=False,
@@ -99,7 +85,7 @@ class PlacementSession:
             yield
         except (exceptions.Unauthorized, exceptions.Forbidden, exceptions.BadRequest) as error:
             cause = f"Keystone refused the login with {error.http_status}: {_stable(error.message)}"
-            raise BadInput("PlacementDenied", cause, _CHECK_CREDENTIALS) from None
+            raise BadInput("PlacementDenied", cause, CHECK_CREDENTIALS) from None
         except exceptions.DiscoveryFailure as error:
             raise _unreachable(self._address(error), "Keystone does not answer there") from None
         except (exceptions.CatalogException, exceptions.AuthorizationFailure) as error:
@@ -139,7 +125,7 @@ def _check(request: str, response: requests.Response, content: bytes) -> None:
         detail = response.reason
     cause = f"Placement answered {request} with {status}: {detail}"
     if status in (401, 403):
-        raise BadInput("PlacementDenied", cause, _CHECK_CREDENTIALS)
+        raise BadInput("PlacementDenied", cause, CHECK_CREDENTIALS)
     if status == 406:
         raise Refused("PlacementTooOld", cause, f"The agent needs microversion {MICROVERSION}.")
     gone = "No such trait" in detail or "Unknown resource class" in detail or "parent" in detail

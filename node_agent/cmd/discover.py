@@ -1,62 +1,71 @@
 """`discover` and `capture`: the commands that only read the host."""
 
-import argparse
 from pathlib import Path
 
-from node_agent.agent import survey
-from node_agent.agent.builder import gpu_rules
-from node_agent.cmd import output, settings
+from node_agent.agent import inventory
+from node_agent.agent.feature import CommandLine
+from node_agent.agent.routes import Arguments
+from node_agent.agent.sources import gpu_rules
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation
 from node_agent.host.scan import scan
 from node_agent.host.sysroot import open_sysroot
 from node_agent.model.gpu import Gpu, Health
-from node_agent.model.health import GpuHealth, HostHealth
+from node_agent.model.health import GpuHealth
 from node_agent.model.host import Host
+from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
-from node_agent.policy import details, vendors
+from node_agent.model.usage import HolderKind, Topic
+from node_agent.policy import vendors
 from node_agent.policy.capacity import available_instances
-from node_agent.policy.holdings import holdings
 
 
-def discover(arguments: argparse.Namespace) -> int:
-    conf = settings.load(arguments)
-    host = survey.read_host(conf, open_sysroot(conf.discovery.sysroot))
-    snapshot, _ = survey.look_only(conf, host)
-    output.print_warnings(details.warnings(host))
-    if output.for_people(arguments):
-        _print_tables(host, snapshot.health)
-        _print_standing_alone(host)
-        return 0
-    output.print_document(arguments, details.inventory(host, snapshot.health))
+def add_commands(commands: CommandLine) -> None:
+    commands.add("discover", "list the GPUs", discover)
+    saving = commands.add("capture", "save this host for --sysroot", capture)
+    saving.add_argument("target", metavar="OUT.tar.gz")
+
+
+def discover(call: Invocation) -> int:
+    agent = call.agent()
+    result = inventory.gpus.run(agent, Arguments())
+    output.print_warnings(result.warnings)
+    if call.for_people:
+        _print_tables(agent.snapshot())
+        _print_standing_alone(agent.snapshot().host)
+    else:
+        call.show(result)
     return 0
 
 
-def capture(arguments: argparse.Namespace) -> int:
+def capture(call: Invocation) -> int:
     from node_agent.host import capture as recorder
 
-    conf = settings.load(arguments)
-    root = open_sysroot(conf.discovery.sysroot)
-    gpus = scan(root, gpu_rules(conf)).gpus
-    saved = recorder.capture(root, Path(arguments.target), (gpu.id for gpu in gpus))
+    root, target = open_sysroot(call.settings.discovery.sysroot), call.arguments.target
+    gpus = scan(root, gpu_rules(call.settings)).gpus
+    saved = recorder.capture(root, Path(target), (gpu.id for gpu in gpus))
     output.print_warnings(saved.warnings)
-    if output.for_people(arguments):
+    if call.for_people:
         print(
             f"Saved {counted(saved.functions, 'PCI function')}, {counted(len(gpus), 'GPU')} among "
-            f"them, to {arguments.target} ({saved.size / 1024:.0f} KiB)."
+            f"them, to {target} ({saved.size / 1024:.0f} KiB)."
         )
     else:
-        document = {"path": arguments.target, "functions": saved.functions, "gpus": len(gpus)}
-        output.print_document(arguments, document | {"warnings": list(saved.warnings)})
+        document = {"path": target, "functions": saved.functions, "gpus": len(gpus)}
+        call.show(document | {"warnings": list(saved.warnings)})
     return 0
 
 
-def _print_tables(host: Host, health: HostHealth) -> None:
+def _print_tables(snapshot: Snapshot) -> None:
+    host, health = snapshot.host, snapshot.health
+    fences_known = Topic.FENCES not in snapshot.usage.unknown
     if not health.gpus:
         print("No GPUs found on the PCI bus." if host.vendor.devices else "No GPUs found.")
         return
     gpus = {gpu.address: gpu for gpu in host.gpus}
     output.print_table(
         ("ADDRESS", "GPU", "ID", "DRIVER", "NUMA", "IOMMU", "VFS", "HEALTH", "VGPU"),
-        (_row(each, gpus.get(address)) for address, each in health.gpus.items()),
+        (_row(each, gpus.get(address), fences_known) for address, each in health.gpus.items()),
     )
     for each in health.gpus.values():
         if each.health in (Health.DEGRADED, Health.UNHEALTHY):
@@ -76,10 +85,10 @@ def _print_tables(host: Host, health: HostHealth) -> None:
         output.print_table(("ADDRESS", "CAN CREATE", "DESCRIPTION", "AVAILABLE"), creatable)
     held = [
         (
-            *(each.gpu, guest.name, guest.id, "running" if guest.running else "shut off"),
+            *(each.card, guest.name, guest.id, "running" if guest.running else "shut off"),
             f"mdev {each.mdev}" if each.mdev else each.function,
         )
-        for guest, devices in holdings(host).items()
+        for guest, devices in snapshot.usage.held_by(HolderKind.GUEST).items()
         for each in devices
     ]
     if held:
@@ -98,12 +107,13 @@ def _print_standing_alone(host: Host) -> None:
         output.print_table(("UUID", "DEVICE", "MINOR", "HEALTH", "VENDOR FILE"), rows)
 
 
-def _row(verdict: GpuHealth, gpu: Gpu | None) -> tuple[object, ...]:
+def _row(verdict: GpuHealth, gpu: Gpu | None, fences_known: bool) -> tuple[object, ...]:
+    fence = ", fenced" if verdict.is_fenced else "" if fences_known else ", fence unknown"
     return (
         *(verdict.address, f"{verdict.vendor} {verdict.model}", verdict.id),
         *(gpu and gpu.driver, verdict.numa_node, gpu and gpu.physical.iommu_group),
         f"{len(gpu.vfs)}/{gpu.total_vfs}" if gpu and gpu.total_vfs else None,
-        f"{verdict.health}, fenced" if verdict.is_fenced else verdict.health,
+        f"{verdict.health}{fence}",
         gpu and _vgpu_summary(gpu),
     )
 

@@ -1,25 +1,26 @@
 """`doctor`."""
 
-import argparse
-
-from node_agent.agent import doctor as operation
-from node_agent.cmd import output, settings
+from node_agent.agent import inventory
+from node_agent.agent.feature import CommandLine
+from node_agent.agent.routes import Arguments
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation
 from node_agent.model.finding import Severity
 from node_agent.policy.doctor import audit
 
 
-def doctor(arguments: argparse.Namespace) -> int:
-    findings = operation.doctor(settings.load(arguments))
-    if output.for_people(arguments):
-        for each in findings:
-            print(f"{each.severity.upper()} {each.code.name} {each.device or ''}".rstrip())
-            print(
-                output.indented(each.message),
-                output.indented(f"Remedy: {each.remedy}"),
-                "",
-                sep="\n",
-            )
-        print(audit.tally(findings))
+def add_commands(commands: CommandLine) -> None:
+    commands.add("doctor", "compare the hardware, libvirt, nova.conf and Placement", doctor)
+
+
+def doctor(call: Invocation) -> int:
+    result = inventory.findings.run(call.agent(), Arguments())
+    severities = [each.severity for each in result.findings]
+    if call.for_people:
+        for each in result.findings:
+            print(f"{each.severity.upper()} {each.code} {each.device or ''}".rstrip())
+            print(*map(output.indented, (each.message, f"Remedy: {each.remedy}")), "", sep="\n")
+        print(audit.tally(severities))
     else:
-        output.print_document(arguments, {"findings": [audit.describe(each) for each in findings]})
-    return int(any(each.severity is Severity.ERROR for each in findings))
+        call.show(result)
+    return int(Severity.ERROR in severities)

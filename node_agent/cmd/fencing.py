@@ -1,30 +1,47 @@
 """`fence`, `unfence` and `forget`."""
 
 import argparse
+from collections.abc import Callable
 
 from node_agent.agent import fencing
-from node_agent.cmd import settings
-from node_agent.cmd.publish import report
+from node_agent.agent.feature import CommandLine
+from node_agent.agent.fencing import FenceArguments, GpuArguments, UnfenceArguments
+from node_agent.cmd.invocation import Invocation
+from node_agent.policy.health import manual
 
 
-def fence(arguments: argparse.Namespace) -> int:
-    conf = settings.load(arguments)
-    return _report(
-        arguments, fencing.fence(conf, arguments.address, arguments.reason, arguments.dry_run)
+def add_commands(commands: CommandLine) -> None:
+    def add(run: Callable[[Invocation], int], summary: str) -> argparse.ArgumentParser:
+        command = commands.add(run.__name__, summary, run, dry_run=True)
+        command.add_argument("address", metavar="ADDRESS", help="its PCI address")
+        return command
+
+    add(fence, "take a GPU out of scheduling").add_argument(
+        "--reason", metavar="TEXT", required=True, help="for whoever finds it"
     )
-
-
-def unfence(arguments: argparse.Namespace) -> int:
-    conf = settings.load(arguments)
-    return _report(
-        arguments, fencing.unfence(conf, arguments.address, arguments.force, arguments.dry_run)
+    add(unfence, "put a GPU back, and clear its faults").add_argument(
+        "--force",
+        action="store_true",
+        help="also release what others have reserved, or what awaits cleaning after one use",
     )
+    add(forget, "stop listing a GPU that was removed")
 
 
-def forget(arguments: argparse.Namespace) -> int:
-    conf = settings.load(arguments)
-    return _report(arguments, fencing.forget(conf, arguments.address, arguments.dry_run))
+def fence(call: Invocation) -> int:
+    reason = manual.parse_reason(call.arguments.reason)
+    result = call.perform(fencing.fence, FenceArguments(_address(call), reason))
+    return call.report(result, result.message)
 
 
-def _report(arguments: argparse.Namespace, outcome: fencing.Outcome) -> int:
-    return report(arguments, outcome.result, outcome.document(), summary=outcome.message)
+def unfence(call: Invocation) -> int:
+    result = call.perform(fencing.unfence, UnfenceArguments(_address(call), call.arguments.force))
+    return call.report(result, result.message)
+
+
+def forget(call: Invocation) -> int:
+    result = call.perform(fencing.forget, GpuArguments(_address(call)))
+    return call.report(result, result.message)
+
+
+def _address(call: Invocation) -> str:
+    return str(manual.parse_address(call.arguments.address))

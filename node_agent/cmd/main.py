@@ -1,13 +1,15 @@
-"""The entry point of `node-agent`."""
+"""Runs one command, and turns its errors into a message and an exit status."""
 
-import gc
-import importlib
+import contextlib
 import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
 
+from node_agent.agent.feature import Feature
 from node_agent.cmd import parser
+from node_agent.cmd.invocation import Invocation
 from node_agent.model.errors import AgentError
 
 
@@ -16,20 +18,12 @@ class _PlainFormatter(logging.Formatter):
         return f"{record.levelname.lower()}: {super().format(record)}"
 
 
-def script() -> int:
-    # A command is mostly imports. Collecting among them, and again at exit, adds a quarter.
-    gc.disable()
-    status = main()
-    gc.freeze()
-    return status
-
-
-def main(argv: list[str] | None = None) -> int:
-    arguments = parser.parse(argv)
+def main(features: Sequence[Feature], argv: Sequence[str]) -> int:
+    arguments = parser.parse(features, argv)
     _set_up_logging(bool(arguments.debug))
     try:
-        module, _, function = arguments.handler.rpartition(".")
-        status: int = getattr(importlib.import_module(module), function)(arguments)
+        with contextlib.closing(Invocation(arguments, features)) as invocation:
+            status: int = arguments.run(invocation)
         sys.stdout.flush()
     except AgentError as error:
         print(f"error: {error}", file=sys.stderr)

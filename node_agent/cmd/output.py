@@ -1,6 +1,5 @@
 """Prints results: tables for people, JSON and YAML for programs."""
 
-import argparse
 import json
 import shutil
 import sys
@@ -9,12 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 
-def for_people(arguments: argparse.Namespace) -> bool:
-    return arguments.format in (None, "table")
-
-
-def print_document(arguments: argparse.Namespace, document: Any) -> None:
-    if arguments.format == "yaml":
+def print_document(document: Any, as_yaml: bool) -> None:
+    if as_yaml:
         print_yaml([document])
     else:
         print(json.dumps(document, indent=2))

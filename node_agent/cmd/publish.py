@@ -1,53 +1,47 @@
 """`run`, `sync` and `withdraw`: the commands that write to the cloud."""
 
-import argparse
 import signal
 import sys
-from typing import Any
 
 from node_agent.agent import sync as operations
-from node_agent.cmd import output, settings
+from node_agent.agent.feature import CommandLine
+from node_agent.agent.routes import ChangeArguments
+from node_agent.agent.sync import WithdrawArguments
+from node_agent.cmd.invocation import Invocation
 
 
-def run(arguments: argparse.Namespace) -> int:
-    # Until oslo.service takes the signals over.
+def add_commands(commands: CommandLine) -> None:
+    commands.add("run", "run the service", run, dry_run=True)
+    commands.add("sync", "make one pass of the service", sync, dry_run=True)
+    commands.add(
+        "withdraw", "take back the agent's traits and status", withdraw, dry_run=True
+    ).add_argument(
+        "--providers",
+        action="store_true",
+        help="also delete the providers that the agent created, unless they have allocations",
+    )
+
+
+def run(call: Invocation) -> int:
+    # These hold until oslo.service takes the signals over.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from node_agent.serve.memory import economise
 
-    economise()  # Before the large imports.
-    conf = settings.load(arguments)
-    from node_agent import service
+    economise()  # It must come before the large imports.
+    configuration = call.configuration(publishes=True)
+    from node_agent.serve import daemon
 
-    service.run(conf, settings.sources(arguments), arguments.dry_run)
+    daemon.run(configuration, call.features, call.arguments.dry_run)
     return 0
 
 
-def sync(arguments: argparse.Namespace) -> int:
-    result = operations.sync(settings.load(arguments), arguments.dry_run)
-    return report(arguments, result, nothing="Nothing to change.")
+def sync(call: Invocation) -> int:
+    return call.report(
+        call.perform(operations.sync, ChangeArguments()), nothing="Nothing to change."
+    )
 
 
-def withdraw(arguments: argparse.Namespace) -> int:
-    result = operations.withdraw(settings.load(arguments), arguments.dry_run, arguments.providers)
-    return report(arguments, result, nothing="Nothing to take back.")
-
-
-def report(
-    arguments: argparse.Namespace,
-    result: operations.Result,
-    fields: dict[str, Any] | None = None,
-    *,
-    summary: str | None = None,
-    nothing: str | None = None,
-) -> int:
-    if not output.for_people(arguments):
-        output.print_document(arguments, (fields or {}) | result.document(arguments.dry_run))
-    else:
-        lines = [*result.changes, *filter(None, [summary])]
-        output.print_changes(lines, arguments.dry_run, None if result.errors else nothing)
-    sys.stdout.flush()
-    output.print_warnings(result.warnings)
-    for error in result.errors:
-        print(f"error: {error}", file=sys.stderr)
-    return max((error.exit_status for error in result.errors), default=0)
+def withdraw(call: Invocation) -> int:
+    result = call.perform(operations.withdraw, WithdrawArguments(call.arguments.providers))
+    return call.report(result, nothing="Nothing to take back.")

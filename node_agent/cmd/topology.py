@@ -1,31 +1,52 @@
 """`topology`."""
 
-import argparse
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from node_agent.agent import topology as operation
-from node_agent.cmd import output, settings
+from node_agent.agent.feature import CommandLine
+from node_agent.agent.topology import TopologyView
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation, not_empty
+from node_agent.conf.topology import TopologyOptions
 from node_agent.model.errors import BadInput
 from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress
-from node_agent.policy.topology import links, picture, tree
+from node_agent.policy.topology import links, tree
 
 
-def topology(arguments: argparse.Namespace) -> int:
-    conf = settings.load(arguments)
+def add_commands(commands: CommandLine) -> None:
+    command = commands.add("topology", "show the links between GPUs, and pick the best", topology)
+    several: dict[str, Any] = {"metavar": "ADDRESS,...", "action": "append", "default": []}
+    command.add_argument("--pick", metavar="N", type=int, help="choose this many free GPUs")
+    command.add_argument("--busy", help="GPUs that are taken, beside the guests'", **several)
+    command.add_argument("--include", help="GPUs that the choice must have", **several)
+    command.add_argument(
+        "--nvlink", metavar="FILE", type=not_empty, help="saved `nvidia-smi topo -m`"
+    )
+    command.add_argument("--svg", metavar="OUT", type=not_empty, help="also draw it in this file")
+
+
+def topology(call: Invocation) -> int:
+    arguments, settings = call.arguments, call.settings
     if arguments.nvlink:
-        conf.set_override("nvlink_file", arguments.nvlink.replace("$", "$$"), "topology")
+        settings = replace(settings, topology=TopologyOptions(arguments.nvlink))
     busy, included = (_addresses(each) for each in (arguments.busy, arguments.include))
-    view = operation.topology(conf, arguments.pick, busy, included, bool(arguments.nvlink))
+    agent = call.agent(settings=settings)
+    view = operation.topology(agent, arguments.pick, busy, included, bool(arguments.nvlink))
     branches, states = tree.grow(view.snapshot.host.gpus), _with_health(view)
     if arguments.svg:
+        from node_agent.policy.topology import picture
+
         _save(
-            arguments.svg, picture.draw(f"The GPUs of {conf.host}", branches, view.topology, states)
+            arguments.svg,
+            picture.draw(f"The GPUs of {settings.host}", branches, view.topology, states),
         )
     output.print_warnings(view.warnings)
-    if output.for_people(arguments):
+    if call.for_people:
         _print(view, branches, states)
     else:
         document = {
@@ -37,7 +58,7 @@ def topology(arguments: argparse.Namespace) -> int:
             "cliques": links.cliques(view.topology),
             "warnings": view.warnings,
         }
-        output.print_document(arguments, document)
+        call.show(document)
     sys.stdout.flush()
     if view.refusal:
         raise view.refusal
@@ -48,7 +69,7 @@ def _addresses(lists: Sequence[str]) -> list[str]:
     return [word for each in lists for word in each.split(",") if word.strip()]
 
 
-def _with_health(view: operation.View) -> dict[PciAddress, str]:
+def _with_health(view: TopologyView) -> dict[PciAddress, str]:
     verdicts = view.snapshot.health.gpus
     faulty = (Health.DEGRADED, Health.UNHEALTHY)
     return {
@@ -68,7 +89,7 @@ def _save(path: str, text: str) -> None:
 
 
 def _print(
-    view: operation.View, branches: Sequence[tree.Branch], states: Mapping[PciAddress, str]
+    view: TopologyView, branches: Sequence[tree.Branch], states: Mapping[PciAddress, str]
 ) -> None:
     if not branches:
         print("No GPUs found.")

@@ -1,11 +1,10 @@
 """The [api] group."""
 
-import os
 import re
 
 from oslo_config import cfg, types
 
-GROUP = "api"
+from node_agent.conf.group import Group, option
 
 
 def host_and_port(text: str) -> tuple[str, int]:
@@ -16,38 +15,39 @@ def host_and_port(text: str) -> tuple[str, int]:
 
 
 class Listener(types.String):
+    """HOST:PORT, or nothing."""
+
     def __call__(self, value: object) -> str:
         if text := super().__call__(value):
             host_and_port(text)
         return text
 
 
-OPTIONS = [
-    cfg.BoolOpt("enabled", default=True, help="Serve the HTTP API and the metrics."),
-    cfg.StrOpt(
-        "socket",
+class ApiOptions(Group, section="api"):
+    """Where the service serves its HTTP API and its metrics."""
+
+    enabled: bool = option(cfg.BoolOpt, default=True, help="Serve the HTTP API and the metrics.")
+    socket: str | None = option(
+        cfg.StrOpt,
         sample_default="$state_path/api.sock",
         help="The API's unix socket. The service's user and group may use it.",
-    ),
-    cfg.Opt(
-        "metrics_listen",
+    )
+    metrics_listen: str | None = option(
+        cfg.Opt,
         type=Listener(),
         help="HOST:PORT for /metrics, /healthz and /readyz alone, in plain HTTP.",
-    ),
-    cfg.Opt(
-        "listen",
+    )
+    listen: str | None = option(
+        cfg.Opt,
         type=Listener(),
         help="HOST:PORT for the whole API. It needs the three TLS options.",
-    ),
-    cfg.StrOpt("tls_cert_file", help="The server's certificate chain, as PEM."),
-    cfg.StrOpt("tls_key_file", help="Its private key, as PEM without a passphrase."),
-    cfg.StrOpt(
-        "tls_client_ca_file",
+    )
+    tls_cert_file: str | None = option(cfg.StrOpt, help="The server's certificate chain, as PEM.")
+    tls_key_file: str | None = option(
+        cfg.StrOpt, help="Its private key, as PEM without a passphrase."
+    )
+    tls_client_ca_file: str | None = option(
+        cfg.StrOpt,
         help="The authority of the clients' certificates. Whoever has one of them may fence this "
         "host's GPUs and decommission it.",
-    ),
-]
-
-
-def socket_path(conf: cfg.ConfigOpts) -> str:
-    return str(conf.api.socket or os.path.join(conf.state_path, "api.sock"))
+    )

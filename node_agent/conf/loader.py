@@ -1,21 +1,25 @@
 """Loads the configuration, and refuses a wrong one before anything acts on it."""
 
 import contextlib
+import dataclasses
 import difflib
 import locale
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from oslo_config import cfg
 from oslo_log import log
 
-from node_agent import files
-from node_agent.conf import default, ini, opts, placement
+from node_agent import __version__, files
+from node_agent.conf import ini, placement_login
+from node_agent.conf.group import Group
+from node_agent.conf.placement_login import PlacementLogin
+from node_agent.conf.settings import CORE_GROUPS, Settings
 from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
 
@@ -23,14 +27,15 @@ LOG = logging.getLogger(__name__)
 
 DEFAULT_FILE = "/etc/node-agent/node-agent.conf"
 DEFAULT_FOLDER = "/etc/node-agent/node-agent.conf.d"
+_DEFAULT = "DEFAULT"
 _SEE_SAMPLE = "node-agent.conf.sample describes every option."
 # These log each failed request, and the agent reports an outage once.
 _QUIET = ("keystoneauth", "kubernetes", "openstack", "oslo_service", "urllib3")
 
 
 @dataclass(frozen=True, slots=True)
-class Sources:
-    """What the command line says. It wins over the files."""
+class Origin:
+    """Where the configuration comes from. What the command line says wins over the files."""
 
     files: Sequence[str] = ()
     folders: Sequence[str] = ()
@@ -38,64 +43,168 @@ class Sources:
     debug: bool = False
     log_file: str | None = None
     publishes: bool = False
+    """Whether the servers will be written to. The credentials must then be there."""
+    groups: Sequence[type[Group]] = ()
+    """The features' groups."""
 
 
-def load(sources: Sources) -> cfg.ConfigOpts:
+class Configuration:
+    """The loaded options. It hands out Settings, and takes over mutable options at a reload."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._options = options_by_section(origin.groups)
+        self._conf = conf = cfg.ConfigOpts()
+        for section, options in self._options.items():
+            conf.register_opts(options, group=None if section == _DEFAULT else section)
+        log.register_options(conf)
+        texts, self._assignments = [], list[ini.Assignment]()
+        for path in _paths(origin):
+            with _reading(path):
+                texts.append(files.read_text(path))
+                self._assignments += ini.parse(path, texts[-1])
+        with contextlib.ExitStack() as stack:
+            paths = [stack.enter_context(_as_file(text)) for text in texts]
+            conf([], project="node-agent", default_config_files=paths, default_config_dirs=[])
+        _override(conf, origin)
+        self._values = self._read_values()
+        if origin.publishes and conf.placement.enabled:
+            placement_login.register_client_opts(conf)
+            self._values = self._read_values()
+        self._check_names()
+
+    @property
+    def settings(self) -> Settings:
+        def fill(group: type[Group]) -> Any:
+            values = (self._values[group.section, each.name] for each in dataclasses.fields(group))
+            return group(*(tuple(each) if isinstance(each, list) else each for each in values))
+
+        return Settings(
+            **{name: fill(group) for name, group in CORE_GROUPS.items()},
+            features=tuple(map(fill, self._origin.groups)),
+            debug=bool(self._values[_DEFAULT, "debug"]),
+            placement_login=self._log_in if self._has_credentials() else None,
+        )
+
+    def reload(self) -> None:
+        """Take over the mutable options. A configuration that is wrong changes nothing."""
+        mutable = {(_DEFAULT, "debug")}.union(
+            (section, each.dest)
+            for section, options in self._options.items()
+            for each in options
+            if each.mutable
+        )
+        for key, value in Configuration(self._origin)._values.items():
+            if key[1].startswith("config_") or self._values.get(key) == value:
+                continue
+            if key in mutable:
+                self._values[key] = value
+                LOG.info("[%s] %s has changed", *key)
+            else:
+                LOG.warning("[%s] %s has changed, but takes effect only at a restart", *key)
+
+    def set_up_logging(self) -> None:
+        """Log as oslo.log's options say, which only the service does."""
+        conf = self._conf
+        levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
+        conf.set_default("default_log_levels", levels)
+        conf.set_default("use_stderr", not (conf.log_file or conf.log_dir or conf.use_journal))
+        try:
+            log.setup(conf, "node-agent", __version__, fix_eventlet=False)
+        except (OSError, ValueError, log.LogConfigError) as error:
+            remedy = "Check the log options in [DEFAULT]."
+            raise BadInput("BadConfiguration", f"Cannot set up logging: {error}", remedy) from None
+
+    def _has_credentials(self) -> bool:
+        """Tell without importing keystoneauth, whose options these are."""
+        names = ("auth_type", "auth_plugin", "auth_section")
+        written = {each.key for each in self._assignments if each.section == "placement"}
+        given = any(n in written or f"OS_PLACEMENT__{n.upper()}" in os.environ for n in names)
+        return given and bool(self._conf.placement.enabled)
+
+    def _log_in(self) -> PlacementLogin:
+        placement_login.register_client_opts(self._conf)
+        self._read_values()
+        return placement_login.log_in(self._conf)
+
+    def _sections(self) -> dict[str, tuple[Mapping[str, object], list[str]]]:
+        """Return each section's values and option names. No value is read: one may be wrong."""
+        conf, groups = self._conf, self._options.keys() - {_DEFAULT}
+        if "auth_section" in conf.placement and conf.placement.auth_section:
+            groups.add(conf.placement.auth_section)
+        sections = {group: (conf[group], list(conf[group])) for group in sorted(groups)}
+        return {_DEFAULT: (conf, [name for name in conf if name not in groups]), **sections}
+
+    def _read_values(self) -> dict[tuple[str, str], object]:
+        """Return every value by section and name, and refuse the first that is wrong."""
+        found = {}
+        for section, (values, names) in self._sections().items():
+            for name in names:
+                try:
+                    found[section, name] = values[name]
+                except (cfg.Error, ValueError, RecursionError) as error:
+                    raise self._wrong_value(section, name, error) from None
+        return found
+
+    def _wrong_value(self, section: str, name: str, error: Exception) -> BadInput:
+        places = {(each.section, each.key): f"{each.place}: " for each in self._assignments}
+        if isinstance(error, cfg.NoSuchOptError | cfg.TemplateSubstitutionError):
+            # Its own words would quote part of a password.
+            problem, remedy = "a $ starts another option's name", "Write $$ for a $."
+        else:
+            problem, remedy = one_line(str(error).split("is not valid: ")[-1]), _SEE_SAMPLE
+        cause = f"{places.get((section, name), '')}[{section}] {name} is wrong: {problem}"
+        return BadInput("BadConfiguration", cause, remedy)
+
+    def _check_names(self) -> None:
+        """Refuse a misspelt name. Any other unknown name may belong to another release."""
+        own = {name: [each.dest for each in options] for name, options in self._options.items()}
+        for each in self._assignments:
+            if (each.section, each.key) in self._values:
+                continue
+            group = _closest(each.section, list(own))
+            if name := _closest(each.key, own[group]) if group else None:
+                cause = (
+                    f"{each.place}: [{one_line(each.section)}] {one_line(each.key)} is no option"
+                )
+                raise BadInput("BadConfiguration", cause, f"Did you mean [{group}] {name}?")
+            is_read = each.section != "placement" or self._conf.placement.enabled
+            if self._origin.publishes and is_read:
+                LOG.warning("%s sets an option that this agent does not know", each.place)
+
+
+def options_by_section(groups: Iterable[type[Group]]) -> dict[str, list[cfg.Opt]]:
+    """Return the core's options and those of these groups."""
+    sections: dict[str, list[cfg.Opt]] = {}
+    for group in (*CORE_GROUPS.values(), *groups):
+        sections.setdefault(group.section, []).extend(group.options())
+    return sections
+
+
+def sample_options(groups: Iterable[type[Group]]) -> list[tuple[str, list[cfg.Opt]]]:
+    """Return what oslo-config-generator describes, with keystoneauth's options."""
+    sections = options_by_section(groups)
+    sections["placement"] += (
+        placement_login.sample_auth_options() + placement_login.client_options()
+    )
+    return list(sections.items())
+
+
+def launcher_options() -> cfg.ConfigOpts:
+    """Return options without files for oslo.service, which exits if its own reload fails."""
     conf = cfg.ConfigOpts()
-    opts.register_opts(conf)
-    log.register_options(conf)
-    texts, assignments = [], []
-    for path in _paths(sources):
-        with _reading(path):
-            texts.append(files.read_text(path))
-            assignments += ini.parse(path, texts[-1])
-    with contextlib.ExitStack() as stack:
-        paths = [stack.enter_context(_as_file(text)) for text in texts]
-        conf([], project="node-agent", default_config_files=paths, default_config_dirs=[])
-    _override(conf, sources)
-    _check_values(conf, assignments)
-    if sources.publishes and conf.placement.enabled:
-        add_placement_client(conf, assignments)
-    _check_names(conf, assignments, sources.publishes)
-    levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
-    conf.set_default("default_log_levels", levels)
-    conf.set_default("use_stderr", not (conf.log_file or conf.log_dir or conf.use_journal))
+    conf([], default_config_files=[], default_config_dirs=[])
     return conf
 
 
-def add_placement_client(conf: cfg.ConfigOpts, assignments: Sequence[ini.Assignment] = ()) -> None:
-    placement.register_client_opts(conf)
-    _check_values(conf, assignments)
-
-
-def reload_mutable(conf: cfg.ConfigOpts, sources: Sources) -> None:
-    """Take over the mutable options. A configuration that is wrong changes nothing."""
-    fresh = load(sources)
-    mutable = {
-        (group, option.dest)
-        for group, options in opts.GROUPS.items()
-        for option in options
-        if option.mutable
-    } | {(default.GROUP, "debug")}
-    before = dict(_values(conf))
-    for (group, name), value in _values(fresh):
-        if name.startswith("config_") or before.get((group, name)) == value:
-            continue
-        if (group, name) in mutable:
-            conf.set_override(name, value, None if group == default.GROUP else group)
-            LOG.info("[%s] %s has changed", group, name)
-        else:
-            LOG.warning("[%s] %s has changed, but takes effect only at a restart", group, name)
-
-
-def _paths(sources: Sources) -> Iterator[str]:
-    if not (sources.files or sources.folders):
+def _paths(origin: Origin) -> Iterator[str]:
+    if not (origin.files or origin.folders):
         usual = [Path(DEFAULT_FILE), *sorted(Path(DEFAULT_FOLDER).glob("*.conf"))]
         # They hold a password, and anyone may list the GPUs.
-        wanted = os.F_OK if sources.publishes else os.R_OK
+        wanted = os.F_OK if origin.publishes else os.R_OK
         yield from (str(path) for path in usual if os.access(path, wanted))
-    yield from map(os.path.expanduser, sources.files)
-    for folder in sources.folders:
+    yield from map(os.path.expanduser, origin.files)
+    for folder in origin.folders:
         with _reading(folder):
             yield from ini.files_in(folder)
 
@@ -128,61 +237,13 @@ def _nameless_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _override(conf: cfg.ConfigOpts, sources: Sources) -> None:
-    if sources.sysroot is not None:
-        conf.set_override("sysroot", sources.sysroot.replace("$", "$$"), "discovery")
-    if sources.log_file:
-        conf.set_override("log_file", sources.log_file.replace("$", "$$"))
-    if sources.debug:
+def _override(conf: cfg.ConfigOpts, origin: Origin) -> None:
+    if origin.sysroot is not None:
+        conf.set_override("sysroot", origin.sysroot.replace("$", "$$"), "discovery")
+    if origin.log_file:
+        conf.set_override("log_file", origin.log_file.replace("$", "$$"))
+    if origin.debug:
         conf.set_override("debug", True)
-
-
-def _sections(conf: cfg.ConfigOpts) -> dict[str, tuple[Mapping[str, object], list[str]]]:
-    """Each section's values and option names. No value is read yet, since one may be wrong."""
-    groups = {*opts.GROUPS} - {default.GROUP}
-    if "auth_section" in conf.placement and conf.placement.auth_section:
-        groups.add(conf.placement.auth_section)
-    sections = {group: (conf[group], list(conf[group])) for group in sorted(groups)}
-    return {default.GROUP: (conf, [name for name in conf if name not in groups]), **sections}
-
-
-def _values(conf: cfg.ConfigOpts) -> Iterator[tuple[tuple[str, str], object]]:
-    for group, (values, names) in _sections(conf).items():
-        yield from (((group, name), values[name]) for name in names)
-
-
-def _check_values(conf: cfg.ConfigOpts, assignments: Sequence[ini.Assignment]) -> None:
-    written = {(each.section, each.key): each for each in assignments}
-    for group, (values, names) in _sections(conf).items():
-        for name in names:
-            try:
-                values[name]
-            except (cfg.Error, ValueError, RecursionError) as error:
-                source = written.get((group, name))
-                place = f"{source.place}: " if source else ""
-                if isinstance(error, cfg.NoSuchOptError | cfg.TemplateSubstitutionError):
-                    # Its own words would quote part of a password.
-                    problem, remedy = "a $ starts another option's name", "Write $$ for a $."
-                else:
-                    problem, remedy = one_line(str(error).split("is not valid: ")[-1]), _SEE_SAMPLE
-                cause = f"{place}[{group}] {name} is wrong: {problem}"
-                raise BadInput("BadConfiguration", cause, remedy) from None
-
-
-def _check_names(conf: cfg.ConfigOpts, assignments: list[ini.Assignment], warn: bool) -> None:
-    """A slip of the pen is an error. Any other unknown name may belong to another release."""
-    sections = _sections(conf)
-    own = {group: [option.dest for option in options] for group, options in opts.GROUPS.items()}
-    for each in assignments:
-        if each.section in sections and each.key in sections[each.section][1]:
-            continue
-        group = _closest(each.section, list(own))
-        name = _closest(each.key, own[group]) if group else None
-        if name:
-            cause = f"{each.place}: [{one_line(each.section)}] {one_line(each.key)} is no option"
-            raise BadInput("BadConfiguration", cause, f"Did you mean [{group}] {name}?")
-        if warn and (each.section != placement.GROUP or conf.placement.enabled):
-            LOG.warning("%s sets an option that this agent does not know", each.place)
 
 
 def _closest(word: str, words: list[str]) -> str | None:

@@ -1,6 +1,7 @@
 """Option types that several groups use."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from oslo_config import types
@@ -9,6 +10,8 @@ from node_agent.model.pci import PciAddress
 
 
 class Seconds(types.Float):
+    """A number of seconds between two bounds."""
+
     def __init__(self, longest: float, shortest: float = 0.1) -> None:
         super().__init__(min=shortest, max=longest)
 
@@ -19,6 +22,15 @@ class Seconds(types.Float):
         return seconds
 
 
-class Address(types.String):
-    def __call__(self, value: object) -> str:
-        return str(PciAddress.parse_typed(str(value)))
+class Parsed(types.String):
+    """A string that a function turns into its value, or refuses with ValueError."""
+
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        super().__init__()
+        self._parse = parse
+
+    def __call__(self, value: object) -> Any:
+        return self._parse(str(value))
+
+
+ADDRESS = Parsed(PciAddress.parse_typed)

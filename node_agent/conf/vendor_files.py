@@ -2,11 +2,14 @@
 
 from oslo_config import cfg
 
-GROUP = "vendor_files"
-OPTIONS = [
-    cfg.StrOpt(
-        "directory",
+from node_agent.conf.group import Group, option
+
+
+class VendorFileOptions(Group, section="vendor_files"):
+    """Where the vendors' device files are."""
+
+    directory: str | None = option(
+        cfg.StrOpt,
         help="A folder in which vendors describe their devices in JSON, as Koordinator's "
         "/var/run/koordlet/xpu-device-infos.",
-    ),
-]
+    )

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 from node_agent.host import timeouts
 from node_agent.host.attributes import Attributes
@@ -66,6 +67,18 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
         unidentified=frozenset(unidentified),
         warnings=tuple(dict.fromkeys(attributes.warnings)),
     )
+
+
+def read_cards_again(root: Sysroot, hardware: Hardware) -> Hardware:
+    """Read the known GPUs once more, as after a change to them, and nothing else on the bus."""
+
+    def again(gpu: Gpu) -> Gpu:
+        try:
+            return _read_with_timeout(Attributes(root), gpu.address, gpu.id)
+        except _UnidentifiedError:
+            return replace(gpu, complete=False)
+
+    return replace(hardware, gpus=tuple(map(again, hardware.gpus)))
 
 
 def _read_if_gpu(attributes: Attributes, name: str, rules: GpuRules) -> Gpu | None:

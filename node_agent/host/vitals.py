@@ -9,7 +9,7 @@ from node_agent.host.power import is_suspended
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
 from node_agent.model import signals
 from node_agent.model.gpu import Health
-from node_agent.model.pci import PciAddress
+from node_agent.model.pci import PciAddress, is_vfio_driver
 from node_agent.model.signals import Vitals
 
 _SEVERITIES = {signals.CORRECTABLE: "cor", signals.NONFATAL: "nonfatal", signals.FATAL: "fatal"}
@@ -35,7 +35,15 @@ def read_vitals(attributes: Attributes, address: PciAddress) -> tuple[Health, Vi
     if not answers:
         health = Health.UNKNOWN if answers is None else Health.UNHEALTHY
         return health, Vitals(answers, port=port, errors=errors)
-    return Health.HEALTHY, Vitals(True, _serial(root, path), _width(root, path), port, errors)
+    serial, width = _serial(root, path), _width(root, path)
+    return Health.HEALTHY, Vitals(True, serial, width, port, errors, is_open(attributes, address))
+
+
+def is_open(attributes: Attributes, address: PciAddress) -> bool:
+    """Whether a process has the device open. vfio-pci keeps it enabled exactly for that long."""
+    path = f"{PCI_DEVICES}/{address}"
+    driver = attributes.link_name(f"{path}/driver")
+    return is_vfio_driver(driver) and bool(attributes.count(f"{path}/enable"))
 
 
 def _answers(attributes: Attributes, path: str) -> bool | None:

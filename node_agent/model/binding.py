@@ -23,13 +23,3 @@ class Member:
     vfs: int = 0
     mdevs: int = 0
     modalias: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Rebinding:
-    device: PciAddress
-    old: str | None
-    new: str | None
-
-    def __str__(self) -> str:
-        return f"{self.device}: {self.old or 'no driver'} -> {self.new or 'no driver'}"

@@ -7,7 +7,8 @@ class AgentError(Exception):
     exit_status = 1
 
     def __init__(self, reason: str, cause: str, remedy: str) -> None:
-        super().__init__(f"{cause.rstrip('.')}. {remedy}".rstrip())
+        stop = "" if cause.endswith((".", "?")) else "."
+        super().__init__(f"{cause}{stop} {remedy}".rstrip())
         self.reason = reason
 
 

@@ -33,7 +33,7 @@ class Fault:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class FenceRequest:
     """A fence that a person asked for."""
 
     reason: str
@@ -70,8 +70,8 @@ class Card:
     hold: Hold | None = None
     relapses: int = 0
     lifted_at: float | None = None
-    by_command: Request | None = None
-    by_annotation: Request | None = None
+    by_command: FenceRequest | None = None
+    by_annotation: FenceRequest | None = None
 
     @property
     def is_fenced(self) -> bool:

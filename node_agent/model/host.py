@@ -1,16 +1,17 @@
 """Everything that was read from the machine in one look."""
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from node_agent.features.fabric.model import Board
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress, PciFunction
-from node_agent.model.pods import PodReading
 from node_agent.model.signals import Signals
 from node_agent.model.topology import SavedLinks
 from node_agent.model.vendor import VendorReading
 from node_agent.model.virt import LibvirtReading
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +46,15 @@ class Host:
     defined_mdevs: tuple[Mdev, ...] = ()
     vendor: VendorReading = field(default_factory=VendorReading)
     saved_links: SavedLinks | None = None
-    board: Board | None = None
-    """The NVSwitch board, as it is remembered."""
-    pods: PodReading | None = None
-    """None unless the agent serves the kubelet."""
+    readings: tuple[object, ...] = ()
+    """What the features' sources have read. `reading` finds one by its type."""
     sysfs_problem: str | None = None
     """Why sysfs cannot be read now. `hardware` is then the last good value."""
     signals: Signals = field(default_factory=Signals, compare=False)
     """Like a GPU's vitals, they are news only when they change a verdict."""
+
+    def reading(self, kind: type[T]) -> T | None:
+        return next((each for each in self.readings if isinstance(each, kind)), None)
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -61,6 +63,5 @@ class Host:
     @property
     def warnings(self) -> tuple[str, ...]:
         view = self.libvirt.view
-        pods = self.pods.problem if self.pods else None
-        problems = filter(None, (self.sysfs_problem, self.libvirt.problem, pods))
+        problems = filter(None, (self.sysfs_problem, self.libvirt.problem))
         return (*problems, *self.hardware.warnings, *(view.warnings if view else ()))

@@ -1,8 +1,10 @@
 """The Kubernetes Hypervisor object."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from node_agent.model.outcome import Verdict
 
 DEPLOYED_GROUP = "kvm.cloud.sap"
 DOCUMENTED_GROUP = "hypervisor.c5c3.io"
@@ -14,15 +16,7 @@ PLACEMENT_SYNCED = "GPUPlacementSynced"
 HYPERVISOR_SYNCED = "GPUHypervisorSynced"
 AUDIT_PASSED = "GPUAuditPassed"
 HEALTHY = "GPUHealthy"
-KOORDINATOR_SYNCED = "GPUKoordinatorSynced"
-FABRIC_READY = "GPUFabricReady"
-ONBOARDED, EVICTABLE, DECOMMISSIONED = "GPUOnboarded", "GPUEvictable", "GPUDecommissioned"
-OWN_CONDITIONS = (
-    *(AUDIT_PASSED, DISCOVERED, HEALTHY, HYPERVISOR_SYNCED, PLACEMENT_SYNCED),
-    *(ONBOARDED, EVICTABLE, DECOMMISSIONED, KOORDINATOR_SYNCED, FABRIC_READY),
-)
-STOP_START = "GPUStopStartRequired"
-"""On an Eviction alone."""
+CORE_CONDITIONS = (AUDIT_PASSED, DISCOVERED, HEALTHY, HYPERVISOR_SYNCED, PLACEMENT_SYNCED)
 MESSAGE_LIMIT = 32768
 
 FENCE_ANNOTATION = "node-agent.c5c3.io/fence"
@@ -65,10 +59,9 @@ class Hypervisor:
 
 
 @dataclass(frozen=True, slots=True)
-class Eviction:
-    name: str
-    conditions: Mapping[str, dict[str, Any]]
+class StatusPart:
+    """What a feature adds to the status: fields of `status.gpu`, and conditions."""
 
-    @property
-    def is_running(self) -> bool:
-        return self.conditions.get("Evicting", {}).get("status") != "False"
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    conditions: Mapping[str, Verdict | None] = field(default_factory=dict)
+    """A verdict of None is not in yet, and leaves its condition as it stands."""

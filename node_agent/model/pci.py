@@ -11,6 +11,9 @@ _ADDRESS = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([01][0-9a-f])\.([0-7])")
 _NODE_DEVICE = re.compile(r"pci_([0-9a-f]{4,8})_([0-9a-f]{2})_([01][0-9a-f])_([0-7])")
 _ID = re.compile(r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})")
 
+ISOLATE = "Use another slot, or turn ACS on in the firmware."
+"""The remedy for an IOMMU group that holds a device of the host's."""
+
 _PCI_BRIDGES = (0x0604, 0x0609)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from node_agent.model.errors import AgentError, Unreachable
+
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
@@ -37,3 +39,27 @@ class TreeLedger:
     """The configured name for which this root was last found, however it is named itself."""
     reopening: dict[str, int] = field(default_factory=dict)
     """The generation of a closed provider to which the agent has sent its reopening."""
+
+
+@dataclass(frozen=True, slots=True)
+class ProviderTree:
+    """This host's providers and their allocations, as they were read."""
+
+    name: str
+    """The name by which the root was looked for."""
+    root: Provider | None = None
+    children: tuple[Provider, ...] = ()
+    allocations: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """By provider UUID: how much each consumer has."""
+
+
+@dataclass(frozen=True, slots=True)
+class TreeReading:
+    """The last tree that could be read, and why a newer one cannot be."""
+
+    tree: ProviderTree | None
+    error: AgentError | None = None
+
+
+NOT_READ_YET = Unreachable("NotReady", "Placement has not been read yet", "Try again.")
+"""The error of the reading with which an agent starts."""

@@ -21,6 +21,8 @@ class Vitals:
     port: PciAddress | None = None
     errors: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """AER totals, by where they are counted and their severity."""
+    is_open: bool = False
+    """Whether some process has the card open through VFIO."""
 
 
 class Logged(enum.Enum):

@@ -1,8 +1,7 @@
-"""What the outside systems should hold for this host."""
+"""All that is known of the host at one moment, and what the outside systems should hold."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from node_agent.model.finding import Finding
 from node_agent.model.gpu import Mdev
@@ -10,6 +9,8 @@ from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
 from node_agent.model.lifecycle import Lifecycle
 from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.provider import TreeReading
+from node_agent.model.usage import Usage
 
 VGPU = "VGPU"
 
@@ -60,24 +61,28 @@ class Offering:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """The outcome of one scan. Publishers, features, commands and the API all work from it."""
+
     host: Host
     gpus: tuple[SeenGpu, ...]
     backend: str | None
     root_traits: frozenset[str]
     offering: Offering
     health: HostHealth = field(default_factory=HostHealth)
+    usage: Usage = field(default_factory=Usage)
     findings: tuple[Finding, ...] = ()
+    """Those that are published. The service holds some back until they have lasted."""
+    all_findings: tuple[Finding, ...] = field(default=(), compare=False)
     warnings: tuple[str, ...] = ()
-    """About the agent itself; those about the machine are in `host`."""
+    """About the machine, the features' sources and the state."""
     unsaved: bool = False
-    """The state could not be brought up to date with this look."""
+    """The state could not be brought up to date with this scan."""
     vacated: frozenset[PciAddress] = frozenset()
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
-    mobility: Mapping[str, Any] = field(default_factory=dict)
-    served: Mapping[PciAddress, str] = field(default_factory=dict)
-    """The device plugin that offers each GPU to the kubelet."""
+    placement: TreeReading | None = field(default=None, compare=False)
+    """The provider tree from which the allocations in `usage` come."""
 
     def card_of(self, function: PciAddress) -> SeenGpu | None:
-        """The GPU that has, or had, a function at this address."""
+        """Return the GPU that has, or had, a function at this address."""
         itself = (gpu for gpu in self.gpus if gpu.address == function)
         return next(itself, None) or next((gpu for gpu in self.gpus if function in gpu.vfs), None)

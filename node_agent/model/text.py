@@ -16,10 +16,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def listed(items: Iterable[object], limit: int = 4) -> str:
+def listed(items: Iterable[object], limit: int = 4, separator: str = ", ") -> str:
     words = [str(item) for item in items]
     more = f" and {len(words) - limit} more" if len(words) > limit else ""
-    return ", ".join(words[:limit]) + more
+    return separator.join(words[:limit]) + more
 
 
 def timestamp(seconds: float) -> str:

@@ -1,22 +1,17 @@
 """The host in the JSON form that `discover` and the Hypervisor status share."""
 
 from collections import Counter
-from typing import Any
 
 from node_agent.model.gpu import Function, Gpu
 from node_agent.model.health import GpuHealth, HostHealth
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
+from node_agent.model.plain_json import Json, known
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.usage import HolderKind, Topic, Usage
 from node_agent.model.virt import LibvirtView
 from node_agent.policy.capacity import available_instances
-from node_agent.policy.holdings import holdings
-
-Json = dict[str, Any]
-
-
-def known(**fields: Any) -> Json:
-    """What is unknown is left out, never written as null or zero."""
-    return {name: value for name, value in fields.items() if value is not None}
+from node_agent.policy.topology import links
 
 
 def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, Json]:
@@ -82,9 +77,9 @@ def gpu_device(gpu: Gpu) -> Json:
     )
 
 
-def details(host: Host) -> Json:
+def details(snapshot: Snapshot) -> Json:
     """All that `gpuDevices` has no field for."""
-    view = host.libvirt.view
+    host, view = snapshot.host, snapshot.host.libvirt.view
     return known(
         count=len(host.gpus),
         models=model_summary(host),
@@ -93,7 +88,10 @@ def details(host: Host) -> Json:
         devices=[_card(gpu) for gpu in host.gpus],
         libvirt=_libvirt(view) if view else None,
         guestsKnown=host.libvirt.is_current,
-        guests=_guests(host) if view else None,
+        guests=_guests(snapshot.usage) if view else None,
+        fencesKnown=Topic.FENCES not in snapshot.usage.unknown,
+        topology=links.describe(links.of(host)),
+        vendorDevices=_vendor_devices(host) or None,
     )
 
 
@@ -176,7 +174,7 @@ def _libvirt(view: LibvirtView) -> Json:
     )
 
 
-def _guests(host: Host) -> list[Json]:
+def _guests(usage: Usage) -> list[Json]:
     return [
         {
             "id": guest.id,
@@ -184,7 +182,7 @@ def _guests(host: Host) -> list[Json]:
             "running": guest.running,
             "devices": [
                 known(
-                    gpu=_text(holding.gpu),
+                    gpu=_text(holding.card),
                     function=_text(holding.function),
                     mdev=holding.mdev,
                     mdevType=holding.mdev_type,
@@ -192,9 +190,26 @@ def _guests(host: Host) -> list[Json]:
                 for holding in held
             ],
         }
-        for guest, held in holdings(host).items()
+        for guest, held in usage.held_by(HolderKind.GUEST).items()
     ]
 
 
 def _text(value: object) -> str | None:
     return None if value is None else str(value)
+
+
+def _vendor_devices(host: Host) -> list[Json]:
+    return [
+        known(
+            uuid=device.uuid,
+            vendor=device.vendor,
+            model=device.model,
+            minor=device.minor,
+            pciAddress=str(device.address) if device.address else None,
+            resources=dict(device.resources),
+            healthy=device.healthy,
+            message=device.complaint if device.healthy is False else None,
+            file=device.file,
+        )
+        for device in host.vendor.devices
+    ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
+from node_agent.model.lifecycle import Lifecycle
 from node_agent.model.nova import NovaConfig
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Offering, SeenGpu, Snapshot
@@ -18,10 +19,10 @@ def build_snapshot(
     gpus: tuple[SeenGpu, ...],
     backend: str | None,
     mdev_types: Sequence[str] = (),
-    warnings: tuple[str, ...] = (),
     health: HostHealth | None = None,
+    lifecycle: Lifecycle | None = None,
 ) -> Snapshot:
-    health = health or HostHealth()
+    health, lifecycle = health or HostHealth(), lifecycle or Lifecycle()
     seen = {gpu.address: gpu for gpu in gpus}
     if host.nova.absent:
         offering = _by_default(host, seen, backend, mdev_types)
@@ -34,16 +35,23 @@ def build_snapshot(
         for gpu in host.gpus
         if not gpu.complete or offers.awaits_driver(gpu, seen[gpu.address])
     )
-    unsure = offering.unsure.union(doubtful, host.hardware.unidentified, health.silent)
+    # A card that carries only a test mdev must not be offered as that mdev's type.
+    testing = {
+        gpu.address
+        for gpu in host.gpus
+        if gpu.mdevs and all(mdev.uuid in lifecycle.test_mdevs for mdev in gpu.mdevs)
+    }
+    offered = tuple(offer for offer in offering.offers if offer.gpu not in testing)
+    unsure = offering.unsure.union(doubtful, testing, host.hardware.unidentified, health.silent)
     alone = map(vendors.trait, vendors.standing_alone(host))
     return Snapshot(
         host=host,
         gpus=gpus,
         backend=backend,
         root_traits=traits.root_traits(gpus, backend).union(filter(None, alone)),
-        offering=replace(offering, unsure=unsure),
+        offering=replace(offering, offers=offered, unsure=unsure),
         health=health,
-        warnings=warnings,
+        lifecycle=lifecycle,
     )
 
 

@@ -1,18 +1,17 @@
 """The agent's share of a Hypervisor's status."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from node_agent.model.finding import Finding
 from node_agent.model.host import Host
-from node_agent.model.hypervisor import AUDIT_PASSED, DEPLOYED_GROUP, OWN_CONDITIONS, Hypervisor
+from node_agent.model.hypervisor import AUDIT_PASSED, DEPLOYED_GROUP, Hypervisor
 from node_agent.model.outcome import Verdict
+from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, one_line
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe, traits
-from node_agent.policy.describe import Json
-from node_agent.policy.details import details as host_details
 from node_agent.policy.doctor import audit
 from node_agent.policy.doctor.placement import TREE_CODES
 
@@ -25,10 +24,7 @@ _FINDINGS_LIMIT = 50
 def own_fields(snapshot: Snapshot, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
     """Where a source has failed and has no last good value, the object's own stays."""
     host = snapshot.host
-    details = host_details(host) | {
-        "traits": sorted(snapshot.root_traits),
-        "mobility": snapshot.mobility,
-    }
+    details = describe.details(snapshot) | {"traits": sorted(snapshot.root_traits)}
     earlier = current.status.get("gpu") or {}
     details["findings"] = earlier.get("findings", []) if findings is None else _findings(findings)
     if _never_answered(host):
@@ -46,7 +42,7 @@ def _never_answered(host: Host) -> bool:
 
 def _findings(findings: Iterable[Finding]) -> list[Json]:
     found = audit.problems(findings)[:_FINDINGS_LIMIT]
-    return [describe.known(**audit.describe(each)) for each in found]
+    return [known(**audit.describe(each)) for each in found]
 
 
 def _devices(snapshot: Snapshot, current: Hypervisor) -> list[Json]:
@@ -79,7 +75,7 @@ def discovery_verdict(snapshot: Snapshot) -> Verdict:
     host = snapshot.host
     found = counted(len(host.gpus), "GPU")
     summary = f"{found}: {describe.model_summary(host)}." if host.gpus else f"{found}."
-    warnings = (*host.warnings, *snapshot.warnings)
+    warnings = snapshot.warnings
     message = " ".join((summary, *(warning.rstrip(".") + "." for warning in warnings)))
     if host.sysfs_problem:
         return Verdict(False, "SysfsUnreadable", message)
@@ -90,14 +86,14 @@ def discovery_verdict(snapshot: Snapshot) -> Verdict:
     return Verdict(True, "DiscoveredWithWarnings" if warnings else "Discovered", message)
 
 
-def own_conditions(status: Mapping[str, Any]) -> dict[str, Json]:
+def conditions_named(status: Mapping[str, Any], names: Collection[str]) -> dict[str, Json]:
     listed = status.get("conditions") or ()
-    return {each["type"]: each for each in listed if each.get("type") in OWN_CONDITIONS}
+    return {each["type"]: each for each in listed if each.get("type") in names}
 
 
 def reports_on_tree(current: Hypervisor) -> bool:
     """Whether the audit has failed for something that only Placement can show."""
-    reason = own_conditions(current.status).get(AUDIT_PASSED, {}).get("reason")
+    reason = conditions_named(current.status, [AUDIT_PASSED]).get(AUDIT_PASSED, {}).get("reason")
     return any(reason == code.name for code in TREE_CODES)
 
 
@@ -128,7 +124,7 @@ def conditions(
     return result
 
 
-def differences(wanted: Json, current: Hypervisor) -> list[str]:
+def differences(wanted: Json, current: Hypervisor, own_conditions: Collection[str]) -> list[str]:
     """The names of the fields and conditions that an apply of `wanted` would change."""
     changed = []
     for name, value in wanted.items():
@@ -137,8 +133,8 @@ def differences(wanted: Json, current: Hypervisor) -> list[str]:
             held = {key: (held or {}).get(key) for key in value}
         if name != "conditions" and held != value:
             changed.append(name)
-    held_conditions = own_conditions(current.status)
-    for kind, condition in own_conditions(wanted).items():
+    held_conditions = conditions_named(current.status, own_conditions)
+    for kind, condition in conditions_named(wanted, own_conditions).items():
         if not condition.items() <= held_conditions.pop(kind, {}).items():
             changed.append(kind)
     return changed + list(held_conditions)

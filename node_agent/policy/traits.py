@@ -61,3 +61,8 @@ def root_traits(gpus: Iterable[SeenGpu], backend: str | None) -> frozenset[str]:
 def merge(current: Iterable[str], wanted: Iterable[str], own: Iterable[str]) -> frozenset[str]:
     """Add what is wanted, and take away only what the agent itself once added."""
     return frozenset(current).difference(own).union(wanted)
+
+
+def is_partition_class(resource_class: str) -> bool:
+    """Whether the class is one fixed NVSwitch partition, as CUSTOM_NVIDIA_H200_4X_P1 is."""
+    return bool(re.search(r"_[0-9]+X_P[0-9]+$", resource_class))

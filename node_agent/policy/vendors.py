@@ -8,7 +8,6 @@ from node_agent.model.gpu import Gpu
 from node_agent.model.host import Hardware, Host
 from node_agent.model.vendor import VendorDevice, VendorReading
 from node_agent.policy import catalogue
-from node_agent.policy.describe import Json, known
 from node_agent.policy.traits import FLAVOR_TRAITS, custom_name
 
 _LONGEST_TRAIT = 255
@@ -50,20 +49,3 @@ def findings(host: Host) -> Iterator[Finding]:
         elif device.address is None and device.healthy is False:
             message = f"{device.file} says that {device.uuid} is unhealthy: {device.complaint}."
             yield Finding(Code.GPU_UNHEALTHY, None, message, "Without a busID it cannot be fenced.")
-
-
-def describe(host: Host) -> list[Json]:
-    return [
-        known(
-            uuid=device.uuid,
-            vendor=device.vendor,
-            model=device.model,
-            minor=device.minor,
-            pciAddress=str(device.address) if device.address else None,
-            resources=dict(device.resources),
-            healthy=device.healthy,
-            message=device.complaint if device.healthy is False else None,
-            file=device.file,
-        )
-        for device in host.vendor.devices
-    ]

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -13,10 +13,10 @@ from node_agent.model.gpu import Health
 from node_agent.model.host import Host
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.usage import HolderKind
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.health import effects
-from node_agent.policy.holdings import holdings
 from node_agent.publish.publisher import ObservedState
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
@@ -48,8 +48,10 @@ class _Outcomes:
 
 
 class Metrics(Collector):
-    def __init__(self, observed: ObservedState, with_placement: bool) -> None:
-        self.snapshot: Snapshot | None = None
+    def __init__(
+        self, snapshot: Callable[[], Snapshot | None], observed: ObservedState, with_placement: bool
+    ) -> None:
+        self._snapshot = snapshot
         self.registry = registry = CollectorRegistry()
         self._observed = observed
         self._with_placement = with_placement
@@ -85,13 +87,10 @@ class Metrics(Collector):
             self.count_source("libvirt", host.libvirt.is_current)
         if not host.nova.absent:
             self.count_source("nova_conf", host.nova.obstacle is None)
-        if host.pods:
-            self.count_source("pod_resources", host.pods.problem is None)
         if host.signals.log:
             self.count_source("kernel_log", host.signals.log.problem is None)
 
-    def count_look(self, snapshot: Snapshot, seconds: float) -> None:
-        self.snapshot = snapshot
+    def count_scan(self, seconds: float) -> None:
         self._scans.observe(seconds)
 
     def count_pass(self, publisher: str, ok: bool, seconds: float) -> None:
@@ -99,8 +98,8 @@ class Metrics(Collector):
         self._syncs.labels(publisher).observe(seconds)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        if snapshot := self.snapshot:
-            yield from _inventory(snapshot.host)
+        if snapshot := self._snapshot():
+            yield from _inventory(snapshot)
             yield from self._health(snapshot)
             findings = _gauge("findings", "Doctor's findings.", "code", "severity")
             found = (*snapshot.findings, *(self._observed.tree_findings.value or ()))
@@ -131,7 +130,8 @@ class Metrics(Collector):
         yield from (health, fault, fenced, effective)
 
 
-def _inventory(host: Host) -> Iterator[GaugeMetricFamily]:
+def _inventory(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
+    host, held = snapshot.host, snapshot.usage.held_by(HolderKind.GUEST)
     count = _gauge("gpus", "GPUs on the PCI bus.")
     count.add_metric([], len(host.gpus))
     labels = ("vendor", "model", "vendor_id", "product_id", "driver", "numa_node")
@@ -139,7 +139,7 @@ def _inventory(host: Host) -> Iterator[GaugeMetricFamily]:
     mdevs = _gauge("gpu_mdevs", "mdevs that exist.", _ADDRESS, "type")
     free = _gauge("gpu_mdevs_available", "mdevs that the card can still create.", _ADDRESS, "type")
     guests = _gauge("gpu_guests", "Guests that hold the GPU or a part of it.", _ADDRESS)
-    holders = Tally(gpu for held in holdings(host).values() for gpu in {each.gpu for each in held})
+    holders = Tally(card for devices in held.values() for card in {each.card for each in devices})
     for gpu in host.gpus:
         address, numa = str(gpu.address), "" if gpu.numa_node is None else str(gpu.numa_node)
         identity = (gpu.vendor, gpu.model, gpu.id.vendor, gpu.id.product)

@@ -1,14 +1,15 @@
 """What every publisher offers, and the little that they tell each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
-from node_agent.features.fabric.model import FabricView
 from node_agent.model.finding import Finding
 from node_agent.model.health import Effects
-from node_agent.model.hypervisor import Hypervisor
+from node_agent.model.hypervisor import Hypervisor, StatusPart
 from node_agent.model.outcome import Verdict
+from node_agent.model.plain_json import Json
+from node_agent.model.provider import TreeReading
 from node_agent.model.snapshot import Snapshot
 from node_agent.threads import Latest
 
@@ -30,17 +31,10 @@ class Publisher(Protocol):
     def publish(self, snapshot: Snapshot) -> Verdict:
         """Write the difference between the snapshot and what is known of the server."""
 
-    def withdraw(self) -> None: ...
+    def withdraw(self) -> list[str]:
+        """Take back the agent's work, and return warnings about what stays."""
 
     def close(self) -> None: ...
-
-
-class ObjectPublisher(Publisher, Protocol):
-    def follow(self, on_change: Callable[[], None]) -> None:
-        """From now on, call back when others change what the agent acts on."""
-
-    def remove_traits(self) -> Verdict | None:
-        """Returns what keeps the agent's traits in the spec, if anything does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +60,21 @@ class HypervisorFacts:
 
 @dataclass(frozen=True, slots=True)
 class ObservedState:
+    """What the publishers have learnt from their servers, for each other and for the agent."""
+
     hypervisor: Latest[HypervisorFacts] = field(default_factory=Latest)
     trait_names: Latest[frozenset[str]] = field(default_factory=Latest)
     """Those known to exist in Placement."""
+    tree: Latest[TreeReading] = field(default_factory=Latest)
     tree_findings: Latest[tuple[Finding, ...]] = field(default_factory=Latest)
     effects: Latest[Effects] = field(default_factory=Latest)
-    koordinator: Latest[Verdict] = field(default_factory=Latest)
     placement: Latest[Verdict] = field(default_factory=Latest)
-    fabric: Latest[FabricView] = field(default_factory=Latest)
+
+
+@dataclass(frozen=True, slots=True)
+class FeatureStatus:
+    """The features' share of the Hypervisor's status."""
+
+    conditions: Sequence[str] = ()
+    """The conditions of every feature, so that those of one that is switched off are removed."""
+    parts: Sequence[Callable[[Snapshot, Json], StatusPart]] = ()

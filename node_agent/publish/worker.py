@@ -1,95 +1,108 @@
-"""Runs one publisher on a thread of its own, always for the latest snapshot."""
+"""Runs one publisher: for a command on its caller's thread, and in the service on its own too."""
 
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import tenacity
 
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.outcome import Verdict
-from node_agent.model.snapshot import Snapshot
 from node_agent.publish.publisher import Publisher
+from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # The check for drift waits this long after a change, to keep out of the way of the next one.
 _CHECK_DELAY = 1.0
 _LONGEST_OUTAGE_BACKOFF = 20.0
+_LOCK_SECONDS = 12.0
 
 
 class Worker:
+    """Lets one pass of a publisher run at a time, and repeats a failed one with backoff."""
+
     def __init__(
         self,
         publisher: Publisher,
-        is_withdrawn: Callable[[], bool],
+        background_pass: Callable[[Publisher], Verdict],
         interval: Callable[[], float],
-        count_pass: Callable[[str, bool, float], None],
     ) -> None:
         self._publisher = publisher
-        self._is_withdrawn = is_withdrawn
+        self._background_pass = background_pass
         self._interval = interval
-        self._count_pass = count_pass
+        self._lock = threading.Lock()
+        self._outage: Unreachable | None = None
         self._wakeup = threading.Condition()
-        self._snapshot: Snapshot | None = None
         self._changed = False
         self._check_at: float | None = None
         self._stopping = False
         self._last_verdict: Verdict | None = None
-        self._thread = threading.Thread(target=self._run, name=publisher.name, daemon=True)
+        self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
-        self._thread.start()
+    def call(self, step: Callable[[], T]) -> T:
+        """Run a step of the publisher on this thread, once no other pass is running."""
+        earlier = self._outage
+        if not self._lock.acquire(timeout=_LOCK_SECONDS):
+            name = self._publisher.name
+            cause = f"An earlier pass of the {name} publisher is still waiting for its server"
+            raise Unreachable("PublisherBusy", cause, "Check the server, and try again.")
+        try:
+            if self._outage and self._outage is not earlier:
+                raise self._outage  # The pass that this one waited for has just timed out.
+            return step()
+        except Unreachable as error:
+            self._outage = error
+            raise
+        finally:
+            self._lock.release()
 
-    def submit(self, snapshot: Snapshot, resync: bool) -> None:
-        with self._wakeup:
-            self._changed |= snapshot != self._snapshot
-            self._snapshot = snapshot
-            if resync:
-                self._check_at = time.monotonic()
-            self._wakeup.notify()
+    def start(self, count_pass: Callable[[str, bool, float], None]) -> None:
+        self._thread = spawn(self._publisher.name, lambda: self._run(count_pass))
 
     def nudge(self) -> None:
-        """Something other than the snapshot has changed what should be published."""
+        """Publish again, since what should be there has changed."""
         with self._wakeup:
             self._changed = True
             self._wakeup.notify()
 
     def check(self) -> None:
-        """The server has changed, and should be read again."""
+        """Read the server again, since what is there may have changed."""
         with self._wakeup:
             self._check_at = time.monotonic()
             self._wakeup.notify()
 
     def stop(self, grace: float) -> None:
-        """A pass that is cut short is safe: the next start completes it."""
+        """Stop within `grace` seconds. The next start completes a pass that is cut short."""
         with self._wakeup:
             self._stopping = True
             self._wakeup.notify()
-        if self._thread.is_alive():
+        if self._thread:
             self._thread.join(grace)
         self._publisher.close()
 
-    def _run(self) -> None:
+    def _run(self, count_pass: Callable[[str, bool, float], None]) -> None:
         while self._wait_for_work():
             for attempt in tenacity.Retrying(wait=self._backoff, sleep=self._pause):
                 with attempt:
-                    self._attempt(after_failure=attempt.retry_state.attempt_number > 1)
+                    self._attempt(attempt.retry_state.attempt_number > 1, count_pass)
 
     def _wait_for_work(self) -> bool:
         with self._wakeup:
             while not self._stopping:
                 wait = None if self._check_at is None else self._check_at - time.monotonic()
-                if self._snapshot and (self._changed or (wait is not None and wait <= 0)):
+                if self._changed or (wait is not None and wait <= 0):
                     return True
                 self._wakeup.wait(wait)
             return False
 
-    def _attempt(self, after_failure: bool) -> None:
+    def _attempt(self, after_failure: bool, count_pass: Callable[[str, bool, float], None]) -> None:
         with self._wakeup:
-            snapshot, changed, self._changed = self._snapshot, self._changed, False
+            changed, self._changed = self._changed, False
             now = time.monotonic()
             due = self._check_at is not None and self._check_at <= now
             # A change is written first, from what is known. A check that is due follows at once.
@@ -98,11 +111,17 @@ class Worker:
                 self._check_at = None
             elif self._check_at is None:
                 self._check_at = now + _CHECK_DELAY
-            if self._stopping or snapshot is None:
+            if self._stopping:
                 return
+
+        def step() -> Verdict:
+            if check:
+                self._publisher.refresh()
+            return self._background_pass(self._publisher)
+
         worked = False
         try:
-            self._log(self._publish(snapshot, check))
+            self._log(self.call(step))
             worked = True
             return
         except AgentError as error:
@@ -111,7 +130,7 @@ class Worker:
             self._log(Verdict(False, "Unexpected", repr(error)), trace=True)
             raise
         finally:
-            self._count_pass(self._publisher.name, worked, time.monotonic() - now)
+            count_pass(self._publisher.name, worked, time.monotonic() - now)
         # Inside the except block, oslo.log would append the message a second time.
         self._log(Verdict.from_error(failure))
         if isinstance(failure, Unreachable) and failure.retry_after:
@@ -120,31 +139,22 @@ class Worker:
                 self._wakeup.wait_for(lambda: self._stopping, asked)
         raise failure
 
-    def _publish(self, snapshot: Snapshot, check: bool) -> Verdict:
-        if check:
-            self._publisher.refresh()
-        if self._is_withdrawn():
-            self._publisher.withdraw()
-            message = "Withdrawn. Nothing is published until `node-agent sync` or a restart."
-            return Verdict(False, "Withdrawn", message)
-        return self._publisher.publish(snapshot)
-
     def _log(self, verdict: Verdict, trace: bool = False) -> None:
-        """Once when it begins and once when it ends, however long a fault lasts."""
+        """Log a fault once when it begins and once when it ends, however long it lasts."""
         if verdict != self._last_verdict:
             level = logging.INFO if verdict.ok else logging.WARNING
             LOG.log(level, "%s: %s", self._publisher.name, verdict.message, exc_info=trace)
         self._last_verdict = verdict
 
     def _backoff(self, state: tenacity.RetryCallState) -> float:
-        """A server comes back by itself. A refusal, or a wrong password, waits for a person."""
+        """Retry an outage soon. A refusal, or a wrong password, waits for a person."""
         longest = self._interval()
         if state.outcome and isinstance(state.outcome.exception(), Unreachable):
             longest = min(longest, _LONGEST_OUTAGE_BACKOFF)
         return tenacity.wait_random_exponential(0.25, max=longest, min=0.05)(state)
 
     def _pause(self, seconds: float) -> None:
-        """A new snapshot or a resync ends the pause early."""
+        """Wait before the next attempt. A new snapshot or a resync ends the pause early."""
         with self._wakeup:
             self._check_at = None
             self._wakeup.wait_for(

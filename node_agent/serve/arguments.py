@@ -1,67 +1,60 @@
-"""Checks a request against its route. What is not understood is refused, never ignored."""
+"""Reads a request's arguments. What is not understood is refused, and never ignored."""
 
 import contextlib
-import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import falcon
+import msgspec
 
+from node_agent.agent.routes import Arguments, Route
+from node_agent.documents import convert
 from node_agent.model.text import one_line
-from node_agent.serve.routes import Route
+
+A = TypeVar("A", bound=Arguments)
 
 MAX_BODY_BYTES = 65536
+_REASONS = {"Object contains unknown": "UnknownField", "Object missing required": "MissingField"}
 
 
-def read(route: Route, request: falcon.Request) -> dict[str, Any]:
-    body, query = _body(request), dict(request.params)
-    given, misplaced = (body, query) if route.has_body else (query, body)
-    if misplaced:
+def read(route: Route[A, Any], request: falcon.Request, in_path: Mapping[str, str]) -> A:
+    if route.raw_body:
+        text = _body(request).decode(errors="replace")
+        return convert({**in_path, route.raw_body: text}, route.arguments)
+    flags = {"true": True, "false": False}
+    query = {name: flags.get(str(value), value) for name, value in request.params.items()}
+    given, misplaced = (
+        (_json_body(request), query) if route.has_body else (query, _json_body(request))
+    )
+    if misplaced or given.keys() & in_path.keys():
         place = "a JSON body" if route.has_body else "the query"
         raise _refusal(
             "UnknownField", f"{route.method} {route.path} takes options only in {place}."
         )
-    if not route.has_body:
-        given = {name: {"true": True, "false": False}.get(str(v), v) for name, v in given.items()}
-    for name, value in given.items():
-        if name not in route.options:
-            known = ", ".join(route.options) or "none"
-            raise _refusal(
-                "UnknownField", f"{one_line(name, 40)!r} is no option; there are: {known}."
-            )
-        _check(name, value, route.options[name])
-    if missing := [name for name in route.required if name not in given]:
-        raise _refusal("MissingField", f"{missing[0]} is needed.")
-    return given
-
-
-def _body(request: falcon.Request) -> dict[str, Any]:
-    """Whatever type it claims, since curl calls its data a form."""
     try:
-        raw = request.stream.read(MAX_BODY_BYTES + 1)
-        if len(raw) > MAX_BODY_BYTES:
-            raise _too_large(request)
-        document = json.loads(raw) if raw.strip() else {}
-    except (OSError, ValueError, RecursionError):
-        document = None
-    if not isinstance(document, dict):
-        raise _refusal("BadJson", "The body must be a JSON object, or empty.")
-    return document
+        return convert({**given, **in_path}, route.arguments)
+    except msgspec.ValidationError as error:
+        reasons = (reason for start, reason in _REASONS.items() if str(error).startswith(start))
+        message = f"{one_line(str(error), 200)}. /openapi.json describes the options."
+        raise _refusal(next(reasons, "BadField"), message) from None
 
 
-def _check(name: str, value: object, schema: dict[str, Any]) -> None:
-    if schema["type"] == "boolean":
-        if not isinstance(value, bool):
-            raise _refusal("BadField", f"{name} must be true or false.")
-    elif schema["type"] == "integer":
-        if isinstance(value, bool) or value not in range(schema["minimum"], schema["maximum"] + 1):
-            bounds = f"{schema['minimum']} to {schema['maximum']}"
-            raise _refusal("BadField", f"{name} must be a whole number from {bounds}.")
-    elif "enum" in schema:
-        if value not in schema["enum"]:
-            raise _refusal("BadField", f"{name} must be one of {', '.join(schema['enum'])}.")
-    elif not (isinstance(value, str) and schema["minLength"] <= len(value) <= schema["maxLength"]):
-        lengths = f"{schema['minLength']} to {schema['maxLength']}"
-        raise _refusal("BadField", f"{name} must be a string of {lengths} characters.")
+def _body(request: falcon.Request) -> bytes:
+    try:
+        raw: bytes = request.stream.read(MAX_BODY_BYTES + 1)
+    except (OSError, ValueError):
+        raise _refusal("BadRequest", "The body is cut short.") from None
+    if len(raw) > MAX_BODY_BYTES:
+        raise _too_large(request)
+    return raw
+
+
+def _json_body(request: falcon.Request) -> dict[str, Any]:
+    """Parse the body whatever type it claims, since curl calls its data a form."""
+    try:
+        return msgspec.json.decode(_body(request).strip() or b"{}", type=dict[str, Any])
+    except (ValueError, RecursionError):
+        raise _refusal("BadJson", "The body must be a JSON object, or empty.") from None
 
 
 def _refusal(reason: str, message: str) -> falcon.HTTPError:
@@ -69,7 +62,7 @@ def _refusal(reason: str, message: str) -> falcon.HTTPError:
 
 
 class SizeLimit:
-    """For every route, since the server would else read an unwanted body into memory whole."""
+    """Refuses a large body on every route, which the server would else read into memory whole."""
 
     def process_request(self, request: falcon.Request, _: falcon.Response) -> None:
         if (request.content_length or 0) > MAX_BODY_BYTES:

@@ -6,13 +6,15 @@ from typing import Any
 
 import falcon
 
+from node_agent.agent.changes import Failure
+from node_agent.documents import to_json
 from node_agent.model.errors import AgentError, BadInput, Unreachable
 
 LOG = logging.getLogger(__name__)
 
 _CALLERS_MISTAKES = {
     **dict.fromkeys(("BadAddress", "BadGuest", "BadReason", "BadSize"), 400),
-    **dict.fromkeys(("NoSuchGpu", "NoSuchHost", "NoSuchPartition", "FabricOff"), 404),
+    **dict.fromkeys(("NotFound", "NoSuchGpu", "NoSuchHost", "NoSuchPartition", "FabricOff"), 404),
 }
 
 
@@ -39,8 +41,8 @@ def _serialize(_: falcon.Request, reply: falcon.Response, error: falcon.HTTPErro
     reply.media = {"reason": reason, "message": error.description or f"{phrase}."}
 
 
-def _failed(_: falcon.Request, __: falcon.Response, error: AgentError, ___: Any) -> None:
-    raise falcon.HTTPError(status(error), title=error.reason, description=str(error))
+def _failed(_: falcon.Request, reply: falcon.Response, error: AgentError, __: Any) -> None:
+    reply.status, reply.media = status(error), to_json(Failure.of(error))
 
 
 def _unexpected(request: falcon.Request, _: falcon.Response, error: Exception, __: Any) -> None:

@@ -13,12 +13,12 @@ from typing import Any
 from cheroot import server as http
 from cheroot import wsgi
 from cheroot.ssl.builtin import BuiltinSSLAdapter
-from oslo_config import cfg
 
 from node_agent.clients.sockets import short_path
-from node_agent.conf.api import host_and_port, socket_path
+from node_agent.conf.api import ApiOptions, host_and_port
+from node_agent.conf.settings import Settings
 from node_agent.model.errors import BadInput
-from node_agent.threads import call_with_timeout, spawn
+from node_agent.threads import call_with_timeout
 
 LOG = logging.getLogger(__name__)
 
@@ -89,25 +89,23 @@ class _MutualTls(BuiltinSSLAdapter):
         return secured, {"wsgi.url_scheme": "https"}
 
 
-def serve(conf: cfg.ConfigOpts, whole: Application, probes: Application, local: bool) -> None:
-    """For as long as the process lives. `local` is whether to open the unix socket."""
-    options, servers = conf.api, []
+def bind(
+    settings: Settings, whole: Application, probes: Application, local: bool
+) -> list[wsgi.Server]:
+    """Open the configured sockets, and the unix socket if `local`. `serve` then answers them."""
+    options, servers = settings.api, list[wsgi.Server]()
     if options.listen:
-        adapter = _mutual_tls(options)
-        servers.append(_on_tcp("[api] listen", options.listen, whole, adapter))
+        servers.append(_on_tcp("[api] listen", options.listen, whole, _mutual_tls(options)))
     if options.metrics_listen:
         servers.append(_on_tcp("[api] metrics_listen", options.metrics_listen, probes))
-    if local and (server := _on_unix_socket(conf, whole)):
+    if local and (server := _on_unix_socket(settings, whole)):
         servers.append(server)
-    for server in servers:
-        spawn("api", server.serve)
+    return servers
 
 
-def serve_extender(conf: cfg.ConfigOpts, application: Application, body_bytes: int) -> None:
-    adapter = _mutual_tls(conf.api) if conf.api.tls_cert_file else None
-    server = _on_tcp("[extender] listen", conf.extender.listen, application, adapter)
-    server.max_request_body_size = body_bytes
-    spawn("extender", server.serve)
+def bind_own(option: str, address: str, api: ApiOptions, application: Application) -> wsgi.Server:
+    """Open a port for a feature's own server. It needs a client certificate if the API has TLS."""
+    return _on_tcp(option, address, application, _mutual_tls(api) if api.tls_cert_file else None)
 
 
 def _on_tcp(
@@ -123,9 +121,9 @@ def _on_tcp(
     return server
 
 
-def _on_unix_socket(conf: cfg.ConfigOpts, application: Application) -> _Server | None:
+def _on_unix_socket(settings: Settings, application: Application) -> _Server | None:
     """The default place must not keep the agent from its main job."""
-    path = socket_path(conf)
+    path = settings.api_socket
     try:
         with short_path(path) as short:
             _refuse_if_taken(short)
@@ -135,7 +133,7 @@ def _on_unix_socket(conf: cfg.ConfigOpts, application: Application) -> _Server |
     except OSError as error:
         cause = f"Cannot serve the API on {path}: {error.strerror or error}"
         problem = BadInput("BadConfiguration", cause, "Name another place in [api] socket.")
-        if conf.api.socket:
+        if settings.api.socket:
             raise problem from None
         LOG.warning("%s", problem)
         return None
@@ -158,19 +156,20 @@ def _prepare(server: _Server) -> None:
     call_with_timeout(server.prepare, None, "api")
 
 
-def _mutual_tls(options: Any) -> _MutualTls:
-    if missing := [name for name in _TLS_OPTIONS if not options[name]]:
+def _mutual_tls(options: ApiOptions) -> _MutualTls:
+    paths = {name: getattr(options, name) for name in _TLS_OPTIONS}
+    if missing := [name for name in _TLS_OPTIONS if not paths[name]]:
         raise BadInput(
             "BadConfiguration",
             f"TLS needs client certificates too, and [api] {', '.join(missing)} is not set",
             "Set all three, or use metrics_listen for the probes and metrics alone.",
         )
     for name in _TLS_OPTIONS:
-        if not os.access(options[name], os.R_OK):
-            cause = f"Cannot read [api] {name} = {options[name]}"
+        if not os.access(paths[name], os.R_OK):
+            cause = f"Cannot read [api] {name} = {paths[name]}"
             raise BadInput("BadConfiguration", cause, "Check the path and its permissions.")
     try:
-        adapter = _MutualTls(*(options[name] for name in _TLS_OPTIONS), private_key_password="")
+        adapter = _MutualTls(*paths.values(), private_key_password="")
     except OSError as error:
         cause = f"The files in the TLS options of [api] cannot be used: {error}"
         remedy = "Give a certificate, its key without a passphrase, and a CA, all as PEM."

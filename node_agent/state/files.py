@@ -85,8 +85,8 @@ def reporting(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise BadInput(
             "StateUnusable",
-            f"Cannot keep the state in {folder}: {error.strerror}",
-            "Check that [DEFAULT] state_path is a folder that the agent can write to, on a "
+            f"Cannot use the state in {folder}: {error.strerror}",
+            "Check that [DEFAULT] state_path is a folder that this user can read and write, on a "
             "disk with room.",
         ) from None
 

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from node_agent.documents import Document
 from node_agent.model.binding import Binding
-from node_agent.model.history import Fault, History, Request
+from node_agent.model.history import Fault, FenceRequest, History
 from node_agent.model.lifecycle import Decommission, Lifecycle
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress, PciId
@@ -101,8 +101,8 @@ class _Card(Document):
     hold: _Hold | None
     relapses: int
     lifted_at: float | None
-    by_command: Request | None
-    by_annotation: Request | None
+    by_command: FenceRequest | None
+    by_annotation: FenceRequest | None
 
 
 class _History(Document):

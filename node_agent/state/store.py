@@ -12,6 +12,7 @@ from typing import Protocol
 
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.lifecycle import Decommission
+from node_agent.model.text import listed
 from node_agent.state import locks, record
 from node_agent.state.files import CorruptError, reporting
 from node_agent.state.locks import Lock
@@ -25,6 +26,8 @@ DECOMMISSIONED_FILE = "decommissioned"
 LOCK_SECONDS = 10.0
 
 _CONSEQUENCE = "Earlier faults are forgotten, and earlier traits and reservations are not removed"
+_RESTART = "`node-agent sync` starts a new one."
+_UNKNOWN = "The fences are unknown, so no GPU is picked or given to a pod."
 
 
 class Store(Protocol):
@@ -33,7 +36,8 @@ class Store(Protocol):
     def update(self) -> AbstractContextManager[State]:
         """Saves the state if the block changed it. Call no server or libvirt inside it."""
 
-    def warnings(self) -> tuple[str, ...]: ...
+    def problem(self) -> str | None:
+        """Say why the state may lack fences that were made, if it may."""
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         """Keeps other threads and processes from the same work. The state stays free."""
@@ -58,33 +62,59 @@ class DiskStore:
     def update(self) -> Iterator[State]:
         with self.exclusively(self._lock), reporting(self._folder):
             stored = self._load_or_set_aside()
-            state = self._load() or State(self._sysroot)  # A second copy, for the block to change.
-            marker = self._folder / DECOMMISSIONED_FILE
-            if stored is None and marker.exists():
-                state.lifecycle.decommission = Decommission.DONE
+            state = self._load() or self._new_state()  # A second copy, for the block to change.
             yield state
             state.drop_empty_entries()
             if state != stored:
                 self._file.write(state)
                 # A lock file that is not empty shows that there has been a state.
                 os.truncate(self._lock_path, 1)
+                marker = self._folder / DECOMMISSIONED_FILE
                 if state.lifecycle.decommission is None:
                     marker.unlink(missing_ok=True)
                 elif not marker.exists():
                     marker.touch()
 
-    def warnings(self) -> tuple[str, ...]:
-        return self._file.warnings(_CONSEQUENCE)
+    def problem(self) -> str | None:
+        if not (aside := self._file.corrupt_copies()):
+            return None
+        return (
+            f"{_UNKNOWN} A corrupt state file was set aside as {listed(aside)}. {_CONSEQUENCE}. "
+            "Fence again what should be fenced, and then delete it."
+        )
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         return locks.holding(self._folder, lock)
 
     def copy_for_dry_run(self) -> "MemoryStore":
-        """Touches nothing on disk. Another sysroot's state says nothing about this one."""
-        with reporting(self._folder), contextlib.suppress(CorruptError, Refused):
-            if state := self._load():
-                return MemoryStore(state)
-        return MemoryStore(State(self._sysroot))
+        """Return a copy that touches nothing on disk."""
+        with reporting(self._folder):
+            try:
+                state, problem = self._load(), self.problem()
+            except Refused:  # Another sysroot's state says nothing about this one.
+                return MemoryStore(State(self._sysroot))
+            except CorruptError:
+                state, problem = None, f"{_UNKNOWN} {self._file.path} is corrupt. {_RESTART}"
+            else:
+                if state is None and self._has_had_a_state():
+                    problem = f"{_UNKNOWN} {self._file.path} is lost. {_RESTART}"
+            return MemoryStore(state or self._new_state(), problem)
+
+    def peek(self) -> "MemoryStore":
+        """Return a copy for a command that only reads, and that works without the state too."""
+        try:
+            return self.copy_for_dry_run()
+        except AgentError as error:
+            return MemoryStore(State(self._sysroot), unreadable(error))
+
+    def _new_state(self) -> State:
+        state = State(self._sysroot)
+        if (self._folder / DECOMMISSIONED_FILE).exists():
+            state.lifecycle.decommission = Decommission.DONE
+        return state
+
+    def _has_had_a_state(self) -> bool:
+        return self._lock_path.exists() and self._lock_path.stat().st_size > 0
 
     def _load(self) -> State | None:
         state = self._file.load()
@@ -104,7 +134,7 @@ class DiskStore:
             self._file.set_aside()
             os.truncate(self._lock_path, 0)
             return None
-        if state is None and self._lock_path.stat().st_size:
+        if state is None and self._has_had_a_state():
             LOG.warning("The state file %s is lost. %s.", self._file.path, _CONSEQUENCE)
         return state
 
@@ -117,8 +147,9 @@ class DiskStore:
 
 
 class MemoryStore:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, problem: str | None = None) -> None:
         self._state = state
+        self._problem = problem
         self._lock = threading.Lock()
 
     def read(self) -> State:
@@ -131,8 +162,18 @@ class MemoryStore:
             yield state
             self._state = state
 
-    def warnings(self) -> tuple[str, ...]:
-        return ()
+    def problem(self) -> str | None:
+        return self._problem
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+
+def unreadable(error: AgentError) -> str:
+    """Say what it means for the GPUs that the state cannot be read."""
+    return f"{_UNKNOWN} {error}"
+
+
+def is_state_file(name: str) -> bool:
+    """Whether a file of this name is the state, or a corrupt one that was set aside."""
+    return name.startswith(STATE_FILE)

@@ -1,28 +1,109 @@
-"""libvirt's hook by way of the running service, which saves it the start of a process."""
+"""The fabric's operations. While it is switched off, each answers that it is."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import re
+from typing import TYPE_CHECKING, Annotated
 
-import falcon
+from msgspec import Meta
 
-from node_agent.features.fabric import hook
-from node_agent.features.fabric.controller import FabricController
-from node_agent.serve.arguments import MAX_BODY_BYTES
+from node_agent.agent.agent import Agent
+from node_agent.agent.routes import Arguments, ChangeArguments, route
+from node_agent.documents import Document
+from node_agent.features.fabric.documents import Activation, Deactivation, Partitions, Recovery
+from node_agent.features.fabric.model import MOST_PARTITIONS, Strategy
+from node_agent.features.fabric.settings import FabricOptions, switched_off
+from node_agent.model.errors import BadInput
+from node_agent.model.text import one_line
+
+if TYPE_CHECKING:
+    from node_agent.features.fabric.controller import FabricController
+
+_PARTITIONS = "/v1/fabric/partitions"
+_SLOT_SECONDS = 2.0
+"""Several guests may be started at once. This is less than a probe waits."""
 
 
-class HookRoute:
-    PATH = "/v1/fabric/hook/{operation}"
+class SizeArguments(ChangeArguments):
+    """Which kind of partition is wanted."""
 
-    def __init__(
-        self, keeper: FabricController, seat: Callable[[], AbstractContextManager[None]]
-    ) -> None:
-        self._keeper = keeper
-        self._seat = seat
+    size: Annotated[int, Meta(ge=1, le=16)]
+    strategy: Strategy | None = None
 
-    def on_post(self, request: falcon.Request, reply: falcon.Response, operation: str) -> None:
-        if operation not in hook.STEPS:
-            raise falcon.HTTPNotFound
-        guest = hook.parse(request.stream.read(MAX_BODY_BYTES))
-        with self._seat():
-            self._keeper.run_hook(operation, guest)
-        reply.media = {"status": "ok"}
+
+class PartitionArguments(ChangeArguments):
+    """The partition that an operation is for."""
+
+    partition: Annotated[
+        str,
+        Meta(extra_json_schema={"type": "integer", "minimum": 0, "maximum": MOST_PARTITIONS - 1}),
+    ]
+
+    @property
+    def number(self) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", self.partition):
+            cause = f"{one_line(self.partition, 40)!r} is no partition's id"
+            raise BadInput("NoSuchPartition", cause, "See `node-agent fabric list`.")
+        return int(self.partition)
+
+
+class DeactivateArguments(PartitionArguments):
+    """Whether the partition's holder is to be overridden."""
+
+    force: Annotated[bool, Meta(description="Even if it is in use.")] = False
+
+
+class HookArguments(Arguments):
+    """What libvirt gives its hook."""
+
+    operation: str
+    xml: str
+
+
+def controller(agent: Agent) -> "FabricController":
+    if not agent.settings.of(FabricOptions).enabled:
+        raise switched_off()
+    from node_agent.features.fabric.controller import FabricController
+
+    return agent.part(FabricController)
+
+
+@route("GET", _PARTITIONS, _SLOT_SECONDS)
+def partitions(agent: Agent, arguments: Arguments) -> Partitions:
+    """List the NVSwitch partitions."""
+    return controller(agent).partitions()
+
+
+@route("POST", _PARTITIONS, _SLOT_SECONDS)
+def activate(agent: Agent, arguments: SizeArguments) -> Activation:
+    """Activate a free partition of a size."""
+    commands = controller(agent).commands
+    if agent.settings.placement_login:  # A guest that is being built has only an allocation.
+        agent.reread(allocations=True)
+    return commands.activate(arguments.size, None, arguments.strategy)
+
+
+@route("PUT", _PARTITIONS + "/{partition}", _SLOT_SECONDS)
+def activate_named(agent: Agent, arguments: PartitionArguments) -> Activation:
+    """Activate this partition."""
+    return controller(agent).commands.activate(None, arguments.number, None)
+
+
+@route("DELETE", _PARTITIONS + "/{partition}", _SLOT_SECONDS)
+def deactivate(agent: Agent, arguments: DeactivateArguments) -> Deactivation:
+    """Deactivate a partition."""
+    return controller(agent).commands.deactivate(arguments.number, arguments.force)
+
+
+@route("POST", "/v1/fabric/recover", _SLOT_SECONDS)
+def recover(agent: Agent, arguments: ChangeArguments) -> Recovery:
+    """Send the active list, and retry what has failed."""
+    return controller(agent).commands.recover()
+
+
+@route("POST", "/v1/fabric/hook/{operation}", slot_seconds=0, raw_body="xml")
+def hook(agent: Agent, arguments: HookArguments) -> Document:
+    """Run libvirt's hook in the service, which saves it the start of a process."""
+    controller(agent).run_hook(arguments.operation, arguments.xml)
+    return Document()
+
+
+ROUTES = (partitions, activate, activate_named, deactivate, recover, hook)

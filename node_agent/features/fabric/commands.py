@@ -1,79 +1,110 @@
 """`fabric`."""
 
-import argparse
 import os
 import sys
 
-from node_agent.cmd import output, settings
-from node_agent.cmd.publish import report
-from node_agent.conf import loader
-from node_agent.features.fabric import direct, hook
-from node_agent.features.fabric.manager import Manager
+from node_agent.agent.agent import Agent
+from node_agent.agent.feature import CommandLine
+from node_agent.agent.routes import Arguments, ChangeArguments
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation
+from node_agent.conf.loader import Configuration, Origin
+from node_agent.features.fabric import api, hook
+from node_agent.features.fabric.model import Strategy
+from node_agent.features.fabric.settings import FabricOptions
+from node_agent.features.fabric.source import BoardSource
 from node_agent.model.errors import AgentError
-from node_agent.model.outcome import Change
 
 
-def partitions(arguments: argparse.Namespace) -> int:
-    conf = settings.load(arguments)
+def add_commands(commands: CommandLine) -> None:
+    actions = commands.group("fabric", "manage NVSwitch partitions")
+    actions.add("list", "list the partitions", partitions)
+    command = actions.add("activate", "activate a free partition", activate, dry_run=True)
+    which = command.add_mutually_exclusive_group(required=True)
+    which.add_argument("--size", metavar="N", type=int, help="one of this many GPUs")
+    which.add_argument("--partition", metavar="ID", type=int, help="this one")
+    command.add_argument(
+        "--strategy", choices=list(map(str, Strategy)), help="in place of [fabric] strategy"
+    )
+    command = actions.add("deactivate", "deactivate a partition", deactivate, dry_run=True)
+    command.add_argument("id", metavar="ID", type=int)
+    command.add_argument("--force", action="store_true", help="even if it is in use")
+    summary = "send the active list after a restart, and retry what failed"
+    actions.add("recover", summary, recover, dry_run=True)
+    command = actions.add("hook", "for libvirt, with a guest's XML on standard input", libvirt_hook)
+    command.add_argument("guest", metavar="GUEST")
+    command.add_argument("operation", metavar="OPERATION")
+    command.add_argument("rest", metavar="DETAIL", nargs="*")
+
+
+def partitions(call: Invocation) -> int:
     # Whoever may write the state makes the agent remember the module ids.
-    folder = conf.state_path
+    folder = call.settings.state_path
     may_write = os.access(folder if os.path.exists(folder) else os.path.dirname(folder), os.W_OK)
-    document, result = direct.orders(conf, dry_run=not may_write).partitions()
+    result = api.partitions.run(call.agent(dry_run=not may_write), Arguments())
     output.print_warnings(result.warnings)
-    if not output.for_people(arguments):
-        output.print_document(arguments, document | {"warnings": result.warnings})
+    if not call.for_people:
+        call.show(result)
         return 0
     rows = (
         (
-            *(each["partitionId"], each["size"], each["state"]),
-            ",".join(map(str, each["modules"])),
-            ",".join(gpu.removeprefix("0000:").removesuffix(":00.0") for gpu in each["gpus"]),
-            f"no: {each['whyNot']}" if "whyNot" in each else "yes",
+            *(each.partition_id, each.size, each.state, ",".join(map(str, each.modules))),
+            ",".join(gpu.removeprefix("0000:").removesuffix(":00.0") for gpu in each.gpus),
+            f"no: {each.why_not}" if each.why_not else "yes",
         )
-        for each in document["partitions"]
+        for each in result.partitions
     )
     output.print_table(("ID", "SIZE", "STATE", "MODULES", "BUSES", "FREE"), rows)
     return 0
 
 
-def activate(arguments: argparse.Namespace) -> int:
-    orders = direct.orders(settings.load(arguments), arguments.dry_run)
-    document, result = orders.activate(
-        arguments.size, arguments.partition, arguments.strategy, arguments.dry_run
-    )
-    already = f"Partition {document['partitionId']} is active already."
-    return report(arguments, result, document, nothing=already)
+def activate(call: Invocation) -> int:
+    given = call.arguments
+    if given.size is None:
+        named = api.PartitionArguments(str(given.partition))
+        result = call.perform(api.activate_named, named, publishes=False)
+    else:
+        sized = api.SizeArguments(given.size, given.strategy and Strategy(given.strategy))
+        result = call.perform(api.activate, sized, publishes=False)
+    return call.report(result, nothing=f"Partition {result.partition_id} is active already.")
 
 
-def deactivate(arguments: argparse.Namespace) -> int:
-    orders = direct.orders(settings.load(arguments), arguments.dry_run)
-    document, result = orders.deactivate(arguments.id, arguments.force, arguments.dry_run)
-    return report(arguments, result, document, nothing=f"Partition {arguments.id} is not active.")
+def deactivate(call: Invocation) -> int:
+    named = api.DeactivateArguments(str(call.arguments.id), call.arguments.force)
+    result = call.perform(api.deactivate, named, publishes=False)
+    return call.report(result, nothing=f"Partition {result.partition_id} is not active.")
 
 
-def recover(arguments: argparse.Namespace) -> int:
-    orders = direct.orders(settings.load(arguments), arguments.dry_run)
-    document, result = orders.recover(arguments.dry_run)
-    return report(arguments, result, document, nothing="Nothing to recover.")
+def recover(call: Invocation) -> int:
+    result = call.perform(api.recover, ChangeArguments(), publishes=False)
+    return call.report(result, nothing="Nothing to recover.")
 
 
-def libvirt_hook(arguments: argparse.Namespace) -> int:
-    """It prints no result: for some operations libvirt would take that for the guest's XML."""
-    if not (step := hook.STEPS.get(arguments.operation)):
+def libvirt_hook(call: Invocation) -> int:
+    """Run the hook in this process. It prints no result: libvirt could take that for the XML.
+
+    It takes the fabric's lock alone, since the holder of any other may be waiting for libvirt.
+    """
+    if not (step := hook.STEPS.get(call.arguments.operation)):
         return 0
-    guest = hook.parse(sys.stdin.buffer.read())
+    guest = hook.parse(sys.stdin.buffer.read().decode(errors="replace"))
     try:
-        conf = settings.load(arguments)
+        is_enabled = call.settings.of(FabricOptions).enabled
     except AgentError:
         # A broken file must not keep a guest from starting that has only a network card.
-        plain = loader.load(loader.Sources([os.devnull], sysroot=arguments.sysroot))
-        if hook.concerns(hook.read_host(plain), guest):
+        plain = Configuration(Origin([os.devnull], sysroot=call.arguments.sysroot)).settings
+        if hook.concerns(Agent(plain, dry_run=True).sources.read_hardware(), None, guest):
             raise
         return 0
-    if conf.fabric.enabled and (facts := hook.concerns(hook.read_host(conf), guest)):
-        step(Manager(conf), facts, guest, _tell)
+    if is_enabled:
+        agent = call.agent(dry_run=False)
+        if facts := hook.concerns(
+            agent.sources.read_hardware(), agent.part(BoardSource).read(), guest
+        ):
+            step(
+                api.controller(agent).manager,
+                facts,
+                guest,
+                lambda change: print(change, file=sys.stderr),
+            )
     return 0
-
-
-def _tell(change: Change) -> None:
-    print(change, file=sys.stderr)

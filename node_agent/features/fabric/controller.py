@@ -1,33 +1,36 @@
-"""The service's part: asks Fabric Manager at intervals, and tends the partitions."""
+"""Works the fabric for an Agent. In the service it also asks Fabric Manager at intervals."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 
-from oslo_config import cfg
-
-from node_agent.agent import survey
-from node_agent.features.fabric import hook, upkeep
+from node_agent.agent.agent import Agent
+from node_agent.agent.changes import Changes
+from node_agent.agent.parts import Reconciler
+from node_agent.features.fabric import hook, partitions, upkeep
+from node_agent.features.fabric.documents import Partitions
 from node_agent.features.fabric.fmpm import Fmpm
 from node_agent.features.fabric.manager import Manager, program
-from node_agent.features.fabric.metrics import FabricMetrics
-from node_agent.features.fabric.model import FabricView
-from node_agent.features.fabric.partitions import Partitions
+from node_agent.features.fabric.model import Board, FabricView
+from node_agent.features.fabric.partitions import PartitionCommands
 from node_agent.features.fabric.policy import facts as fabric_facts
-from node_agent.features.fabric.policy import report as fabric_report
+from node_agent.features.fabric.policy import report
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fabric.session import Session
+from node_agent.features.fabric.settings import READY, FabricOptions
 from node_agent.features.fabric.state import LEDGER_FILE, FabricFiles
 from node_agent.host import folders
-from node_agent.model.errors import AgentError, Unreachable
-from node_agent.model.outcome import Report, Verdict
+from node_agent.model.errors import AgentError, BadInput, Unreachable
+from node_agent.model.hypervisor import StatusPart
+from node_agent.model.outcome import Verdict
+from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.virt import Guest
-from node_agent.publish.metrics import Metrics
-from node_agent.threads import Latest, Trigger
+from node_agent.model.text import one_line
+from node_agent.threads import Latest, Trigger, spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -35,77 +38,128 @@ _TROUBLED_SECONDS = 2.0
 """A Fabric Manager that comes back is deaf to guests until it has its list."""
 
 
-class FabricController:
-    def __init__(
-        self,
-        conf: cfg.ConfigOpts,
-        view: Latest[FabricView],
-        metrics: Metrics,
-        report: Report,
-        dry_run: bool,
-    ) -> None:
-        self._conf = conf
-        self._view = view
-        self._metrics = metrics
+class FabricController(Reconciler):
+    """Keeps the latest view of the fabric, ends idle partitions, and retries failed ones."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.view: Latest[FabricView] = Latest()
+        self._agent = agent
         self._trigger = Trigger()
-        self._thread = threading.Thread(target=self._run, name="fabric", daemon=True)
+        self._thread: threading.Thread | None = None
         self._timing = threading.Lock()
         self._due = math.inf
-        self._seen: tuple[Snapshot, Facts] | None = None
+        self._last_facts: Facts | None = None
         self._last_verdict: Verdict | None = None
-        self._dry_run = dry_run
-        self.report = report
-        own = FabricMetrics(metrics.registry, FabricFiles(conf.state_path), self._standing)
-        client = Fmpm(program(conf), conf.fabric.address, conf.fabric.timeout, own.count_call)
-        self.manager = Manager(conf, dry_run, client, after_turn=self._after_turn)
-        self.orders = Partitions(conf, self.manager, self.facts)
+        self._count_call: Callable[[str, bool, float], None] = lambda *_: None
 
-    def start(self) -> None:
-        if not self._dry_run:
-            folders.follow(self._conf.state_path, LEDGER_FILE.__eq__, self._trigger.pull)
-        self._thread.start()
+    @cached_property
+    def manager(self) -> Manager:
+        options = self._options
+        client = Fmpm(
+            program(self._agent.settings),
+            options.address,
+            options.timeout,
+            lambda *run: self._count_call(*run),
+        )
+        return Manager(self._agent, client, self._after_session)
 
-    def after_look(self, snapshot: Snapshot, resync: bool) -> None:
-        earlier, self._seen = self._seen, (snapshot, fabric_facts.of(snapshot))
-        if resync or earlier is None or earlier[1] != self._seen[1]:
-            self._expect([0])
-            self._trigger.pull()
-
-    def stop(self) -> None:
-        """Partitions stay as they are, and a change that is cut short is settled next time."""
+    @property
+    def commands(self) -> PartitionCommands:
+        return PartitionCommands(self._agent, self.manager, self.facts)
 
     def facts(self, anew: bool = False) -> Facts:
-        snapshot, facts = self._latest()
-        if not anew:
-            return facts
+        """Return the facts. Only those that are read anew can show that a holder has gone."""
         began = time.time()
-        host = survey.with_holders(self._conf, snapshot.host)
-        if view := self._view.value:
-            host = replace(host, board=view.board)
-        return replace(fabric_facts.of(replace(snapshot, host=host)), read_at=began)
+        if anew or self._agent.current is None:
+            return replace(fabric_facts.of(self._agent.reread(holders=True)), read_at=began)
+        return fabric_facts.of(self._agent.snapshot())
 
-    def run_hook(self, operation: str, guest: Guest) -> None:
-        if facts := hook.concerns(self._latest()[0].host, guest):
-            hook.STEPS[operation](self.manager, facts, guest, self.report)
+    def partitions(self) -> Partitions:
+        """List the partitions. The service answers from its view while that is sound."""
+        view = self.view.value
+        if view and view.listing and not view.problem:
+            return partitions.describe(view, self.facts())
+        return self.commands.partitions()
 
-    def _latest(self) -> tuple[Snapshot, Facts]:
-        if self._seen is None:
+    def read_board(self) -> Board:
+        """Ask Fabric Manager for the board. The remembered one serves if it cannot say."""
+        with self.manager.session(self.facts(), self._agent.report) as session:
+            try:
+                session.connect(may_resume=False)
+            except AgentError:
+                if session.listing or not session.board.modules:
+                    raise
+        return session.board
+
+    def run_hook(self, operation: str, xml: str) -> None:
+        """Run it from the current snapshot, since a scan could wait for libvirt."""
+        if operation not in hook.STEPS:
+            raise BadInput("NotFound", f"The hook has no operation {one_line(operation, 40)}", "")
+        guest = hook.parse(xml)
+        if (snapshot := self._agent.current) is None:
             raise Unreachable("NotReady", "The host has not been read yet", "Try again.")
-        return self._seen
+        if facts := hook.concerns(snapshot.host, snapshot.host.reading(Board), guest):
+            hook.STEPS[operation](self.manager, facts, guest, self._agent.report)
+
+    def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
+        """What the object says stands until Fabric Manager has been asked."""
+        if (view := self.view.value) is None:
+            return StatusPart(known(partitions=published.get("partitions")), {READY: None})
+        facts = fabric_facts.of(snapshot)
+        return StatusPart(
+            {"partitions": report.partitions(view, facts)}, {READY: report.verdict(view, facts)}
+        )
+
+    def sync(self, result: Changes) -> None:
+        result.attempt(lambda: result.fail(*self._tend(self.facts())))
+        result.warnings += self.view.value.notes if self.view.value else ()
+
+    def release(self) -> None:
+        self.commands.release_all()
+
+    def start(self) -> None:
+        from node_agent.features.fabric.metrics import FabricMetrics
+
+        agent = self._agent
+        files = FabricFiles(agent.settings.state_path)
+        self._count_call = FabricMetrics(agent.metrics.registry, files, self._standing).count_call
+        self.view.subscribe(self._on_view)
+        if not agent.dry_run:
+            folders.follow(agent.settings.state_path, LEDGER_FILE.__eq__, self._trigger.pull)
+        self._thread = spawn("fabric", self._run)
+
+    def on_snapshot(self, snapshot: Snapshot) -> None:
+        earlier, self._last_facts = self._last_facts, fabric_facts.of(snapshot)
+        if earlier != self._last_facts:
+            self.on_resync()
+
+    def on_resync(self) -> None:
+        self._expect([0])
+        self._trigger.pull()
+
+    @property
+    def _options(self) -> FabricOptions:
+        return self._agent.settings.of(FabricOptions)
 
     def _standing(self) -> tuple[FabricView, Facts] | None:
-        view, seen = self._view.value, self._seen
-        return (view, seen[1]) if view and seen else None
+        view, facts = self.view.value, self._last_facts
+        return (view, facts) if view and facts else None
 
-    def _after_turn(self, session: Session) -> None:
-        """The API's and the kubelet's turns too, which may call for something sooner."""
-        view, last = session.view, self._view.value
-        is_own = threading.current_thread() is self._thread
+    def _on_view(self) -> None:
+        self._agent.publishing.status_has_changed()
+        board, snapshot = self.view.wait().board, self._agent.current
+        if board.modules and not (snapshot and snapshot.host.reading(Board) == board):
+            self._agent.wake.pull()
+
+    def _after_session(self, session: Session) -> None:
+        """Take over the outcome of every session. The API's and the kubelet's may set a timer."""
+        view, last = session.view, self.view.value
+        is_own = self._thread in (None, threading.current_thread())
         if last and not is_own:
             # A hook knows no holders, and may not even have asked Fabric Manager.
             asked = view.listing or view.problem
             view = replace(view if asked else last, claims=view.claims, notes=last.notes)
-        self._view.set(view)
+        self.view.set(view)
         if session.listing and not is_own:
             now = session.reconciler.now
             self._expect(max(at - now, 0) for at in _times(session))
@@ -119,40 +173,39 @@ class FabricController:
         """Most writes to the ledger are the service's own, and no news."""
         if time.monotonic() >= self._due:
             return True
-        claims, view = self.manager.recorded_claims(), self._view.value
-        return not self._dry_run and (view is None or claims != view.claims)
+        claims, view = self.manager.recorded_claims(), self.view.value
+        return not self._agent.dry_run and (view is None or claims != view.claims)
 
     def _run(self) -> None:
         while True:
             pause = self._due - time.monotonic()
             self._trigger.wait(None if pause == math.inf else max(pause, 0))
             try:
-                if self._seen and self._is_due():
+                if self._last_facts and self._is_due():
                     self._due = math.inf
-                    self._tend(self.facts())
-                    verdict = fabric_report.verdict(self._view.wait(), self.facts())
-                    self._conclude(verdict, reachable=True)
+                    self._tend(self.facts())  # Its failures are in the claims.
+                    self._conclude(report.verdict(self.view.wait(), self.facts()), reachable=True)
                 continue
             except AgentError as error:
                 self._conclude(Verdict.from_error(error), reachable=False)
             except Exception:
                 LOG.exception("Tending the NVSwitch partitions failed unexpectedly")
-            self._expect([min(_TROUBLED_SECONDS, self._conf.fabric.interval)])
+            self._expect([min(_TROUBLED_SECONDS, self._options.interval)])
 
-    def _tend(self, facts: Facts) -> None:
-        with self.manager.turn(facts, self.report) as session:
+    def _tend(self, facts: Facts) -> list[AgentError]:
+        with self.manager.session(facts, self._agent.report) as session:
             session.connect()
-            upkeep.tend(session)  # Its failures are in the claims.
+            errors = upkeep.tend(session)
         reconciler = session.reconciler
         if reconciler.wants_reading(session.claims):
-            self._tend(self.facts(anew=True))
-        else:
-            # What is overdue waits for something else, such as a process to close a GPU.
-            waits = (at - reconciler.now for at in _times(session) if at > reconciler.now)
-            self._expect([self._conf.fabric.interval, *waits])
+            return errors + self._tend(self.facts(anew=True))
+        # What is overdue waits for something else, such as a process to close a GPU.
+        waits = (at - reconciler.now for at in _times(session) if at > reconciler.now)
+        self._expect([self._options.interval, *waits])
+        return errors
 
     def _conclude(self, verdict: Verdict, reachable: bool) -> None:
-        self._metrics.count_source("fabric_manager", reachable)
+        self._agent.metrics.count_source("fabric_manager", reachable)
         if verdict != self._last_verdict:
             level = logging.INFO if verdict.reason == "Ready" else logging.WARNING
             LOG.log(level, "fabric: %s", verdict.message)

@@ -1,50 +1,37 @@
 """What libvirt's hook does. libvirt waits for it, so it asks libvirt nothing."""
 
-from dataclasses import replace
-
-from oslo_config import cfg
-
-from node_agent.agent import survey
 from node_agent.features.fabric.manager import Manager
-from node_agent.features.fabric.model import GUEST, Holder
+from node_agent.features.fabric.model import GUEST, Board, PartitionHolder
 from node_agent.features.fabric.policy import facts as fabric_facts
 from node_agent.features.fabric.policy import modules, offer
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fabric.session import Session
 from node_agent.host.libvirt import documents
-from node_agent.host.scan import read_boot_id
-from node_agent.host.sysroot import open_sysroot
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.host import Host
 from node_agent.model.outcome import Report
 from node_agent.model.pci import PciAddress
-from node_agent.model.signals import Signals
 from node_agent.model.text import listed
 from node_agent.model.virt import Guest
 
 
-def parse(xml: bytes) -> Guest:
+def parse(xml: str) -> Guest:
     try:
-        return documents.parse_guest([xml.decode(errors="replace")], running=True)
+        return documents.parse_guest([xml], running=True)
     except ValueError as error:
         cause = f"The input is no guest's definition: {error}"
         raise BadInput("BadGuest", cause, "It is libvirt's to give; see `generate hook`.") from None
 
 
-def read_host(conf: cfg.ConfigOpts) -> Host:
-    root = open_sysroot(conf.discovery.sysroot)
-    return replace(survey.Scanner(conf, root).scan(), signals=Signals(read_boot_id(root)))
-
-
-def concerns(host: Host, guest: Guest) -> Facts | None:
+def concerns(host: Host, board: Board | None, guest: Guest) -> Facts | None:
     """None for a guest that has no whole GPU of the board."""
     facts = fabric_facts.of_hardware(host)
-    return facts if guest.pci_devices & modules.possibly_on(host.board, facts.gpus) else None
+    return facts if guest.pci_devices & modules.possibly_on(board, facts.gpus) else None
 
 
 def prepare(manager: Manager, facts: Facts, guest: Guest, report: Report) -> None:
     """Health is not asked: the guest has these GPUs, and must be able to start on them again."""
-    with manager.turn(facts, report) as session:
+    with manager.session(facts, report) as session:
         session.connect()
         board = session.board
         if unmapped := guest.pci_devices & modules.unmapped(board, facts.gpus):
@@ -60,12 +47,12 @@ def prepare(manager: Manager, facts: Facts, guest: Guest, report: Report) -> Non
             cause = f"Partition {number} is in use by {claim.holder}"
             remedy = "If that has stopped, run `node-agent fabric recover`."
             raise Refused("PartitionInUse", cause, remedy)
-        session.activate(number, Holder(GUEST, guest.id, guest.name))
+        session.activate(number, PartitionHolder(GUEST, guest.id, guest.name))
 
 
 def release(manager: Manager, facts: Facts, guest: Guest, report: Report) -> None:
     """libvirt also calls this for a guest that could not start, since another has its GPUs."""
-    with manager.turn(facts, report) as session:
+    with manager.session(facts, report) as session:
         if not session.ledger.listed:
             session.connect()
         number = _held_by(session, guest.id, guest.pci_devices)

@@ -18,5 +18,5 @@ printf '%s' "$guest" | {command} fabric hook -- "$@"
 
 
 def render(command: Sequence[str], socket: str) -> str:
-    """`command` runs the agent with its configuration."""
+    """Return the script. `command` runs the agent with its configuration."""
     return _SCRIPT.format(command=shlex.join(command), socket=shlex.quote(socket))

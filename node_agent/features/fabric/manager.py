@@ -1,24 +1,23 @@
-"""Gives out turns at the fabric, one at a time among all threads and processes."""
+"""Lets one thread or process at a time work on the fabric."""
 
 import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
-from oslo_config import cfg
-
-from node_agent.agent import survey
-from node_agent.features.fabric import settings
-from node_agent.features.fabric.fmpm import FabricManager, Fmpm
-from node_agent.features.fabric.model import Board, Claim, Listing
+from node_agent.agent.agent import Agent
+from node_agent.conf.settings import Settings
+from node_agent.features.fabric.fmpm import FabricManager
+from node_agent.features.fabric.model import Claim, Listing
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fabric.session import Dependencies, Session
+from node_agent.features.fabric.settings import FabricOptions
+from node_agent.features.fabric.source import BoardSource
 from node_agent.features.fabric.state import FabricFiles
 from node_agent.host.attributes import Attributes
-from node_agent.host.sysroot import PCI_DEVICES, Sysroot, open_sysroot
+from node_agent.host.vitals import is_open
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.outcome import Report
-from node_agent.model.pci import PciAddress, is_vfio_driver
 from node_agent.state.locks import Lock
 
 FABRIC = Lock(
@@ -32,62 +31,57 @@ FABRIC = Lock(
 )
 
 
-def program(conf: cfg.ConfigOpts) -> str:
-    if not conf.fabric.enabled:
-        raise settings.switched_off()
-    if conf.discovery.sysroot and not conf.fabric.fmpm:
+def program(settings: Settings) -> str:
+    named = settings.of(FabricOptions).fmpm
+    if settings.discovery.sysroot and not named:
         cause = "This machine's Fabric Manager has nothing to do with a sysroot"
         raise BadInput("BadConfiguration", cause, "Name the program to use in [fabric] fmpm.")
-    return str(conf.fabric.fmpm or "fmpm")
+    return named or "fmpm"
 
 
 class Manager:
+    """Opens sessions with Fabric Manager, under the fabric's lock."""
+
     def __init__(
         self,
-        conf: cfg.ConfigOpts,
-        dry_run: bool = False,
-        fabric_manager: FabricManager | None = None,
+        agent: Agent,
+        fabric_manager: FabricManager,
+        after_session: Callable[[Session], None] = lambda _: None,
         clock: Callable[[], float] = time.time,
-        after_turn: Callable[[Session], None] = lambda _: None,
     ) -> None:
-        options = conf.fabric
-        self._conf = conf
-        self._fabric_manager = fabric_manager or Fmpm(
-            program(conf), options.address, options.timeout
-        )
-        self._dry_run = dry_run
+        self._agent = agent
+        self._fabric_manager = _ReadOnly(fabric_manager) if agent.dry_run else fabric_manager
+        self._after_session = after_session
         self._clock = clock
-        self._after_turn = after_turn
-        self._root = open_sysroot(conf.discovery.sysroot)
-        self._store = survey.open_store(conf, dry_run)
-        self._store.read()  # Refuses another sysroot's state.
-        self._board: Board | None = None
+        self._files = FabricFiles(agent.settings.state_path, writes=not agent.dry_run)
+        self._has_checked_state = False
 
     def recorded_claims(self) -> dict[int, Claim]:
-        """Once no change is under way."""
-        with self._store.exclusively(FABRIC):
-            return FabricFiles(self._conf.state_path).ledger().claims
+        """Return the ledger's claims, once no change is under way."""
+        with self._agent.store.exclusively(FABRIC):
+            return self._files.ledger().claims
 
     @contextlib.contextmanager
-    def turn(self, facts: Facts, report: Report, dry_run: bool = False) -> Iterator[Session]:
+    def session(self, facts: Facts, report: Report) -> Iterator[Session]:
         """Ask libvirt nothing inside it: libvirt may be waiting for its hook, and that for this."""
-        dry_run |= self._dry_run
-        client = _Rehearsal(self._fabric_manager) if dry_run else self._fabric_manager
-        files = FabricFiles(self._conf.state_path, writes=not dry_run)
-        with self._store.exclusively(FABRIC):
-            facts = replace(facts, opened=_opened(self._root, facts.gpus))
-            session = Session(
-                Dependencies(self._conf, client, files, report, self._clock), facts, self._board
-            )
+        agent = self._agent
+        if not self._has_checked_state:
+            agent.store.read()  # It refuses another sysroot's state.
+            self._has_checked_state = True
+        options, source = agent.settings.of(FabricOptions), agent.part(BoardSource)
+        dependencies = Dependencies(options, self._fabric_manager, self._files, report, self._clock)
+        with agent.store.exclusively(FABRIC):
+            attributes = Attributes(agent.sources.root)
+            opened = frozenset(gpu for gpu in facts.gpus if is_open(attributes, gpu))
+            session = Session(dependencies, replace(facts, opened=opened), source.seen)
             try:
                 yield session
             finally:
-                if dry_run == self._dry_run:
-                    self._board = session.board if session.board.modules else self._board
-                    self._after_turn(session)
+                source.seen = session.board if session.board.modules else source.seen
+                self._after_session(session)
 
 
-class _Rehearsal:
+class _ReadOnly:
     """Reads Fabric Manager, and changes nothing."""
 
     def __init__(self, real: FabricManager) -> None:
@@ -104,14 +98,3 @@ class _Rehearsal:
 
     def set_active(self, partitions: Collection[int]) -> None:
         pass
-
-
-def _opened(root: Sysroot, gpus: Collection[PciAddress]) -> frozenset[PciAddress]:
-    """vfio-pci keeps a device enabled exactly while a process has it open."""
-    attributes = Attributes(root)
-    return frozenset(
-        gpu
-        for gpu in gpus
-        if attributes.count(f"{PCI_DEVICES}/{gpu}/enable")
-        and is_vfio_driver(attributes.link_name(f"{PCI_DEVICES}/{gpu}/driver"))
-    )

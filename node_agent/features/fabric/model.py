@@ -88,7 +88,7 @@ class Board:
 
 
 @dataclass(frozen=True, slots=True)
-class Holder:
+class PartitionHolder:
     kind: str
     id: str
     """Empty for a pod that the kubelet has not yet named."""
@@ -107,7 +107,7 @@ class Claim:
     state: PartitionState
     modules: frozenset[int]
     since: float
-    holder: Holder | None = None
+    holder: PartitionHolder | None = None
     own: bool | None = True
     """The agent never ends another's by itself. None while a lost ledger leaves that open."""
     closing: bool = False

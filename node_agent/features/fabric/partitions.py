@@ -1,67 +1,68 @@
 """What a person or a controller asks of the fabric."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from oslo_config import cfg
-
-from node_agent.agent.sync import Result
+from node_agent.agent.agent import Agent
+from node_agent.agent.changes import Changes
+from node_agent.documents import convert
 from node_agent.features.fabric import upkeep
+from node_agent.features.fabric.documents import (
+    Activation,
+    Deactivation,
+    Partitions,
+    PartitionStatus,
+    Recovery,
+)
 from node_agent.features.fabric.manager import Manager
-from node_agent.features.fabric.model import PartitionState, Strategy
+from node_agent.features.fabric.model import FabricView, PartitionState, Strategy
 from node_agent.features.fabric.policy import offer, report, strategies
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fabric.session import Session
+from node_agent.features.fabric.settings import FabricOptions
 from node_agent.model.errors import AgentError, Refused
+from node_agent.model.outcome import Change
 from node_agent.model.text import listed
-from node_agent.policy.describe import Json
+from node_agent.model.usage import HolderKind
+from node_agent.policy import usage
 
-Answer = tuple[Json, Result]
 
+class PartitionCommands:
+    """Lists, activates and deactivates partitions, each in one session."""
 
-class Partitions:
-    def __init__(
-        self, conf: cfg.ConfigOpts, manager: Manager, facts: Callable[[bool], Facts]
-    ) -> None:
+    def __init__(self, agent: Agent, manager: Manager, facts: Callable[[bool], Facts]) -> None:
         """`facts` is told whether the holders must be read anew."""
-        self._conf = conf
+        self._agent = agent
         self._manager = manager
         self._facts = facts
 
-    def partitions(self) -> Answer:
-        result = Result()
-        with self._manager.turn(self._facts(False), result.changes.append) as session:
+    def partitions(self) -> Partitions:
+        with self._session(anew=False) as (session, _):
             session.connect(may_resume=False)
-        result.warnings += (*session.view.notes, *upkeep.unserved(session))
-        verdict = report.verdict(session.view, session.facts)
-        result.warnings += [verdict.message] * (verdict.reason == "PartitionShared")
-        if session.facts.obstacle:
-            result.warnings.append(f"Who holds the GPUs is unknown. {session.facts.obstacle}")
-        return {"partitions": report.partitions(session.view, session.facts)}, result
+        session.notes += upkeep.unserved(session)
+        return describe(session.view, session.facts)
 
-    def activate(
-        self, size: int | None, number: int | None, strategy: str | None, dry_run: bool
-    ) -> Answer:
-        """One of `size` and `number` is given."""
-        result, facts = Result(), self._facts(False)
-        if facts.obstacle:
-            raise facts.obstacle
-        with self._manager.turn(facts, result.changes.append, dry_run) as session:
+    def activate(self, size: int | None, number: int | None, strategy: str | None) -> Activation:
+        """Activate a free partition of `size` GPUs, or else the partition `number`."""
+        with self._session(anew=False) as (session, result):
+            if session.facts.obstacle:
+                raise session.facts.obstacle
             session.connect()
             if number is None:
                 assert size is not None
-                number = choose(session, Strategy(strategy or self._conf.fabric.strategy), size)
+                default = self._agent.settings.of(FabricOptions).strategy
+                number = choose(session, Strategy(strategy or default), size)
             else:
                 _check_named(session, number)
             claim = session.claims.get(number)
             session.activate(number, claim.holder if claim else None)
         result.warnings += session.view.notes
         gpus = session.board.gpus(session.board.table[number])
-        return {"partitionId": number, "gpus": list(map(str, gpus))}, result
+        return Activation(*result.fields(), number, list(map(str, gpus)))
 
-    def deactivate(self, number: int, force: bool, dry_run: bool) -> Answer:
-        result = Result()
-        with self._manager.turn(self._facts(True), result.changes.append, dry_run) as session:
+    def deactivate(self, number: int, force: bool) -> Deactivation:
+        with self._session(anew=True) as (session, result):
             session.connect()
             if number in session.claims:
                 if not force:
@@ -69,36 +70,57 @@ class Partitions:
                 session.deactivate(number)
             elif number not in session.board.table:
                 raise offer.no_such_partition(session.board, number)
-        return {"partitionId": number}, result
+        return Deactivation(*result.fields(), number)
 
-    def recover(self, dry_run: bool) -> Answer:
-        result = Result()
-        with self._manager.turn(self._facts(True), result.changes.append, dry_run) as session:
+    def recover(self) -> Recovery:
+        with self._session(anew=True) as (session, result):
             try:
                 session.connect()
-                result.errors += upkeep.tend(session, urgently=True)
+                result.fail(*upkeep.tend(session, urgently=True))
             except AgentError:
-                # After a rehearsal Fabric Manager still waits, and answers nothing.
-                if not (dry_run and result.changes):
+                # After a dry run Fabric Manager still waits for its list, and answers nothing.
+                if not (result.dry_run and result.changes):
                     raise
         result.warnings += session.view.notes
         active = session.listing.active if session.listing else session.claims.keys()
-        return {"active": sorted(active)}, result
+        return Recovery(*result.fields(), sorted(active))
 
-    def release_all(self, dry_run: bool) -> Result:
-        """Those of the agent's that nobody holds, for a host that leaves."""
-        result = Result()
-        with self._manager.turn(self._facts(True), result.changes.append, dry_run) as session:
+    def release_all(self) -> None:
+        """Deactivate the partitions that the agent has activated, for a host that leaves."""
+        with self._session(anew=True) as (session, _):
             if session.claims:
                 session.connect()
             for number in [n for n, claim in session.claims.items() if claim.own]:
                 _check_unused(session, number)
                 session.deactivate(number)
-        return result
+
+    @contextlib.contextmanager
+    def _session(self, anew: bool) -> Iterator[tuple[Session, Changes]]:
+        result = Changes.none(self._agent.dry_run)
+
+        def note(change: Change) -> None:
+            result.changes.append(change)
+            self._agent.report(change)
+
+        with self._manager.session(self._facts(anew), note) as session:
+            yield session, result
+
+
+def describe(view: FabricView, facts: Facts) -> Partitions:
+    warnings, verdict = list(view.notes), report.verdict(view, facts)
+    if verdict.reason == "PartitionShared":
+        warnings.append(verdict.message)
+    if facts.obstacle:
+        warnings.append(f"Who holds the GPUs is unknown. {facts.obstacle}")
+    return Partitions(convert(report.partitions(view, facts), list[PartitionStatus]), warnings)
 
 
 def choose(session: Session, strategy: Strategy, size: int) -> int:
     view, facts = session.view, session.facts
+    for gpu in view.board.modules:
+        doubt = usage.why_not_give_out(facts.usage, usage.Unit((gpu,)))
+        if doubt and usage.is_doubt(doubt):
+            raise doubt.error()
     found = strategies.ranked(
         strategy, session.board, offer.free(view, facts), size, facts.topology
     )
@@ -115,12 +137,8 @@ def _check_named(session: Session, number: int) -> None:
     claim = session.claims.get(number)
     if claim and claim.state in (PartitionState.ACTIVE, PartitionState.ALLOCATED):
         return
-    others = tuple(user for user in facts.users if board.partition_of(user.gpus) != number)
-    view = replace(session.view, opened=frozenset())
-    obstacle = offer.defect(view, facts, number) or offer.rival(
-        view, replace(facts, users=others), number
-    )
-    if obstacle:
+    asker = replace(offer.LISTER, ignores=offer.exactly_on(board, facts, number, *HolderKind))
+    if obstacle := offer.obstacle(replace(session.view, opened=frozenset()), facts, number, asker):
         cause = f"Partition {number} cannot be activated: {obstacle}"
         raise Refused("PartitionNotFree", cause, "See `node-agent fabric list`.")
 

@@ -7,22 +7,21 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from oslo_config import cfg
-
 from node_agent.features.fabric import board_files, fmpm
 from node_agent.features.fabric.model import (
     GUEST,
     Board,
     Claim,
     FabricView,
-    Holder,
     Ledger,
     Listing,
+    PartitionHolder,
 )
 from node_agent.features.fabric.model import PartitionState as State
 from node_agent.features.fabric.policy import modules, offer, restart
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fabric.policy.reconcile import ClaimReconciler
+from node_agent.features.fabric.settings import FabricOptions
 from node_agent.features.fabric.state import FabricFiles
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.outcome import Change, Report
@@ -37,7 +36,7 @@ _NO_RESTART = (fmpm.DOWN, fmpm.SILENT, "FmpmMissing", "FmpmGarbled")
 
 @dataclass(frozen=True, slots=True)
 class Dependencies:
-    conf: cfg.ConfigOpts
+    options: FabricOptions
     fabric_manager: fmpm.FabricManager
     files: FabricFiles
     report: Report
@@ -71,7 +70,7 @@ class Session:
     @property
     def reconciler(self) -> ClaimReconciler:
         assert self.listing
-        timeout = self._dependencies.conf.fabric.idle_timeout
+        timeout = self._dependencies.options.idle_timeout
         return ClaimReconciler(
             self.board, self.listing, self.facts, self._dependencies.clock(), timeout
         )
@@ -93,7 +92,7 @@ class Session:
             self._problem = error
             raise
 
-    def activate(self, number: int, holder: Holder | None) -> None:
+    def activate(self, number: int, holder: PartitionHolder | None) -> None:
         """The caller has seen to it that nobody else holds it."""
         assert self.listing
         before, wanted = self.claims.get(number), self.board.table[number]
@@ -151,7 +150,7 @@ class Session:
         return listing
 
     def _resume(self, refusal: AgentError) -> None:
-        if not self.board.table and (saved := self._dependencies.conf.fabric.table_file):
+        if not self.board.table and (saved := self._dependencies.options.table_file):
             self._place(board_files.read_listing(saved))
         now = self._dependencies.clock()
         try:
@@ -196,7 +195,7 @@ class Session:
         self._save()
 
     def _place(self, listing: Listing) -> None:
-        options = self._dependencies.conf.fabric
+        options = self._dependencies.options
         files = [
             board_files.read_modules(p) for p in (options.module_map, options.nvidia_smi_file) if p
         ]

@@ -7,7 +7,13 @@ from typing import Annotated, TypeVar
 from msgspec import Meta
 
 from node_agent.documents import Document
-from node_agent.features.fabric.model import DURATION_BUCKETS, Board, Holder, Ledger, PartitionState
+from node_agent.features.fabric.model import (
+    DURATION_BUCKETS,
+    Board,
+    Ledger,
+    PartitionHolder,
+    PartitionState,
+)
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.state.files import CorruptError, StateFile, reporting
 
@@ -23,7 +29,7 @@ class _Claim(Document):
     state: PartitionState
     modules: set[int]
     since: float
-    holder: Holder | None
+    holder: PartitionHolder | None
     own: bool | None
     closing: bool
     failures: int

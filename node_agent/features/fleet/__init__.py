@@ -1,1 +1,30 @@
-"""Plans drains and counts the fleet."""
+"""Plans drains and counts the fleet's GPUs, from what each host publishes for that purpose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from node_agent.agent.agent import Agent
+from node_agent.agent.feature import CommandLine, Feature
+from node_agent.agent.parts import Reconciler
+from node_agent.agent.routes import Route
+
+
+class FleetFeature(Feature):
+    """`preflight`, `fleet`, and this host's `status.gpu.mobility`."""
+
+    commands = ("preflight", "fleet")
+
+    def reconciler(self, agent: Agent) -> Reconciler:
+        from node_agent.features.fleet.status import MobilityStatus
+
+        return MobilityStatus(agent)
+
+    def routes(self) -> Sequence[Route[Any, Any]]:
+        from node_agent.features.fleet.preflight import preflight
+
+        return (preflight,)
+
+    def add_commands(self, command_line: CommandLine) -> None:
+        from node_agent.features.fleet import commands
+
+        commands.add_commands(command_line)

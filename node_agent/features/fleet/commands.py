@@ -1,9 +1,10 @@
 """`preflight` and `fleet`."""
 
-import argparse
 from typing import Any
 
-from node_agent.cmd import output, settings
+from node_agent.agent.feature import CommandLine
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation, not_empty
 from node_agent.features.fleet import preflight as operations
 from node_agent.features.fleet.policy import census, report
 from node_agent.model.text import counted, listed
@@ -15,10 +16,25 @@ _COUNTS = (
 )
 
 
-def preflight(arguments: argparse.Namespace) -> int:
-    drain = operations.preflight(settings.load(arguments), arguments.host, arguments.fleet)
-    if not output.for_people(arguments):
-        output.print_document(arguments, report.document(drain))
+def add_commands(commands: CommandLine) -> None:
+    planning = commands.add("preflight", "plan a host's eviction", preflight)
+    planning.add_argument("--host", metavar="NAME", type=not_empty, help="another than this one")
+    counting = commands.add("fleet", "count the GPUs that are free, used and fenced", fleet)
+    for command in (planning, counting):
+        command.add_argument(
+            "--fleet",
+            metavar="FILE",
+            type=not_empty,
+            help="the output of `kubectl get hypervisors -o json`, in place of the cluster",
+        )
+
+
+def preflight(call: Invocation) -> int:
+    drain = operations.plan_drain(
+        call.settings, lambda: call.agent().snapshot(), call.arguments.host, call.arguments.fleet
+    )
+    if not call.for_people:
+        call.show(operations.document(drain))
         return int(not drain.evictable)
     for move in drain.moves:
         destination = move.destination or "NOWHERE"
@@ -30,10 +46,10 @@ def preflight(arguments: argparse.Namespace) -> int:
     return int(not drain.evictable)
 
 
-def fleet(arguments: argparse.Namespace) -> int:
-    document = operations.fleet(settings.load(arguments), arguments.fleet)
-    if not output.for_people(arguments):
-        output.print_document(arguments, document)
+def fleet(call: Invocation) -> int:
+    document = operations.fleet(call.settings, call.arguments.fleet)
+    if not call.for_people:
+        call.show(document)
         return 0
     if document["models"]:
         output.print_table(("MODEL", *_COUNTS), (_cells(row) for row in document["models"]))
@@ -42,6 +58,9 @@ def fleet(arguments: argparse.Namespace) -> int:
         output.print_table(("HOST", "MODEL", *_COUNTS, "UNAVAILABLE"), rows)
     else:
         print("No host reports a GPU.")
+    if unhealthy := document["unhealthyButSchedulable"]:
+        hosts = listed((f"{count} on {host}" for host, count in unhealthy.items()), 10)
+        print(f"\nUnhealthy GPUs are not fenced, and are still schedulable: {hosts}.")
     if unknown := document["unknownHosts"]:
         print(f"\nNothing is known of {counted(len(unknown), 'host')}: {listed(unknown, 10)}.")
     return 0

@@ -66,8 +66,18 @@ class Stock:
     model: str
     fenced: bool = False
     held: bool = False
+    unhealthy: bool = False
+    """It is Unhealthy but not fenced, so it is still schedulable, and no drain should use it."""
+    unknown: bool = False
+    """Its host cannot tell whether it may be given out."""
+    in_plugin: bool = False
+    """A device plugin offers it to pods, and so it has no slots for guests."""
     slots: tuple[Slots, ...] = ()
     layouts: tuple[Layout, ...] = ()
+
+    @property
+    def takes_guests(self) -> bool:
+        return not (self.fenced or self.unhealthy or self.unknown)
 
 
 class Versions(NamedTuple):
@@ -105,6 +115,10 @@ class Shortfall:
     needed: int
     available: int
     message: str
+
+    @property
+    def short(self) -> int:
+        return self.needed - self.available
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,48 +1,126 @@
 """Can this host be drained? And what has the fleet free? Neither changes anything."""
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Literal
 
-from oslo_config import cfg
+from msgspec import Meta
 
-from node_agent.agent import cloud, survey
+from node_agent.agent.agent import Agent
+from node_agent.agent.routes import Arguments, route
+from node_agent.conf.settings import Settings
+from node_agent.documents import Document, convert
 from node_agent.features.fleet import fleet_file
 from node_agent.features.fleet.model import Drain, Member
-from node_agent.features.fleet.policy import census, members, planner
-from node_agent.features.lifecycle.policy import access
+from node_agent.features.fleet.policy import census, members, planner, report
+from node_agent.features.fleet.status import describe_mobility
 from node_agent.model.errors import BadInput, Refused
+from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import one_line
+from node_agent.model.usage import Topic
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe
 
-Document = dict[str, Any]
+_planning = threading.Lock()
+"""The service never holds two fleets in memory."""
 
 
-def preflight(
-    conf: cfg.ConfigOpts,
+class PreflightArguments(Arguments):
+    """The host whose drain is planned."""
+
+    host: Annotated[str, Meta(min_length=1, max_length=253, description="Another host.")] | None = (
+        None
+    )
+
+
+class InstanceMove(Document):
+    """Where one guest would go, and how."""
+
+    id: str
+    name: str
+    running: bool
+    strategy: Literal["live", "cold"]
+    destination: str | None
+    reasons: list[str]
+
+
+class Lack(Document):
+    """What the other hosts lack for the drain."""
+
+    resource: str
+    needed: int
+    available: int
+    short: int
+    message: str
+
+
+class DrainPlan(Document):
+    """Whether every guest of a host has a place to go."""
+
+    host: str
+    evictable: bool
+    undecided: bool
+    message: str
+    instances: list[InstanceMove]
+    shortfalls: list[Lack]
+    hosts_left_out: dict[str, int]
+    notes: list[str]
+
+
+@route("POST", "/v1/preflight", slot_seconds=0)
+def preflight(agent: Agent, arguments: PreflightArguments) -> DrainPlan:
+    """Plan an eviction."""
+    drain = plan_drain(agent.settings, lambda: agent.reread(holders=True), arguments.host)
+    return document(drain)
+
+
+def document(drain: Drain) -> DrainPlan:
+    moves = [
+        {
+            "strategy": m.strategy,
+            "destination": m.destination,
+            "reasons": m.reasons,
+            "id": m.guest.id,
+            "name": m.guest.name,
+            "running": m.guest.running,
+        }
+        for m in drain.moves
+    ]
+    return DrainPlan(
+        *(drain.host, drain.evictable, drain.undecided, report.verdict(drain).message),
+        convert(moves, list[InstanceMove]),
+        convert(drain.shortfalls, list[Lack]),
+        dict(drain.left_out),
+        list(drain.notes),
+    )
+
+
+def plan_drain(
+    settings: Settings,
+    read: Callable[[], Snapshot],
     host: str | None = None,
     path: str | None = None,
-    snapshot: Snapshot | None = None,
 ) -> Drain:
-    """This host is read afresh. Another, or one that is named in a file, is taken at its word."""
-    name, local = host or conf.host, None
-    if host is None or (host == conf.host and path is None):
-        snapshot = snapshot or survey.look_only(conf)[0]
-        unknown = access.unknown_guests(snapshot.host.libvirt)
-        if unknown and not (path and snapshot.host.libvirt.status is LibvirtStatus.OFF):
-            raise unknown
-        if snapshot.host.libvirt.absent:
+    """Plan for this host as `read` finds it. Another, or one in a file, is taken at its word."""
+    name, local = host or settings.host, None
+    if host is None or (host == settings.host and path is None):
+        snapshot = read()
+        libvirt, unknown = snapshot.host.libvirt, snapshot.usage.unknown.get(Topic.GUESTS)
+        if unknown and not (path and libvirt.status is LibvirtStatus.OFF):
+            raise unknown.obstacle.error()
+        if libvirt.absent:
             return Drain(name)
         if not unknown:
-            local = describe.details(snapshot.host) | {"mobility": snapshot.mobility}
+            local = describe.details(snapshot) | {"mobility": describe_mobility(settings, snapshot)}
     if local and not local["mobility"]["guests"] and path is None:
         return Drain(name)
-    return plan(name, _documents(conf, path), local)
+    with _planning:
+        return plan(name, _documents(settings, path), local)
 
 
-def plan(name: str, documents: Iterable[Document], local: Document | None = None) -> Drain:
+def plan(name: str, documents: Iterable[Json], local: Json | None = None) -> Drain:
     """`local` stands in for the host's own `status.gpu`."""
     reducer, own, fleet = members.Reducer(), None, dict[str, Member]()
     for document in documents:
@@ -67,16 +145,18 @@ def plan(name: str, documents: Iterable[Document], local: Document | None = None
     return replace(drain, notes=(*notes, *drain.notes))
 
 
-def fleet(conf: cfg.ConfigOpts, path: str | None) -> Document:
-    found = map(members.Reducer().member, _documents(conf, path))
+def fleet(settings: Settings, path: str | None) -> Json:
+    found = map(members.Reducer().member, _documents(settings, path))
     return census.count({member.name: member for member in found}.values())
 
 
-def _documents(conf: cfg.ConfigOpts, path: str | None) -> Iterator[Document]:
+def _documents(settings: Settings, path: str | None) -> Iterator[Json]:
     if path:
         yield from fleet_file.read(path)
-    elif conf.kubernetes.enabled:
-        with cloud.hypervisors(conf) as client:
+    elif settings.kubernetes.enabled:
+        from node_agent.clients.hypervisors import connected
+
+        with connected(settings) as client:
             yield from client.all()
     else:
         cause = "The other hosts are unknown, since [kubernetes] enabled is false"

@@ -1,1 +1,14 @@
-"""Generates files."""
+"""Prints the files that the cluster, Nova, libvirt and KubeVirt need."""
+
+from node_agent.agent.feature import CommandLine, Feature
+
+
+class GenerateFeature(Feature):
+    """The `generate` command."""
+
+    commands = ("generate",)
+
+    def add_commands(self, command_line: CommandLine) -> None:
+        from node_agent.features.generate import commands
+
+        commands.add_commands(command_line)

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 
-from oslo_config import cfg
-
-from node_agent.agent import survey
-from node_agent.conf import discovery, nova
+from node_agent.agent.agent import Agent
+from node_agent.features.fabric.model import Board
 from node_agent.features.generate.policy.choice import choose
 from node_agent.features.generate.policy.partitions import fix_partitions
 from node_agent.features.generate.policy.plan import Plan
-from node_agent.features.generate.policy.planner import Settings, make_plan
+from node_agent.features.generate.policy.planner import PlanOptions, make_plan
 from node_agent.policy.providers import libvirt_name
 
 
 def plan(
-    conf: cfg.ConfigOpts,
+    agent: Agent,
     passthrough: Sequence[str],
     vgpu: Sequence[str],
     mixed_fleet: bool,
@@ -23,18 +21,19 @@ def plan(
     named: Sequence[str] = (),
 ) -> Plan:
     """`sizes` and `named` are the fixed NVSwitch partitions."""
-    snapshot, _ = survey.look_only(conf)
-    board, partitions = snapshot.host.board, {}
+    snapshot, configured = agent.snapshot(), agent.settings
+    board, partitions = snapshot.host.reading(Board), {}
     if sizes or named:
-        from node_agent.features.fabric import direct
+        from node_agent.features.fabric import api
         from node_agent.features.fabric.policy.layout import lay_out
 
-        board = direct.board(conf, snapshot)
+        board = api.controller(agent).read_board()
         partitions = {n: board.gpus(board.table[n]) for n in lay_out(board, sizes, named)}
-    settings = Settings(
-        root_name=conf.placement.root_provider or libvirt_name(snapshot.host, conf.host),
-        model_traits=discovery.model_traits(conf),
-        release=nova.release(conf),
+    settings = PlanOptions(
+        root_name=configured.placement.root_provider
+        or libvirt_name(snapshot.host, configured.host),
+        model_traits=dict(configured.discovery.model_traits),
+        release=configured.nova.release,
         mixed_fleet=mixed_fleet,
         live_migration=live_migration,
     )

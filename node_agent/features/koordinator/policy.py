@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from node_agent.model.gpu import Gpu, Health
-from node_agent.model.health import GpuHealth
 from node_agent.model.outcome import Verdict
+from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.usage import HolderKind, Topic
 from node_agent.model.vendor import VendorDevice
-from node_agent.policy import status
-from node_agent.policy.describe import Json, known
+from node_agent.policy import status, usage
+from node_agent.policy.usage import Unit
 
 PARTITIONS = "scheduling.koordinator.sh/gpu-partitions"
 
@@ -20,6 +21,12 @@ _LABELS = "node.koordinator.sh/gpu-"
 OWN_METADATA = (PARTITIONS, *(_LABELS + name for name in ("vendor", "model", "partition-policy")))
 _WHOLE = {"koordinator.sh/gpu-core": "100", "koordinator.sh/gpu-memory-ratio": "100"}
 _UNPREFIXED = ("gpu-core", "gpu-memory", "gpu-memory-ratio")
+_HEALTHY = Verdict(True, "DeviceHealthy", "No fault is known.")
+_SCHEDULER = usage.Asker(
+    chooses=True,
+    does_without=frozenset(Topic) - {Topic.FENCES},
+    ignores=lambda holding: holding.holder.kind in (HolderKind.POD, HolderKind.PROCESS),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +54,7 @@ def wanted(snapshot: Snapshot, earlier: Sequence[Json], now: str) -> Wanted:
     described = []
     for device in sorted(devices, key=lambda each: each.minor or 0):
         gpu = gpus.get(device.address) if device.address else None
-        verdict = _verdict(
-            device, snapshot.health.gpus.get(device.address) if device.address else None
-        )
+        verdict = _verdict(device, snapshot)
         last = {each.get("type"): each for each in conditions.get(device.uuid, ())}
         described.append(_describe(device, gpu, verdict, last, now))
     return Wanted({_LABELS + k: v for k, v in labels.items() if v}, annotations, described, notes)
@@ -96,16 +101,23 @@ def _partitions(devices: Sequence[VendorDevice]) -> dict[str, list[Json]]:
     return table
 
 
-def _verdict(device: VendorDevice, health: GpuHealth | None) -> Verdict:
+def _verdict(device: VendorDevice, snapshot: Snapshot) -> Verdict:
+    """Say whether Koordinator may schedule the device. It keeps track of its own pods."""
     if device.healthy is False:
         return Verdict(False, _reason(device.error_code), device.complaint)
-    if health and health.health is Health.UNHEALTHY:
-        return Verdict(False, health.reason or "Unknown", health.message or "")
-    if health and health.fence and health.is_fenced:
-        return Verdict(False, "Fenced", health.fence.reason)
-    if device.address and health is None:
+    if device.address is None:
+        return _HEALTHY
+    if (health := snapshot.health.gpus.get(device.address)) is None:
         return Verdict(False, "DeviceGone", f"There is no GPU at {device.address}.")
-    return Verdict(True, "DeviceHealthy", "No fault is known.")
+    if not (
+        obstacle := usage.why_not_give_out(snapshot.usage, Unit((device.address,)), _SCHEDULER)
+    ):
+        return _HEALTHY
+    if health.health is Health.UNHEALTHY or health.reason == "NotAnswering":
+        return Verdict(False, health.reason or "Unknown", health.message or "")
+    if health.fence and health.is_fenced:
+        return Verdict(False, "Fenced", health.fence.reason)
+    return Verdict(False, obstacle.reason, str(obstacle.error()))
 
 
 def _describe(

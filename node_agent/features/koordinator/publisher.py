@@ -1,37 +1,57 @@
 """Keeps this node's Koordinator Device object true, unless another already writes it."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from oslo_config import cfg
-
+from node_agent.agent.agent import Agent
+from node_agent.agent.parts import Reconciler
 from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.hypervisors import FIELD_MANAGER, HypervisorClient
 from node_agent.clients.kubernetes import APPLY, JSON, KubernetesApi
 from node_agent.features.koordinator import policy
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.outcome import Change, Report, Verdict
+from node_agent.model.hypervisor import StatusPart
+from node_agent.model.outcome import Change, Verdict
+from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed, timestamp
-from node_agent.publish.publisher import DECOMMISSIONED, ObservedState
+from node_agent.publish.publisher import DECOMMISSIONED, Publisher
+from node_agent.threads import Latest
 
 _VERSION = "scheduling.koordinator.sh/v1alpha1"
 
 
+class KoordinatorReconciler(Reconciler):
+    """Gives the agent the publisher, and shows its last outcome in a condition."""
+
+    def __init__(self, agent: Agent, condition: str) -> None:
+        self._agent = agent
+        self._condition = condition
+        self._verdict: Latest[Verdict] = Latest()
+        self._verdict.subscribe(lambda: agent.publishing.status_has_changed())
+
+    def publishers(self) -> Sequence[Publisher]:
+        return [KoordinatorPublisher(self._agent, self._verdict)]
+
+    def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
+        return StatusPart(conditions={self._condition: self._verdict.value})
+
+
 class KoordinatorPublisher:
+    """Writes the Device object by server-side apply."""
+
     name = "koordinator"
 
-    def __init__(
-        self, conf: cfg.ConfigOpts, observed: ObservedState, report: Report, dry_run: bool
-    ) -> None:
-        self._api = KubernetesApi(conf)
-        self._nodes = HypervisorClient(self._api, conf.host, None)
-        self._host: str = conf.host
-        self._path = f"/apis/{_VERSION}/devices/{quote(conf.host, safe='')}"
-        self._observed = observed
-        self._report = report
-        self._dry_run = dry_run
+    def __init__(self, agent: Agent, verdict: Latest[Verdict]) -> None:
+        self._host = agent.settings.host
+        self._api = KubernetesApi(agent.settings.kubernetes)
+        self._nodes = HypervisorClient(self._api, self._host, None)
+        self._path = f"/apis/{_VERSION}/devices/{quote(self._host, safe='')}"
+        self._verdict = verdict
+        self._report = agent.report
+        self._dry_run = agent.dry_run
         self._known: dict[str, Any] | None = None
         """Empty when there is no such object."""
 
@@ -43,12 +63,12 @@ class KoordinatorPublisher:
             verdict = retry_when_stale(lambda: self._publish(snapshot), self.refresh)
         except AgentError as error:
             self.refresh()
-            self._observed.koordinator.set(Verdict.from_error(error))
+            self._verdict.set(Verdict.from_error(error))
             raise
-        self._observed.koordinator.set(verdict)
+        self._verdict.set(verdict)
         return verdict
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> list[str]:
         def delete() -> None:
             current = self._read(crd_needed=False)
             if current and _writers(current) == {FIELD_MANAGER}:
@@ -59,6 +79,7 @@ class KoordinatorPublisher:
 
         retry_when_stale(delete, self.refresh)
         self._known = None
+        return []
 
     def close(self) -> None:
         self._api.close()

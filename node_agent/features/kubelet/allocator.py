@@ -2,18 +2,18 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from oslo_config import cfg
-
+from node_agent.agent.agent import Agent
 from node_agent.features.fabric.controller import FabricController
-from node_agent.features.fabric.model import FabricView, Strategy
+from node_agent.features.fabric.model import Board, FabricView, Strategy
 from node_agent.features.fabric.policy import facts
-from node_agent.features.kubelet import nvidia_driver, partitions, settings
+from node_agent.features.fabric.settings import FabricOptions
+from node_agent.features.kubelet import nvidia_driver, partitions
 from node_agent.features.kubelet.model import FABRIC, TOPOLOGY, ContainerAllocation, Resource, Unit
 from node_agent.features.kubelet.policy import fabric, requests, resources
-from node_agent.host.sysroot import open_sysroot
+from node_agent.features.kubelet.source import PodSource, rules
 from node_agent.model.errors import BadInput, Refused, Unreachable
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
@@ -24,27 +24,17 @@ LOG = logging.getLogger(__name__)
 
 
 class DeviceAllocator:
-    def __init__(
-        self,
-        conf: cfg.ConfigOpts,
-        fabric_controller: FabricController | None,
-        view: Latest[FabricView],
-        on_allocation: Callable[[], None],
-        is_current: Callable[[], bool],
-    ) -> None:
+    def __init__(self, agent: Agent, fabric: FabricController | None) -> None:
         self.resources: Latest[dict[str, Resource]] = Latest()
-        self._conf = conf
-        self._rules = settings.rules(conf)
-        self._root = open_sysroot(conf.discovery.sysroot)
-        self._fabric_controller = fabric_controller
-        self._view = view
-        self._on_allocation = on_allocation
-        self._is_current = is_current
+        self._agent = agent
+        self._rules = rules(agent.settings)
+        self._fabric = fabric
+        self._view = fabric.view if fabric else Latest[FabricView]()
         self._snapshot: Snapshot | None = None
         self._lock = threading.Lock()
-        view.subscribe(self._update)
+        self._view.subscribe(self._update)
 
-    def after_look(self, snapshot: Snapshot) -> None:
+    def on_snapshot(self, snapshot: Snapshot) -> None:
         earlier, self._snapshot = self._snapshot, snapshot
         if snapshot != earlier:
             self._update()
@@ -74,7 +64,7 @@ class DeviceAllocator:
             cards = [each.cards[0] for each in units]
             view, known = fabric.without_pods_on(view, known, cards)
         free = [n for n in view.board.table if not fabric.obstacle(view, known, n)]
-        strategy = Strategy(self._conf.fabric.strategy)
+        strategy = Strategy(self._agent.settings.of(FabricOptions).strategy)
         chooser = requests.Partitioner(view.board, free, strategy, topology)
         choose = chooser.whole if self._rules.per_gpu else chooser.apart
         return [each.id for each in choose(units, needed, size)]
@@ -82,7 +72,7 @@ class DeviceAllocator:
     def allocate(self, name: str, containers: Sequence[Sequence[str]]) -> list[ContainerAllocation]:
         """All of them or none."""
         resource = self.resource(name)
-        if not self._is_current():
+        if self._agent.current is None:
             raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
         if not all(containers):
             raise BadInput("NoDevice", "A container asks for no device", "")
@@ -91,24 +81,26 @@ class DeviceAllocator:
                 cause = f"{unit.id} of {name} cannot be given out: {unit.problem}"
                 raise Refused("DeviceUnhealthy", cause, "Create the pod again.")
         wanted = [[resource.units[each] for each in ids] for ids in containers]
-        if resource.plugin == FABRIC and self._fabric_controller:
-            partitions.claim(self._fabric_controller, self._view.wait().board, wanted)
+        if resource.plugin == FABRIC and self._fabric:
+            partitions.claim(self._fabric, self._agent.report, self._view.wait().board, wanted)
         allocations = [self._allocation(resource, units) for units in wanted]
         LOG.info("kubelet: gave out %s of %s", listed((i for c in containers for i in c), 16), name)
-        self._on_allocation()
+        self._agent.part(PodSource).expect_change()
         return allocations
 
     def prepare(self, name: str, ids: Sequence[str]) -> None:
         """Before each start of a container. After a reboot the kubelet calls no Allocate."""
         resource = self.resource(name)
         units = requests.look_up(resource, ids)
-        if resource.plugin == FABRIC and self._fabric_controller and units:
-            partitions.ensure(self._fabric_controller, self._view.wait(), units)
+        if resource.plugin == FABRIC and self._fabric and units:
+            partitions.ensure(self._fabric, self._agent.report, self._view.wait(), units)
 
     def _allocation(self, resource: Resource, units: Sequence[Unit]) -> ContainerAllocation:
         if resource.plugin != TOPOLOGY:
             return requests.allocation(resource, units)
-        names = (nvidia_driver.visible_name(self._root, unit.cards[0]) for unit in units)
+        names = (
+            nvidia_driver.visible_name(self._agent.sources.root, unit.cards[0]) for unit in units
+        )
         return ContainerAllocation({"NVIDIA_VISIBLE_DEVICES": ",".join(names)})
 
     def _update(self) -> None:
@@ -116,7 +108,7 @@ class DeviceAllocator:
             snapshot, view = self._snapshot, self._view.value
             if snapshot is None:
                 return
-            board = snapshot.host.board
+            board = snapshot.host.reading(Board)
             if board is None:  # Until a look has seen it, its GPUs would seem to be no plugin's.
                 view = None
             elif view and not view.board.modules:  # Its units stay, as Unhealthy.

@@ -2,38 +2,37 @@
 
 from urllib.parse import quote
 
-from oslo_config import cfg
-
+from node_agent.agent.agent import Agent
 from node_agent.clients.hypervisors import FIELD_MANAGER
 from node_agent.clients.kubernetes import MERGE, METADATA_ONLY, KubernetesApi
-from node_agent.features.kubelet.model import TOPOLOGY_RESOURCE
+from node_agent.features.kubelet.model import TOPOLOGY_RESOURCE, PodReading
 from node_agent.features.kubelet.policy import topology
 from node_agent.model.errors import Refused
-from node_agent.model.outcome import Change, Report, Verdict
+from node_agent.model.outcome import Change, Verdict
 from node_agent.model.snapshot import Snapshot
 
 
 class AnnotationPublisher:
     name = "annotations"
 
-    def __init__(self, conf: cfg.ConfigOpts, report: Report, dry_run: bool) -> None:
-        self._api = KubernetesApi(conf)
-        self._host: str = conf.host
-        self._node = f"nodes/{quote(conf.host, safe='')}"
-        self._report = report
-        self._dry_run = dry_run
+    def __init__(self, agent: Agent) -> None:
+        self._api = KubernetesApi(agent.settings.kubernetes)
+        self._host = agent.settings.host
+        self._node = f"nodes/{quote(self._host, safe='')}"
+        self._report = agent.report
+        self._dry_run = agent.dry_run
         self._known: dict[str, str | None] = {}
 
     def refresh(self) -> None:
         self._known = {}
 
     def publish(self, snapshot: Snapshot) -> Verdict:
-        if snapshot.host.pods is None or snapshot.host.pods.problem:
+        if (pods := snapshot.host.reading(PodReading)) is None or pods.problem:
             message = "What is free is unknown, so the annotations stay as they are."
             return Verdict(False, "PodsUnknown", message)
         wanted = {self._node: topology.node_annotation(snapshot)} | {
             f"namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}": value
-            for (namespace, name), value in topology.pod_annotations(snapshot).items()
+            for (namespace, name), value in topology.pod_annotations(pods).items()
         }
         self._known = {path: value for path, value in self._known.items() if path in wanted}
         for path, value in wanted.items():
@@ -42,9 +41,10 @@ class AnnotationPublisher:
                 raise Refused("NodeMissing", cause, "Set [DEFAULT] host to the node's name.")
         return Verdict(True, "Synced", "The node's and the pods' annotations are in sync.")
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> list[str]:
         """A pod's annotation stays true for as long as the pod lives."""
         self._set(self._node, None)
+        return []
 
     def close(self) -> None:
         self._api.close()

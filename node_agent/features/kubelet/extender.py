@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import falcon
-from oslo_config import cfg
 
+from node_agent.conf.kubernetes import KubernetesOptions
+from node_agent.conf.settings import Settings
 from node_agent.features.kubelet.policy import scoring
 from node_agent.features.kubelet.policy.scoring import Summary
 from node_agent.model.errors import AgentError
 from node_agent.model.text import one_line
 from node_agent.serve import errors, listeners
+from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -21,24 +23,26 @@ MAX_BODY_BYTES = 256 << 20
 """Without nodeCacheCapable, the scheduler sends every candidate's whole Node."""
 
 
-def start(conf: cfg.ConfigOpts) -> None:
-    application, extender = errors.application(), Extender(conf)
+def start(settings: Settings, address: str) -> None:
+    application, extender = errors.application(), Extender(settings.kubernetes)
     for name in ("filter", "prioritize", "healthz", "readyz"):
         application.add_route(f"/{name}", extender, suffix=name)
-    listeners.serve_extender(conf, application, MAX_BODY_BYTES)
+    server = listeners.bind_own("[extender] listen", address, settings.api, application)
+    server.max_request_body_size = MAX_BODY_BYTES
+    spawn("extender", server.serve)
 
 
 class Extender:
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
+    def __init__(self, kubernetes: KubernetesOptions) -> None:
         self._informer = None
-        if conf.kubernetes.enabled:
+        if kubernetes.enabled:
             from node_agent.clients.informer import Informer
             from node_agent.clients.kubernetes import KubernetesApi
 
             try:
-                api = KubernetesApi(conf)
+                api = KubernetesApi(kubernetes)
             except AgentError as error:
-                if conf.kubernetes.kubeconfig:
+                if kubernetes.kubeconfig:
                     raise
                 LOG.warning("Only requests with whole Nodes can be answered. %s", error)
                 return

@@ -4,9 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from node_agent.model.pci import PciAddress
+from node_agent.model.usage import Owner
 
 VFIO, TOPOLOGY, FABRIC = "vfio", "topology", "fabric"
-PLUGINS = (VFIO, TOPOLOGY, FABRIC)
+OWNERS = {
+    VFIO: Owner("the vfio plugin", "leave it out of [kubelet] vfio_gpus"),
+    TOPOLOGY: Owner("the topology plugin", "leave it out of [kubelet] topology_gpus"),
+    FABRIC: Owner("the fabric plugin"),
+}
 TOPOLOGY_RESOURCE = "nvidia.com/gpu-topo"
 """Also the name of the node's and the pods' annotation."""
 
@@ -54,3 +59,27 @@ class Resource:
 class ContainerAllocation:
     environment: Mapping[str, str]
     nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class PodDevices:
+    """What one container has of one resource."""
+
+    namespace: str
+    name: str
+    container: str
+    resource: str
+    ids: tuple[str, ...]
+
+    @property
+    def pod(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class PodReading:
+    devices: tuple[PodDevices, ...] = ()
+    """The last good answer."""
+    kubelet: str | None = None
+    """Tells one run of the kubelet from the next. A new one lists no pods until it has synced."""
+    problem: str | None = None

@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 
 from node_agent.features.fabric import upkeep
 from node_agent.features.fabric.controller import FabricController
-from node_agent.features.fabric.model import POD, Board, Claim, FabricView, Holder
+from node_agent.features.fabric.model import POD, Board, Claim, FabricView, PartitionHolder
 from node_agent.features.fabric.model import PartitionState as State
 from node_agent.features.fabric.policy import offer
 from node_agent.features.fabric.session import Session
 from node_agent.features.kubelet.model import Unit
 from node_agent.features.kubelet.policy import fabric
 from node_agent.model.errors import AgentError, Refused
+from node_agent.model.outcome import Report
 
 
 def claim(
-    fabric_controller: FabricController, board: Board, containers: Sequence[Sequence[Unit]]
+    controller: FabricController, report: Report, board: Board, containers: Sequence[Sequence[Unit]]
 ) -> None:
     numbers = [number for units in containers for number in _partitions(board, units)]
     modules = [module for number in numbers for module in board.table[number]]
@@ -24,9 +25,7 @@ def claim(
         raise Refused("PartitionOverlap", cause, "Ask for fewer.")
     # The kubelet may know before the agent that the last pod has ended.
     for anew in (False, True):
-        with fabric_controller.manager.turn(
-            fabric_controller.facts(anew), fabric_controller.report
-        ) as session:
+        with controller.manager.session(controller.facts(anew), report) as session:
             session.connect()
             if anew:
                 upkeep.tend(session)
@@ -37,7 +36,9 @@ def claim(
     raise refusal
 
 
-def ensure(fabric_controller: FabricController, view: FabricView, units: Sequence[Unit]) -> None:
+def ensure(
+    controller: FabricController, report: Report, view: FabricView, units: Sequence[Unit]
+) -> None:
     """For a pod that has these units already, whatever their health."""
 
     def lacking(claims: Mapping[int, Claim]) -> list[int]:
@@ -45,9 +46,7 @@ def ensure(fabric_controller: FabricController, view: FabricView, units: Sequenc
         return [n for n in numbers if n not in claims or claims[n].state is not State.ALLOCATED]
 
     if lacking(view.claims):
-        with fabric_controller.manager.turn(
-            fabric_controller.facts(), fabric_controller.report
-        ) as session:
+        with controller.manager.session(controller.facts(), report) as session:
             session.connect()
             _activate(session, lacking(session.claims))
 
@@ -77,8 +76,9 @@ def _activate(session: Session, numbers: Sequence[int]) -> None:
         for number in numbers:
             is_fresh = number not in session.claims
             # No request says whose it is. The kubelet's list will.
-            session.activate(number, Holder(POD, "", "", session.facts.kubelet))
-            fresh += [number] * is_fresh
+            session.activate(number, PartitionHolder(POD, "", "", session.facts.usage.kubelet_run))
+            if is_fresh:
+                fresh.append(number)
     except AgentError:
         for number in fresh:
             with contextlib.suppress(AgentError):

@@ -7,17 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from oslo_config import cfg
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from node_agent.features.kubelet import settings
 from node_agent.features.kubelet.allocator import DeviceAllocator
 from node_agent.features.kubelet.client import calls
 from node_agent.features.kubelet.endpoint import Endpoint
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
-from node_agent.model.snapshot import Snapshot
 from node_agent.publish.metrics import Metrics
 from node_agent.threads import Trigger, spawn
 
@@ -29,9 +26,9 @@ _WATCH_SECONDS = 5.0
 
 
 class Plugins(Collector):
-    def __init__(self, conf: cfg.ConfigOpts, allocator: DeviceAllocator, metrics: Metrics) -> None:
-        self._directory = str(settings.directory(conf))
-        self._allocator = allocator
+    def __init__(self, directory: str, allocator: DeviceAllocator, metrics: Metrics) -> None:
+        self._directory = directory
+        self.allocator = allocator
         self._metrics = metrics
         self._trigger = Trigger()
         self._lock = threading.Lock()
@@ -49,10 +46,8 @@ class Plugins(Collector):
         )
         spawn("plugins", self._run)
 
-    def after_look(self, snapshot: Snapshot, resync: bool) -> None:
-        self._allocator.after_look(snapshot)
-        if resync:
-            self._trigger.pull()
+    def check(self) -> None:
+        self._trigger.pull()
 
     def stop(self) -> None:
         """Pods keep their devices. The kubelet gives out no more until the agent is back."""
@@ -64,7 +59,7 @@ class Plugins(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["resource", "health"]
         devices = GaugeMetricFamily("node_agent_kubelet_devices", "Units on offer.", labels=labels)
-        for name, resource in (self._allocator.resources.value or {}).items():
+        for name, resource in (self.allocator.resources.value or {}).items():
             sound = Counter(unit.problem is None for unit in resource.units.values())
             devices.add_metric([name, "Healthy"], sound[True])
             devices.add_metric([name, "Unhealthy"], sound[False])
@@ -79,7 +74,7 @@ class Plugins(Collector):
         pause = None
         while True:
             self._trigger.wait(pause)
-            resources = self._allocator.resources.value or {}
+            resources = self.allocator.resources.value or {}
             problems = set(filter(None, map(self._keep, resources)))
             self._metrics.count_source("kubelet", not problems)
             unwatched = not all(each.watchers for each in self._endpoints.values())
@@ -102,7 +97,7 @@ class Plugins(Collector):
                 return None
             if name not in self._endpoints:
                 self._endpoints[name] = Endpoint(
-                    name, self._directory, self._allocator, self._trigger.pull
+                    name, self._directory, self.allocator, self._trigger.pull
                 )
             endpoint = self._endpoints[name]
             try:

@@ -1,19 +1,28 @@
-"""`onboard` and `decommission`."""
+"""`onboard` and `decommission`.
 
-import argparse
+Both run in the command's own process: the service is confined, and may lack the right to create
+and remove vGPUs.
+"""
 
-from node_agent.cmd import output, settings
-from node_agent.cmd.publish import report
-from node_agent.features.lifecycle import decommission as leaving
-from node_agent.features.lifecycle import onboard as joining
+from node_agent.agent.feature import CommandLine
+from node_agent.agent.routes import ChangeArguments
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation
+from node_agent.features.lifecycle.decommission import decommission as decommission_route
+from node_agent.features.lifecycle.onboard import onboard as onboard_route
 from node_agent.model.errors import Unreachable
 
 
-def onboard(arguments: argparse.Namespace) -> int:
-    result = joining.onboard(settings.load(arguments), arguments.dry_run)
+def add_commands(commands: CommandLine) -> None:
+    commands.add("onboard", "check that this host is fit to join", onboard, dry_run=True)
+    commands.add("decommission", "release vGPUs, traits and providers", decommission, dry_run=True)
+
+
+def onboard(call: Invocation) -> int:
+    result = onboard_route.run(call.writer(publishes=True), ChangeArguments())
     output.print_warnings(result.warnings)
-    if not output.for_people(arguments):
-        output.print_document(arguments, result.document())
+    if not call.for_people:
+        call.show(result)
     elif result.checks:
         rows = ((c.device, c.name, c.result.upper(), c.message) for c in result.checks)
         output.print_table(("GPU", "CHECK", "RESULT", "MESSAGE"), rows)
@@ -23,7 +32,7 @@ def onboard(arguments: argparse.Namespace) -> int:
     return Unreachable.exit_status if result.unreachable else int(not result.passed)
 
 
-def decommission(arguments: argparse.Namespace) -> int:
-    result = leaving.decommission(settings.load(arguments), arguments.dry_run)
-    done = None if result.errors or arguments.dry_run else "The host is decommissioned."
-    return report(arguments, result, summary=done, nothing=None if done else "Nothing to release.")
+def decommission(call: Invocation) -> int:
+    result = decommission_route.run(call.writer(publishes=True), ChangeArguments())
+    done = None if result.errors or result.dry_run else "The host is decommissioned."
+    return call.report(result, done, nothing=None if done else "Nothing to release.")

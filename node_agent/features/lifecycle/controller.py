@@ -6,27 +6,29 @@ import math
 import time
 from collections.abc import Callable
 
-from oslo_config import cfg
-
+from node_agent.agent.agent import Agent
+from node_agent.agent.routes import ChangeArguments
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.features.fleet.policy import report
-from node_agent.features.fleet.preflight import preflight
+from node_agent.features.fleet.preflight import plan_drain
+from node_agent.features.fleet.status import describe_mobility
+from node_agent.features.lifecycle import conditions
 from node_agent.features.lifecycle.decommission import decommission
 from node_agent.features.lifecycle.decommission import verdict as decommission_verdict
 from node_agent.features.lifecycle.evictions import EvictionClient
+from node_agent.features.lifecycle.model import Eviction
 from node_agent.features.lifecycle.onboard import onboard
-from node_agent.features.lifecycle.policy import access
+from node_agent.features.lifecycle.policy import leaving
+from node_agent.features.lifecycle.settings import LifecycleOptions
 from node_agent.model import hypervisor as names
 from node_agent.model.errors import AgentError
-from node_agent.model.hypervisor import Eviction
 from node_agent.model.lifecycle import Decommission, Lifecycle
 from node_agent.model.outcome import Verdict
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import timestamp
 from node_agent.policy import status
-from node_agent.publish.publisher import HypervisorFacts, ObservedState
+from node_agent.publish.publisher import HypervisorFacts
 from node_agent.state.locks import OPERATION
-from node_agent.state.store import Store
 from node_agent.threads import Trigger, spawn
 
 LOG = logging.getLogger(__name__)
@@ -34,24 +36,20 @@ LOG = logging.getLogger(__name__)
 _RETRY_SECONDS = 10.0
 
 
-class Controller:
+class OperatorController:
     """A step is taken again when what it rests on has changed, or its time has come."""
 
-    def __init__(
-        self,
-        conf: cfg.ConfigOpts,
-        store: Store,
-        observed: ObservedState,
-        snapshot: Callable[[], Snapshot | None],
-    ) -> None:
-        self._conf = conf
-        self._store = store
-        self._facts = observed.hypervisor
-        self._snapshot = snapshot
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._store = agent.store
+        self._facts = agent.observed.hypervisor
         self._trigger = Trigger()
-        self._api = KubernetesApi(conf)
+        self._api = KubernetesApi(agent.settings.kubernetes)
         self._evictions = EvictionClient(
-            self._api, conf.host, lambda: str(self._facts.wait().group), self._trigger.pull
+            self._api,
+            agent.settings.host,
+            lambda: str(self._facts.wait().group),
+            self._trigger.pull,
         )
         self._taken: dict[str, tuple[object, float]] = {}
         self._resyncs = 0
@@ -66,9 +64,12 @@ class Controller:
     def stop(self) -> None:
         self._api.close()
 
-    def after_look(self, snapshot: Snapshot, resync: bool) -> None:
-        self._resyncs += resync
+    def wake(self) -> None:
         self._trigger.pull()
+
+    def resync(self) -> None:
+        self._resyncs += 1
+        self.wake()
 
     def _run(self) -> None:
         pause = None
@@ -91,7 +92,7 @@ class Controller:
             pause = min([*times, *([_RETRY_SECONDS] if problem else [])], default=None)
 
     def _take(self, step: Callable[[HypervisorFacts, Lifecycle, Snapshot], None]) -> None:
-        facts, snapshot, state = self._facts.value, self._snapshot(), self._store.read()
+        facts, snapshot, state = self._facts.value, self._agent.current, self._store.read()
         if facts and snapshot and not state.withdrawn:
             step(facts, state.lifecycle, snapshot)
 
@@ -104,10 +105,12 @@ class Controller:
 
     def _onboard(self, facts: HypervisorFacts, lifecycle: Lifecycle, _: Snapshot) -> None:
         wanted = facts.onboarding not in (None, lifecycle.onboarding) and not facts.terminating
-        # Not at every look: the test mdev itself causes one.
+        # Not at every scan: the test mdev itself causes one.
         if wanted and self._is_due("onboard", (facts.onboarding, self._resyncs)):
-            before = lifecycle.verdicts.get(names.ONBOARDED)
-            _log(names.ONBOARDED, before, onboard(self._conf, dry_run=False).verdict())
+            before = lifecycle.verdicts.get(conditions.ONBOARDED)
+            _log(
+                conditions.ONBOARDED, before, onboard.run(self._agent, ChangeArguments()).verdict()
+            )
 
     def _preflight(self, facts: HypervisorFacts, lifecycle: Lifecycle, snapshot: Snapshot) -> None:
         known = self._evictions.known
@@ -115,35 +118,37 @@ class Controller:
         if not (facts.maintenance or evictions):
             self._taken.pop("preflight", None)
             if known is not None:
-                self._record(names.EVICTABLE, None)
+                self._record(conditions.EVICTABLE, None)
             return
         grounds = (
             facts.maintenance,
             [each.name for each in evictions],
-            snapshot.mobility.get("guests"),
+            describe_mobility(self._agent.settings, snapshot).get("guests"),
         )
-        if self._is_due("preflight", grounds, self._conf.lifecycle.preflight_interval):
+        if self._is_due(
+            "preflight", grounds, self._agent.settings.of(LifecycleOptions).preflight_interval
+        ):
             self._for_evictions = self._plan(snapshot)
-            if names.STOP_START not in self._for_evictions:
+            if conditions.STOP_START not in self._for_evictions:
                 self._taken["preflight"] = grounds, time.monotonic() + _RETRY_SECONDS
-        self._record(names.EVICTABLE, self._for_evictions[names.EVICTABLE])
+        self._record(conditions.EVICTABLE, self._for_evictions[conditions.EVICTABLE])
         for eviction in evictions:
             self._tell(eviction)
 
     def _plan(self, snapshot: Snapshot) -> dict[str, Verdict]:
         try:
-            with self._store.exclusively(OPERATION):
-                drain = preflight(self._conf, snapshot=snapshot)
+            drain = plan_drain(self._agent.settings, lambda: snapshot)
         except AgentError as error:
-            return {names.EVICTABLE: Verdict(None, error.reason, str(error))}
+            return {conditions.EVICTABLE: Verdict(None, error.reason, str(error))}
         return {
-            names.EVICTABLE: report.verdict(drain),
-            names.STOP_START: report.stop_and_start(drain),
+            conditions.EVICTABLE: report.verdict(drain),
+            conditions.STOP_START: report.stop_and_start(drain),
         }
 
     def _tell(self, eviction: Eviction) -> None:
         verdicts = {
-            name: self._for_evictions.get(name) for name in (names.EVICTABLE, names.STOP_START)
+            name: self._for_evictions.get(name)
+            for name in (conditions.EVICTABLE, conditions.STOP_START)
         }
         now = timestamp(time.time())
         wanted = status.conditions(verdicts, eviction.conditions, now, limit=names.MESSAGE_LIMIT)
@@ -158,18 +163,16 @@ class Controller:
         if lifecycle.decommission is Decommission.DONE:
             return
         if not (facts.terminating or lifecycle.decommission):
-            self._record(names.DECOMMISSIONED, None)
+            self._record(conditions.DECOMMISSIONED, None)
             return
         # While the host itself says no, the servers need not be asked.
-        if obstacle := next(access.obstacles_to_leaving(snapshot, None, builds=True), None):
+        if obstacle := next(iter(leaving.in_use(snapshot, leaving.HOST_ALONE)), None):
             self._taken.pop("decommission", None)
-            self._record(names.DECOMMISSIONED, Verdict.from_error(obstacle))
+            self._record(conditions.DECOMMISSIONED, Verdict.from_error(obstacle))
             return
         if self._is_due("decommission", self._resyncs, _RETRY_SECONDS) and self._is_still_wanted():
-            result = decommission(self._conf, dry_run=False)
-            for change in result.changes:
-                LOG.info("%s", change)
-            self._record(names.DECOMMISSIONED, decommission_verdict(result), lifecycle)
+            result = decommission.run(self._agent, ChangeArguments())
+            self._record(conditions.DECOMMISSIONED, decommission_verdict(result), lifecycle)
 
     def _is_still_wanted(self) -> bool:
         """A command's decommission looks like one that was cut short, until it has ended."""

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from node_agent.clients.hypervisors import FIELD_MANAGER
 from node_agent.clients.informer import Informer
 from node_agent.clients.kubernetes import APPLY, KubernetesApi
-from node_agent.model.hypervisor import Eviction
+from node_agent.features.lifecycle.model import Eviction
 
 
 class EvictionClient:

@@ -1,45 +1,45 @@
 """Is this host fit to join? It publishes first, and then checks each GPU and what has arrived."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from oslo_config import cfg
-
-from node_agent.agent import cloud, survey, sync
-from node_agent.agent.builder import SnapshotBuilder, offering_subject
-from node_agent.conf import health
-from node_agent.features.lifecycle import settings, smoke_tests
-from node_agent.features.lifecycle.policy import access, published
+from node_agent.agent.agent import Agent
+from node_agent.agent.changes import Changes
+from node_agent.agent.routes import ChangeArguments, route
+from node_agent.documents import Document
+from node_agent.features.lifecycle import conditions, smoke_tests
+from node_agent.features.lifecycle.model import Check, Result
+from node_agent.features.lifecycle.policy import leaving, published
 from node_agent.features.lifecycle.policy.checks import Expected, Inspection, Outcome
-from node_agent.model import hypervisor as names
+from node_agent.features.lifecycle.settings import LifecycleOptions
 from node_agent.model.errors import AgentError, Refused, Unreachable
-from node_agent.model.gpu import Gpu, Health
+from node_agent.model.gpu import Gpu
 from node_agent.model.hypervisor import Hypervisor
-from node_agent.model.lifecycle import Check, Result, TreeFacts
 from node_agent.model.outcome import Verdict
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
-from node_agent.policy.describe import Json
-from node_agent.policy.holdings import held_cards
+from node_agent.model.usage import HolderKind, Topic
+from node_agent.policy import usage
+from node_agent.policy.doctor.subject import offering_subject
 from node_agent.state.locks import OPERATION
-from node_agent.state.store import Store
 
-T = TypeVar("T")
+_OBJECTIONS = {
+    usage.HELD[HolderKind.GUEST]: "a guest holds the card",
+    usage.HELD[HolderKind.ALLOCATION]: "the card has an allocation",
+    Topic.GUESTS.value: "the guests are unknown",
+}
 
 
-@dataclass(slots=True)
-class Onboarding:
+class Onboarding(Document):
+    """The results of the onboarding checks. The host passes if none has failed."""
+
+    passed: bool
     checks: list[Check]
     dry_run: bool
-    warnings: list[str] = field(default_factory=list)
-    unreachable: bool = False
+    warnings: list[str]
+    unreachable: bool
     """Whether a check has failed for want of a server's answer."""
-
-    @property
-    def passed(self) -> bool:
-        return all(check.result is not Result.FAIL for check in self.checks)
 
     @property
     def tally(self) -> str:
@@ -53,147 +53,137 @@ class Onboarding:
         lines += (f"{each.name} of {each.device or 'the host'}: {each.message}" for each in failed)
         return Verdict(self.passed, "Passed" if self.passed else "ChecksFailed", " ".join(lines))
 
-    def document(self) -> Json:
-        checks = [
-            {
-                "name": check.name,
-                "device": str(check.device) if check.device else None,
-                "result": check.result.value,
-                "message": check.message,
-            }
-            for check in self.checks
-        ]
-        return {
-            "passed": self.passed,
-            "checks": checks,
-            "dryRun": self.dry_run,
-            "warnings": self.warnings,
-        }
 
-
-class _Answer(Generic[T]):
-    """A server's, or why there is none."""
-
-    def __init__(self, read: Callable[[], T | None], failure: AgentError | None = None) -> None:
-        self.value: T | None = None
-        self.error = failure
-        try:
-            self.value = None if failure else read()
-        except AgentError as error:
-            self.error = error
-
-    def judge(self, check: Callable[[T | None], Outcome]) -> Outcome:
-        return (Result.FAIL, str(self.error)) if self.error else check(self.value)
-
-
-def onboard(conf: cfg.ConfigOpts, dry_run: bool) -> Onboarding:
-    read, store = survey.reader(conf), survey.open_store(conf, dry_run)
-    with store.exclusively(OPERATION):
-        _come_back(conf, store)
-        if not dry_run:
-            smoke_tests.clear_up(conf, store)
-        if dry_run:
-            passed = sync.Result(snapshot=SnapshotBuilder(conf, store, only_look=True).decide(read))
+@route("POST", "/v1/onboard", slot_seconds=0)
+def onboard(agent: Agent, arguments: ChangeArguments) -> Onboarding:
+    """Run the onboarding checks."""
+    with agent.store.exclusively(OPERATION):
+        _come_back(agent)
+        if agent.dry_run:
+            snapshot, synced = agent.scan(), Changes.none(dry_run=True)
         else:
-            passed = sync.make_pass(conf, read, store, dry_run)
-        assert passed.snapshot
-        snapshot = passed.snapshot
-        # A server that has just kept the pass waiting is not waited for again.
-        down = {e.reason: e for e in passed.errors if isinstance(e, Unreachable)}
-        current = _Answer(lambda: cloud.read_hypervisor(conf), down.get("KubernetesUnreachable"))
-        tree = _Answer(
-            lambda: cloud.read_tree(conf, snapshot, store, current.value),
-            down.get("PlacementUnreachable"),
+            smoke_tests.clear_up(agent)
+            snapshot, synced = agent.reconcile()
+        checker = _Checker(agent, snapshot, {each.reason: each.error() for each in synced.errors})
+        checks = list(checker.checks())
+        result = Onboarding(
+            all(check.result is not Result.FAIL for check in checks),
+            checks,
+            agent.dry_run,
+            [*synced.warnings, *(each.message for each in synced.errors)],
+            checker.met_an_outage and bool(snapshot.host.gpus),
         )
-        checks = list(_Checker(conf, store, snapshot, current, tree, dry_run).checks())
-        outages = (isinstance(each.error, Unreachable) for each in (current, tree))
-        warnings = [*passed.warnings, *map(str, passed.errors)]
-        result = Onboarding(checks, dry_run, warnings, any(outages) and bool(snapshot.host.gpus))
-        with store.update() as state:
-            state.lifecycle.verdicts[names.ONBOARDED] = result.verdict()
-            if result.passed and current.value:
-                state.lifecycle.onboarding = current.value.onboarding
-        if current.value and not dry_run:
-            result.warnings += map(str, sync.publish_status(conf, store, snapshot).errors)
+        with agent.store.update() as state:
+            state.lifecycle.verdicts[conditions.ONBOARDED] = result.verdict()
+            if result.passed and checker.hypervisor:
+                state.lifecycle.onboarding = checker.hypervisor.onboarding
+        if checker.hypervisor and not agent.dry_run:
+            result.warnings += agent.publish_lifecycle()
     return result
 
 
-def _come_back(conf: cfg.ConfigOpts, store: Store) -> None:
-    if store.read().lifecycle.decommission is None:
+def _come_back(agent: Agent) -> None:
+    """End a decommission, unless the host is being terminated."""
+    if agent.store.read().lifecycle.decommission is None:
         return
-    current = cloud.read_hypervisor(conf, missing_ok=True)
+    current = agent.publishing.read_hypervisor(missing_ok=True)
     if current and current.terminating:
         cause = "The host is decommissioned, and its spec.maintenance is termination"
         raise Refused("Terminating", cause, "Onboard it once it has a new Hypervisor object.")
-    with store.update() as state:
+    with agent.store.update() as state:
         state.lifecycle.decommission = None
-        state.lifecycle.verdicts.pop(names.DECOMMISSIONED, None)
+        state.lifecycle.verdicts.pop(conditions.DECOMMISSIONED, None)
 
 
-@dataclass(frozen=True)
 class _Checker:
-    conf: cfg.ConfigOpts
-    store: Store
-    snapshot: Snapshot
-    current: _Answer[Hypervisor]
-    tree: _Answer[TreeFacts]
-    dry_run: bool
+    """Reads both servers back, and makes the checks."""
+
+    def __init__(self, agent: Agent, snapshot: Snapshot, failed: Mapping[str, AgentError]) -> None:
+        """`failed` has the errors of the pass. A server that it found down is not asked again."""
+        self._agent = agent
+        self.hypervisor: Hypervisor | None = None
+        self._hypervisor_error = failed.get("KubernetesUnreachable")
+        try:
+            self.hypervisor = None if self._hypervisor_error else agent.publishing.read_hypervisor()
+        except AgentError as error:
+            self._hypervisor_error = error
+        self._tree_error = failed.get("PlacementUnreachable")
+        latest = agent.reread(allocations=not self._tree_error)
+        self._tree = latest.placement.tree if latest.placement else None
+        if latest.placement and not self._tree_error:
+            self._tree_error = latest.placement.error
+        self._snapshot = replace(snapshot, usage=latest.usage)
+        self._subject = offering_subject(
+            self._snapshot, agent.settings.placement.builds_tree, agent.settings.nova.other_aliases
+        )
+
+    @property
+    def met_an_outage(self) -> bool:
+        return any(isinstance(e, Unreachable) for e in (self._hypervisor_error, self._tree_error))
 
     def checks(self) -> Iterator[Check]:
-        conf, options = self.conf, self.conf.lifecycle
+        settings = self._agent.settings
+        options = settings.of(LifecycleOptions)
         expected = Expected(
-            options.expected_gpu_count, tuple(options.expected_models), settings.numa_nodes(conf)
+            options.expected_gpu_count, options.expected_models, dict(options.expected_numa_nodes)
         )
-        inspection = Inspection(offering_subject(conf, self.snapshot), health.rules(conf), expected)
+        inspection = Inspection(self._subject, settings.health.rules, expected)
         yield from inspection.of_host()
-        for gpu in self.snapshot.host.gpus:
+        for gpu in self._snapshot.host.gpus:
             yield from inspection.of_gpu(gpu)
-            for name, outcome in self._further(gpu, inspection):
+            for name, outcome in (*self._published(gpu), *self._smoke_tests(gpu, inspection)):
                 yield Check(name, gpu.address, *outcome)
 
-    def _further(self, gpu: Gpu, inspection: Inspection) -> Iterator[tuple[str, Outcome]]:
-        conf, snapshot = self.conf, self.snapshot
-        yield "crd", self.current.judge(lambda current: published.in_hypervisor(gpu, current))
-        yield "traits", self.tree.judge(lambda tree: published.in_placement(snapshot, gpu, tree))
+    def _published(self, gpu: Gpu) -> Iterator[tuple[str, Outcome]]:
+        for name, error, outcome in (
+            ("crd", self._hypervisor_error, published.in_hypervisor(gpu, self.hypervisor)),
+            ("traits", self._tree_error, published.in_placement(self._snapshot, gpu, self._tree)),
+        ):
+            yield name, (Result.FAIL, str(error)) if error else outcome
+
+    def _smoke_tests(self, gpu: Gpu, inspection: Inspection) -> Iterator[tuple[str, Outcome]]:
         objection = self._objection(gpu)
         if not gpu.mdev_types:
             yield "mdev_test", (Result.SKIP, "It has no mdev types.")
         elif objection:
             yield "mdev_test", (Result.SKIP, f"No mdev was created: {objection}.")
         else:
-            yield "mdev_test", smoke_tests.try_mdev(conf, self.store, snapshot, gpu)
+            yield "mdev_test", smoke_tests.try_mdev(self._agent, self._snapshot, gpu)
         result, message = inspection.vfio_by_members(gpu)
         if result is Result.PASS and objection:
             message += f" It was not opened: {objection}."
         elif result is Result.PASS:
-            opened = smoke_tests.try_groups(conf, offering_subject(conf, snapshot), gpu)
-            result, message = opened or (result, message)
+            result, message = smoke_tests.try_groups(self._agent, self._subject, gpu) or (
+                result,
+                message,
+            )
         yield "vfio_group", (result, message)
 
     def _objection(self, gpu: Gpu) -> str | None:
-        """Nova may grab any free mdev, and a guest cannot start while its group is open here."""
-        snapshot, tree = self.snapshot, self.tree.value
-        neighbours = (each.address for each in (gpu.iommu_group.others if gpu.iommu_group else ()))
-        shared = {gpu.address, *neighbours}
-        if self.dry_run:
+        """Say why the card must not be touched: it is in use, or could come into use meanwhile.
+
+        Nova may take any free mdev, and a guest cannot start while its group is open here.
+        """
+        found = self._snapshot.usage
+        unit = usage.group_of(found, gpu)
+        if self._agent.dry_run:
             return "this is a dry run"
-        if access.unknown_guests(snapshot.host.libvirt):
-            return "the guests are unknown"
-        if shared & snapshot.served.keys() or any(access.held_by_pods(snapshot, shared)):
+        for obstacle in usage.why_not_reconfigure(found, unit):
+            return _OBJECTIONS.get(obstacle.reason) or obstacle.cause.rstrip(".")
+        if any(found.cards[card].plugin for card in unit.cards):
             return "the kubelet could give the card to a pod"
-        holdings = (each for held in held_cards(snapshot).values() for each in held)
-        if any(each.gpu in shared or each.function is None for each in holdings):
-            return "a guest holds the card"
-        if tree and shared & access.allocated(snapshot, tree).keys():
-            return "the card has an allocation"
-        if snapshot.health.gpus[gpu.address].health is Health.UNHEALTHY:
+        if found.cards[gpu.address].unhealthy:
             return "the card is Unhealthy"
         return None if self._nova_keeps_away() else "Nova could schedule a guest here"
 
     def _nova_keeps_away(self) -> bool:
-        builds, tree = self.conf.placement.owner == "agent", self.tree.value
-        if self.current.value and self.current.value.onboarding:
+        builds = self._agent.settings.placement.builds_tree
+        if self._tree_error:
+            return False
+        if self.hypervisor and self.hypervisor.onboarding:
             return True
-        if tree and tree.root:
-            return not access.nova_could_schedule(tree.root, builds)
-        return builds and not self.tree.error
+        return (
+            not leaving.nova_could_schedule(self._tree.root, builds)
+            if self._tree and self._tree.root
+            else builds
+        )

@@ -3,59 +3,52 @@
 import logging
 import uuid
 
-from oslo_config import cfg
-
-from node_agent.agent import survey
+from node_agent.agent.agent import Agent
 from node_agent.control import vfio
 from node_agent.control.mdevs import Mdevs
-from node_agent.control.sysfs import Machine
-from node_agent.features.lifecycle.policy import access
+from node_agent.features.lifecycle.model import Result
 from node_agent.features.lifecycle.policy.checks import Outcome
-from node_agent.host.sysroot import origin_of
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu, Mdev
-from node_agent.model.lifecycle import Result
 from node_agent.model.pci import is_passthrough_driver
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
+from node_agent.model.usage import Topic
+from node_agent.policy import usage
 from node_agent.policy.doctor.subject import Subject
-from node_agent.state.store import Store
+from node_agent.policy.usage import Asker
 
 LOG = logging.getLogger(__name__)
 
 
-def machine(conf: cfg.ConfigOpts) -> Machine:
-    return Machine(origin_of(conf.discovery.sysroot), conf.lifecycle.device_timeout)
-
-
-def try_mdev(conf: cfg.ConfigOpts, store: Store, snapshot: Snapshot, gpu: Gpu) -> Outcome:
-    mdevs, mdev = Mdevs(machine(conf)), _choose(snapshot, gpu)
+def try_mdev(agent: Agent, snapshot: Snapshot, gpu: Gpu) -> Outcome:
+    mdevs, mdev = Mdevs(agent.machine), _choose(snapshot, gpu)
     if mdev is None:
         return Result.SKIP, "It has no room for one more mdev of the type that it offers."
     if not mdevs.can_create(mdev):
         return Result.SKIP, "A replayed host cannot create an mdev."
-    with store.update() as state:
+    with agent.store.update() as state:
         state.lifecycle.test_mdevs[mdev.uuid] = mdev.parent
     try:
         try:
             created = mdevs.create(mdev)
         except Refused as error:
             if error.reason != "DeviceBusy":  # Else it may yet appear, and stays on record.
-                _remove(conf, store, mdev)
+                _remove(agent, mdev)
             raise
-        _remove(conf, store, mdev)
+        _remove(agent, mdev)
     except AgentError as error:
         return Result.SKIP if error.reason == "NotPermitted" else Result.FAIL, str(error)
     if created:
         return Result.PASS, f"An mdev of {mdev.type} was created on {mdev.parent}, and destroyed."
-    if conf.discovery.sysroot:
+    if agent.settings.discovery.sysroot:
         return Result.SKIP, "No kernel answers in this sysroot."
     return Result.FAIL, f"No mdev of {mdev.type} appeared on {mdev.parent}. See the kernel log."
 
 
-def try_groups(conf: cfg.ConfigOpts, subject: Subject, gpu: Gpu) -> Outcome | None:
+def try_groups(agent: Agent, subject: Subject, gpu: Gpu) -> Outcome | None:
     """None if it has no group that can be opened."""
-    host = machine(conf)
+    host = agent.machine
     bound = (
         f for f in subject.passed_through(gpu) if is_passthrough_driver(f.driver) or f.vendor_vfio
     )
@@ -73,16 +66,16 @@ def try_groups(conf: cfg.ConfigOpts, subject: Subject, gpu: Gpu) -> Outcome | No
     return (Result.PASS, f"VFIO group {listed(groups)} opens, and is viable.") if groups else None
 
 
-def clear_up(conf: cfg.ConfigOpts, store: Store) -> list[Mdev]:
-    """Call it within the operations' turn. One that cannot go now stays on record."""
+def clear_up(agent: Agent) -> list[str]:
+    """Remove the test mdevs on record, under the operation lock. Return those that have gone."""
     removed = []
-    for name, parent in store.read().lifecycle.test_mdevs.items():
+    for name, parent in agent.store.read().lifecycle.test_mdevs.items():
         try:
-            _remove(conf, store, Mdev(name, None, parent))
+            _remove(agent, Mdev(name, None, parent))
         except AgentError as error:
             LOG.warning("The test mdev %s was not removed. %s", name, error)
         else:
-            removed.append(Mdev(name, None, parent))
+            removed.append(name)
     return removed
 
 
@@ -98,16 +91,22 @@ def _choose(snapshot: Snapshot, gpu: Gpu) -> Mdev | None:
     return next((Mdev(str(uuid.uuid4()), kind, parent) for parent, kind in options), None)
 
 
-def _remove(conf: cfg.ConfigOpts, store: Store, mdev: Mdev) -> None:
-    mdevs, holders = Mdevs(machine(conf)), []
+def _remove(agent: Agent, mdev: Mdev) -> None:
+    mdevs = Mdevs(agent.machine)
     if mdevs.exists(mdev):
-        libvirt = survey.read_libvirt(conf)
-        if unknown := access.unknown_guests(libvirt):
-            raise unknown
-        holders = [g for g in (libvirt.view.guests if libvirt.view else ()) if mdev.uuid in g.mdevs]
-        if holders:
-            LOG.warning("The test mdev %s went to %s, and stays with it", mdev.uuid, holders[0])
+        # Nova may take any free mdev, so whoever has this very one keeps it.
+        asker = Asker(
+            does_without=frozenset({Topic.ALLOCATIONS}), ignores=lambda h: h.mdev != mdev.uuid
+        )
+        snapshot = agent.reread(holders=True)
+        card = snapshot.card_of(mdev.parent)
+        unit = usage.Unit((card.address,) if card else (), mdev.uuid, frozenset({mdev.parent}))
+        obstacles = usage.why_not_reconfigure(snapshot.usage, unit, asker)
+        if doubt := next(filter(usage.is_doubt, obstacles), None):
+            raise doubt.error()
+        if obstacles:
+            LOG.warning("The test mdev %s stays, since %s", mdev.uuid, obstacles[0].cause)
         else:
             mdevs.stop(mdev)
-    with store.update() as state:
+    with agent.store.update() as state:
         state.lifecycle.test_mdevs.pop(mdev.uuid, None)

@@ -1,1 +1,27 @@
-"""Binds GPUs to VFIO."""
+"""Moves a GPU's IOMMU group to VFIO and back, by command and when the service starts."""
+
+from node_agent.agent.agent import Agent
+from node_agent.agent.feature import CommandLine, Feature
+from node_agent.agent.parts import Reconciler
+from node_agent.conf.settings import Settings
+from node_agent.features.vfio.settings import VfioOptions
+
+
+class VfioFeature(Feature):
+    """The `vfio` command, and the bindings of `[vfio] bind`."""
+
+    options = (VfioOptions,)
+    commands = ("vfio",)
+
+    def is_enabled(self, settings: Settings) -> bool:
+        return bool(settings.of(VfioOptions).bind)
+
+    def reconciler(self, agent: Agent) -> Reconciler:
+        from node_agent.features.vfio.boot import BootBinder
+
+        return BootBinder(agent)
+
+    def add_commands(self, command_line: CommandLine) -> None:
+        from node_agent.features.vfio import commands
+
+        commands.add_commands(command_line)

@@ -1,59 +1,69 @@
 """Moves a GPU's whole IOMMU group to VFIO, and back."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
-from oslo_config import cfg
+import msgspec
 
-from node_agent.agent import survey
+from node_agent.agent.agent import Agent
 from node_agent.control.drivers import Drivers
-from node_agent.features.lifecycle import smoke_tests
+from node_agent.documents import Document
 from node_agent.features.vfio import policy as rules
+from node_agent.features.vfio.settings import VfioOptions
 from node_agent.host.iommu_group import read_member, vfio_driver
-from node_agent.host.sysroot import open_sysroot
-from node_agent.model.binding import Binding, Member, Rebinding
+from node_agent.model.binding import Binding, Member
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Function, Gpu
 from node_agent.model.pci import GroupMember, PciAddress, is_vfio_driver
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
+from node_agent.policy import usage
 from node_agent.policy.health import manual
+from node_agent.policy.usage import Asker
 from node_agent.state.locks import OPERATION
-from node_agent.state.store import Store
 
 
-@dataclass(slots=True)
-class Result:
-    changes: list[Rebinding] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+class Rebinding(Document):
+    """One function's move from a driver to another. None stands for no driver."""
+
+    device: PciAddress
+    old: str | None = msgspec.field(name="from")
+    new: str | None = msgspec.field(name="to")
+
+    def __str__(self) -> str:
+        return f"{self.device}: {self.old or 'no driver'} -> {self.new or 'no driver'}"
 
 
-def bind(conf: cfg.ConfigOpts, address: str, dry_run: bool, at_boot: bool = False) -> Result:
-    """All or nothing: after a failure, what had been moved is put back."""
-    root, store = open_sysroot(conf.discovery.sysroot), survey.open_store(conf, dry_run)
-    with store.exclusively(OPERATION):
-        snapshot = survey.look_only(conf)[0]
-        gpu = _gpu(snapshot, address)
-        members = [read_member(root, each) for each in _group(gpu)]
+class Rebindings(Document):
+    """What `bind` or `restore` has changed."""
+
+    changes: list[Rebinding]
+    dry_run: bool
+    warnings: list[str]
+
+
+def bind(agent: Agent, address: PciAddress, at_boot: bool = False) -> Rebindings:
+    """Move all of the group or none of it: after a failure, what had been moved is put back."""
+    with agent.store.exclusively(OPERATION):
+        snapshot = agent.scan()
+        gpu, members = _read_group(agent, snapshot, address)
         moving = [member for member in members if not is_vfio_driver(member.driver)]
         if not moving:
-            return Result()
-        _refuse((*rules.held(snapshot, members, at_boot), *rules.needed_by_host(moving)))
-        targets = {
-            each.address: vfio_driver(root, snapshot.host.hardware.kernel, each) for each in moving
-        }
-        if not dry_run:
-            targets = _bind(conf, store, gpu, moving, targets)
-    return Result([Rebinding(each.address, each.driver, targets[each.address]) for each in moving])
+            return Rebindings([], agent.dry_run, [])
+        # At boot, a shut-off guest that is to get the card whole is waiting for just this.
+        _refuse((*_in_use(agent, gpu, Asker(restores=at_boot)), *rules.needed_by_host(moving)))
+        root, kernel = agent.sources.root, snapshot.host.hardware.kernel
+        targets = {each.address: vfio_driver(root, kernel, each) for each in moving}
+        if not agent.dry_run:
+            targets = _bind(agent, gpu, moving, targets)
+    changes = [Rebinding(each.address, each.driver, targets[each.address]) for each in moving]
+    return Rebindings(changes, agent.dry_run, [])
 
 
-def restore(conf: cfg.ConfigOpts, address: str, dry_run: bool) -> Result:
-    root, store = open_sysroot(conf.discovery.sysroot), survey.open_store(conf, dry_run)
-    with store.exclusively(OPERATION):
-        snapshot = survey.look_only(conf)[0]
-        gpu = _gpu(snapshot, address)
-        members = [read_member(root, each) for each in _group(gpu)]
-        recorded = store.read().bindings
+def restore(agent: Agent, address: PciAddress) -> Rebindings:
+    """Put the group back on the drivers that it had before the agent bound it."""
+    with agent.store.exclusively(OPERATION):
+        gpu, members = _read_group(agent, agent.scan(), address)
+        recorded = agent.store.read().bindings
         former = {
             each.address: recorded[each.address] for each in members if each.address in recorded
         }
@@ -66,20 +76,16 @@ def restore(conf: cfg.ConfigOpts, address: str, dry_run: bool) -> Result:
             if each.address in former and each.driver != former[each.address].driver
         ]
         if changes:
-            _refuse(rules.held(snapshot, members))
-        if not dry_run:
-            _refuse(_put_back(conf, store, former))
-    result = Result(changes)
-    if str(gpu.address) in conf.vfio.bind:
-        result.warnings.append(
-            f"[vfio] bind names {gpu.address}, so the service's next start binds it again."
-        )
-    return result
+            _refuse(_in_use(agent, gpu, usage.ANYONE))
+        if not agent.dry_run:
+            _refuse(_put_back(agent, former))
+    again = f"[vfio] bind names {gpu.address}, so the service's next start binds it again."
+    is_named = gpu.address in agent.settings.of(VfioOptions).bind
+    return Rebindings(changes, agent.dry_run, [again] if is_named else [])
 
 
-def hostdev(conf: cfg.ConfigOpts, text: str) -> tuple[str, list[str]]:
-    """For a card, one of its VFs, or another member of its group. Also returns warnings."""
-    snapshot, address = survey.look_only(conf)[0], manual.parse_address(text)
+def hostdev(snapshot: Snapshot, address: PciAddress) -> tuple[str, list[str]]:
+    """Return the XML and warnings for a card, one of its VFs, or another member of its group."""
     for gpu in snapshot.host.gpus:
         others = [
             each
@@ -100,11 +106,16 @@ def hostdev(conf: cfg.ConfigOpts, text: str) -> tuple[str, list[str]]:
     raise manual.no_such_gpu(address, snapshot.health.gpus)
 
 
-def _gpu(snapshot: Snapshot, text: str) -> Gpu:
-    address = manual.parse_address(text)
+def _read_group(agent: Agent, snapshot: Snapshot, address: PciAddress) -> tuple[Gpu, list[Member]]:
     if gpu := next((each for each in snapshot.host.gpus if each.address == address), None):
-        return gpu
+        return gpu, [read_member(agent.sources.root, each) for each in _group(gpu)]
     raise manual.no_such_gpu(address, [each.address for each in snapshot.host.gpus])
+
+
+def _in_use(agent: Agent, gpu: Gpu, asker: Asker) -> list[AgentError]:
+    found = agent.reread(allocations=True).usage
+    obstacles = usage.why_not_reconfigure(found, usage.group_of(found, gpu), asker)
+    return [each.error() for each in obstacles]
 
 
 def _group(gpu: Gpu) -> list[PciAddress]:
@@ -127,17 +138,16 @@ def _refuse(errors: Iterable[AgentError]) -> None:
 
 
 def _bind(
-    conf: cfg.ConfigOpts,
-    store: Store,
+    agent: Agent,
     gpu: Gpu,
     moving: list[Member],
     modules: Mapping[PciAddress, str],
 ) -> dict[PciAddress, str]:
-    drivers = Drivers(smoke_tests.machine(conf))
+    drivers = Drivers(agent.machine)
     for member in moving:
         drivers.check_permitted(member.address)
     targets = {address: drivers.load(module) for address, module in modules.items()}
-    with store.update() as state:
+    with agent.store.update() as state:
         for member in moving:
             # After a crash it may be between two drivers, and the record knows the first.
             if member.address not in state.bindings or not is_vfio_driver(member.override):
@@ -151,7 +161,7 @@ def _bind(
     except AgentError as error:
         # The kernel keeps a device locked during an unbind, and finishes that whenever it can.
         hanging = touched[-1:] if error.reason == "DeviceBusy" else []
-        failures = _put_back(conf, store, {k: v for k, v in former.items() if k not in hanging})
+        failures = _put_back(agent, {k: v for k, v in former.items() if k not in hanging})
         outcome = "Nothing stays changed."
         if hanging or failures:
             outcome = f"Afterwards run `node-agent vfio restore {gpu.address}`."
@@ -159,11 +169,9 @@ def _bind(
     return targets
 
 
-def _put_back(
-    conf: cfg.ConfigOpts, store: Store, former: Mapping[PciAddress, Binding]
-) -> list[AgentError]:
+def _put_back(agent: Agent, former: Mapping[PciAddress, Binding]) -> list[AgentError]:
     """All leave VFIO first: the kernel gives no host driver a member of a group that VFIO uses."""
-    drivers, failures = Drivers(smoke_tests.machine(conf)), {}
+    drivers, failures = Drivers(agent.machine), {}
     for address, binding in former.items():
         try:
             if drivers.current(address) != binding.driver:
@@ -176,7 +184,7 @@ def _put_back(
                 drivers.move(
                     address, binding.driver and drivers.load(binding.driver), binding.override
                 )
-                with store.update() as state:
+                with agent.store.update() as state:
                     state.bindings.pop(address, None)
         except AgentError as error:
             failures[address] = error

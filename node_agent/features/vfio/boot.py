@@ -3,31 +3,49 @@
 import logging
 import time
 
-from oslo_config import cfg
-
+from node_agent.agent.agent import Agent
+from node_agent.agent.parts import Reconciler
 from node_agent.features.vfio import binding
+from node_agent.features.vfio.settings import VfioOptions
 from node_agent.model.errors import AgentError
+from node_agent.model.pci import PciAddress
+from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
 
 _FIRST_PAUSE = 1.0
 
 
-def bind_all(conf: cfg.ConfigOpts, dry_run: bool) -> None:
+class BootBinder(Reconciler):
     """Keeps trying, since libvirt may come up later than the agent, and a guest may leave."""
-    pending: dict[str, str | None] = dict.fromkeys(conf.vfio.bind)
-    pause = _FIRST_PAUSE
-    while pending:
-        for address, last_problem in list(pending.items()):
-            try:
-                changes = binding.bind(conf, address, dry_run, at_boot=True).changes
-            except AgentError as error:
-                pending[address] = str(error)
-            else:
-                del pending[address]
-                for each in changes:
-                    LOG.info("%svfio: %s", "Dry run, " * dry_run, each)
-            if (problem := pending.get(address)) not in (None, last_problem):
-                LOG.warning("%s is not bound to VFIO yet. %s", address, problem)
-        time.sleep(pause if pending else 0)
-        pause = min(2 * pause, conf.discovery.interval)
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def start(self) -> None:
+        spawn("vfio", self._bind_all)
+
+    def _bind_all(self) -> None:
+        problems = dict.fromkeys(self._agent.settings.of(VfioOptions).bind, "")
+        pause = _FIRST_PAUSE
+        while problems := {
+            address: problem
+            for address, logged in problems.items()
+            if (problem := self._bind(address, logged))
+        }:
+            time.sleep(pause)
+            pause = min(2 * pause, self._agent.settings.discovery.interval)
+
+    def _bind(self, address: PciAddress, logged: str) -> str | None:
+        """Return what stands in the way."""
+        try:
+            changes = binding.bind(self._agent, address, at_boot=True).changes
+        except AgentError as error:
+            problem = str(error)
+        else:
+            for each in changes:
+                LOG.info("%svfio: %s", "Dry run, " if self._agent.dry_run else "", each)
+            return None
+        if problem != logged:
+            LOG.warning("%s is not bound to VFIO yet. %s", address, problem)
+        return problem

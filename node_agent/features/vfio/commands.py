@@ -1,28 +1,35 @@
 """`vfio`."""
 
-import argparse
+from node_agent.agent.feature import CommandLine
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation
+from node_agent.features.vfio import binding
+from node_agent.policy.health import manual
 
-from node_agent.cmd import output, settings
-from node_agent.features.vfio import binding as operations
+
+def add_commands(commands: CommandLine) -> None:
+    summary = "move a GPU's IOMMU group to VFIO or back, or print its XML"
+    command = commands.add("vfio", summary, vfio, dry_run=True)
+    command.add_argument("action", choices=("bind", "restore", "hostdev"))
+    command.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
 
 
-def vfio(arguments: argparse.Namespace) -> int:
-    conf = settings.load(arguments)
-    if arguments.action == "hostdev":
-        xml, warnings = operations.hostdev(conf, arguments.address)
+def vfio(call: Invocation) -> int:
+    action, address = call.arguments.action, manual.parse_address(call.arguments.address)
+    if action == "hostdev":
+        xml, warnings = binding.hostdev(call.agent().snapshot(), address)
         output.print_warnings(warnings)
-        if output.for_people(arguments):
+        if call.for_people:
             print(xml, end="")
         else:
-            output.print_document(arguments, {"xml": xml, "changes": [], "warnings": warnings})
+            call.show({"xml": xml, "changes": [], "warnings": warnings})
         return 0
-    act = operations.bind if arguments.action == "bind" else operations.restore
-    result = act(conf, arguments.address, arguments.dry_run)
+    # The service is confined, and may lack the rights that this command has.
+    agent = call.writer(publishes=False)
+    result = binding.bind(agent, address) if action == "bind" else binding.restore(agent, address)
     output.print_warnings(result.warnings)
-    if output.for_people(arguments):
-        output.print_changes(result.changes, arguments.dry_run, "Nothing to change.")
+    if call.for_people:
+        output.print_changes(result.changes, result.dry_run, "Nothing to change.")
     else:
-        changes = [{"device": str(c.device), "from": c.old, "to": c.new} for c in result.changes]
-        document = {"changes": changes, "dryRun": arguments.dry_run, "warnings": result.warnings}
-        output.print_document(arguments, document)
+        call.show(result)
     return 0

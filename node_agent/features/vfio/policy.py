@@ -1,37 +1,11 @@
-"""Whether an IOMMU group may be moved to another driver, and its libvirt XML."""
+"""What the host itself needs of an IOMMU group, and a function's libvirt XML."""
 
 from collections.abc import Iterator, Sequence
 
-from node_agent.features.lifecycle.policy import access
 from node_agent.model.binding import Member
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.pci import PciAddress, use_to_host
-from node_agent.model.snapshot import Snapshot
+from node_agent.model.pci import ISOLATE, PciAddress, use_to_host
 from node_agent.model.text import counted
-from node_agent.policy.holdings import held_cards
-
-ISOLATE = "Use another slot, or turn ACS on in the firmware."
-
-
-def held(
-    snapshot: Snapshot, members: Sequence[Member], at_boot: bool = False
-) -> Iterator[AgentError]:
-    """At boot, a shut-off guest that is to get the card whole is waiting for just this."""
-    if unknown := access.unknown_guests(snapshot.host.libvirt):
-        yield unknown
-        return
-    view, holdings = snapshot.host.libvirt.view, held_cards(snapshot)
-    addresses = {member.address for member in members}
-    yield from access.held_by_pods(snapshot, addresses)
-    for guest in view.guests if view else ():
-        parts = (h for h in holdings.get(guest, ()) if h.mdev or h.function not in addresses)
-        shared = {each.gpu for each in parts if each.gpu in addresses}
-        whole = guest.pci_devices & addresses if guest.running or not at_boot else set()
-        if taken := sorted(filter(None, shared | whole)):
-            cause = (
-                f"{taken[0]} is held by the guest {guest}{'' if guest.running else ', shut off'}"
-            )
-            yield Refused("GuestsHoldGpus", cause, "Move or delete it first.")
 
 
 def needed_by_host(members: Sequence[Member]) -> Iterator[AgentError]:

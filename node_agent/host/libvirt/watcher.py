@@ -1,7 +1,7 @@
 """Reads libvirt on a thread of its own, so that a hung daemon holds up nothing else."""
 
-import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,85 +9,104 @@ from collections.abc import Callable, Sequence
 from node_agent.host.libvirt.source import LibvirtSource
 from node_agent.model.virt import LibvirtReading, LibvirtStatus
 from node_agent.policy.classify import GpuRules
-from node_agent.threads import StillRunning, Trigger, call_with_timeout, spawn
+from node_agent.threads import Trigger, spawn
 
 LOG = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 2.0
-
-
-def read_once(uris: Sequence[str], rules: GpuRules, timeout: float) -> LibvirtReading:
-    source = LibvirtSource(uris)
-
-    def read() -> LibvirtReading:
-        with contextlib.closing(source):
-            return source.read(rules)
-
-    try:
-        return call_with_timeout(read, timeout, "libvirt")
-    except StillRunning:
-        return _timed_out(source, timeout)
+_CLOSING_SECONDS = 1.0
 
 
 class LibvirtWatcher:
-    def __init__(
-        self,
-        uris: Sequence[str],
-        rules: Callable[[], GpuRules],
-        timeout: float,
-        wake: Callable[[], None],
-    ) -> None:
-        self._source = LibvirtSource(uris, self._on_event)
+    """Keeps one connection to libvirt, and the latest reading from it."""
+
+    def __init__(self, uris: Sequence[str], rules: Callable[[], GpuRules], timeout: float) -> None:
+        self._uris = uris
+        self._source = LibvirtSource(uris)
         self._rules = rules
         self._timeout = timeout
-        self._wake = wake
+        self._wake: Callable[[], None] | None = None
         self._trigger = Trigger()
+        self._done = threading.Condition()
+        self._thread: threading.Thread | None = None
         self._reading: LibvirtReading | None = None
-        self._first_reading = threading.Event()
-        self._deadline: float | None = None
+        self._began = -math.inf
+        """When the read that gave the latest reading began."""
+        self._deadline = math.inf
+        self._reconnect = self._closing = False
 
-    def start(self) -> None:
-        self._deadline = time.monotonic() + self._timeout
-        spawn("libvirt", self._run)
+    def follow(self, wake: Callable[[], None]) -> None:
+        """Subscribe to libvirt's events, and call `wake` for each and for every new reading."""
+        self._wake = wake
+        self._source = LibvirtSource(self._uris, self._on_event)
+        self.ask()
 
-    def look_again(self) -> None:
-        self._trigger.pull()
+    def ask(self) -> None:
+        """Have libvirt read again, without waiting for it."""
+        if self._thread:
+            self._trigger.pull()
+        else:
+            self._deadline = time.monotonic() + self._timeout
+            self._thread = spawn("libvirt", self._run)
+
+    def read_anew(self) -> None:
+        """Wait for a reading that begins now, or until it is overdue."""
+        asked = time.monotonic()
+        self._reconnect = True  # An old connection caches what it takes to be fixed.
+        self.ask()
+        with self._done:
+            if not self._done.wait_for(lambda: self._began >= asked, self._timeout):
+                self._deadline = min(self._deadline, time.monotonic())
 
     def latest(self) -> LibvirtReading:
-        """Waits only for the very first reading, so that a restart publishes no false alarm."""
-        deadline = self._deadline
-        if deadline is not None:
-            self._first_reading.wait(max(0, deadline - time.monotonic()))
-        reading, deadline = self._reading, self._deadline
-        if reading is None or (deadline is not None and time.monotonic() >= deadline):
-            return _timed_out(self._source, self._timeout)
-        return reading
+        """Wait only for the very first reading, so that a restart publishes no false alarm."""
+        with self._done:
+            if self._reading is None:
+                self._done.wait(min(self._deadline - time.monotonic(), self._timeout))
+            if self._reading is None or time.monotonic() >= self._deadline:
+                return self._source.failure(f"no answer within {self._timeout:g} s")
+            return self._reading
+
+    def close(self) -> None:
+        self._closing = True
+        self._trigger.pull()
+        if self._thread and self._deadline == math.inf:
+            self._thread.join(_CLOSING_SECONDS)
 
     def _on_event(self) -> None:
         self._trigger.pull()
-        self._wake()
+        self._tell()
+
+    def _tell(self) -> None:
+        if self._wake:
+            self._wake()
 
     def _run(self) -> None:
-        while True:
-            self._deadline = deadline = time.monotonic() + self._timeout
-            # A read that hangs cannot say so itself.
-            alarm = threading.Timer(self._timeout, self._wake)
-            alarm.daemon = True
-            alarm.start()
-            try:
-                reading = self._source.read(self._rules())
-            except Exception as error:
-                LOG.exception("Reading libvirt failed unexpectedly")
-                reading = self._source.failure(repr(error))
-            alarm.cancel()
-            news = self._reading not in (None, reading) or time.monotonic() >= deadline
-            self._reading, self._deadline = reading, None
-            self._first_reading.set()
+        while not self._closing:
+            began = time.monotonic()
+            self._deadline = began + self._timeout
+            reading = self._read()
+            with self._done:
+                news = self._reading not in (None, reading) or time.monotonic() >= self._deadline
+                self._reading, self._began, self._deadline = reading, began, math.inf
+                self._done.notify_all()
             if news:
-                self._wake()
-            down = reading.status is LibvirtStatus.UNREACHABLE
+                self._tell()
+            down = self._wake and reading.status is LibvirtStatus.UNREACHABLE
             self._trigger.wait(_RECONNECT_SECONDS if down else None)
+        self._source.close()
 
-
-def _timed_out(source: LibvirtSource, timeout: float) -> LibvirtReading:
-    return source.failure(f"no answer within {timeout:g} s")
+    def _read(self) -> LibvirtReading:
+        alarm = threading.Timer(self._timeout, self._tell)  # A read that hangs cannot say so.
+        alarm.daemon = True
+        alarm.start()
+        try:
+            if self._reconnect:
+                self._reconnect = False
+                self._source.close()
+            return self._source.read(self._rules())
+        except Exception as error:
+            LOG.exception("Reading libvirt failed unexpectedly")
+            return self._source.failure(repr(error))
+        finally:
+            alarm.cancel()

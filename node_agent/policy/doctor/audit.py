@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from node_agent.model.finding import Code, Finding, Severity, ordered
 from node_agent.model.gpu import Health
 from node_agent.model.outcome import Verdict
+from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy import vendors
-from node_agent.policy.describe import Json
 from node_agent.policy.doctor import aliases, guests, health, passthrough, specs, vendor_vfio, vgpu
 from node_agent.policy.doctor.subject import Subject
 from node_agent.policy.topology import links
@@ -35,6 +35,7 @@ def audit_host(subject: Subject) -> tuple[Finding, ...]:
         aliases.check,
         guests.check,
         _files,
+        _two_owners,
         _unchecked,
     )
     return ordered(finding for rule in rules for finding in rule(subject))
@@ -45,6 +46,19 @@ def _files(subject: Subject) -> Iterator[Finding]:
     if subject.host.saved_links and (problem := links.of(subject.host).problem):
         remedy = "Save `nvidia-smi topo -m` again while the driver has all the cards."
         yield Finding(Code.NVLINK_FILE_INVALID, None, problem, remedy)
+
+
+def _two_owners(subject: Subject) -> Iterator[Finding]:
+    for address, card in subject.snapshot.usage.cards.items():
+        if len(card.owners) > 1:
+            names = " and ".join(owner.name for owner in card.owners)
+            remedies = ", or ".join(owner.remedy for owner in card.owners if owner.remedy)
+            yield Finding(
+                Code.GPU_HAS_TWO_OWNERS,
+                address,
+                f"{address} would be offered by {names}, so no plugin offers it.",
+                f"Either {remedies}, or switch a plugin off.",
+            )
 
 
 def _unchecked(subject: Subject) -> Iterator[Finding]:
@@ -90,15 +104,14 @@ def problems(findings: Iterable[Finding]) -> list[Finding]:
     return [each for each in ordered(findings) if each.severity is not Severity.INFO]
 
 
-def tally(findings: Sequence[Finding]) -> str:
-    errors = sum(each.severity is Severity.ERROR for each in findings)
-    warnings = sum(each.severity is Severity.WARNING for each in findings)
+def tally(severities: Sequence[Severity]) -> str:
+    errors, warnings = severities.count(Severity.ERROR), severities.count(Severity.WARNING)
     return f"{counted(errors, 'error')}, {counted(warnings, 'warning')}."
 
 
 def verdict(findings: Iterable[Finding]) -> Verdict:
     found = problems(findings)
-    message = " ".join((tally(found), *map(str, found)))
+    message = " ".join((tally([each.severity for each in found]), *map(str, found)))
     if found and found[0].severity is Severity.ERROR:
         return Verdict(False, found[0].code.name, message)
     return Verdict(True, "PassedWithWarnings" if found else "Passed", message)

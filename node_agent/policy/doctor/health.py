@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Health
 from node_agent.model.history import OFF_BUS
+from node_agent.model.usage import Topic
 from node_agent.policy.doctor.subject import Subject
 
 
@@ -24,5 +25,9 @@ def check(subject: Subject) -> Iterator[Finding]:
             yield Finding(
                 Code.GPU_FENCED, address, message, f"It stays so until {gpu.fence.until}."
             )
+    if unknown := subject.snapshot.usage.unknown.get(Topic.FENCES):
+        yield Finding(
+            Code.HEALTH_NOT_CHECKED, None, unknown.obstacle.cause, "Then run doctor again."
+        )
     for problem in subject.host.signals.problems:
         yield Finding(Code.HEALTH_NOT_CHECKED, None, problem, "Then run doctor again.")

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from node_agent.features.vfio.policy import ISOLATE
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
-from node_agent.model.pci import GroupMember, is_passthrough_driver, use_to_host
+from node_agent.model.pci import ISOLATE, GroupMember, is_passthrough_driver, use_to_host
 from node_agent.model.text import counted, listed
 from node_agent.policy.doctor.subject import Subject
 from node_agent.policy.doctor.vgpu import vfs_disabled

@@ -1,16 +1,15 @@
 """Whether Placement's tree agrees with the machine, Nova's configuration and the guests."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.pci import PciAddress
-from node_agent.model.provider import Provider
+from node_agent.model.provider import Provider, ProviderTree
 from node_agent.model.text import listed, one_line
+from node_agent.model.usage import HolderKind
 from node_agent.policy import capacity, providers
 from node_agent.policy.doctor.subject import Subject
-from node_agent.policy.holdings import holdings
 from node_agent.policy.nova.matching import MANAGED_BY_NOVA
 from node_agent.policy.providers import Device
 
@@ -26,27 +25,20 @@ TREE_CODES = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class TreeView:
-    root_name: str
-    children: tuple[Provider, ...] = ()
-    allocations: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """By provider UUID: how much each consumer has."""
-    root_exists: bool = True
-
-
-def check(subject: Subject, tree: TreeView) -> Iterator[Finding]:
+def check(subject: Subject, tree: ProviderTree) -> Iterator[Finding]:
     stocked = [
         (child, device)
         for child in tree.children
-        if child.inventories and (device := providers.device_of(tree.root_name, child.name))
+        if tree.root
+        and child.inventories
+        and (device := providers.device_of(tree.root.name, child.name))
     ]
     yield from _gone(subject, stocked)
     yield from _duplicates(subject, stocked)
     yield from _overstocked(subject, stocked)
     yield from _missing(subject, tree, [device for _, device in stocked])
     yield from _allocations(subject, tree, stocked)
-    reported = [child.name for child in tree.children if MANAGED_BY_NOVA in child.traits]
+    reported = [c.name for c in tree.children if c.inventories and MANAGED_BY_NOVA in c.traits]
     if reported and subject.config_is_whole and not subject.config.report_in_placement:
         yield Finding(
             Code.PCI_REPORTING_TURNED_OFF,
@@ -115,13 +107,13 @@ def _overstocked(subject: Subject, stocked: list[tuple[Provider, Device]]) -> It
             )
 
 
-def _missing(subject: Subject, tree: TreeView, devices: list[Device]) -> Iterator[Finding]:
+def _missing(subject: Subject, tree: ProviderTree, devices: list[Device]) -> Iterator[Finding]:
     # Under max_instances, which VFs get a provider depends on libvirt's order. So ask by card.
     present = {(subject.card_at(each.function), each.is_mdev_parent) for each in devices}
     wanted = {
         (each.gpu, bool(each.mdev_type)) for each in subject.offers if each.gpu in subject.cards
     }
-    where = f"under {one_line(tree.root_name)}" if tree.root_exists else "and this host has no root"
+    where = f"under {one_line(tree.root.name)}" if tree.root else "and this host has no root"
     remedy = "Restart nova-compute, and read its log."
     for card, as_vgpu in sorted(wanted - present):
         yield Finding(
@@ -133,15 +125,15 @@ def _missing(subject: Subject, tree: TreeView, devices: list[Device]) -> Iterato
 
 
 def _allocations(
-    subject: Subject, tree: TreeView, stocked: list[tuple[Provider, Device]]
+    subject: Subject, tree: ProviderTree, stocked: list[tuple[Provider, Device]]
 ) -> Iterator[Finding]:
     if subject.libvirt is None:
         return
     held: dict[Device, Counter[str]] = {}
-    for guest, devices in holdings(subject.host).items():
+    for guest, devices in subject.snapshot.usage.held_by(HolderKind.GUEST).items():
         for each in devices:
-            if each.gpu and each.function and each.function in subject.cards:
-                device = Device(each.function, True) if each.mdev else Device(each.gpu, False)
+            if each.card and each.function and each.function in subject.cards:
+                device = Device(each.function, True) if each.mdev else Device(each.card, False)
                 held.setdefault(device, Counter())[guest.id] += 1
     for child, device in stocked:
         gpu = subject.cards.get(device.function)

@@ -69,3 +69,10 @@ class Subject:
         earlier = (gpu.address for gpu in self.snapshot.gpus if address in gpu.functions)
         possible = (gpu.address for gpu in self.gpus if gpu.could_have_vf(address))
         return next(earlier, None) or next(possible, None)
+
+
+def offering_subject(
+    snapshot: Snapshot, builds_tree: bool, other_aliases: Collection[str] = ()
+) -> Subject:
+    """Return a subject in which, without a nova.conf, each card is offered as suits it."""
+    return Subject(snapshot, builds_tree or snapshot.host.nova.absent, other_aliases)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from node_agent.model.gpu import Gpu
 from node_agent.model.health import HealthRules
-from node_agent.model.history import Card, History, Request
+from node_agent.model.history import Card, FenceRequest, History
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import LogEntry, Logged
 from node_agent.model.snapshot import SeenGpu
+from node_agent.model.text import listed
 from node_agent.policy import catalogue
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import fences, identity, xids
@@ -87,15 +88,25 @@ def annotate(
         for function in sorted(gpu.functions & requests.keys(), reverse=True)
     }
 
-    def request(card: Card) -> Request | None:
+    def request(card: Card) -> FenceRequest | None:
         if card.address not in reasons:
             return card.by_annotation if annotation.problem else None
-        return Request(
+        return FenceRequest(
             reasons[card.address], card.by_annotation.since if card.by_annotation else now
         )
 
     cards = (replace(card, by_annotation=request(card)) for card in history.cards)
     return replace(history, cards=tuple(cards))
+
+
+def annotation_notes(annotation: Annotation | None, seen: Iterable[SeenGpu]) -> Iterator[str]:
+    """Yield what is wrong with the annotation."""
+    if annotation is None:
+        return
+    if annotation.problem:
+        yield annotation.problem
+    if strangers := set(annotation.requests).difference(*(gpu.functions for gpu in seen)):
+        yield f"The fence annotation names {listed(sorted(strangers))}, which is no GPU here."
 
 
 def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card]:

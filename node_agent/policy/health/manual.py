@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.history import Card, Fault, History, Request
+from node_agent.model.history import Card, Fault, FenceRequest, History
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import SeenGpu
 from node_agent.model.text import listed, one_line
+from node_agent.policy.health.annotation import REASON_LIMIT
 
 
 def card_at(address: PciAddress, history: History, seen: Sequence[SeenGpu]) -> Card:
@@ -26,6 +27,12 @@ def parse_address(text: str) -> PciAddress:
         raise BadInput("BadAddress", one_line(str(error)), "See `node-agent discover`.") from None
 
 
+def parse_reason(text: str) -> str:
+    if not (reason := one_line(text, REASON_LIMIT)):
+        raise BadInput("BadReason", "The reason is empty", "Say why, for whoever finds the fence.")
+    return reason
+
+
 def no_such_gpu(address: PciAddress, gpus: Iterable[PciAddress]) -> BadInput:
     known = listed(gpus, 16)
     remedy = f"Its GPUs are {known}." if known else "`node-agent discover` finds none here."
@@ -34,7 +41,7 @@ def no_such_gpu(address: PciAddress, gpus: Iterable[PciAddress]) -> BadInput:
 
 def fence(history: History, card: Card, reason: str, now: float) -> History:
     since = card.by_command.since if card.by_command else now
-    return _with(history, replace(card, by_command=Request(reason, since)))
+    return _with(history, replace(card, by_command=FenceRequest(reason, since)))
 
 
 def unfence(history: History, card: Card, on_record: Iterable[Fault]) -> History:

@@ -6,8 +6,8 @@ from node_agent.model.gpu import Health
 from node_agent.model.health import Effect, GpuHealth, HostHealth
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
+from node_agent.model.plain_json import Json, known
 from node_agent.model.text import counted, timestamp
-from node_agent.policy.describe import Json, known
 from node_agent.policy.health import effects
 
 

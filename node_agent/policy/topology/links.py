@@ -6,10 +6,10 @@ from node_agent.model import topology as names
 from node_agent.model.gpu import Gpu
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
+from node_agent.model.plain_json import Json, known
 from node_agent.model.text import counted
 from node_agent.model.topology import Link, SavedLinks, Topology
 from node_agent.policy.catalogue import NVIDIA
-from node_agent.policy.describe import Json, known
 
 _Bonds = dict[tuple[PciAddress, PciAddress], tuple[str, int]]
 

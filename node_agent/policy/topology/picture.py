@@ -9,7 +9,14 @@ from node_agent.policy.topology.tree import Branch
 
 _MARGIN, _ROW, _COLUMN, _BOX, _CARD, _CELL, _TOP = 20, 44, 164, 140, 250, 44, 76
 _INK, _LINE = "#1f2933", "#9aa5b1"
-_STATES = {"free": "#d6f5dd", "picked": "#ffe9a8", "busy": "#dbe7f7", "fenced": "#fbd5d5"}
+_STATES = {
+    "free": "#d6f5dd",
+    "picked": "#ffe9a8",
+    "busy": "#dbe7f7",
+    "fenced": "#fbd5d5",
+    "unfit": "#fbd5d5",
+    "unknown": "#e4e4e4",
+}
 _LINKS = {
     "X": "#ffffff",
     "SYS": "#f1f3f5",

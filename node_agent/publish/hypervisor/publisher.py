@@ -5,28 +5,32 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-from oslo_config import cfg
-
 from node_agent.clients import hypervisors
 from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.clients.informer import Informer
 from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.conf.settings import Settings
 from node_agent.model import hypervisor as names
 from node_agent.model.errors import AgentError, Refused, Stale, Unreachable
 from node_agent.model.finding import Finding
 from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Change, Report, Verdict, describe_difference
+from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import timestamp
 from node_agent.policy import schema, status
-from node_agent.policy.describe import Json
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import report as health_report
 from node_agent.publish.hypervisor import custom_traits
 from node_agent.publish.hypervisor.events import Announcer
-from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
+from node_agent.publish.publisher import (
+    DECOMMISSIONED,
+    FeatureStatus,
+    HypervisorFacts,
+    ObservedState,
+)
 from node_agent.state.store import Store
 
 _IN_SYNC = Verdict(True, "Synced", "The Hypervisor object is in sync.")
@@ -38,22 +42,23 @@ class HypervisorPublisher:
 
     def __init__(
         self,
-        conf: cfg.ConfigOpts,
+        settings: Settings,
         store: Store,
         observed: ObservedState,
         report: Report,
         dry_run: bool,
+        features: FeatureStatus,
     ) -> None:
-        self._api = KubernetesApi(conf)
-        self._client = HypervisorClient(self._api, conf.host, conf.kubernetes.api_group)
-        self._with_placement: bool = conf.placement.enabled
-        self._with_koordinator: bool = conf.koordinator.enabled
-        self._with_fabric: bool = conf.fabric.enabled
+        self._api = KubernetesApi(settings.kubernetes)
+        self._client = HypervisorClient(self._api, settings.host, settings.kubernetes.api_group)
+        self._with_placement = settings.placement.enabled
+        self._features = features.parts
+        self._own_conditions = (*names.CORE_CONDITIONS, *features.conditions)
         self._store = store
         self._observed = observed
         self._report = report
         self._dry_run = dry_run
-        self._name: str = conf.host
+        self._name = settings.host
         self._announcer = Announcer(self._client, store, report, dry_run)
         self._known: Hypervisor | None = None
         self._schema: dict[str, Any] | None = None
@@ -96,12 +101,18 @@ class HypervisorPublisher:
         )
         informer.start("hypervisor-watch")
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> list[str]:
         if obstacle := self._if_there(self._withdraw):
             raise Refused(obstacle.reason, obstacle.message, "Then withdraw again.")
+        return []
 
-    def remove_traits(self) -> Verdict | None:
-        return self._if_there(lambda: self._write_traits(frozenset()))
+    def read(self) -> Hypervisor:
+        self.refresh()
+        return self._current
+
+    def remove_traits(self, only_check: bool = False) -> Verdict | None:
+        """Take the agent's traits out of the spec. Return what keeps them there, if anything."""
+        return self._if_there(lambda: self._write_traits(frozenset(), only_check))
 
     def close(self) -> None:
         self._api.close()
@@ -135,12 +146,14 @@ class HypervisorPublisher:
             raise
         return self._write_status(snapshot, obstacle)
 
-    def _write_traits(self, wanted: Set[str]) -> Verdict | None:
+    def _write_traits(self, wanted: Set[str], only_check: bool = False) -> Verdict | None:
         current = self._current
         traits = custom_traits.planned(current, wanted, self._usable(wanted), self._store)
         if traits != list(current.custom_traits):
             if obstacle := custom_traits.obstacle(self._client, current, traits):
                 return obstacle if set(traits) != set(current.custom_traits) else None
+            if only_check:
+                return None
             custom_traits.record_additions(current, traits, self._store)
             if self._dry_run:
                 self._known = replace(current, custom_traits=tuple(traits))
@@ -148,7 +161,8 @@ class HypervisorPublisher:
                 self._known = self._client.merge(current, "spec", {"customTraits": traits})
             detail = describe_difference(current.custom_traits, traits) or "sorted"
             self._changed("set spec.customTraits of", detail)
-        custom_traits.forget_removed(self._current, wanted, self._store)
+        if not only_check:
+            custom_traits.forget_removed(self._current, wanted, self._store)
         return None
 
     def _usable(self, wanted: Set[str]) -> Set[str]:
@@ -174,7 +188,10 @@ class HypervisorPublisher:
         has_left = snapshot.lifecycle.decommission is Decommission.DONE
         if has_left:
             fields["gpu"]["fences"] = []
-        of_fabric = self._add_fabric(snapshot, fields["gpu"]) if self._with_fabric else {}
+        published = current.status.get("gpu") or {}
+        parts = [part(snapshot, published) for part in self._features]
+        for part in parts:
+            fields["gpu"] |= part.fields
         wanted = schema.fit(fields, self._schema, "status", dropped)
         problems = [*filter(None, (_outdated(current, dropped), obstacle))]
         verdict = _IN_SYNC
@@ -182,23 +199,21 @@ class HypervisorPublisher:
             verdict = replace(problems[0], message=" ".join(each.message for each in problems))
         verdicts: dict[str, Verdict | None] = {
             **snapshot.lifecycle.verdicts,
-            **of_fabric,
+            **{name: each for part in parts for name, each in part.conditions.items()},
             names.DISCOVERED: status.discovery_verdict(snapshot),
             names.HEALTHY: health_report.verdict(snapshot.health),
             names.HYPERVISOR_SYNCED: verdict,
             names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
         }
-        if self._with_koordinator:
-            verdicts[names.KOORDINATOR_SYNCED] = self._observed.koordinator.value
         if self._with_placement:
             latest = self._observed.placement.value
             verdicts[names.PLACEMENT_SYNCED] = DECOMMISSIONED if has_left else latest
         wanted["conditions"] = status.conditions(
-            verdicts, status.own_conditions(current.status), timestamp(time.time())
+            verdicts, self._held_conditions(current), timestamp(time.time())
         )
         # Until the apply has gone through, the schema may be what is wrong.
         self._schema_suffices = False
-        changed = status.differences(wanted, current)
+        changed = status.differences(wanted, current, self._own_conditions)
         # What one apply could not change, such as a key that another writer added, no second can.
         if changed and self._last_apply != (current.status, wanted):
             if not self._dry_run:
@@ -207,18 +222,6 @@ class HypervisorPublisher:
             self._changed("set status of", ", ".join(changed))
         self._schema_suffices = not dropped
         return verdict
-
-    def _add_fabric(self, snapshot: Snapshot, details: Json) -> dict[str, Verdict | None]:
-        """What the object says stands until Fabric Manager has been asked."""
-        from node_agent.features.fabric.policy import facts, report
-
-        if view := self._observed.fabric.value:
-            known = facts.of(snapshot)
-            details["partitions"] = report.partitions(view, known)
-            return {names.FABRIC_READY: report.verdict(view, known)}
-        if earlier := (self._current.status.get("gpu") or {}).get("partitions"):
-            details["partitions"] = earlier
-        return {names.FABRIC_READY: None}
 
     def _findings(self, snapshot: Snapshot) -> tuple[Finding, ...] | None:
         """None while Placement's are unknown and the object's may be those: they then stand."""
@@ -236,11 +239,11 @@ class HypervisorPublisher:
         current = self._current
         held = [name for name in _GPU_FIELDS if name in current.status]
         held += sorted(current.applied_fields - {"conditions", *held})
-        held += status.own_conditions(current.status)
+        held += self._held_conditions(current)
         if held and not self._dry_run:
             # An apply alone would leave whatever another manager has touched.
             removal: dict[str, Any] = dict.fromkeys(_GPU_FIELDS)
-            own = status.own_conditions(current.status)
+            own = self._held_conditions(current)
             listed = current.status.get("conditions", ())
             removal["conditions"] = [each for each in listed if each["type"] not in own] or None
             self._known = current = self._client.merge(current, "status", removal)
@@ -249,6 +252,9 @@ class HypervisorPublisher:
         if held:
             self._changed("remove status of", ", ".join(held))
         return obstacle
+
+    def _held_conditions(self, current: Hypervisor) -> dict[str, Json]:
+        return status.conditions_named(current.status, self._own_conditions)
 
     def _changed(self, action: str, detail: str) -> None:
         self._report(Change(self.name, action, self._current.name, detail))

@@ -2,36 +2,35 @@
 
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import Collection, Iterator
-
-from oslo_config import cfg
+from dataclasses import replace
 
 from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.placement import PlacementClient
-from node_agent.clients.placement_session import PlacementSession
+from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
+from node_agent.model.finding import ordered
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.pci import PciAddress
-from node_agent.model.provider import Provider, TreeLedger
+from node_agent.model.provider import Provider, ProviderTree, TreeLedger, TreeReading
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
+from node_agent.model.usage import Topic
 from node_agent.policy import providers, traits
+from node_agent.policy.doctor import placement as tree_rules
 from node_agent.policy.doctor.audit import Settling
 from node_agent.policy.doctor.subject import Subject
 from node_agent.policy.health.effects import effects
 from node_agent.policy.tree import Reserve, Target, targets
-from node_agent.publish.placement.reader import TreeAuditor
+from node_agent.publish.placement.reader import AllocationCache
 from node_agent.publish.placement.root import RootFinder
 from node_agent.publish.placement.tree import SYSTEM, Tree
 from node_agent.publish.placement.tree_update import TreeUpdate
 from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
 from node_agent.state.locks import Lock
 from node_agent.state.store import Store
-
-LOG = logging.getLogger(__name__)
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
 # A command and the service would otherwise each take the other's reservation for a stranger's.
@@ -51,62 +50,61 @@ class PlacementPublisher:
 
     def __init__(
         self,
-        conf: cfg.ConfigOpts,
+        settings: Settings,
+        client: PlacementClient,
         store: Store,
         observed: ObservedState,
         report: Report,
         dry_run: bool,
-        delete_providers: bool = False,
-        release: Collection[PciAddress] = (),
     ) -> None:
-        client = PlacementClient(PlacementSession(conf))
         self._tree = Tree(client, report, dry_run)
-        self._finder = RootFinder(client, conf.placement.root_provider or conf.host)
-        self._auditor = TreeAuditor(client)
+        self._finder = RootFinder(client, settings.root_provider)
+        self._allocations = AllocationCache(client)
         self._settling = Settling()
         self._just_read = False
         self._dry_run = dry_run
-        self._builds = conf.placement.owner == "agent"
-        self._root_uuid: str | None = conf.placement.root_uuid
+        self._builds = settings.placement.builds_tree
+        self._root_uuid = settings.placement.root_uuid
         self._store = store
         self._observed = observed
-        self._delete_providers = delete_providers
-        self._release = release
         self._ledger_left: TreeLedger | None = None
         self._fresh = False
         self._found_with: str | None = None
-        if not conf.kubernetes.enabled:
+        if not settings.kubernetes.enabled:
             observed.hypervisor.tried.set()
 
     def refresh(self) -> None:
         """Finding the root can need the host's name from libvirt, so `publish` does the reading."""
         self._fresh = False
 
-    def publish(self, snapshot: Snapshot) -> Verdict:
+    def publish(self, snapshot: Snapshot, release: Collection[PciAddress] = ()) -> Verdict:
+        """Every reservation on the GPUs in `release` ends, whoever made it."""
         # At the start: a root that the Hypervisor names by UUID beats one found by name.
         self._observed.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
         self._observed.hypervisor.tried.set()
         with self._announcing_failure():
             with self._store.exclusively(_LOCK):
-                verdict = retry_when_stale(lambda: self._publish(snapshot), self._distrust)
+                verdict = retry_when_stale(lambda: self._publish(snapshot, release), self._distrust)
             self._audit(snapshot)
         self._observed.placement.set(verdict)
         return verdict
 
-    def withdraw(self) -> None:
-        self._fresh = False
+    def withdraw(self, delete_providers: bool = False) -> list[str]:
+        self._fresh, notes = False, list[str]()
         roots = list(self._store.read().trees)
-        if self._delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
+        if delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
             roots.append(named.uuid)
         with self._store.exclusively(_LOCK):
             for uuid in dict.fromkeys(roots):
-                retry_when_stale(functools.partial(self._withdraw, uuid), self.refresh)
+                undo = functools.partial(self._withdraw, uuid, delete_providers)
+                notes += retry_when_stale(undo, self.refresh)
         self._tree.load(None)
+        return notes
 
     def close(self) -> None:
         pass
 
-    def _publish(self, snapshot: Snapshot) -> Verdict:
+    def _publish(self, snapshot: Snapshot, release: Collection[PciAddress]) -> Verdict:
         stage = self._store.read().lifecycle.decommission
         if stage is Decommission.DONE:
             self._fresh = self._just_read = False
@@ -117,7 +115,7 @@ class PlacementPublisher:
             self._read(snapshot, facts.provider_uuid)
         root = self._tree.root
         if stage is Decommission.STARTED:
-            return self._only_fence(snapshot, root)
+            return self._only_fence(snapshot, root, release)
         if self._builds and root and providers.is_novas(root):
             raise Refused(
                 "RootOwnedByNova",
@@ -135,7 +133,7 @@ class PlacementPublisher:
         if self._builds and self._just_read:
             self._finder.refuse_second_tree(root, self._store.read().trees)
         self._finder.remember(root, self._store)
-        work = self._make_pass(snapshot, root, may_create=self._builds and not facts.terminating)
+        work = self._make_pass(snapshot, root, self._builds and not facts.terminating, release)
         if self._builds and (obstacle := snapshot.host.nova.obstacle):
             cause = f"No offer changes until nova.conf can be followed. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
@@ -143,7 +141,9 @@ class PlacementPublisher:
         message = ". ".join((f"The provider tree of {root.name} is in sync", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
 
-    def _only_fence(self, snapshot: Snapshot, root: Provider | None) -> Verdict:
+    def _only_fence(
+        self, snapshot: Snapshot, root: Provider | None, release: Collection[PciAddress]
+    ) -> Verdict:
         """What an unfinished decommission has left can still be scheduled on."""
         fenced, planned = self._store.read().history.fenced, []
         if root:
@@ -151,13 +151,15 @@ class PlacementPublisher:
             work = TreeUpdate(self._tree, self._store, root)
             planned = targets(snapshot, root, self._tree.children, self._builds, fenced)
             work.fence(planned)
-            work.release(planned, self._release)
+            work.release(planned, release)
         self._fresh = self._just_read = False
         self._observed.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
         message = "A decommission has begun, so only fences are written. See GPUDecommissioned."
         return Verdict(False, "Decommissioning", message)
 
-    def _make_pass(self, snapshot: Snapshot, root: Provider, may_create: bool) -> TreeUpdate:
+    def _make_pass(
+        self, snapshot: Snapshot, root: Provider, may_create: bool, release: Collection[PciAddress]
+    ) -> TreeUpdate:
         # The state's fences, since a command may have changed them after this snapshot was made.
         history = self._store.read().history
         fenced = history.fenced | (snapshot.health.fenced if snapshot.unsaved else frozenset())
@@ -176,7 +178,7 @@ class PlacementPublisher:
             self._tree.load(root.uuid)
             planned = plan()
         work.fence(planned)
-        work.release(planned, self._release)
+        work.release(planned, release)
         work.record(planned)
         with self._with_trait_names(snapshot):
             work.apply(planned, may_create)
@@ -196,16 +198,24 @@ class PlacementPublisher:
         self._fresh, self._found_with, self._just_read = True, uuid, True
 
     def _audit(self, snapshot: Snapshot) -> None:
-        """Only after a fresh read, so that it never stands between a change and its write."""
-        tree = self._tree
+        """Audit only after a fresh read, so that it never stands between a change and its write."""
+        just_read, self._just_read = self._just_read, False
         # A dry run's copy of a tree that the agent builds has providers that Placement lacks.
-        if self._just_read and not (self._dry_run and self._builds):
-            subject = Subject(snapshot, self._builds)
-            found = self._auditor.audit(
-                subject, self._finder.name, tree.root, tree.children.values()
-            )
-            self._observed.tree_findings.set(self._settling.filter(found, time.monotonic()))
-        self._just_read = False
+        if not just_read or (self._dry_run and self._builds):
+            return
+        tree = ProviderTree(self._finder.name, self._tree.root, tuple(self._tree.children.values()))
+        if Topic.GUESTS not in snapshot.usage.unknown:
+            tree = self._allocations.fill(snapshot, tree)
+        elif earlier := self._last_tree:  # Without the guests, new ones would decide nothing.
+            tree = replace(tree, allocations=earlier.allocations)
+        self._observed.tree.set(TreeReading(tree))
+        found = ordered(tree_rules.check(Subject(snapshot, self._builds), tree))
+        self._observed.tree_findings.set(self._settling.filter(found, time.monotonic()))
+
+    @property
+    def _last_tree(self) -> ProviderTree | None:
+        reading = self._observed.tree.value
+        return reading.tree if reading else None
 
     def _distrust(self) -> None:
         self._tree.forget_names()
@@ -232,12 +242,11 @@ class PlacementPublisher:
             "host without Nova, set [placement] owner = agent.",
         )
 
-    def _withdraw(self, root_uuid: str) -> None:
+    def _withdraw(self, root_uuid: str, delete_providers: bool) -> list[str]:
         self._tree.load(root_uuid)
         work = TreeUpdate(self._tree, self._store, self._tree.root or Provider(root_uuid, ""))
-        work.undo(self._delete_providers)
-        for note in work.notes:
-            LOG.warning("%s", note)
+        work.undo(delete_providers)
+        return work.notes
 
     @contextlib.contextmanager
     def _announcing_failure(self) -> Iterator[None]:
@@ -245,6 +254,7 @@ class PlacementPublisher:
             yield
         except AgentError as error:
             self._distrust()  # A write may have gone through although its answer was lost.
+            self._observed.tree.set(TreeReading(self._last_tree, error))
             self._observed.placement.set(Verdict.from_error(error))
             raise
 

@@ -1,51 +1,84 @@
-"""Reads what the Placement rules need, and as little of it as will do."""
+"""Reads the provider tree with its allocations, in as few requests as will do."""
 
+import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import replace
 
 from node_agent.clients.placement import PlacementClient
-from node_agent.model.finding import Code, Finding, ordered
-from node_agent.model.provider import Provider
-from node_agent.policy.doctor import placement as rules
-from node_agent.policy.doctor.subject import Subject
+from node_agent.conf.settings import Settings
+from node_agent.model.errors import AgentError
+from node_agent.model.host import Host
+from node_agent.model.provider import Provider, ProviderTree, TreeLedger
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.usage import HolderKind
+from node_agent.policy import holders
+from node_agent.publish.placement.root import RootFinder
+from node_agent.publish.publisher import ObservedState
 
 _TRUSTED_SECONDS = 900.0
 
 
-class TreeAuditor:
-    """A new allocation moves its provider's generation. A released one does not."""
+def find_root(
+    client: PlacementClient,
+    settings: Settings,
+    observed: ObservedState,
+    host: Host,
+    trees: Mapping[str, TreeLedger],
+) -> Provider | None:
+    """Find the root as the publisher would. Kubernetes is asked only if nothing is remembered."""
+    finder, facts = RootFinder(client, settings.root_provider), observed.hypervisor.value
+    uuid = facts.provider_uuid if facts else None
+    if not (uuid or observed.hypervisor.tried.is_set()):
+        if root := finder.remembered(trees):
+            return root
+        uuid = _hypervisor_id(settings)
+    return finder.find(uuid or settings.placement.root_uuid, host, trees)
+
+
+def _hypervisor_id(settings: Settings) -> str | None:
+    """Return None on any failure: the root is still found by its name."""
+    if not settings.kubernetes.enabled:
+        return None
+    from node_agent.clients.hypervisors import connected
+
+    with contextlib.suppress(AgentError), connected(settings) as client:
+        return client.get().provider_uuid
+    return None
+
+
+def read_tree(client: PlacementClient, name: str, root: Provider | None) -> ProviderTree:
+    """Read all of it anew."""
+    listed = client.tree(root.uuid) if root else []
+    children = tuple(client.fill(each) for each in listed if each.parent_uuid)
+    allocations = {each.uuid: client.allocations(each) for each in children if each.inventories}
+    return ProviderTree(name, client.fill(root) if root else None, children, allocations)
+
+
+class AllocationCache:
+    """Keeps each provider's allocations from one resync to the next.
+
+    A new allocation moves its provider's generation, and a released one does not. So a cached
+    allocation is believed only for a while, and only as long as its guest is on that card.
+    """
 
     def __init__(self, client: PlacementClient) -> None:
         self._client = client
         self._known: dict[tuple[str, int], dict[str, int]] = {}
         self._expiry = 0.0
 
-    def audit(
-        self, subject: Subject, name: str, root: Provider | None, children: Iterable[Provider]
-    ) -> tuple[Finding, ...]:
-        if root is None:
-            return ordered(rules.check(subject, rules.TreeView(name, root_exists=False)))
-        stocked = tuple(each for each in children if each.inventories)
-        cached = any(self._known.values())
+    def fill(self, snapshot: Snapshot, tree: ProviderTree) -> ProviderTree:
+        """Return the tree with the allocations of the GPUs' providers."""
+        held = snapshot.usage.held_by(HolderKind.GUEST)
+        believed = {(guest.id, each.card) for guest, found in held.items() for each in found}
         if time.monotonic() > self._expiry:
-            self._expiry, cached = time.monotonic() + _TRUSTED_SECONDS, False
-            self._forget_allocated()
-        findings = self._check(subject, root, stocked)
-        if cached and any(each.code is Code.ALLOCATION_MISMATCH for each in findings):
-            self._forget_allocated()
-            findings = self._check(subject, root, stocked)
-        return findings
-
-    def _forget_allocated(self) -> None:
-        self._known = {key: found for key, found in self._known.items() if not found}
-
-    def _check(
-        self, subject: Subject, root: Provider, children: tuple[Provider, ...]
-    ) -> tuple[Finding, ...]:
+            self._expiry, believed = time.monotonic() + _TRUSTED_SECONDS, set()
         known = {}
-        for child in children if subject.libvirt else ():
+        for child, _, card in holders.gpu_providers(snapshot, tree):
             key = child.uuid, child.generation
-            known[key] = self._known[key] if key in self._known else self._client.allocations(child)
+            found = self._known.get(key) if child.inventories else {}
+            if found is None or any((consumer, card) not in believed for consumer in found):
+                found = self._client.allocations(child)
+            known[key] = found
         self._known = known
-        allocations = {uuid: found for (uuid, _), found in known.items()}
-        return ordered(rules.check(subject, rules.TreeView(root.name, children, allocations)))
+        return replace(tree, allocations={uuid: found for (uuid, _), found in known.items()})

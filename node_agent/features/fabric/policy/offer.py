@@ -1,6 +1,7 @@
 """Which partitions can be had, and why the others cannot."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 
 from node_agent.features.fabric.model import (
     GPUS_ON_A_BOARD,
@@ -9,17 +10,38 @@ from node_agent.features.fabric.model import (
     FabricView,
     PartitionState,
 )
-from node_agent.features.fabric.policy.facts import Facts, User
+from node_agent.features.fabric.policy.facts import Facts, User, requests
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import counted, listed
+from node_agent.model.usage import HolderKind, Holding, Topic
+from node_agent.policy import usage
+from node_agent.policy.usage import Asker
+
+# A listing need not change while Placement is down. Choosing a partition asks strictly.
+LISTER = Asker(chooses=True, does_without=frozenset({Topic.ALLOCATIONS}))
 
 
 def why_not(view: FabricView, facts: Facts, number: int) -> str | None:
-    """None for a partition that is free and sound."""
-    if claim := view.claims.get(number):
-        return standing(claim)
-    return defect(view, facts, number) or rival(view, facts, number)
+    """Return None for a partition that is free and sound."""
+    claim = view.claims.get(number)
+    return standing(claim) if claim else obstacle(view, facts, number, LISTER)
+
+
+def obstacle(view: FabricView, facts: Facts, number: int, asker: Asker) -> str | None:
+    """Say what keeps the partition from this asker, apart from a claim on the partition itself."""
+    modules = view.board.table[number]
+    if unplaced := modules & view.board.unplaced:
+        return f"no address is known for module {min(unplaced)}"
+    # Which GPUs are open was read under the fabric's lock, later than the snapshot.
+    others = tuple(each for each in facts.usage.holdings if not asker.ignores(each))
+    opened = () if number in view.claims else view.opened
+    now = usage.with_open(replace(facts.usage, holdings=others), opened)
+    found = usage.why_not_give_out(now, usage.Unit(tuple(view.board.gpus(modules))), asker)
+    if found and found.reason == usage.NOT_SCHEDULABLE:
+        return found.cause
+    overlapping = None if asker.has_it else overlap(view.claims, number, modules)
+    return _failed_link(view, number) or overlapping or (found.cause.rstrip(".") if found else None)
 
 
 def standing(claim: Claim) -> str:
@@ -28,34 +50,29 @@ def standing(claim: Claim) -> str:
     return f"{claim.holder} has it" if claim.holder else f"it is {claim.state.lower()}"
 
 
-def defect(view: FabricView, facts: Facts, number: int) -> str | None:
+def exactly_on(
+    board: Board, facts: Facts, number: int, *kinds: HolderKind
+) -> Callable[[Holding], bool]:
+    """Return a test for the holdings of whoever has exactly this partition's GPUs."""
+    theirs = {
+        key
+        for key, held in requests(facts.usage).items()
+        if key[0].kind in kinds and board.partition_of(h.card for h in held if h.card) == number
+    }
+    return lambda holding: (holding.holder, holding.request) in theirs
+
+
+def _failed_link(view: FabricView, number: int) -> str | None:
     modules, listing = view.board.table[number], view.listing
-    gpus = view.board.gpus(modules)
-    if len(gpus) < len(modules):
-        return f"no address is known for module {min(modules & view.board.unplaced)}"
-    for gpu in gpus:
-        if trouble := facts.unfit.get(gpu, None if gpu in facts.gpus else "is gone"):
-            return f"{gpu} {trouble}"
-        if listing and gpu in listing.failed_gpus:
-            return f"{gpu} has a failed NVLink"
-    if listing and number in listing.short_of_links:
+    if listing is None:
+        return None
+    if failed := listing.failed_gpus.intersection(view.board.gpus(modules)):
+        return f"{min(failed)} has a failed NVLink"
+    if number in listing.short_of_links:
         return "it has a failed NVLink"
     # A link that has failed at no GPU's end is one between the two baseboards.
-    trunk = listing and listing.failed_switches and not listing.failed_gpus
-    if trunk and len(baseboards(modules)) > 1:
+    if listing.failed_switches and not listing.failed_gpus and len(baseboards(modules)) > 1:
         return "a link between the baseboards has failed"
-    return None
-
-
-def rival(view: FabricView, facts: Facts, number: int) -> str | None:
-    modules = view.board.table[number]
-    if obstacle := overlap(view.claims, number, modules):
-        return obstacle
-    for user in users_of(view.board, facts, modules):
-        gpu = min(user.gpus.intersection(view.board.gpus(modules)))
-        return f"{user.holder}{'' if user.running else ', shut off,'} has {gpu}"
-    if number not in view.claims and view.is_open(number):
-        return "a process has one of its GPUs open"
     return None
 
 

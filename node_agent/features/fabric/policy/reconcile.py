@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from node_agent.features.fabric.model import GUEST, POD, Board, Claim, Holder, Ledger, Listing
+from node_agent.features.fabric.model import (
+    GUEST,
+    POD,
+    Board,
+    Claim,
+    Ledger,
+    Listing,
+    PartitionHolder,
+)
 from node_agent.features.fabric.model import PartitionState as State
 from node_agent.features.fabric.policy import offer
 from node_agent.features.fabric.policy.facts import Facts
@@ -73,7 +81,7 @@ class ClaimReconciler:
             for claim in claims.values()
         )
 
-    def unserved(self, claims: dict[int, Claim]) -> Iterator[tuple[Holder, int | None]]:
+    def unserved(self, claims: dict[int, Claim]) -> Iterator[tuple[PartitionHolder, int | None]]:
         """Whoever runs on the board without a partition, and the one that it would need."""
         for user in self.facts.users:
             modules = self.board.modules_of(user.gpus)
@@ -106,7 +114,9 @@ class ClaimReconciler:
         if self.now < self._believed_until(claim, holder) or not self._is_newer(claim):
             return claim
         # The kubelet has no call to release a device. A pod that it has dropped is that call.
-        dropped = holder.kind == POD and holder.id and holder.kubelet == self.facts.kubelet
+        dropped = (
+            holder.kind == POD and holder.id and holder.kubelet == self.facts.usage.kubelet_run
+        )
         closing = bool(claim.own and dropped)
         return replace(claim, holder=None, since=self.now, closing=closing, left_by=holder.kind)
 
@@ -134,14 +144,14 @@ class ClaimReconciler:
         problem = "Fabric Manager has lost it while it is in use."
         return replace(claim, state=State.FAILED, problem=problem) if claim.holder else None
 
-    def _user(self, claim: Claim) -> Holder | None:
+    def _user(self, claim: Claim) -> PartitionHolder | None:
         users = [
             u.holder for u in offer.users_of(self.board, self.facts, claim.modules) if u.running
         ]
         named = claim.holder.id if claim.holder else None
         return next((each for each in users if each.id == named), next(iter(users), None))
 
-    def _believed_until(self, claim: Claim, holder: Holder) -> float:
+    def _believed_until(self, claim: Claim, holder: PartitionHolder) -> float:
         was_listed = holder.kind == POD and holder.id
         seconds = _HANDOVER_SECONDS if was_listed else min(_START_SECONDS, self.idle_timeout)
         return claim.since + seconds

@@ -6,8 +6,12 @@ from node_agent.features.fabric.model import FabricView, PartitionState
 from node_agent.features.fabric.policy import offer
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.model.outcome import Verdict
+from node_agent.model.plain_json import Json, known
 from node_agent.model.text import counted
-from node_agent.policy.describe import Json, known
+from node_agent.policy import usage
+from node_agent.policy.usage import Asker
+
+_HOLDER = Asker(chooses=True, has_it=True)
 
 
 def partitions(view: FabricView, facts: Facts) -> list[Json]:
@@ -60,7 +64,7 @@ def gpu_states(view: FabricView, facts: Facts) -> Counter[str]:
     states = {m: c.state.value for c in view.claims.values() if c.blocks for m in c.modules}
     return Counter(
         "Unhealthy"
-        if gpu in facts.unfit or gpu not in facts.gpus
+        if usage.why_not_give_out(facts.usage, usage.Unit((gpu,)), _HOLDER)
         else states.get(module, PartitionState.AVAILABLE.value)
         for gpu, module in view.board.modules.items()
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from node_agent.features.fleet import model
 from node_agent.features.fleet.model import Member, Stock
-from node_agent.policy.describe import Json
+from node_agent.model.plain_json import Json
 
 GPU_COUNTS = ("total", "free", "used", "fenced", "unoffered", "unknown")
 SLOT_COUNTS = ("free", "used", "fenced")
@@ -14,12 +14,14 @@ SLOT_COUNTS = ("free", "used", "fenced")
 def count(members: Iterable[Member]) -> Json:
     models: dict[str, Counter[str]] = {}
     hosts: list[Json] = []
-    unknown = []
+    unknown, unhealthy = [], Counter[str]()
     for member in sorted(members, key=lambda each: each.name):
         if member.cards is None:
             unknown.append(member.name)
         on_host: dict[str, Counter[str]] = {}
         for card in member.cards or ():
+            if card.unhealthy:
+                unhealthy[member.name] += 1
             tally = _tally(card, member.guests_known)
             for totals in (on_host, models):
                 totals.setdefault(card.model, Counter()).update(tally)
@@ -32,17 +34,18 @@ def count(members: Iterable[Member]) -> Json:
         "models": [_row(model, tally) for model, tally in sorted(models.items())],
         "hosts": hosts,
         "unknownHosts": unknown,
+        "unhealthyButSchedulable": dict(unhealthy),
     }
 
 
 def _tally(card: Stock, guests_known: bool) -> Counter[str]:
-    """Each card counts once: fenced before used, and used if a guest has any part of it."""
+    """Each card counts once: fenced before used, and used if anyone has any part of it."""
     if card.fenced:
         standing = "fenced"
-    elif not guests_known:
+    elif card.unknown or not (guests_known or card.in_plugin):
         standing = "unknown"
     else:
-        standing = "used" if card.held else "free" if card.slots else "unoffered"
+        standing = "used" if card.held else "free" if card.slots or card.in_plugin else "unoffered"
     shared = [slots for slots in card.slots if slots.kind.form != model.WHOLE]
     creatable = {slots.kind.type: slots.free - slots.idle for slots in shared}
     free = sum(slots.free for slots in shared)

@@ -21,7 +21,9 @@ def own_obstacles(guest: Tenant, source: Member) -> list[str]:
 def destination_obstacles(guest: Tenant, destination: Member) -> Iterator[str]:
     yield from host_obstacles(guest, destination)
     kinds = {need.kind for need in guest.needs if need.kind.form != model.MDEV}
-    offered = (slots for card in destination.cards or () if not card.fenced for slots in card.slots)
+    offered = (
+        slots for card in destination.cards or () if card.takes_guests for slots in card.slots
+    )
     if any(each.kind in kinds and each.free and not each.live_migratable for each in offered):
         yield f"the devices of {destination.name} are not marked live_migratable"
 

@@ -28,7 +28,7 @@ _FACTORS = {
 }
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
-Document = Mapping[str, Any]
+_Object = Mapping[str, Any]
 
 
 class Reducer:
@@ -37,7 +37,7 @@ class Reducer:
     def __init__(self) -> None:
         self._shared: dict[object, Any] = {}
 
-    def member(self, document: Document) -> Member:
+    def member(self, document: _Object) -> Member:
         """Another writer's slip costs that host alone."""
         name = one_line(document["metadata"]["name"], 253)
         try:
@@ -45,7 +45,7 @@ class Reducer:
         except _MALFORMED:
             return Member(name, unavailable=UNREADABLE)
 
-    def _member(self, name: str, document: Document) -> Member:
+    def _member(self, name: str, document: _Object) -> Member:
         status = document.get("status") or {}
         details = status.get("gpu") or {}
         mobility, libvirt = details.get("mobility") or {}, details.get("libvirt") or {}
@@ -75,7 +75,7 @@ class Reducer:
         return self._shared.setdefault(value, value)
 
 
-def tenants(document: Document) -> tuple[Tenant, ...] | None:
+def tenants(document: _Object) -> tuple[Tenant, ...] | None:
     """None when the object does not say, or cannot be understood."""
     try:
         return tuple(map(_tenant, document["status"]["gpu"]["mobility"]["guests"]))
@@ -90,7 +90,7 @@ def quantity(value: object) -> float:
     return float(f"{found[1]}e{found[2] or 0}") * _FACTORS[found[3] or " "]
 
 
-def _tenant(guest: Document) -> Tenant:
+def _tenant(guest: _Object) -> Tenant:
     return Tenant(
         one_line(guest["id"]),
         one_line(guest["name"]),
@@ -106,12 +106,15 @@ def _tenant(guest: Document) -> Tenant:
     )
 
 
-def _stock(card: Document) -> Stock:
+def _stock(card: _Object) -> Stock:
     return Stock(
         one_line(card["id"]),
         one_line(card["model"]),
         fenced=bool(card.get("fenced")),
         held=bool(card.get("held")),
+        unhealthy=bool(card.get("unhealthy")),
+        unknown=bool(card.get("unknown")),
+        in_plugin=bool(card.get("inPlugin")),
         slots=tuple(
             Slots(
                 _kind(each, card["id"]),
@@ -129,11 +132,11 @@ def _stock(card: Document) -> Stock:
     )
 
 
-def _kind(device: Document, card: str) -> Kind:
+def _kind(device: _Object, card: str) -> Kind:
     return Kind(one_line(device["form"]), one_line(card), one_line(device.get("type", "")))
 
 
-def _unavailable(spec: Document, status: Document, mobility: Document) -> str | None:
+def _unavailable(spec: _Object, status: _Object, mobility: _Object) -> str | None:
     conditions = {each["type"]: each["status"] for each in status.get("conditions") or ()}
     if spec.get("maintenance"):
         return "in maintenance"
@@ -142,7 +145,7 @@ def _unavailable(spec: Document, status: Document, mobility: Document) -> str | 
     return "decommissioned" if mobility.get("decommissioned") else None
 
 
-def _free(status: Document, resource: str, unit: int) -> int | None:
+def _free(status: _Object, resource: str, unit: int) -> int | None:
     """The effective capacity is the one with the overcommit."""
     capacities = (status.get(name) or {} for name in ("effectiveCapacity", "capacity"))
     capacity = next((each[resource] for each in capacities if resource in each), None)

@@ -4,50 +4,61 @@ import re
 from collections.abc import Iterator, Sequence
 
 from node_agent.features.fleet.model import MDEV, VENDOR_VGPU, VF, WHOLE
-from node_agent.features.generate.policy import partitions
 from node_agent.model.gpu import Function, Gpu, Health, MdevType
+from node_agent.model.health import GpuHealth
 from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Offer
+from node_agent.model.usage import HolderKind, Holding, Topic
 from node_agent.model.virt import Guest
+from node_agent.policy import usage
 from node_agent.policy.capacity import available_instances
-from node_agent.policy.describe import Json, known
 from node_agent.policy.doctor.subject import Subject
-from node_agent.policy.holdings import Holding, held_cards
 from node_agent.policy.nova import matching
+from node_agent.policy.traits import is_partition_class
+from node_agent.policy.usage import Asker
 
 _MIG_BACKED = re.compile(r"-[0-9]+-[0-9]+[A-Z]+$")
 
 
-def describe(subject: Subject, nova_version: str | None, decommissioned: bool = False) -> Json:
-    """While the guests are unknown, so is what is free."""
-    view = subject.libvirt
-    held = held_cards(subject.snapshot) if view else {}
-    taken = [each for holdings in held.values() for each in holdings]
-    gpus = {gpu.address: gpu for gpu in subject.gpus}
-    cards = []
-    for address, verdict in subject.snapshot.health.gpus.items():
-        on_card = [each for each in taken if each.gpu == address]
-        offered = view and address in gpus and not decommissioned
-        card = known(
-            gpu=str(address),
-            id=str(verdict.id),
-            model=f"{verdict.vendor} {verdict.model}",
-            fenced=bool(verdict.fence) or None,
-            held=bool(on_card) or None,
-        )
-        cards.append(card | (_stock(subject, gpus[address], on_card) if offered else {}))
+# The slots count the holders themselves. And Placement refuses what is allocated, so its outage
+# need not rewrite every host's status.
+_ASKER = Asker(does_without=frozenset({Topic.ALLOCATIONS}), ignores=lambda _: True)
+
+
+def describe(subject: Subject, nova_version: str | None) -> Json:
+    """Return the cards and the guests. While the guests are unknown, so is what is free."""
+    snapshot, view = subject.snapshot, subject.libvirt
+    held = {guest.id: each for guest, each in snapshot.usage.held_by(HolderKind.GUEST).items()}
     return known(
         novaVersion=nova_version or None,
-        decommissioned=decommissioned or None,
-        cards=cards,
-        guests=[_guest(subject, each, held.get(each, [])) for each in view.guests]
-        if view
-        else None,
+        decommissioned=bool(snapshot.lifecycle.decommission) or None,
+        cards=[_card(subject, verdict) for verdict in snapshot.health.gpus.values()],
+        guests=[_guest(subject, g, held.get(g.id, [])) for g in view.guests] if view else None,
     )
 
 
+def _card(subject: Subject, verdict: GpuHealth) -> Json:
+    found, address = subject.snapshot.usage, verdict.address
+    card, gpu = found.cards[address], subject.cards.get(address)
+    taken = [each for each in found.holdings if each.card == address]
+    unsure = usage.why_not_give_out(found, usage.Unit((address,)), _ASKER) and not card.fences
+    described = known(
+        gpu=str(address),
+        id=str(verdict.id),
+        model=f"{verdict.vendor} {verdict.model}",
+        fenced=verdict.is_fenced or None,
+        held=bool(taken) or None,
+        unhealthy=(card.unhealthy and card.answers and not card.fences) or None,
+        unknown=bool(unsure and (subject.libvirt or card.plugin)) or None,
+        inPlugin=bool(card.plugin and not card.fences) or None,
+    )
+    offered = subject.libvirt and not (unsure or usage.LEAVING in card.fences)
+    return described | (_stock(subject, gpu, taken) if gpu and offered else {})
+
+
 def _stock(subject: Subject, gpu: Gpu, taken: Sequence[Holding]) -> Json:
-    whole_is_held = any(each.function == gpu.address and not each.mdev for each in taken)
+    whole_is_held = any(each.whole for each in taken)
     slots = list(_pci_slots(subject, gpu, taken, whole_is_held))
     creatable: dict[MdevType, int] = {}
     held_mdevs = {each.mdev for each in taken}
@@ -104,6 +115,8 @@ def _pci_slots(
             used = int(bool(taken))
         else:
             used = sum(whole_is_held or each.address in held for each in functions)
+            # An allocation does not say which of the card's VFs it will get.
+            used = min(len(functions), used + sum(each.function is None for each in taken))
         matches = (subject.matches.get(each.address) for each in functions)
         tagged = all(each and each.spec.live_migratable for each in matches)
         free = len(functions) - used
@@ -114,7 +127,7 @@ def _pci_kind(subject: Subject, gpu: Gpu, function: Function) -> tuple[str, str 
     if function is gpu.physical:
         # A fixed NVSwitch partition's guest can go only to the same partition.
         found = subject.matches.get(function.address)
-        fixed = found and partitions.is_class(found.resource_class)
+        fixed = found and is_partition_class(found.resource_class)
         return WHOLE, found.resource_class if found and fixed else None
     if function.vendor_vfio and function.vendor_vfio.current:
         return VENDOR_VGPU, str(function.vendor_vfio.current)
@@ -123,9 +136,9 @@ def _pci_kind(subject: Subject, gpu: Gpu, function: Function) -> tuple[str, str 
 
 def _guest(subject: Subject, guest: Guest, held: Sequence[Holding]) -> Json:
     needs = [need for each in held if (need := _need(subject, each))]
-    on_cards = {each.function for each in held if each.gpu}
+    on_cards = {each.function for each in held if each.card}
     others = [str(each) for each in sorted(guest.pci_devices - guest.ports - on_cards)]
-    others += (f"the mdev {each.mdev}" for each in held if each.function and not each.gpu)
+    others += (f"the mdev {each.mdev}" for each in held if each.function and not each.card)
     unknown = [each.mdev for each in held if each.mdev and not (each.function and each.mdev_type)]
     return known(
         id=guest.id,
@@ -141,7 +154,7 @@ def _guest(subject: Subject, guest: Guest, held: Sequence[Holding]) -> Json:
 
 def _need(subject: Subject, held: Holding) -> Json | None:
     """None for what comes along with a card, such as its audio function."""
-    verdict = subject.snapshot.health.gpus.get(held.gpu) if held.gpu else None
+    verdict = subject.snapshot.health.gpus.get(held.card) if held.card else None
     if verdict is None or held.function is None or (held.mdev and not held.mdev_type):
         return None
     gpu = subject.cards.get(verdict.address)

@@ -1,38 +1,10 @@
-"""A drain's plan, as JSON and as conditions."""
+"""A drain's plan, as conditions."""
 
-import dataclasses
 from collections.abc import Iterable
 
 from node_agent.features.fleet.model import COLD, Drain, Move
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
-from node_agent.policy.describe import Json
-
-
-def document(drain: Drain) -> Json:
-    return {
-        "host": drain.host,
-        "evictable": drain.evictable,
-        "undecided": drain.undecided,
-        "message": verdict(drain).message,
-        "instances": [
-            {
-                "id": move.guest.id,
-                "name": move.guest.name,
-                "running": move.guest.running,
-                "strategy": move.strategy,
-                "destination": move.destination,
-                "reasons": list(move.reasons),
-            }
-            for move in drain.moves
-        ],
-        "shortfalls": [
-            dataclasses.asdict(each) | {"short": each.needed - each.available}
-            for each in drain.shortfalls
-        ],
-        "hostsLeftOut": dict(drain.left_out),
-        "notes": list(drain.notes),
-    }
 
 
 def verdict(drain: Drain) -> Verdict:

@@ -65,7 +65,7 @@ class Measure:
 
     def _of_cards(self, cards: Sequence[Stock]) -> Room:
         free, undecided = [0] * len(self.kinds), []
-        for card in (each for each in cards if not each.fenced):
+        for card in (each for each in cards if each.takes_guests):
             competing = {name for layout in card.layouts for name in layout.types}
             creatable = {}
             for slots in (each for each in card.slots if each.kind in self._places):

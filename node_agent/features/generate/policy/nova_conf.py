@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from node_agent.features.generate.policy.plan import MdevCard, PciCard, Plan
 from node_agent.model.nova import TYPE_PF
 from node_agent.model.pci import PciAddress
+from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import VGPU
-from node_agent.policy.describe import Json, known
 
 _VGPU_MIGRATION = """\
 [libvirt]

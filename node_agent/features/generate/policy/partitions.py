@@ -1,6 +1,5 @@
 """Gives each fixed NVSwitch partition a resource class, so that Nova can pick no other set."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -30,10 +29,6 @@ def fix_partitions(
             f"{listed(loose)} are offered one to a guest: Nova could pick two that are no "
             "NVSwitch partition. See --partitions."
         )
-
-
-def is_class(resource_class: str) -> bool:
-    return bool(re.search(r"_[0-9]+X_P[0-9]+$", resource_class))
 
 
 def _member(card: PciCard, number: int, size: int) -> PciCard:

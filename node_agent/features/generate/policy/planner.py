@@ -21,7 +21,7 @@ _PROFILE_GIGABYTES = re.compile(r"-([0-9]+)[A-Z]+$")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class PlanOptions:
     root_name: str
     model_traits: Mapping[PciId, str]
     release: Release | None = None
@@ -33,12 +33,12 @@ class Settings:
         return self.release is not None and self.release < release
 
 
-def make_plan(snapshot: Snapshot, choice: Choice, settings: Settings) -> Plan:
+def make_plan(snapshot: Snapshot, choice: Choice, settings: PlanOptions) -> Plan:
     return _Planner(snapshot, settings).plan_for(choice)
 
 
 class _Planner:
-    def __init__(self, snapshot: Snapshot, settings: Settings) -> None:
+    def __init__(self, snapshot: Snapshot, settings: PlanOptions) -> None:
         self._snapshot = snapshot
         self._settings = settings
         mixed = settings.mixed_fleet or len({gpu.traits for gpu in snapshot.gpus}) > 1

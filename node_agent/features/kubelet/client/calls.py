@@ -9,8 +9,8 @@ import grpc
 
 from node_agent.clients.sockets import short_path
 from node_agent.features.kubelet.client.messages import MESSAGES
+from node_agent.features.kubelet.model import PodDevices, PodReading
 from node_agent.model.errors import Unreachable
-from node_agent.model.pods import PodDevices, PodReading
 from node_agent.model.text import one_line
 
 REGISTRY = "kubelet.sock"

@@ -9,16 +9,19 @@ from node_agent.features.fabric.policy import offer
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.kubelet.model import FABRIC, KubeletRules, Unit
 from node_agent.features.kubelet.policy import pods, vfio
-from node_agent.features.kubelet.policy.fitness import Fitness
+from node_agent.features.kubelet.policy.units import KUBELET, UnitChecker
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import slug
-from node_agent.policy import catalogue
+from node_agent.model.usage import HolderKind
+from node_agent.policy import catalogue, usage
+
+_CHOOSER = replace(KUBELET, chooses=True)
 
 
 def units(
-    fitness: Fitness, rules: KubeletRules, view: FabricView, facts: Facts
+    checker: UnitChecker, rules: KubeletRules, view: FabricView, facts: Facts
 ) -> Iterator[tuple[str, Unit]]:
-    """With each one's resource."""
+    """Yield (resource name, unit) pairs."""
     board = view.board
     if board.model is None:
         return
@@ -29,14 +32,14 @@ def units(
     if not rules.per_gpu:
         for number, modules in board.table.items():
             name, resource = pods.partition_device(number), f"{stem}-{len(modules)}x"
-            unit = _unit(fitness, resource, name, board.gpus(modules), reasons[number])
+            unit = _unit(checker, resource, name, board.gpus(modules), reasons[number])
             yield resource, replace(unit, partition=number, selector=str(board.model))
         return
     for gpu, module in sorted(board.modules.items()):
         around = [n for n, modules in board.table.items() if module in modules]
         usable = any(reasons[n] is None or _is_a_pods(view, n) for n in around)
         problem = None if usable else reasons[around[-1]] if around else "it is in no partition"
-        unit = _unit(fitness, stem, str(gpu), [gpu], problem)
+        unit = _unit(checker, stem, str(gpu), [gpu], problem)
         yield stem, replace(unit, selector=str(board.model))
 
 
@@ -51,14 +54,8 @@ def obstacle(view: FabricView, facts: Facts, number: int) -> str | None:
     )
     if claim and not (idle or _is_a_pods(view, number)):
         return offer.standing(claim)
-    others = tuple(
-        user
-        for user in facts.users
-        if user.holder.kind != POD or view.board.partition_of(user.gpus) != number
-    )
-    return offer.defect(view, facts, number) or offer.rival(
-        view, replace(facts, users=others), number
-    )
+    is_its_pods = offer.exactly_on(view.board, facts, number, HolderKind.POD)
+    return offer.obstacle(view, facts, number, replace(_CHOOSER, ignores=is_its_pods))
 
 
 def without_pods_on(
@@ -71,14 +68,15 @@ def without_pods_on(
         for number, claim in view.claims.items()
         if not (_is_a_pods(view, number) and claim.modules <= modules)
     }
-    users = (u for u in facts.users if not (u.holder.kind == POD and u.gpus.issubset(gpus)))
+    holdings = (h for h in facts.usage.holdings if h.holder.kind != POD or h.card not in gpus)
+    found = replace(facts.usage, holdings=tuple(holdings))
     opened = view.opened.difference(gpus)
-    return replace(view, claims=claims, opened=opened), replace(facts, users=tuple(users))
+    return replace(view, claims=claims, opened=opened), replace(facts, usage=found)
 
 
 def _why_not(view: FabricView, facts: Facts, number: int) -> str | None:
     if _is_a_pods(view, number):
-        return offer.defect(view, facts, number)
+        return offer.obstacle(view, facts, number, replace(_CHOOSER, has_it=True))
     return view.problem[1] if view.problem else obstacle(view, facts, number)
 
 
@@ -88,26 +86,28 @@ def _is_a_pods(view: FabricView, number: int) -> bool:
 
 
 def _unit(
-    fitness: Fitness, resource: str, name: str, cards: list[PciAddress], problem: str | None
+    checker: UnitChecker, resource: str, name: str, cards: list[PciAddress], problem: str | None
 ) -> Unit:
-    present = fitness.snapshot.host.hardware.vfio_nodes
-    gpus = [fitness.gpus[card] for card in cards if card in fitness.gpus]
+    present = checker.snapshot.host.hardware.vfio_nodes
+    gpus = [checker.gpus[card] for card in cards if card in checker.gpus]
     unbound = (vfio.obstacle(gpu, gpu.physical, present) for gpu in gpus)
     # A group goes to a pod whole, and so must have no GPU of another unit.
     shared = (
         f"{gpu.address} shares its IOMMU group with {member.address}"
         for gpu in gpus
         for member in (gpu.iommu_group.others if gpu.iommu_group else ())
-        if member.address in fitness.gpus and member.address not in cards
+        if member.address in checker.gpus and member.address not in cards
     )
-    fault = fitness.fault(cards, FABRIC) or next(filter(None, (*unbound, *shared)), None)
+    found = checker.obstacle(FABRIC, resource, name, usage.Unit(tuple(cards)))
+    fault = next(filter(None, (*unbound, *shared)), None)
+    if found and found.reason == usage.NOT_SCHEDULABLE:
+        fault = found.cause
+    of_fabric = None if checker.is_held(resource, name) else problem
     return Unit(
         name,
         tuple(cards),
-        fitness.numa_nodes(cards),
-        fault
-        or (None if fitness.is_held(resource, name) else problem)
-        or fitness.rival(resource, name, cards),
+        checker.numa_nodes(cards),
+        fault or of_fabric or (found.cause if found else None),
         tuple(node for gpu in gpus for node in vfio.nodes(gpu.physical, present)),
         tuple(map(str, cards)),
         is_spoken_for=bool(problem) and not fault,

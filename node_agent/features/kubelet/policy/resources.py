@@ -7,9 +7,9 @@ from node_agent.features.fabric.model import FabricView
 from node_agent.features.fabric.policy import facts
 from node_agent.features.kubelet.model import FABRIC, TOPOLOGY, VFIO, KubeletRules, Resource, Unit
 from node_agent.features.kubelet.policy import fabric, topology, vfio
-from node_agent.features.kubelet.policy.fitness import Fitness
+from node_agent.features.kubelet.policy.units import UnitChecker
+from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
-from node_agent.policy.describe import Json
 
 
 def resources(
@@ -19,10 +19,10 @@ def resources(
     joined = {
         m for claim in claims if claim.blocks and len(claim.modules) > 1 for m in claim.modules
     }
-    fitness = Fitness(snapshot, view.board.gpus(joined) if view else ())
-    by_plugin = {VFIO: vfio.units(fitness, rules), TOPOLOGY: topology.units(fitness)}
+    checker = UnitChecker(snapshot, view.board.gpus(joined) if view else ())
+    by_plugin = {VFIO: vfio.units(checker, rules), TOPOLOGY: topology.units(checker)}
     if view and FABRIC in rules.plugins:
-        by_plugin[FABRIC] = fabric.units(fitness, rules, view, facts.of(snapshot))
+        by_plugin[FABRIC] = fabric.units(checker, rules, view, facts.of(snapshot))
     found: dict[str, Resource] = {}
     for plugin, units in by_plugin.items():
         for name, group in itertools.groupby(sorted(units, key=_name), key=_name):

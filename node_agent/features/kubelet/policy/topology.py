@@ -4,34 +4,32 @@ import functools
 import json
 from collections.abc import Iterator
 
-from node_agent.features.kubelet.model import TOPOLOGY, TOPOLOGY_RESOURCE, Unit
-from node_agent.features.kubelet.policy.fitness import Fitness
+from node_agent.features.kubelet.model import TOPOLOGY, TOPOLOGY_RESOURCE, PodReading, Unit
 from node_agent.features.kubelet.policy.scoring import ANNOTATION_VERSION
+from node_agent.features.kubelet.policy.units import UnitChecker
 from node_agent.model.snapshot import Snapshot
+from node_agent.policy import usage
 from node_agent.policy.topology import links, picker
 
 
-def units(fitness: Fitness) -> Iterator[tuple[str, Unit]]:
-    """With each one's resource."""
-    for address, gpu in fitness.gpus.items():
-        if fitness.snapshot.served.get(address) == TOPOLOGY:
-            name, cards = str(address), (address,)
-            problem = (
-                fitness.fault(cards, TOPOLOGY)
-                or (None if gpu.driver == "nvidia" else f"{address} is not on NVIDIA's driver")
-                or fitness.rival(TOPOLOGY_RESOURCE, name, cards)
-            )
-            yield TOPOLOGY_RESOURCE, Unit(name, cards, fitness.numa_nodes(cards), problem)
+def units(checker: UnitChecker) -> Iterator[tuple[str, Unit]]:
+    """Yield (resource name, unit) pairs."""
+    for gpu in checker.gpus_of(TOPOLOGY):
+        name, cards = str(gpu.address), (gpu.address,)
+        obstacle = checker.obstacle(TOPOLOGY, TOPOLOGY_RESOURCE, name, usage.Unit(cards))
+        unbound = None if gpu.driver == "nvidia" else f"{name} is not on NVIDIA's driver"
+        problem = obstacle.cause if obstacle else unbound
+        yield TOPOLOGY_RESOURCE, Unit(name, cards, checker.numa_nodes(cards), problem)
 
 
 def node_annotation(snapshot: Snapshot) -> str:
-    fitness, topology = Fitness(snapshot), links.of(snapshot.host)
-    found = [unit for _, unit in units(fitness)]
+    checker, topology = UnitChecker(snapshot), links.of(snapshot.host)
+    found = [unit for _, unit in units(checker)]
     places = [topology.gpus.index(unit.cards[0]) for unit in found]
     free = tuple(
         index
         for index, unit in enumerate(found)
-        if not (unit.problem or fitness.is_held(TOPOLOGY_RESOURCE, unit.id))
+        if not (unit.problem or checker.is_held(TOPOLOGY_RESOURCE, unit.id))
     )
     rows = [[topology.links[a][b] for b in places] for a in places]
     best, loss = summarise(tuple(tuple(link.score for link in row) for row in rows), free)
@@ -59,10 +57,10 @@ def summarise(
     return [each.score for each in picks], [max(lost, default=0), sum(lost)]
 
 
-def pod_annotations(snapshot: Snapshot) -> dict[tuple[str, str], str]:
+def pod_annotations(reading: PodReading) -> dict[tuple[str, str], str]:
     """By namespace and name."""
     held: dict[tuple[str, str], set[str]] = {}
-    for each in snapshot.host.pods.devices if snapshot.host.pods else ():
+    for each in reading.devices:
         if each.resource == TOPOLOGY_RESOURCE:
             held.setdefault((each.namespace, each.name), set()).update(each.ids)
     return {pod: ",".join(sorted(ids)) for pod, ids in held.items()}

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from node_agent.features.kubelet.model import VFIO, KubeletRules, Unit
-from node_agent.features.kubelet.policy.fitness import Fitness
+from node_agent.features.kubelet.policy.units import UnitChecker
 from node_agent.model.gpu import Function, Gpu, Mdev
-from node_agent.model.pci import PciAddress, is_vfio_driver
+from node_agent.model.pci import is_vfio_driver
+from node_agent.policy import usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +32,10 @@ def kinds(gpu: Gpu) -> Iterator[tuple[Function | Mdev, Kind]]:
                 yield mdev, Kind(mdev.type.lower(), mdev.type, labels.get(mdev.type) or mdev.type)
 
 
-def units(fitness: Fitness, rules: KubeletRules) -> Iterator[tuple[str, Unit]]:
-    """With each one's resource."""
-    snapshot, groups = fitness.snapshot, set()
-    for gpu in (each for each in snapshot.host.gpus if snapshot.served.get(each.address) == VFIO):
+def units(checker: UnitChecker, rules: KubeletRules) -> Iterator[tuple[str, Unit]]:
+    """Yield (resource name, unit) pairs."""
+    snapshot, groups = checker.snapshot, set()
+    for gpu in checker.gpus_of(VFIO):
         for device, kind in kinds(gpu):
             name = device.uuid if isinstance(device, Mdev) else str(device.address)
             if name in snapshot.lifecycle.test_mdevs or device.iommu_group in groups:
@@ -42,19 +43,19 @@ def units(fitness: Fitness, rules: KubeletRules) -> Iterator[tuple[str, Unit]]:
             if device.iommu_group is not None:
                 groups.add(device.iommu_group)
             resource = rules.names.get(kind.key) or f"{rules.prefix}/{_fit(kind.name)}"
-            whole = device is gpu.physical
-            cards = _cards_in_group(fitness, gpu) if whole else (gpu.address,)
+            unit = usage.Unit((gpu.address,), part=name)
+            if device is gpu.physical:
+                unit = usage.group_of(snapshot.usage, gpu)
+            cards, found = unit.cards, checker.obstacle(VFIO, resource, name, unit)
             problem = (
-                fitness.fault(cards, VFIO)
-                or obstacle(gpu, device, snapshot.host.hardware.vfio_nodes)
-                or fitness.rival(resource, name, cards, whole)
+                found.cause if found else obstacle(gpu, device, snapshot.host.hardware.vfio_nodes)
             )
             yield (
                 resource,
                 Unit(
                     name,
                     cards,
-                    fitness.numa_nodes(cards),
+                    checker.numa_nodes(cards),
                     problem,
                     nodes(device, snapshot.host.hardware.vfio_nodes),
                     addresses=(name,),
@@ -85,11 +86,6 @@ def nodes(device: Function | Mdev, present: Collection[str]) -> tuple[str, ...]:
     if f"devices/{device.vfio_device}" in present:
         found += ("/dev/iommu", f"/dev/vfio/devices/{device.vfio_device}")
     return found
-
-
-def _cards_in_group(fitness: Fitness, gpu: Gpu) -> tuple[PciAddress, ...]:
-    others = gpu.iommu_group.others if gpu.iommu_group else ()
-    return (gpu.address, *(each.address for each in others if each.address in fitness.gpus))
 
 
 def _fit(name: str) -> str:

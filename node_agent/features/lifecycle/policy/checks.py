@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from node_agent.features.lifecycle.model import Check, Result
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import GpuHealth, HealthRules
-from node_agent.model.lifecycle import Check, Result
 from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.text import counted, listed
 from node_agent.model.virt import CLOUD_HYPERVISOR

@@ -1,13 +1,13 @@
 """The onboarding checks of what has arrived in the Hypervisor and in Placement."""
 
-from node_agent.features.lifecycle.policy import access
+from node_agent.features.lifecycle.model import Result
 from node_agent.features.lifecycle.policy.checks import Outcome
 from node_agent.model.gpu import Gpu
 from node_agent.model.hypervisor import Hypervisor
-from node_agent.model.lifecycle import Result, TreeFacts
+from node_agent.model.provider import ProviderTree
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, listed, one_line
-from node_agent.policy import providers, traits
+from node_agent.policy import holders, providers, traits
 
 
 def in_hypervisor(gpu: Gpu, current: Hypervisor | None) -> Outcome:
@@ -23,7 +23,7 @@ def in_hypervisor(gpu: Gpu, current: Hypervisor | None) -> Outcome:
     return Result.PASS, f"status.gpuDevices shows it, with {counted(len(names), 'mdev type')}."
 
 
-def in_placement(snapshot: Snapshot, gpu: Gpu, tree: TreeFacts | None) -> Outcome:
+def in_placement(snapshot: Snapshot, gpu: Gpu, tree: ProviderTree | None) -> Outcome:
     if tree is None:
         return Result.SKIP, "[placement] enabled is false."
     if tree.root is None:
@@ -32,10 +32,8 @@ def in_placement(snapshot: Snapshot, gpu: Gpu, tree: TreeFacts | None) -> Outcom
     seen = snapshot.card_of(gpu.address)
     assert seen
     wanted = [(tree.root, traits.root_traits([seen], snapshot.backend))]
-    for child in tree.children:
-        device = providers.device_of(tree.root.name, child.name)
-        keeps_traits = device and (device.is_mdev_parent or providers.is_own(child))
-        if keeps_traits and access.card_of(snapshot, tree.root, child) == gpu.address:
+    for child, device, card in holders.gpu_providers(snapshot, tree):
+        if card == gpu.address and (device.is_mdev_parent or providers.is_own(child)):
             wanted.append((child, seen.traits))
     for provider, names in wanted:
         if lacking := sorted(names - provider.traits):

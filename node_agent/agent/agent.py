@@ -1,0 +1,304 @@
+"""The one Agent behind the service, every command and the API."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from node_agent.agent.builder import HistoryChange, Scan, SnapshotBuilder
+from node_agent.agent.changes import Changes
+from node_agent.agent.parts import Reconciler, Source
+from node_agent.agent.sources import Sources
+from node_agent.conf.settings import Settings
+from node_agent.control.sysfs import Machine
+from node_agent.host.sysroot import origin_of
+from node_agent.model.errors import AgentError, Unreachable
+from node_agent.model.outcome import Change, Report
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import NOT_READ_YET, TreeReading
+from node_agent.model.snapshot import Snapshot
+from node_agent.policy.doctor import audit
+from node_agent.policy.health import annotation
+from node_agent.policy.health.annotation import Annotation
+from node_agent.publish.publisher import FeatureStatus, ObservedState
+from node_agent.state.store import DiskStore, Store
+from node_agent.threads import Trigger
+
+if TYPE_CHECKING:
+    from node_agent.agent.publishing import Publishing
+    from node_agent.clients.placement import PlacementClient
+    from node_agent.publish.metrics import Metrics
+
+P = TypeVar("P", bound=Source | Reconciler)
+
+_SCAN_LOCK_SECONDS = 20.0
+
+
+class Agent:
+    """Holds the current snapshot, applies changes, and reconciles the servers with it.
+
+    A command builds one, uses it and closes it. In the service, a ReconcileLoop keeps the same
+    kind of Agent current. Clients and reconcilers are built when they are first needed.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        dry_run: bool = False,
+        sources: Sequence[Callable[["Agent"], Source | None]] = (),
+        reconcilers: Sequence[Callable[["Agent"], Reconciler | None]] = (),
+        conditions: Sequence[str] = (),
+    ) -> None:
+        self.settings = settings
+        self.dry_run = dry_run
+        self.current: Snapshot | None = None
+        """The latest snapshot. It is None before the first scan, and after one that has failed."""
+        self.observed = ObservedState()
+        self.wake = Trigger()
+        """Pull it to have the service scan soon."""
+        self.on_snapshot: Callable[[Snapshot], None] | None = None
+        """The service's loop sets it, and is told of each new snapshot."""
+        self.on_change: list[Report] = []
+        self.origin = origin_of(settings.discovery.sysroot)
+        features = [*filter(None, (make(self) for make in sources))]
+        self.sources = Sources(lambda: self.settings, features, keeps_copies=not dry_run)
+        self.builder = SnapshotBuilder(lambda: self.settings, features)
+        self._make_reconcilers = reconcilers
+        self._conditions = conditions
+        self._disk = DiskStore(settings.state_path, self.origin)
+        self._scanning = threading.RLock()
+        self._settling = audit.Settling()
+        self._last_scan: Scan | None = None
+        self._placement = TreeReading(None, NOT_READ_YET) if settings.placement_login else None
+        self.observed.tree.subscribe(self._on_tree)
+
+    @property
+    def is_service(self) -> bool:
+        return self.on_snapshot is not None
+
+    def snapshot(self) -> Snapshot:
+        """Return the current snapshot. The host is scanned only if there is none."""
+        return self.current or self.scan()
+
+    def scan(
+        self, change: HistoryChange | None = None, anew: bool = True, save: bool = False
+    ) -> Snapshot:
+        """Scan the host, and make a person's change to the history if there is one.
+
+        Without `anew`, the sources that the service follows are not waited for. The service always
+        saves the evidence. A command does so only with `save`, and else changes nothing.
+        """
+        anew, save = anew or not self.is_service, save or self.is_service
+        if anew:
+            self.sources.read_holders_anew()
+        scrape = self.sources.scrape() if anew else None
+        with self.scanning():
+            store = self.store if save else self._disk.peek()
+            requested = self.fence_annotation() if save else None
+            read = functools.partial(self.sources.read, scrape)
+            self._last_scan = self.builder.record(store, read, requested, change, not save)
+            return self._rebuild(self._last_scan, self._placement)
+
+    def reread(
+        self, holders: bool = False, allocations: bool = False, cards: bool = False
+    ) -> Snapshot:
+        """Return the last scan with some sources read anew, as just before or after a change.
+
+        `holders` are the guests and pods, and `cards` the known GPUs with their vGPUs.
+        """
+        if self.current is None:
+            self.scan()
+        elif holders:
+            self.sources.read_holders_anew()
+        placement = self._read_placement() if allocations else None
+        with self.scanning():
+            assert self._last_scan
+            host = self.sources.with_holders(self._last_scan.host)
+            host = self.sources.with_cards_read_again(host) if cards else host
+            self._last_scan = replace(self._last_scan, host=host)
+            self._placement = placement or self._placement
+            return self._rebuild(self._last_scan, self._placement)
+
+    def reconcile(
+        self,
+        change: HistoryChange | None = None,
+        release: Collection[PciAddress] = (),
+        anew: bool = True,
+        with_features: bool = False,
+    ) -> tuple[Snapshot, Changes]:
+        """Scan, apply the change, and bring every server in sync. Return that scan's snapshot too.
+
+        Every reservation on the GPUs in `release` ends, whoever made it.
+        """
+        publishing = self.publishing
+        with self.collecting() as result:
+            if change is None:
+                self.set_withdrawn(False)
+            # The Hypervisor has the fence annotation, and names Placement's root.
+            is_readable = result.attempt(publishing.read_hypervisor)
+            snapshot = self.scan(change, anew, save=True)
+            result.warnings += (*snapshot.warnings, *snapshot.health.notes)
+            result.warnings += (each.message for each in snapshot.host.vendor.findings)
+            for reconciler in self.reconcilers if with_features else ():
+                reconciler.sync(result)
+            publishing.publish(result, release)
+            if is_readable:
+                # The pass has read the allocations, which the status shows.
+                result.attempt(self._rebuild_last)
+                publishing.publish_status(result)
+        return snapshot, result
+
+    def publish_lifecycle(self) -> list[str]:
+        """Publish the lifecycle that an operation has just saved, and return warnings."""
+        self._rebuild_last()
+        self.publishing.publish_status(result := Changes.none(self.dry_run))
+        return [failure.message for failure in result.errors]
+
+    def set_withdrawn(self, withdrawn: bool) -> None:
+        with self.store.update() as state:
+            state.withdrawn = withdrawn
+
+    def report(self, change: Change) -> None:
+        """Tell the log and the running operations of a change that has just been made."""
+        for listener in list(self.on_change):
+            listener(change)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[Changes]:
+        """Yield a result that gets every change reported meanwhile, by whichever thread."""
+        result = Changes.none(self.dry_run)
+        self.on_change.append(listener := result.changes.append)
+        try:
+            yield result
+        finally:
+            self.on_change.remove(listener)
+
+    @contextlib.contextmanager
+    def scanning(self) -> Iterator[None]:
+        """Keep other threads from scanning."""
+        if not self._scanning.acquire(timeout=_SCAN_LOCK_SECONDS):
+            raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
+        try:
+            yield
+        finally:
+            self._scanning.release()
+
+    def fence_annotation(self) -> Annotation | None:
+        """Return None while the Hypervisor has not been read. The fences on record then stand."""
+        if not self.settings.kubernetes.enabled:
+            return annotation.parse(None)
+        facts = self.observed.hypervisor.value
+        return annotation.parse(facts.fence_annotation) if facts else None
+
+    def part(self, kind: type[P]) -> P:
+        """Return the source or the reconciler of a feature that is switched on."""
+        parts = self.sources.features if issubclass(kind, Source) else self.reconcilers
+        return next(each for each in parts if isinstance(each, kind))
+
+    def close(self) -> None:
+        if "publishing" in vars(self):
+            self.publishing.close()
+        if not self.is_service:  # The service's threads read the sources until the process ends.
+            self.sources.close()
+
+    @cached_property
+    def store(self) -> Store:
+        return self._disk.copy_for_dry_run() if self.dry_run else self._disk
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.origin, self.settings.devices.device_timeout)
+
+    @cached_property
+    def reconcilers(self) -> list[Reconciler]:
+        return [*filter(None, (make(self) for make in self._make_reconcilers))]
+
+    @cached_property
+    def metrics(self) -> "Metrics":
+        from node_agent.publish.metrics import Metrics
+
+        return Metrics(lambda: self.current, self.observed, self.settings.placement.enabled)
+
+    @cached_property
+    def publishing(self) -> "Publishing":
+        """The publishers. A client that is switched off is not imported."""
+        from node_agent.agent.publishing import Publishing
+
+        settings, hypervisor, placement = self.settings, None, None
+        shared = self.store, self.observed, self.report, self.dry_run
+        if settings.placement.enabled:
+            from node_agent.publish.placement.publisher import PlacementPublisher
+
+            placement = PlacementPublisher(settings, self._placement_client, *shared)
+        if settings.kubernetes.enabled:
+            from node_agent.publish.hypervisor.publisher import HypervisorPublisher
+
+            features = FeatureStatus(self._conditions, [each.status for each in self.reconcilers])
+            hypervisor = HypervisorPublisher(settings, *shared, features)
+        others = [publisher for each in self.reconcilers for publisher in each.publishers()]
+        return Publishing(
+            hypervisor,
+            placement,
+            others,
+            self.store,
+            self.snapshot,
+            lambda: self.settings.discovery.interval,
+        )
+
+    @cached_property
+    def _placement_client(self) -> "PlacementClient":
+        from node_agent.clients.placement import PlacementClient
+        from node_agent.clients.placement_session import PlacementSession
+
+        assert self.settings.placement_login, "the configuration was loaded without credentials"
+        return PlacementClient(PlacementSession(self.settings.placement_login()))
+
+    def _rebuild(self, scan: Scan, placement: TreeReading | None) -> Snapshot:
+        snapshot = self.builder.build(scan, placement)
+        if self.is_service:
+            settled = self._settling.filter(audit.past_grace(snapshot), time.monotonic())
+            snapshot = replace(snapshot, findings=settled)
+        self.current = snapshot
+        if self.on_snapshot:
+            self.on_snapshot(snapshot)
+        return snapshot
+
+    def _rebuild_last(self) -> None:
+        """Build the last scan's snapshot again, if the lifecycle or allocations have changed."""
+        with self.scanning():
+            scan, lifecycle = self._last_scan, self.store.read().lifecycle
+            assert scan
+            built = self.current.placement if self.current else None
+            if (lifecycle, _gist(self._placement)) != (scan.state.lifecycle, _gist(built)):
+                self._last_scan = replace(scan, state=replace(scan.state, lifecycle=lifecycle))
+                self._rebuild(self._last_scan, self._placement)
+
+    def _read_placement(self) -> TreeReading | None:
+        if self._placement is None:
+            return None
+        from node_agent.publish.placement import reader
+
+        trees, host = self._disk.peek().read().trees, self.snapshot().host
+        try:
+            client = self._placement_client
+            root = reader.find_root(client, self.settings, self.observed, host, trees)
+            return TreeReading(reader.read_tree(client, self.settings.root_provider, root))
+        except AgentError as error:
+            return TreeReading(self._placement.tree, error)
+
+    def _on_tree(self) -> None:
+        """Take the allocations that the publisher has read, and scan if they are news."""
+        earlier, self._placement = self._placement, self.observed.tree.value
+        if _gist(earlier) != _gist(self._placement):
+            self.wake.pull()
+
+
+def _gist(reading: TreeReading | None) -> object:
+    allocations = reading.tree.allocations if reading and reading.tree else {}
+    return reading and str(reading.error), {
+        uuid: each for uuid, each in allocations.items() if each
+    }

@@ -1,0 +1,119 @@
+"""`discover` and `doctor`: the operations that answer from the current snapshot."""
+
+from collections.abc import Iterable
+
+from node_agent.agent.agent import Agent
+from node_agent.agent.routes import Arguments, route
+from node_agent.documents import Document, convert
+from node_agent.model.finding import Code, Finding, Severity, ordered
+from node_agent.model.gpu import Health
+from node_agent.model.plain_json import Json
+from node_agent.model.snapshot import Snapshot
+from node_agent.policy import describe
+from node_agent.policy.doctor import audit
+from node_agent.policy.doctor import placement as tree_rules
+from node_agent.policy.doctor.subject import Subject
+
+
+class MdevTypeStatus(Document, omit_defaults=True):
+    """An mdev type. Both counts are for the whole card."""
+
+    name: str
+    description: str | None = None
+    max_instances: int | None = None
+    available_instances: int | None = None
+
+
+class GpuDevice(Document, omit_defaults=True, kw_only=True):
+    """A physical GPU, as in the Hypervisor's `status.gpuDevices`. What is unknown is left out."""
+
+    pci_address: str
+    vendor: str
+    model: str
+    vendor_id: str
+    product_id: str
+    driver: str | None = None
+    numa_node: int | None = None
+    iommu_group: int | None = None
+    health: Health
+    mdev_capable: bool
+    mdev_types: list[MdevTypeStatus]
+    vgpu_types: list[dict[str, str]]
+    health_reason: str | None = None
+    health_message: str | None = None
+    fenced: bool = False
+
+
+class Inventory(Document, omit_defaults=True):
+    """The host's GPUs, and all else that is known of it."""
+
+    gpu_devices: list[GpuDevice]
+    gpu: Json
+    warnings: list[str]
+    domain_capabilities: Json | None = None
+    node_devices: list[Json] | None = None
+
+
+class FindingStatus(Document):
+    """One of doctor's findings."""
+
+    code: str
+    severity: Severity
+    device: str | None
+    message: str
+    remedy: str
+
+
+class Findings(Document):
+    """All of doctor's findings, the worst first."""
+
+    findings: list[FindingStatus]
+
+
+@route("GET", "/v1/gpus")
+def gpus(agent: Agent, arguments: Arguments) -> Inventory:
+    """List the GPUs."""
+    snapshot = agent.snapshot()
+    host, view = snapshot.host, snapshot.host.libvirt.view
+    # The kernel log's problem is left out: reading it mostly needs root, and this does not.
+    dcgm = host.signals.dcgm.problem if host.signals.dcgm else None
+    files = (each.message for each in host.vendor.findings)
+    return Inventory(
+        convert([*describe.gpu_devices(host, snapshot.health).values()], list[GpuDevice]),
+        describe.details(snapshot),
+        [*snapshot.warnings, *filter(None, [dcgm]), *files],
+        describe.domain_capabilities(view) if view else None,
+        describe.node_devices(view) if view else None,
+    )
+
+
+@route("GET", "/v1/findings")
+def findings(agent: Agent, arguments: Arguments) -> Findings:
+    """Audit the host."""
+    snapshot = agent.snapshot()
+    found = ordered((*snapshot.all_findings, *_in_placement(agent, snapshot)))
+    return Findings(convert([audit.describe(each) for each in found], list[FindingStatus]))
+
+
+def _in_placement(agent: Agent, snapshot: Snapshot) -> Iterable[Finding]:
+    settings = agent.settings
+    if not settings.placement.enabled:
+        return _not_checked("Placement is switched off.", "Set [placement] enabled = true.")
+    if snapshot.lifecycle.decommission:
+        return _not_checked(
+            "The host is decommissioned.", "Run `node-agent onboard` to use it again."
+        )
+    reading = agent.observed.tree.value
+    if reading is None or reading.error:
+        reading = agent.reread(allocations=True).placement
+    if reading is None:
+        return _not_checked("[placement] auth_type is not set.", "Give it the credentials.")
+    if reading.error or reading.tree is None:
+        return _not_checked(str(reading.error), "Then run doctor again.")
+    subject = Subject(snapshot, settings.placement.builds_tree, settings.nova.other_aliases)
+    return tree_rules.check(subject, reading.tree)
+
+
+def _not_checked(cause: str, remedy: str) -> list[Finding]:
+    message = f"Providers and allocations were not checked. {cause}"
+    return [Finding(Code.PLACEMENT_NOT_CHECKED, None, message, remedy)]

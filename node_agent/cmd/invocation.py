@@ -1,0 +1,116 @@
+"""One run of a command: its arguments, its settings, and its way to an Agent."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TypeVar
+
+from node_agent.agent.agent import Agent
+from node_agent.agent.changes import Changes
+from node_agent.agent.feature import Feature, build_agent
+from node_agent.agent.routes import Arguments, Route
+from node_agent.cmd import output
+from node_agent.conf.loader import Configuration, Origin
+from node_agent.conf.settings import Settings
+from node_agent.documents import Document, to_json
+from node_agent.host.sysroot import origin_of
+from node_agent.state.instance import Instance
+
+A = TypeVar("A", bound=Arguments)
+R = TypeVar("R", bound=Document)
+
+
+def not_empty(text: str) -> str:
+    """Refuse an empty argument. An unset shell variable must not turn a replay into the host."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+class Invocation:
+    """What a command's function gets. It closes the agents that it has handed out."""
+
+    def __init__(self, arguments: argparse.Namespace, features: Sequence[Feature]) -> None:
+        self.arguments = arguments
+        self.features = features
+        self._open = contextlib.ExitStack()
+
+    def configuration(self, publishes: bool = False) -> Configuration:
+        given = self.arguments
+        groups = [group for each in self.features for group in each.options]
+        return Configuration(
+            Origin(
+                given.config_file,
+                given.config_dir,
+                given.sysroot,
+                bool(given.debug),
+                given.log_file,
+                publishes,
+                groups,
+            )
+        )
+
+    @cached_property
+    def settings(self) -> Settings:
+        return self.configuration().settings
+
+    def agent(self, dry_run: bool = True, settings: Settings | None = None) -> Agent:
+        """Return an agent in this process. By default it can change nothing."""
+        agent = build_agent(settings or self.settings, self.features, dry_run)
+        return self._open.enter_context(contextlib.closing(agent))
+
+    def writer(self, publishes: bool) -> Agent:
+        """Return an agent in this process that honours --dry-run, under the instance lock.
+
+        If a service or a slow command keeps that lock, the agent works beside it. The shorter
+        locks on the state, Placement and the devices make that safe.
+        """
+        settings = self.configuration(publishes).settings if publishes else self.settings
+        instance = Instance(settings.state_path)
+        self._open.callback(instance.release)
+        agent = self.agent(self.arguments.dry_run, settings)
+        if publishes:
+            _ = agent.publishing  # Wrong credentials are refused before anything is written.
+        if not agent.dry_run:
+            instance.take()
+        return agent
+
+    def perform(self, route: Route[A, R], arguments: A, publishes: bool = True) -> R:
+        """Have the running service carry out an operation, or else do it in this process."""
+        running = None if self.arguments.dry_run else Instance(self.settings.state_path).service()
+        if running and running.sysroot == origin_of(self.settings.discovery.sysroot):
+            from node_agent.cmd.service_client import ServiceClient
+
+            service = ServiceClient(self.settings.api_socket, running.pid)
+            if service.is_answering():
+                return service.call(route, arguments)
+        return route.run(self.writer(publishes), arguments)
+
+    @property
+    def for_people(self) -> bool:
+        return self.arguments.format in (None, "table")
+
+    def show(self, document: object, default_format: str = "json") -> None:
+        """Print a document as JSON or YAML, as --format says."""
+        chosen = default_format if self.for_people else self.arguments.format
+        output.print_document(to_json(document), as_yaml=chosen == "yaml")
+
+    def report(
+        self, result: Changes, summary: str | None = None, nothing: str | None = None
+    ) -> int:
+        """Print an operation's changes, warnings and errors, and return the exit status."""
+        if self.for_people:
+            lines = [*result.changes, *filter(None, [summary])]
+            output.print_changes(lines, result.dry_run, None if result.errors else nothing)
+        else:
+            self.show(result)
+        sys.stdout.flush()
+        output.print_warnings(result.warnings)
+        for failure in result.errors:
+            print(f"error: {failure.message}", file=sys.stderr)
+        return max((failure.exit_status for failure in result.errors), default=0)
+
+    def close(self) -> None:
+        self._open.close()

@@ -1,0 +1,44 @@
+"""The results of the fabric's operations."""
+
+from node_agent.agent.changes import Changes
+from node_agent.documents import Document
+from node_agent.features.fabric.model import PartitionState
+
+
+class PartitionStatus(Document, omit_defaults=True):
+    """One partition, as in `status.gpu.partitions`."""
+
+    partition_id: int
+    size: int
+    modules: list[int]
+    gpus: list[str]
+    state: PartitionState
+    offered: bool
+    why_not: str | None = None
+    holder: dict[str, str] | None = None
+    activated_by_agent: bool | None = None
+
+
+class Partitions(Document):
+    """The board's partitions."""
+
+    partitions: list[PartitionStatus]
+    warnings: list[str]
+
+
+class Deactivation(Changes):
+    """The changes to one partition."""
+
+    partition_id: int
+
+
+class Activation(Deactivation):
+    """The partition that is active now, and its GPUs."""
+
+    gpus: list[str]
+
+
+class Recovery(Changes):
+    """The partitions that are active after a recovery."""
+
+    active: list[int]

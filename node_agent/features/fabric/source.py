@@ -1,0 +1,20 @@
+"""Puts the NVSwitch board into each snapshot, without asking Fabric Manager."""
+
+from node_agent.agent.parts import Source
+from node_agent.features.fabric.model import Board
+from node_agent.features.fabric.state import FabricFiles
+from node_agent.model.errors import AgentError
+
+
+class BoardSource(Source):
+    """The board as this process last saw it, or else as the state directory remembers it."""
+
+    def __init__(self, state_path: str) -> None:
+        self.seen: Board | None = None
+        self._files = FabricFiles(state_path)
+
+    def read(self) -> Board | None:
+        try:
+            return self.seen or self._files.board()
+        except AgentError:  # The next session with Fabric Manager reports it.
+            return None

@@ -1,0 +1,159 @@
+"""Who holds and owns each GPU, what fences it, and what is unknown. policy/usage.py judges it."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from node_agent.model.errors import AgentError, Refused
+from node_agent.model.finding import Finding
+from node_agent.model.pci import PciAddress
+
+
+class HolderKind(enum.StrEnum):
+    """The kinds of thing that can hold a GPU."""
+
+    GUEST = "guest"
+    POD = "pod"
+    ALLOCATION = "allocation"
+    PROCESS = "process"
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """A guest, a pod, the consumer of an allocation in Placement, or a process on the host."""
+
+    kind: HolderKind
+    id: str = ""
+    name: str = ""
+    running: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """One device that one holder has."""
+
+    holder: Holder
+    card: PciAddress | None
+    """None if the device is on no GPU, or is an mdev whose parent is unknown."""
+    whole: bool = True
+    """False for a VF or an mdev, which leaves the rest of the card to others."""
+    function: PciAddress | None = None
+    """The function, or an mdev's parent. An allocation of a VF does not say which one it is."""
+    mdev: str | None = None
+    mdev_type: str | None = None
+    resource: str = ""
+    device: str = ""
+    """The resource and the device id under which the kubelet gave it to a pod."""
+    request: str = ""
+    """A holder's holdings that have the same value were given out together."""
+
+    @property
+    def part(self) -> str | None:
+        """Which VF or mdev it is, if that is known."""
+        is_vf = self.function and not self.mdev_type
+        return self.mdev or (str(self.function) if is_vf else None)
+
+    @property
+    def is_unplaced(self) -> bool:
+        """Whether it is an mdev that could be on any card."""
+        return self.card is None and self.function is None
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """Who offers a card: Nova, the agent's own providers, or a device plugin."""
+
+    name: str
+    remedy: str = ""
+    """How to take a card away from this owner, as a clause."""
+    in_placement: bool = False
+
+
+NOVA = Owner("Nova", "take it out of nova.conf", in_placement=True)
+AGENT = Owner("the agent", in_placement=True)
+
+
+class Topic(enum.Enum):
+    """What can be unknown about the GPUs. The value is the reason of the refusal."""
+
+    GUESTS = "GuestsUnknown"
+    PODS = "PodsUnknown"
+    ALLOCATIONS = "AllocationsUnknown"
+    FENCES = "FencesUnknown"
+    OWNERS = "OwnersUnknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    """Why a unit may not be given out or reconfigured."""
+
+    reason: str
+    cause: str
+    """A clause such as "0000:84:00.0 is fenced", or whole sentences for what is unknown."""
+    remedy: str = ""
+    kind: type[AgentError] = Refused
+
+    def error(self) -> AgentError:
+        return self.kind(self.reason, self.cause, self.remedy)
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    """A source that cannot be read now."""
+
+    topic: Topic
+    obstacle: Obstacle
+    has_last_value: bool = False
+    excused: bool = False
+    """GPUs are still given out: the source has only just gone, or a replay has no such source."""
+
+
+@dataclass(frozen=True, slots=True)
+class Contribution:
+    """What one source, of the core or of a feature, knows about the use of the GPUs."""
+
+    holdings: tuple[Holding, ...] = ()
+    unknown: Unknown | None = None
+    owners: tuple[tuple[PciAddress, Owner], ...] = ()
+    findings: tuple[Finding, ...] = ()
+    warnings: tuple[str, ...] = ()
+    kubelet_run: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CardUsage:
+    """What decides, apart from its holders, whether one card may be used."""
+
+    fences: tuple[str, ...] = ()
+    """Its fence sources. It is schedulable only while it has none."""
+    owners: tuple[Owner, ...] = ()
+    answers: bool = True
+    unhealthy: bool = False
+    """An Unhealthy card has no fence under `fencing = report`, or past `max_fenced`."""
+    readable: bool = True
+    on_vfio: bool = False
+    has_vgpu: bool = False
+
+    @property
+    def plugin(self) -> Owner | None:
+        """Its only owner, if that offers it outside Placement."""
+        return self.owners[0] if len(self.owners) == 1 and not self.owners[0].in_placement else None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """The use of all the host's GPUs, those that have vanished included."""
+
+    cards: Mapping[PciAddress, CardUsage] = field(default_factory=dict)
+    holdings: tuple[Holding, ...] = ()
+    unknown: Mapping[Topic, Unknown] = field(default_factory=dict)
+    kubelet_run: str | None = None
+    """Tells one run of the kubelet from the next. A new one lists no pods until it has synced."""
+
+    def held_by(self, *kinds: HolderKind) -> dict[Holder, list[Holding]]:
+        """Return the GPUs' devices and the mdevs that each holder of these kinds has."""
+        found: dict[Holder, list[Holding]] = {}
+        for each in self.holdings:
+            if each.holder.kind in kinds and (each.card or each.mdev):
+                found.setdefault(each.holder, []).append(each)
+        return found

@@ -1,0 +1,238 @@
+"""The one answer for each GPU: may it be given out, and may it be reconfigured?
+
+`work_out` joins what the sources know into a Usage, once for each snapshot. Every command and
+feature then asks the two questions here, and has no rule of its own about holders or fences.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from node_agent.model.gpu import Gpu, Health
+from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import listed
+from node_agent.model.usage import (
+    CardUsage,
+    Contribution,
+    Holder,
+    HolderKind,
+    Holding,
+    Obstacle,
+    Owner,
+    Topic,
+    Unknown,
+    Usage,
+)
+from node_agent.policy import holders, owners
+
+LEAVING = "leaving"
+"""The fence source of every card of a host that is being decommissioned."""
+
+NOT_SCHEDULABLE = "GpuNotSchedulable"
+HELD = {
+    HolderKind.GUEST: "GuestsHoldGpus",
+    HolderKind.POD: "PodsHoldGpus",
+    HolderKind.ALLOCATION: "GpusAllocated",
+    HolderKind.PROCESS: "GpusOpen",
+}
+"""The reason of an obstacle, by the kind of holder."""
+
+_REMEDIES = {
+    HolderKind.GUEST: "Move or delete the guest first.",
+    HolderKind.POD: "Delete the pod first.",
+    HolderKind.ALLOCATION: "Wait for the build or migration, or run `nova-manage placement audit`.",
+    HolderKind.PROCESS: "Find it with `fuser -v /dev/vfio/* /dev/vfio/devices/*`, and end it.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """What a question is about: whole cards, or one VF or mdev of a card."""
+
+    cards: tuple[PciAddress, ...]
+    part: str | None = None
+    """The VF's address or the mdev's UUID."""
+    functions: frozenset[PciAddress] = frozenset()
+    """Functions that go with the cards, such as the other members of their IOMMU group."""
+
+
+@dataclass(frozen=True, slots=True)
+class Asker:
+    """Who asks, as far as that changes the answer."""
+
+    plugin: Owner | None = None
+    """A device plugin may give out only the cards that it alone owns."""
+    chooses: bool = False
+    """It picks cards for someone, and so passes over one that is Unhealthy but not fenced."""
+    has_it: bool = False
+    """The unit is its own already, so neither other holders nor doubts take it away."""
+    restores: bool = False
+    """It gives a stopped guest back what that had, as after a reboot."""
+    does_without: frozenset[Topic] = frozenset()
+    """What may be unknown, because the asker knows it by itself or only reports."""
+    ignores: Callable[[Holding], bool] = lambda _: False
+    """Tells the holdings on whose behalf it asks."""
+
+
+ANYONE = Asker()
+
+
+def work_out(snapshot: Snapshot, contributions: Sequence[Contribution], builds_tree: bool) -> Usage:
+    """Join what each source contributes with the snapshot's hardware and health."""
+    host, health = snapshot.host, snapshot.health
+    claims = (claim for each in contributions for claim in each.owners)
+    card_owners = owners.of_cards(snapshot, claims, builds_tree)
+    present, seen = {gpu.address: gpu for gpu in host.gpus}, {g.address: g for g in snapshot.gpus}
+    leaving = (LEAVING,) if snapshot.lifecycle.decommission else ()
+    cards = dict.fromkeys(host.hardware.unidentified, CardUsage(answers=False, readable=False))
+    for address, verdict in health.gpus.items():
+        gpu = present.get(address)
+        cards[address] = CardUsage(
+            fences=(verdict.fence.sources if verdict.fence and verdict.is_fenced else ()) + leaving,
+            owners=card_owners.get(address, ()),
+            answers=gpu is not None and address not in health.silent,
+            unhealthy=verdict.health is Health.UNHEALTHY,
+            readable=gpu.complete if gpu else address not in host.hardware.unidentified,
+            on_vfio=bool(gpu and is_passthrough_driver(gpu.driver)),
+            has_vgpu=address in seen and seen[address].vgpu,
+        )
+    unknown = {each.unknown.topic: each.unknown for each in contributions if each.unknown}
+    if host.nova.obstacle:
+        cause = "nova.conf cannot be followed, so it may be Nova's"
+        unknown[Topic.OWNERS] = Unknown(Topic.OWNERS, Obstacle(Topic.OWNERS.value, cause))
+    holdings = [holding for each in contributions for holding in each.holdings]
+    # A guest's own allocation says nothing that the guest does not.
+    of_guests = {(h.holder.id, h.card) for h in holdings if h.holder.kind is HolderKind.GUEST}
+    holdings = [
+        each
+        for each in holdings
+        if each.holder.kind is not HolderKind.ALLOCATION
+        or (each.holder.id, each.card) not in of_guests
+    ]
+    opened = (gpu.address for gpu in host.gpus if gpu.vitals.is_open)
+    run = next(filter(None, (each.kubelet_run for each in contributions)), None)
+    return with_open(Usage(dict(sorted(cards.items())), tuple(holdings), unknown, run), opened)
+
+
+def with_open(usage: Usage, opened: Iterable[PciAddress]) -> Usage:
+    """Return the usage with a process holding each open card that no guest or pod runs on."""
+    known = tuple(each for each in usage.holdings if each.holder.kind is not HolderKind.PROCESS)
+    unexplained = set(opened).difference(each.card for each in known if each.holder.running)
+    return replace(usage, holdings=known + holders.processes(unexplained))
+
+
+def group_of(usage: Usage, gpu: Gpu) -> Unit:
+    """Return the card with its IOMMU group, which VFIO gives out and rebinds only as a whole."""
+    members = [m.address for m in (gpu.iommu_group.others if gpu.iommu_group else ())]
+    others = (each for each in members if each in usage.cards)
+    return Unit((gpu.address, *others), functions=frozenset(members))
+
+
+def why_not_give_out(usage: Usage, unit: Unit, asker: Asker = ANYONE) -> Obstacle | None:
+    """Return what keeps the unit from going to someone new, or None if it may."""
+    for card in unit.cards:
+        if trouble := _trouble(usage.cards.get(card), asker):
+            return Obstacle(NOT_SCHEDULABLE, f"{card} {trouble}", "See `node-agent doctor`.")
+    if asker.has_it:
+        return None
+    for each in _conflicting(usage, unit, asker):
+        if not each.is_unplaced:
+            holder = _describe(each.holder) + ("," if _is_shut_off(each.holder) else "")
+            resource = f" as {each.resource}" if each.resource else ""
+            cause = f"{holder} has {each.card or each.function}{resource}"
+            return Obstacle(HELD[each.holder.kind], cause, _REMEDIES[each.holder.kind])
+        if unit.part is None and any(usage.cards[card].has_vgpu for card in unit.cards):
+            return Obstacle(HELD[each.holder.kind], _held(each), _REMEDIES[each.holder.kind])
+    doubts = (each for each in _unknown(usage, unit, asker) if not each.excused)
+    return next((e.obstacle for e in doubts if asker.plugin or e.topic is not Topic.OWNERS), None)
+
+
+def why_not_reconfigure(usage: Usage, unit: Unit | None, asker: Asker = ANYONE) -> list[Obstacle]:
+    """Return all that keeps the unit from being changed, or the whole host for None.
+
+    A fence is no obstacle here, and a source that is away is one at once.
+    """
+    on_host = unit is None
+    unit = unit or Unit((*usage.cards, *filter(None, (each.card for each in usage.holdings))))
+    cards = [usage.cards[card] for card in unit.cards if card in usage.cards]
+    # A card without vGPUs can have been promised only whole, which is what restoring is for.
+    only_whole = asker.restores and not any(card.has_vgpu for card in cards)
+    carries_no_mdev = only_whole or (not on_host and all(card.on_vfio for card in cards))
+    topics = (
+        {Topic.GUESTS, Topic.PODS} if only_whole else {Topic.GUESTS, Topic.PODS, Topic.ALLOCATIONS}
+    )
+    obstacles = [each.obstacle for each in _unknown(usage, unit, asker) if each.topic in topics]
+    causes: dict[HolderKind, dict[str, None]] = {}
+    for each in _conflicting(usage, unit, asker):
+        waits_for_it = asker.restores and each.whole and not each.holder.running
+        if not (waits_for_it or (each.is_unplaced and carries_no_mdev)):
+            causes.setdefault(each.holder.kind, {})[_held(each)] = None
+    obstacles += (
+        Obstacle(HELD[kind], listed(found, 8, "; "), _REMEDIES[kind])
+        for kind, found in causes.items()
+    )
+    if unsure := [a for a, card in usage.cards.items() if a in unit.cards and not card.readable]:
+        cause = f"{listed(unsure)} cannot be read whole, so what is on it is unknown"
+        obstacles.append(Obstacle("DeviceUnreadable", cause, "See `node-agent doctor`."))
+    return obstacles
+
+
+def is_doubt(obstacle: Obstacle) -> bool:
+    """Whether the obstacle is a source that cannot be read, and no fact about the unit."""
+    return obstacle.reason != NOT_SCHEDULABLE and obstacle.reason not in HELD.values()
+
+
+def _trouble(card: CardUsage | None, asker: Asker) -> str | None:
+    if card is None:
+        return "is gone"
+    if card.unhealthy and asker.chooses:
+        return "is unhealthy"
+    if card.fences:
+        return "is decommissioned" if card.fences == (LEAVING,) else "is fenced"
+    if not card.answers:
+        return "does not answer"
+    return "is not this plugin's alone" if asker.plugin not in (None, card.plugin) else None
+
+
+def _conflicting(usage: Usage, unit: Unit, asker: Asker) -> Iterator[Holding]:
+    """Yield the holdings that overlap the unit, and the mdevs that could."""
+    for each in usage.holdings:
+        overlaps = each.card in unit.cards and (
+            unit.part is None or each.whole or each.part in (None, unit.part)
+        )
+        if (overlaps or each.is_unplaced or each.function in unit.functions) and not asker.ignores(
+            each
+        ):
+            yield each
+
+
+def _unknown(usage: Usage, unit: Unit, asker: Asker) -> Iterator[Unknown]:
+    # A plugin's card has no provider on which a new allocation could land.
+    cards = [usage.cards.get(card) for card in unit.cards]
+    of_plugins = bool(cards) and all(card and card.plugin for card in cards)
+    for topic, unknown in usage.unknown.items():
+        if topic not in asker.does_without and not (topic is Topic.ALLOCATIONS and of_plugins):
+            yield unknown
+
+
+def _held(holding: Holding) -> str:
+    holder, device = holding.holder, holding.card or holding.function
+    if holder.kind is HolderKind.ALLOCATION:
+        return f"{device} is allocated to {holder.name}"
+    subject = device or f"the mdev {holding.mdev}, whose card is unknown,"
+    return f"{subject} is held by {_describe(holder, with_id=True)}"
+
+
+def _describe(holder: Holder, with_id: bool = False) -> str:
+    if holder.kind is HolderKind.PROCESS:
+        return "a process on the host"
+    if holder.kind is HolderKind.ALLOCATION:
+        return f"the allocation of {holder.name}"
+    identity = f" ({holder.id})" if with_id and holder.id != holder.name else ""
+    return (
+        f"the {holder.kind} {holder.name}{identity}{', shut off' if _is_shut_off(holder) else ''}"
+    )
+
+
+def _is_shut_off(holder: Holder) -> bool:
+    return holder.kind is HolderKind.GUEST and not holder.running

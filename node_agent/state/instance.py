@@ -1,0 +1,69 @@
+"""The instance lock, which the service holds for its life, and a command while it writes alone."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from node_agent.documents import Document
+from node_agent.model.errors import AgentError, Refused
+from node_agent.state import locks
+from node_agent.state.files import CorruptError, StateFile
+from node_agent.state.locks import Lock
+
+_FILE = "instance.lock"
+_RECORD = "service.json"
+_GLANCE_SECONDS = 0.2
+_WAIT_SECONDS = 10.0
+
+
+class RunningService(Document):
+    """The service that holds the lock. The record outlives one that was killed."""
+
+    pid: int
+    sysroot: str
+
+
+class Instance:
+    """The right to be the writer of one state directory."""
+
+    def __init__(self, state_path: str) -> None:
+        self._folder = Path(state_path)
+        self._record = StateFile(self._folder / _RECORD, RunningService, {1: RunningService})
+        self._held = contextlib.ExitStack()
+
+    def service(self) -> RunningService | None:
+        with contextlib.suppress(OSError, AgentError, CorruptError):
+            return self._record.load()
+        return None
+
+    def take_for_service(self, sysroot: str) -> None:
+        """Wait for a command to end, and refuse to run beside another service."""
+        if not self.take():
+            other = self.service()
+            who = f"A service with pid {other.pid}" if other else "Another node-agent process"
+            cause = f"{who} is already using the state in {self._folder}"
+            remedy = "Stop it first, or give this one its own [DEFAULT] state_path."
+            raise Refused("AlreadyRunning", cause, remedy)
+        self._held.callback(self._drop_record)
+        with contextlib.suppress(OSError):  # A full disk must not keep the service from starting.
+            self._record.write(RunningService(os.getpid(), sysroot))
+
+    def take(self) -> bool:
+        """Return False if a service has the lock, or a command has not let go of it in time."""
+        deadline = time.monotonic() + _WAIT_SECONDS
+        lock = Lock(_FILE, _GLANCE_SECONDS, lambda: Refused("InstanceLocked", "", ""))
+        while True:
+            with contextlib.suppress(Refused):
+                self._held.enter_context(locks.holding(self._folder, lock))
+                self._drop_record()
+                return True
+            if self.service() or time.monotonic() > deadline:
+                return False
+
+    def release(self) -> None:
+        self._held.close()
+
+    def _drop_record(self) -> None:
+        with contextlib.suppress(OSError):
+            self._record.path.unlink()

@@ -1,0 +1,120 @@
+import json
+import multiprocessing
+import shutil
+
+import pytest
+
+from lab import paths
+from node_agent.model.errors import BadInput, Refused
+from node_agent.state import record
+from node_agent.state.store import DiskStore
+
+FORMAT_1 = paths.TEST_DATA / "state-v1.json"
+FORMAT_2 = FORMAT_1.with_name("state-v2.json")
+
+
+@pytest.fixture
+def store(tmp_path):
+    shutil.copy(FORMAT_1, tmp_path / "state.json")
+    return DiskStore(tmp_path, "/", lock_seconds=0.05)
+
+
+def written_again(store, folder):
+    record.state_file(folder / "again.json").write(store.read())
+    return json.loads((folder / "again.json").read_text())
+
+
+def test_a_state_of_format_1_opens_whole(store, tmp_path):
+    old, new = json.loads(FORMAT_1.read_text()), written_again(store, tmp_path)
+    assert [tree.pop("reopening") for tree in new["trees"].values()] == [{}]
+    assert [gpu.pop("mdevs") for gpu in new["gpus"]] == [[]]
+    assert {name: new[name] for name in old} == old | {"version": record.FORMAT_VERSION}
+
+
+def test_a_state_of_format_2_opens_whole(store, tmp_path):
+    shutil.copy(FORMAT_2, tmp_path / "state.json")
+    assert written_again(store, tmp_path) == json.loads(FORMAT_2.read_text())
+
+
+@pytest.mark.parametrize("key", ["health", "byCommand", "recoveredAt"])
+def test_a_spoilt_key_does_not_drop_its_content_in_silence(store, tmp_path, key):
+    (tmp_path / "state.json").write_text(FORMAT_2.read_text().replace(f'"{key}"', '"x"'))
+    store.read()
+    assert store.problem()
+
+
+def test_an_update_that_changes_nothing_or_fails_writes_nothing(store, tmp_path):
+    def fail_halfway():
+        with store.update() as state:
+            state.trees.clear()
+            raise KeyError
+
+    before = (tmp_path / "state.json").stat()
+    with store.update():
+        pass
+    with pytest.raises(KeyError):
+        fail_halfway()
+    after = (tmp_path / "state.json").stat()
+    assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\xff\x00", b"[]", b'{"version": 1}', FORMAT_1.read_bytes().replace(b"false", b'"no"')],
+)
+def test_a_corrupt_state_is_set_aside_and_reported(store, tmp_path, content):
+    (tmp_path / "state.json").write_bytes(content)
+    assert store.read() == record.State("/")
+    (aside,) = tmp_path.glob("state.json.corrupt-*")
+    assert aside.read_bytes() == content
+    assert str(aside) in store.problem()
+
+
+def test_a_lost_state_is_reported(tmp_path, caplog):
+    store = DiskStore(tmp_path, "/")
+    store.read()
+    assert "lost" not in caplog.text
+    (tmp_path / "state.json").unlink()
+    store.read()
+    assert "is lost" in caplog.text
+
+
+def test_a_newer_agents_state_is_refused_and_left_alone(store, tmp_path):
+    (tmp_path / "state.json").write_text('{"version": 99}')
+    with pytest.raises(BadInput, match="newer agent"):
+        store.read()
+    assert (tmp_path / "state.json").read_text() == '{"version": 99}'
+
+
+def test_another_sysroots_state_is_refused_except_in_a_dry_run(store, tmp_path):
+    other = DiskStore(tmp_path, "/captures/one")
+    with pytest.raises(Refused, match="state_path"):
+        other.read()
+    assert other.copy_for_dry_run().read().trees == {}
+
+
+def test_the_lock_is_waited_for_with_a_timeout(store, tmp_path):
+    with DiskStore(tmp_path, "/").update(), pytest.raises(Refused, match="held"), store.update():
+        pass
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(store, tmp_path):
+    (tmp_path / "state.new").symlink_to("/dev/full")
+    with pytest.raises(BadInput, match="No space left"), store.update() as state:
+        state.withdrawn = True
+    assert (tmp_path / "state.json").read_bytes() == FORMAT_1.read_bytes()
+
+
+def test_processes_lose_none_of_each_others_updates(tmp_path):
+    def add(writer):
+        for index in range(20):
+            with DiskStore(tmp_path, "/").update() as state:
+                state.spec_traits.setdefault("key", set()).add(f"{writer}-{index}")
+
+    context = multiprocessing.get_context("fork")
+    writers = [context.Process(target=add, args=(writer,)) for writer in range(4)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert len(DiskStore(tmp_path, "/").read().spec_traits["key"]) == 80
