@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from node_agent.model.pci import IommuGroup, PciAddress, PciFunction, PciId
+from node_agent.model.pci import GroupMember, IommuGroup, PciAddress, PciFunction, PciId
 from node_agent.model.signals import Vitals
 
 
@@ -101,6 +101,11 @@ class Gpu:
     @property
     def functions(self) -> tuple[Function, ...]:
         return (self.physical, *self.vfs)
+
+    @property
+    def group_members(self) -> tuple[GroupMember, ...]:
+        """The other functions in the card's IOMMU group."""
+        return self.iommu_group.others if self.iommu_group else ()
 
     @property
     def mdev_parents(self) -> tuple[Function, ...]:

@@ -35,6 +35,11 @@ class Hardware:
     """Functions that are there, but whose class or ids could not be read."""
     warnings: tuple[str, ...] = ()
 
+    @property
+    def possible_gpus(self) -> frozenset[PciAddress]:
+        """The addresses of the GPUs, and of the unidentified functions, which may be GPUs."""
+        return self.unidentified.union(gpu.address for gpu in self.gpus)
+
 
 @dataclass(frozen=True, slots=True)
 class Host:

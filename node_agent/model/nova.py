@@ -70,7 +70,7 @@ class NovaConfig:
     pci_in_placement: bool = False
 
 
-_LOSES_OFFERS = {
+_MAKES_OFFERS_UNKNOWN = {
     Code.NOVA_CONFIG_MISSING,
     Code.NOVA_CONFIG_SYNTAX,
     Code.DEVICE_SPEC_INVALID,
@@ -89,7 +89,7 @@ class NovaReading:
     @property
     def obstacle(self) -> Finding | None:
         """Why what Nova would offer is unknown. What could be read is then only a part."""
-        return next((each for each in self.findings if each.code in _LOSES_OFFERS), None)
+        return next((each for each in self.findings if each.code in _MAKES_OFFERS_UNKNOWN), None)
 
     @property
     def absent(self) -> bool:

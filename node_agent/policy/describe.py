@@ -16,7 +16,7 @@ from node_agent.policy.topology import links
 
 def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, Json]:
     """In order, with those that have vanished."""
-    devices = {gpu.address: gpu_device(gpu) for gpu in host.gpus}
+    devices = {gpu.address: _present(gpu) for gpu in host.gpus}
     for address, gpu in health.gpus.items():
         if not gpu.present:
             devices[address] = _vanished(gpu)
@@ -46,15 +46,11 @@ def _identity(gpu: Gpu | GpuHealth) -> Json:
 
 def _vanished(gpu: GpuHealth) -> Json:
     return known(
-        **_identity(gpu),
-        numaNode=gpu.numa_node,
-        mdevCapable=False,
-        mdevTypes=[],
-        vgpuTypes=[],
+        **_identity(gpu), numaNode=gpu.numa_node, mdevCapable=False, mdevTypes=[], vgpuTypes=[]
     )
 
 
-def gpu_device(gpu: Gpu) -> Json:
+def _present(gpu: Gpu) -> Json:
     return known(
         **_identity(gpu),
         driver=gpu.driver,
@@ -138,7 +134,7 @@ def _card(gpu: Gpu) -> Json:
             pciClass=None if member.pci_class is None else f"{member.pci_class:04x}",
             driver=member.driver,
         )
-        for member in (gpu.iommu_group.others if gpu.iommu_group else ())
+        for member in gpu.group_members
     ]
     mdevs = [
         known(uuid=mdev.uuid, type=mdev.type, parent=str(mdev.parent), iommuGroup=mdev.iommu_group)
@@ -205,7 +201,7 @@ def _vendor_devices(host: Host) -> list[Json]:
             vendor=device.vendor,
             model=device.model,
             minor=device.minor,
-            pciAddress=str(device.address) if device.address else None,
+            pciAddress=_text(device.address),
             resources=dict(device.resources),
             healthy=device.healthy,
             message=device.complaint if device.healthy is False else None,

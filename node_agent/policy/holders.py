@@ -20,7 +20,7 @@ from node_agent.model.virt import LibvirtReading, LibvirtStatus
 from node_agent.policy import providers
 from node_agent.policy.providers import Device
 
-_MOST_FUNCTIONS = 256
+_MAX_FUNCTIONS = 256
 
 
 def guests(snapshot: Snapshot) -> Contribution:
@@ -30,9 +30,7 @@ def guests(snapshot: Snapshot) -> Contribution:
     mdevs = {m.uuid: (m.parent, m.type) for gpu in snapshot.gpus for m in gpu.mdevs}
     mdevs |= {m.uuid: (m.parent, m.type) for m in (view.mdevs if view else ()) if m.parent}
     mdevs |= {m.uuid: (m.parent, m.type) for gpu in host.gpus for m in gpu.mdevs}
-    in_groups = {
-        member.address for gpu in host.gpus if gpu.iommu_group for member in gpu.iommu_group.others
-    }
+    in_groups = {member.address for gpu in host.gpus for member in gpu.group_members}
     holdings = []
     for guest in view.guests if view else ():
         holder = Holder(HolderKind.GUEST, guest.id, guest.name, guest.running)
@@ -63,7 +61,7 @@ def allocations(snapshot: Snapshot, reading: TreeReading | None) -> Contribution
             if device.is_mdev_parent:
                 kind = types.get(device.function) or VGPU
                 holding = Holding(holder, card, False, device.function, mdev_type=kind)
-            holdings += [holding] * min(amount, _MOST_FUNCTIONS)
+            holdings += [holding] * min(amount, _MAX_FUNCTIONS)
     unknown = None
     if error := reading.error:
         cause = f"The allocations are unknown. {error}"

@@ -1,58 +1,68 @@
 """How each GPU is offered where the agent owns the provider tree and there is no nova.conf."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
-from node_agent.model.gpu import Gpu
-from node_agent.model.snapshot import VGPU, Offer, SeenGpu
+from node_agent.model.gpu import Gpu, MdevType
+from node_agent.model.host import Host
+from node_agent.model.pci import PciAddress
+from node_agent.model.snapshot import VGPU, Offer, Offering, SeenGpu
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.nova.matching import default_class
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
-    offers: tuple[Offer, ...] = ()
-    why_not: str | None = None
+def by_default(
+    host: Host, seen: Mapping[PciAddress, SeenGpu], backend: str | None, mdev_types: Sequence[str]
+) -> Offering:
+    """Offer each card that has mdev types as vGPUs, and any other card whole."""
+    offers, why_not = [], {}
+    for gpu in host.gpus:
+        card = gpu.address
+        if gpu.mdev_types and backend == CLOUD_HYPERVISOR:
+            why_not[card] = "it is set up for mdevs, which Cloud Hypervisor cannot attach"
+        elif gpu.mdev_types:
+            if (kind := _card_type(gpu, mdev_types)) is None:
+                why_not[card] = "it has no mdev yet, and none of [placement] mdev_types fits it"
+            elif found := _as_vgpu(gpu, kind, mdev_types):
+                offers += found
+            else:
+                why_not[card] = f"it can create no {kind.name} now"
+        elif awaits_driver(gpu, seen[card]):
+            why_not[card] = "its vGPU types are missing: is the driver loaded?"
+        elif gpu.iommu_group is None:
+            why_not[card] = "it has no IOMMU group: turn the IOMMU on"
+        else:
+            offers.append(Offer(card, card, default_class(gpu.id), 1))
+    return Offering(tuple(offers), why_not)
 
 
 def awaits_driver(gpu: Gpu, seen: SeenGpu) -> bool:
     return seen.vgpu and not gpu.has_vgpu
 
 
-def decide(gpu: Gpu, seen: SeenGpu, backend: str | None, mdev_types: Sequence[str]) -> Decision:
-    if gpu.mdev_types:
-        if backend == CLOUD_HYPERVISOR:
-            return Decision(why_not="it is set up for mdevs, which Cloud Hypervisor cannot attach")
-        return _as_vgpu(gpu, mdev_types)
-    if awaits_driver(gpu, seen):
-        return Decision(why_not="its vGPU types are missing: is the driver loaded?")
-    if gpu.iommu_group is None:
-        return Decision(why_not="it has no IOMMU group: turn the IOMMU on")
-    return Decision((Offer(gpu.address, gpu.address, default_class(gpu.id), 1),))
-
-
-def _as_vgpu(gpu: Gpu, preferred: Sequence[str]) -> Decision:
-    """One provider per parent, as Nova has it, and together no more than the card can carry."""
+def _card_type(gpu: Gpu, preferred: Sequence[str]) -> MdevType | None:
+    """Return the type of most of the card's mdevs, or else the first preferred type that it has."""
     kinds = {kind.name: kind for kind in gpu.mdev_types}
-    card_type = _commonest([mdev.type for mdev in gpu.mdevs], preferred) or next(
-        (name for name in preferred if name in kinds), None
-    )
-    if card_type not in kinds:
-        return Decision(why_not="it has no mdev yet, and none of [placement] mdev_types fits it")
-    room = available_instances(gpu, kinds[card_type]) or 0
+    if in_use := _commonest([mdev.type for mdev in gpu.mdevs], preferred):
+        return kinds.get(in_use)
+    return next((kinds[name] for name in preferred if name in kinds), None)
+
+
+def _as_vgpu(gpu: Gpu, kind: MdevType, preferred: Sequence[str]) -> list[Offer]:
+    """Return one offer per parent, as Nova does, and in total no more than the card can carry."""
+    room = available_instances(gpu, kind) or 0
     offers = []
     for parent in gpu.mdev_parents:
-        name = _commonest([mdev.type for mdev in parent.mdevs], preferred) or card_type
+        name = _commonest([mdev.type for mdev in parent.mdevs], preferred) or kind.name
         available = parent.mdev_available.get(name, 0)
         if available is None:
             continue  # The card is incomplete, so this parent's provider stays as it is.
-        free = min(available, room) if name == card_type else 0
+        free = min(available, room) if name == kind.name else 0
         room -= free
         if total := free + parent.count_mdevs(name):
             offers.append(Offer(gpu.address, parent.address, VGPU, total, name))
-    return Decision(tuple(offers), None if offers else f"it can create no {card_type} now")
+    return offers
 
 
 def _commonest(names: Sequence[str | None], preferred: Sequence[str]) -> str | None:

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import AGENT, NOVA, Owner
 from node_agent.policy.doctor.subject import Subject
-from node_agent.policy.nova import inventory
+from node_agent.policy.nova.inventory import configured_parents
 
 
 def of_cards(
@@ -20,7 +19,9 @@ def of_cards(
         owners[card] = (*owners.get(card, ()), owner)
     subject = Subject(snapshot, builds=False)
     for gpu in snapshot.host.gpus:
-        if gpu.address in owners and _is_novas(subject, gpu):
+        if gpu.address in owners and (
+            configured_parents(subject.config, gpu) or subject.passed_through(gpu)
+        ):
             owners[gpu.address] += (NOVA,)
     for offer in snapshot.offering.offers:
         owners.setdefault(offer.gpu, (AGENT if builds_tree else NOVA,))
@@ -49,9 +50,3 @@ def leave_to_plugins(snapshot: Snapshot) -> Snapshot:
         for address, gpu in snapshot.health.gpus.items()
     }
     return replace(snapshot, offering=offering, health=replace(snapshot.health, gpus=verdicts))
-
-
-def _is_novas(subject: Subject, gpu: Gpu) -> bool:
-    sections = ((p, inventory.section_for(subject.config, p.address)) for p in gpu.mdev_parents)
-    as_vgpu = any(section and section.type in parent.mdev_available for parent, section in sections)
-    return as_vgpu or bool(subject.passed_through(gpu))

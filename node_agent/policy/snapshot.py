@@ -1,13 +1,12 @@
 """From a host to what should be published for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
 from node_agent.model.lifecycle import Lifecycle
 from node_agent.model.nova import NovaConfig
-from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Offering, SeenGpu, Snapshot
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import offers, traits, vendors
@@ -25,7 +24,7 @@ def build_snapshot(
     health, lifecycle = health or HostHealth(), lifecycle or Lifecycle()
     seen = {gpu.address: gpu for gpu in gpus}
     if host.nova.absent:
-        offering = _by_default(host, seen, backend, mdev_types)
+        offering = offers.by_default(host, seen, backend, mdev_types)
     elif host.nova.config and not host.nova.obstacle:
         offering = _as_nova_would(host, host.nova.config, backend)
     else:
@@ -55,31 +54,19 @@ def build_snapshot(
     )
 
 
-def _by_default(
-    host: Host, seen: Mapping[PciAddress, SeenGpu], backend: str | None, mdev_types: Sequence[str]
-) -> Offering:
-    decisions = {
-        gpu.address: offers.decide(gpu, seen[gpu.address], backend, mdev_types) for gpu in host.gpus
-    }
-    return Offering(
-        offers=tuple(offer for decision in decisions.values() for offer in decision.offers),
-        why_not={address: each.why_not for address, each in decisions.items() if each.why_not},
-    )
-
-
 def _as_nova_would(host: Host, config: NovaConfig, backend: str | None) -> Offering:
     matches = matching.match(config.specs, host.functions)
-    pci = inventory.pci_providers(config, matches)
+    pci, refusals = inventory.pci_providers(config, matches)
     mdev = () if backend == CLOUD_HYPERVISOR else inventory.mdev_offers(config, host.gpus)
     # A count that could not be read is not a count of 0.
-    garbled = {
+    unreadable = {
         parent.address
         for gpu in host.gpus
         for parent in gpu.mdev_parents
         if None in parent.mdev_available.values()
     }
-    offered = tuple(offer for offer in (*pci.offers, *mdev) if offer.function not in garbled)
-    refused = {each.device: each for each in pci.refusals if each.device}
+    offered = tuple(offer for offer in (*pci, *mdev) if offer.function not in unreadable)
+    refused = {each.device: each for each in refusals if each.device}
     why_not = {gpu.address: "nova.conf offers it in no way" for gpu in host.gpus}
     why_not |= {
         each.card: "nova.conf passes it through without report_in_placement"

@@ -40,7 +40,7 @@ def passthrough_blockers(gpu: Gpu, gpus: Collection[PciAddress]) -> list[GroupMe
     """
     return [
         member
-        for member in (gpu.iommu_group.others if gpu.iommu_group else ())
+        for member in gpu.group_members
         if member.blocks_vfio
         and not member.address.shares_slot(gpu.address)
         and member.address not in gpus

@@ -59,8 +59,8 @@ def targets(
         if builds and providers.is_own(child):
             result.append(_own(snapshot, child, device, card, offers.get(name), is_fenced))
         else:
-            left = card is None and device.function in vacated
-            result.append(_anothers(snapshot, child, device, card, is_fenced, left))
+            is_vacated = card is None and device.function in vacated
+            result.append(_foreign(snapshot, child, device, card, is_fenced, is_vacated))
     return [*result, Target(root, snapshot.root_traits)]
 
 
@@ -73,21 +73,21 @@ def _own(
     is_fenced: bool,
 ) -> Target:
     offering, address = snapshot.offering, card.address if card else device.function
-    judged = offering.known or device.function not in snapshot.host.hardware.addresses
-    retire = offer is None and judged and address not in offering.unsure
+    certain = offering.known or device.function not in snapshot.host.hardware.addresses
+    retire = offer is None and certain and address not in offering.unsure
     # One that is kept as it is also keeps the traits that its device_spec gave it.
     extra = offer.traits if offer else frozenset() if retire else child.traits
     reserve = Reserve.ALL if is_fenced else Reserve.NOTHING if offer else Reserve.AS_IT_IS
     return Target(child, _traits(card) | extra, address, offer, retire, reserve)
 
 
-def _anothers(
+def _foreign(
     snapshot: Snapshot,
     child: Provider,
     device: Device,
     card: SeenGpu | None,
     is_fenced: bool,
-    left: bool,
+    is_vacated: bool,
 ) -> Target:
     """Nova erases foreign traits on a PCI provider, and resets `reserved` on an mdev parent for
     as long as that is there. One that is gone gets the trait too, for when it returns."""
@@ -96,7 +96,7 @@ def _anothers(
     traits = _traits(card) if device.is_mdev_parent else frozenset()
     if is_fenced and device.is_mdev_parent:
         traits |= {UNHEALTHY}
-    if left or (is_fenced and (absent or not device.is_mdev_parent)):
+    if is_vacated or (is_fenced and (absent or not device.is_mdev_parent)):
         reserve = Reserve.ALL
     else:
         reserve = Reserve.AS_IT_IS if is_fenced else Reserve.NOTHING

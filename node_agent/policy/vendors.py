@@ -10,7 +10,7 @@ from node_agent.model.vendor import VendorDevice, VendorReading
 from node_agent.policy import catalogue
 from node_agent.policy.traits import FLAVOR_TRAITS, custom_name
 
-_LONGEST_TRAIT = 255
+_MAX_TRAIT_LENGTH = 255
 
 
 def enrich(hardware: Hardware, reading: VendorReading) -> Hardware:
@@ -28,7 +28,7 @@ def enrich(hardware: Hardware, reading: VendorReading) -> Hardware:
 
 def trait(device: VendorDevice) -> str | None:
     """None if the words have nothing that a name can hold, or would pass for one of the agent's."""
-    name = custom_name(device.vendor, device.model)[:_LONGEST_TRAIT].rstrip("_")
+    name = custom_name(device.vendor, device.model)[:_MAX_TRAIT_LENGTH].rstrip("_")
     reserved = name in FLAVOR_TRAITS or name.startswith("CUSTOM_GPU_")
     return None if reserved or name == "CUSTOM" else name
 
@@ -39,9 +39,8 @@ def standing_alone(host: Host) -> list[VendorDevice]:
 
 def findings(host: Host) -> Iterator[Finding]:
     yield from host.vendor.findings
-    there = {gpu.address for gpu in host.gpus} | host.hardware.unidentified
     for device in host.vendor.devices:
-        if device.address and device.address not in there:
+        if device.address and device.address not in host.hardware.possible_gpus:
             message = (
                 f"{device.file} puts {device.uuid} at {device.address}, where there is no GPU."
             )

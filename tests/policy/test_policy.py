@@ -21,8 +21,8 @@ GPU = "0000:41:00.0"
 SIZES = {f"size-{size}": size for size in (1, 2, 3, 4, 8, 12, 24)}
 
 
-class Looks:
-    """Successive looks at one built host, with the memory carried along."""
+class Scans:
+    """Scans one built host again and again, and carries over what is remembered."""
 
     def __init__(self, host):
         self.host, self.seen = host, ()
@@ -36,8 +36,8 @@ class Looks:
 
 
 @pytest.fixture
-def look(host):
-    return Looks(host)
+def rescan(host):
+    return Scans(host)
 
 
 @pytest.mark.parametrize(
@@ -52,10 +52,10 @@ def look(host):
         ("1002:7408", "CUSTOM_AMD_MI250X"),
     ],
 )
-def test_the_traits_of_a_passthrough_card(host, look, ids, trait):
+def test_the_traits_of_a_passthrough_card(host, rescan, ids, trait):
     host.add(GPU, ids)
     by_id = "CUSTOM_GPU_" + ids.upper().replace(":", "_")
-    assert look().root_traits == {trait, by_id, PASSTHROUGH_CAPABLE}
+    assert rescan().root_traits == {trait, by_id, PASSTHROUGH_CAPABLE}
 
 
 def test_no_catalogue_name_has_a_brand_word_or_a_form_factor():
@@ -65,11 +65,11 @@ def test_no_catalogue_name_has_a_brand_word_or_a_form_factor():
         assert not re.search("TESLA|QUADRO|INSTINCT|RADEON|SXM|PCIE|NVL|OAM", trait)
 
 
-def test_a_model_trait_comes_from_configuration_and_never_from_pci_ids(host, look):
+def test_a_model_trait_comes_from_configuration_and_never_from_pci_ids(host, rescan):
     host.add(GPU, "10de:2684", group=False)
     host.write(host.root / "usr/share/misc", **{"pci.ids": "10de  NVIDIA\n\t2684  RTX 4090"})
-    assert look().root_traits == {"CUSTOM_GPU_10DE_2684"}
-    assert "CUSTOM_MINE" in look(model_traits={PciId("10de", "2684"): "CUSTOM_MINE"}).root_traits
+    assert rescan().root_traits == {"CUSTOM_GPU_10DE_2684"}
+    assert "CUSTOM_MINE" in rescan(model_traits={PciId("10de", "2684"): "CUSTOM_MINE"}).root_traits
 
 
 @pytest.mark.parametrize(
@@ -83,70 +83,70 @@ def test_a_model_trait_comes_from_configuration_and_never_from_pci_ids(host, loo
         ("0000:42:00.0", "144d:a80a", "010802", "nvme", False),
     ],
 )
-def test_a_group_can_be_passed_unless_the_host_uses_a_stranger_in_it(
-    host, look, address, ids, pci_class, driver, passable
+def test_a_group_can_be_passed_unless_the_host_uses_another_device_in_it(
+    host, rescan, address, ids, pci_class, driver, passable
 ):
     host.add(GPU, "10de:20f1", group=70)
     host.add(address, ids, pci_class, driver=driver, group=70)
-    assert (PASSTHROUGH_CAPABLE in look().root_traits) == passable
+    assert (PASSTHROUGH_CAPABLE in rescan().root_traits) == passable
 
 
-def test_cloud_hypervisor_has_no_vgpus(host, look):
+def test_cloud_hypervisor_has_no_vgpus(host, rescan):
     hosts.add_t4(host, GPU)
-    snapshot = look(backend="ch", mdev_types=["nvidia-230"])
+    snapshot = rescan(backend="ch", mdev_types=["nvidia-230"])
     assert VGPU_CAPABLE not in snapshot.root_traits
     assert snapshot.offering.offers == ()
     assert "Cloud Hypervisor" in snapshot.offering.why_not[PciAddress.parse(GPU)]
 
 
-def test_vgpu_capability_outlasts_a_late_driver_but_not_for_ever(host, look):
+def test_vgpu_capability_outlasts_a_late_driver_but_not_for_ever(host, rescan):
     hosts.add_a2(host, GPU, vfs=2)
-    before = look(now=0).root_traits
+    before = rescan(now=0).root_traits
     host.remove_vfs(GPU)
     host.bind(GPU, None)
 
     for now in (5000, 5099):
-        snapshot = look(now)
+        snapshot = rescan(now)
         assert snapshot.root_traits == before
         assert (snapshot.offering.offers, snapshot.offering.unsure) == ((), {PciAddress.parse(GPU)})
-    assert before - look(now=5100).root_traits == {VGPU_CAPABLE}
+    assert before - rescan(now=5100).root_traits == {VGPU_CAPABLE}
 
 
-def test_a_card_moved_to_vfio_is_a_passthrough_card_at_once(host, look):
+def test_a_card_moved_to_vfio_is_a_passthrough_card_at_once(host, rescan):
     hosts.add_a2(host, GPU, vfs=2)
-    look()
+    rescan()
     host.remove_vfs(GPU)
     host.bind(GPU, "vfio-pci")
-    snapshot = look()
+    snapshot = rescan()
     assert VGPU_CAPABLE not in snapshot.root_traits
     assert [offer.resource_class for offer in snapshot.offering.offers] == ["CUSTOM_PCI_10DE_25B6"]
 
 
-def test_a_full_vendor_vfio_card_is_vgpu_capable_with_no_memory(host, look):
+def test_a_full_vendor_vfio_card_is_vgpu_capable_with_no_memory(host, rescan):
     for vf in hosts.add_l40s(host, GPU):
         host.add_vendor_vfio(vf, hosts.L40S_TYPES, current=1155)
-    assert VGPU_CAPABLE in look().root_traits
+    assert VGPU_CAPABLE in rescan().root_traits
 
 
-def test_an_unreadable_card_keeps_its_traits_and_a_removed_one_loses_them(host, look):
+def test_an_unreadable_card_keeps_its_traits_and_a_removed_one_loses_them(host, rescan):
     host.add(GPU, "10de:25b6", subsystem_device="0x14a9")
-    before = look().root_traits
+    before = rescan().root_traits
     for attribute in ("subsystem_device", "vendor"):
         host.write(GPU, **{attribute: "?"})
-        assert look().root_traits == before
+        assert rescan().root_traits == before
     host.remove(GPU)
-    assert look().root_traits == set()
+    assert rescan().root_traits == set()
 
 
-def test_the_mdevs_type_wins_over_the_first_configured_one_that_fits(host, look):
+def test_the_mdevs_type_wins_over_the_first_configured_one_that_fits(host, rescan):
     hosts.add_t4(host, GPU)
     preferred = ["nvidia-746", "nvidia-232", "nvidia-230"]
-    assert "mdev_types" in look().offering.why_not[PciAddress.parse(GPU)]
-    assert [(o.mdev_type, o.total) for o in look(mdev_types=preferred).offering.offers] == [
+    assert "mdev_types" in rescan().offering.why_not[PciAddress.parse(GPU)]
+    assert [(o.mdev_type, o.total) for o in rescan(mdev_types=preferred).offering.offers] == [
         ("nvidia-232", 4)
     ]
     host.add_mdev(GPU, "nvidia-230")
-    assert [(o.mdev_type, o.total) for o in look(mdev_types=preferred).offering.offers] == [
+    assert [(o.mdev_type, o.total) for o in rescan(mdev_types=preferred).offering.offers] == [
         ("nvidia-230", 16)
     ]
 

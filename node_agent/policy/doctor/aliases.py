@@ -61,9 +61,8 @@ def _unusable(subject: Subject, alternatives: list[Alias]) -> Finding:
         (a, m) for a in alternatives for m in subject.matches.values() if matching.alias_names(a, m)
     ]
     present = [f for f in subject.host.functions if f.id in map(_ids, alternatives)]
-    if alias.name in subject.other_aliases or _is_for_other_hosts(
-        subject, alternatives, named, present
-    ):
+    declared = alias.name in subject.other_aliases
+    if declared or _is_for_other_hosts(subject, alternatives, named, present):
         message = f"{start} on this host, and seems meant for others."
         return Finding(Code.ALIAS_FOR_OTHER_HOSTS, None, message, "None, if that is so.")
     if named:
@@ -71,18 +70,12 @@ def _unusable(subject: Subject, alternatives: list[Alias]) -> Finding:
         message = f"{start}. For {found.function.address}, {_objection(subject, each, found)}."
         remedy = f"Correct it here and on the API hosts. {_OR_DECLARE}"
         return Finding(Code.ALIAS_UNMATCHED, subject.card_at(found.card), message, remedy)
-    return Finding(
-        Code.ALIAS_UNMATCHED,
-        subject.card_at(present[0].address) if present else None,
-        f"{start}: {_absence(alias, present)}.",
-        f"Correct the alias or add a device_spec. {_OR_DECLARE}",
-    )
-
-
-def _absence(alias: Alias, present: list[PciFunction]) -> str:
+    card, cause = None, f"no device_spec offers {_ids(alias) or alias.resource_class}"
     if present:
-        return f"no device_spec matches {listed(each.address for each in present)}"
-    return f"no device_spec offers {_ids(alias) or alias.resource_class}"
+        card = subject.card_at(present[0].address)
+        cause = f"no device_spec matches {listed(each.address for each in present)}"
+    remedy = f"Correct the alias or add a device_spec. {_OR_DECLARE}"
+    return Finding(Code.ALIAS_UNMATCHED, card, f"{start}: {cause}.", remedy)
 
 
 def _is_for_other_hosts(

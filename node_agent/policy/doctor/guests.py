@@ -53,8 +53,8 @@ def _mdevs(subject: Subject, guest: Guest) -> Iterator[Finding]:
     for uuid in sorted(guest.mdevs - active):
         parent = defined.get(uuid)
         startable = parent in subject.host.hardware.addresses and not guest.running
-        not_a_gpus = uuid in defined and not (parent and subject.card_at(parent))
-        if not (startable or not_a_gpus):
+        on_other_device = uuid in defined and not (parent and subject.card_at(parent))
+        if not (startable or on_other_device):
             yield Finding(
                 Code.GUEST_MDEV_MISSING,
                 subject.card_at(parent) if parent else None,
@@ -94,9 +94,7 @@ def _difference(gpu: Gpu, function: Function, device: PciNodeDevice | None) -> s
     if (device.id.vendor, device.id.product) != (gpu.id.vendor, function.product_id):
         return f"has the id {device.id}"
     if device.mdev_available.keys() != function.mdev_available.keys():
-        return (
-            f"has {len(device.mdev_available)} mdev types, not these {len(function.mdev_available)}"
-        )
+        return f"has {len(device.mdev_available)} mdev types, not {len(function.mdev_available)}"
     if device.iommu_group not in (None, function.iommu_group):
         return f"is in IOMMU group {device.iommu_group}"
     if gpu.numa_node is not None and device.numa_node not in (None, gpu.numa_node):

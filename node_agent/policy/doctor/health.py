@@ -25,9 +25,8 @@ def check(subject: Subject) -> Iterator[Finding]:
             yield Finding(
                 Code.GPU_FENCED, address, message, f"It stays so until {gpu.fence.until}."
             )
+    problems = subject.host.signals.problems
     if unknown := subject.snapshot.usage.unknown.get(Topic.FENCES):
-        yield Finding(
-            Code.HEALTH_NOT_CHECKED, None, unknown.obstacle.cause, "Then run doctor again."
-        )
-    for problem in subject.host.signals.problems:
+        problems = (unknown.obstacle.cause, *problems)
+    for problem in problems:
         yield Finding(Code.HEALTH_NOT_CHECKED, None, problem, "Then run doctor again.")

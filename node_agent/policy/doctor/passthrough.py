@@ -110,7 +110,7 @@ def _whole_card(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
             "refuses such a card.",
             f"Turn them off (on NVIDIA: sriov-manage -d {gpu.address}), or offer the VFs instead.",
         )
-    for member in gpu.iommu_group.others if gpu.iommu_group else ():
+    for member in gpu.group_members:
         if member.is_bridge or member.address in (vf.address for vf in gpu.vfs):
             continue
         if member.blocks_vfio and (finding := _member(subject, gpu, member)):

@@ -24,20 +24,23 @@ TREE_CODES = frozenset(
     }
 )
 
+_Children = list[tuple[Provider, Device]]
+"""The child providers that have inventory, each with the device that its name stands for."""
+
 
 def check(subject: Subject, tree: ProviderTree) -> Iterator[Finding]:
-    stocked = [
+    children = [
         (child, device)
         for child in tree.children
         if tree.root
         and child.inventories
         and (device := providers.device_of(tree.root.name, child.name))
     ]
-    yield from _gone(subject, stocked)
-    yield from _duplicates(subject, stocked)
-    yield from _overstocked(subject, stocked)
-    yield from _missing(subject, tree, [device for _, device in stocked])
-    yield from _allocations(subject, tree, stocked)
+    yield from _gone(subject, children)
+    yield from _duplicates(subject, children)
+    yield from _overstocked(subject, children)
+    yield from _missing(subject, tree, [device for _, device in children])
+    yield from _allocations(subject, tree, children)
     reported = [c.name for c in tree.children if c.inventories and MANAGED_BY_NOVA in c.traits]
     if reported and subject.config_is_whole and not subject.config.report_in_placement:
         yield Finding(
@@ -49,9 +52,9 @@ def check(subject: Subject, tree: ProviderTree) -> Iterator[Finding]:
         )
 
 
-def _gone(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Iterator[Finding]:
+def _gone(subject: Subject, children: _Children) -> Iterator[Finding]:
     by_card: dict[PciAddress, list[str]] = {}
-    for child, device in stocked:
+    for child, device in children:
         if device.function not in subject.host.hardware.addresses:
             card = subject.card_at(device.function) or device.function
             by_card.setdefault(card, []).append(child.name)
@@ -65,9 +68,9 @@ def _gone(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Iterator[
         )
 
 
-def _duplicates(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Iterator[Finding]:
+def _duplicates(subject: Subject, children: _Children) -> Iterator[Finding]:
     for gpu in subject.gpus:
-        own = [(c.name, d) for c, d in stocked if subject.cards.get(d.function) is gpu]
+        own = [(c.name, d) for c, d in children if subject.cards.get(d.function) is gpu]
         # Each VF is an mdev parent of its own. Any other provider stands for the whole card.
         per_vf = [name for name, d in own if d.is_mdev_parent and d.function != gpu.address]
         whole = [name for name, _ in own if name not in per_vf]
@@ -81,26 +84,26 @@ def _duplicates(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Ite
             )
 
 
-def _overstocked(subject: Subject, stocked: list[tuple[Provider, Device]]) -> Iterator[Finding]:
+def _overstocked(subject: Subject, children: _Children) -> Iterator[Finding]:
     """More than the card can carry, and more than the configuration explains."""
     for gpu in subject.gpus:
         offers = subject.mdev_offers(gpu)
         kinds = [k for k in gpu.mdev_types if any(each.mdev_type == k.name for each in offers)]
         if len(kinds) != 1 or kinds[0].max_instances is None:
             continue
-        on_offer = sum(
+        offered = sum(
             inventory.total - inventory.reserved
-            for child, device in stocked
+            for child, device in children
             if device.is_mdev_parent and subject.cards.get(device.function) is gpu
             for inventory in child.inventories.values()
         )
         existing = gpu.count_mdevs(kinds[0].name)
         limit = existing + (capacity.available_instances(gpu, kinds[0]) or 0)
-        if on_offer > max(limit, sum(each.total for each in offers)):
+        if offered > max(limit, sum(each.total for each in offers)):
             yield Finding(
                 Code.PROVIDER_OVERSTOCKED,
                 gpu.address,
-                f"Placement offers {on_offer} vGPUs on {gpu.address}, which can carry {limit} "
+                f"Placement offers {offered} vGPUs on {gpu.address}, which can carry {limit} "
                 f"of {kinds[0].name}.",
                 "Restart nova-compute if nova.conf has changed. It does not remove the providers "
                 "of addresses that are no longer listed: delete those first.",
@@ -124,9 +127,7 @@ def _missing(subject: Subject, tree: ProviderTree, devices: list[Device]) -> Ite
         )
 
 
-def _allocations(
-    subject: Subject, tree: ProviderTree, stocked: list[tuple[Provider, Device]]
-) -> Iterator[Finding]:
+def _allocations(subject: Subject, tree: ProviderTree, children: _Children) -> Iterator[Finding]:
     if subject.libvirt is None:
         return
     held: dict[Device, Counter[str]] = {}
@@ -135,7 +136,7 @@ def _allocations(
             if each.card and each.function and each.function in subject.cards:
                 device = Device(each.function, True) if each.mdev else Device(each.card, False)
                 held.setdefault(device, Counter())[guest.id] += 1
-    for child, device in stocked:
+    for child, device in children:
         gpu = subject.cards.get(device.function)
         booked, actual = Counter(tree.allocations.get(child.uuid, {})), held.get(device, Counter())
         differences = [

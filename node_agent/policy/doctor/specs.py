@@ -14,7 +14,7 @@ from node_agent.policy.nova import inventory, matching
 def check(subject: Subject) -> Iterator[Finding]:
     config = subject.config
     yield from subject.host.nova.findings
-    refusals = inventory.pci_providers(config, list(subject.matches.values())).refusals
+    _, refusals = inventory.pci_providers(config, subject.matches.values())
     for each in refusals:
         yield each if each.device in subject.cards else replace(each, device=None)
     for spec in config.specs:
@@ -35,27 +35,18 @@ def _unmatched(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
     if off:
         yield from (vfs_disabled(gpu, spec.place) for gpu in off)
         return
-    hints = {
-        "Its vendor_id and product_id are swapped.": replace(
-            spec, vendor=spec.product, product=spec.vendor
-        ),
-        "The device at its address has other ids.": replace(spec, vendor=None, product=None),
-    }
-    if not spec.address.single:
-        hints.popitem()
-    hint, near = next(
-        (
-            (t, f)
-            for t, other in hints.items()
-            for f in functions
-            if matching.spec_matches(other, f)
-        ),
-        ("", None),
-    )
-    evidence = f" {hint} {near.address} is {near.id}." if near else ""
+    swapped = replace(spec, vendor=spec.product, product=spec.vendor)
+    hints = {"Its vendor_id and product_id are swapped.": swapped}
+    if spec.address.single:
+        hints["The device at its address has other ids."] = replace(spec, vendor=None, product=None)
+    card, evidence = None, ""
+    for hint, variant in hints.items():
+        if near := next((f for f in functions if matching.spec_matches(variant, f)), None):
+            card, evidence = subject.card_at(near.address), f" {hint} {near.address} is {near.id}."
+            break
     yield Finding(
         Code.DEVICE_SPEC_UNMATCHED,
-        subject.card_at(near.address) if near else None,
+        card,
         f"{spec.place}: this device_spec matches no device.{evidence}",
         "Compare it with `node-agent discover`, and correct or remove it.",
     )
@@ -78,12 +69,8 @@ def _cards(subject: Subject) -> Iterator[Finding]:
         if not found:
             continue
         place = found[0].spec.place
-        sections = [
-            section
-            for parent in gpu.mdev_parents
-            if (section := inventory.section_for(subject.config, parent.address))
-            and section.type in parent.mdev_available
-        ] or [each for each in subject.config.mdev_sections if str(gpu.address) in each.addresses]
+        sections = [section for _, section in inventory.configured_parents(subject.config, gpu)]
+        sections += (s for s in subject.config.mdev_sections if str(gpu.address) in s.addresses)
         if sections:
             yield Finding(
                 Code.GPU_OFFERED_TWICE,

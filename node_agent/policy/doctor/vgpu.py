@@ -133,10 +133,8 @@ def _limit(subject: Subject, section: MdevSection) -> Iterator[Finding]:
         for parent in gpu.mdev_parents:
             available = parent.mdev_available.get(section.type) or 0
             total = available + parent.count_mdevs(section.type)
-            if (
-                total > section.max_instances
-                and section_for(subject.config, parent.address) is section
-            ):
+            applies = section_for(subject.config, parent.address) is section
+            if applies and total > section.max_instances:
                 yield Finding(
                     Code.MAX_INSTANCES_TOO_LOW,
                     gpu.address,

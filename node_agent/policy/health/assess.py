@@ -7,7 +7,6 @@ from node_agent.model.gpu import Gpu
 from node_agent.model.health import HealthRules
 from node_agent.model.history import Card, FenceRequest, History
 from node_agent.model.host import Host
-from node_agent.model.pci import PciAddress
 from node_agent.model.signals import LogEntry, Logged
 from node_agent.model.snapshot import SeenGpu
 from node_agent.model.text import listed
@@ -15,7 +14,7 @@ from node_agent.policy import catalogue
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import fences, identity, xids
 from node_agent.policy.health.annotation import Annotation
-from node_agent.policy.health.faults import Examination
+from node_agent.policy.health.faults import FaultTracker
 
 
 def matters(entry: LogEntry, rules: HealthRules) -> bool:
@@ -37,31 +36,30 @@ def assess(
         return history
     hardware, boot = host.hardware, host.signals.boot or history.boot
     rebooted = history.boot not in (None, boot)
-    found = {gpu.address for gpu in hardware.gpus} | hardware.unidentified
     known = [
         card
         for card in (*history.cards, *_without_history(seen, history))
-        if card.address in found
+        if card.address in hardware.possible_gpus
         or not (card.address in hardware.addresses and gpu_rules.rules_out(card.id))
     ]
     position = -1 if rebooted else history.log_position
     logged = host.signals.log.entries if host.signals.log else ()
-    news = [each for each in logged if each.position > position and matters(each, rules)]
+    entries = [each for each in logged if each.position > position and matters(each, rules)]
     gpus = {gpu.address: gpu for gpu in hardware.gpus}
     cards = []
-    for card in identity.line_up(known, hardware, recent=now - rules.grace):
-        examination = Examination(card, rules, now)
+    for card in identity.match_cards(known, hardware, recent=now - rules.grace):
+        tracker = FaultTracker(card, rules, now)
         if rebooted:
-            examination.after_reboot()
+            tracker.after_reboot()
         if gpu := gpus.get(card.address):
-            examination.found(gpu)
+            tracker.check_sysfs(gpu)
         elif card.address not in hardware.unidentified:
-            examination.missing()
-        examination.logged(each for each in news if _concerns(each, card, gpu))
+            tracker.mark_missing()
+        tracker.check_log(each for each in entries if _concerns(each, card, gpu))
         if gpu and host.signals.dcgm and card.address in host.signals.dcgm.gpus:
-            examination.measured(host.signals.dcgm.gpus[card.address])
-        examination.described(host.vendor.at(card.address))
-        cards.append(fences.follow_faults(card, examination.result(), rules, now))
+            tracker.check_dcgm(host.signals.dcgm.gpus[card.address])
+        tracker.check_vendor_file(host.vendor.at(card.address))
+        cards.append(fences.follow_faults(card, tracker.result(), rules, now))
     staying = {(card.address, card.id) for card in cards}
     left = [
         function
@@ -69,11 +67,12 @@ def assess(
         if (gpu.address, gpu.id) not in staying and not gpu_rules.rules_out(gpu.id)
         for function in gpu.functions
     ]
+    in_use = {function.address for gpu in hardware.gpus for function in gpu.functions}
     return History(
         cards=fences.enforce(cards, rules),
         boot=boot,
-        log_position=max((each.position for each in news), default=position),
-        vacated=history.vacated.union(left) - _in_use(hardware.gpus),
+        log_position=max((each.position for each in entries), default=position),
+        vacated=history.vacated.union(left) - in_use,
     )
 
 
@@ -105,8 +104,8 @@ def annotation_notes(annotation: Annotation | None, seen: Iterable[SeenGpu]) -> 
         return
     if annotation.problem:
         yield annotation.problem
-    if strangers := set(annotation.requests).difference(*(gpu.functions for gpu in seen)):
-        yield f"The fence annotation names {listed(sorted(strangers))}, which is no GPU here."
+    if unknown := set(annotation.requests).difference(*(gpu.functions for gpu in seen)):
+        yield f"The fence annotation names {listed(sorted(unknown))}, which is no GPU here."
 
 
 def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card]:
@@ -124,7 +123,3 @@ def _concerns(entry: LogEntry, card: Card, gpu: Gpu | None) -> bool:
     if gpu is None:
         return False
     return entry.device == gpu.vitals.port or any(vf.address == entry.device for vf in gpu.vfs)
-
-
-def _in_use(gpus: Iterable[Gpu]) -> set[PciAddress]:
-    return {function.address for gpu in gpus for function in gpu.functions}

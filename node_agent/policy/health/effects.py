@@ -22,17 +22,17 @@ def effects(
     providers: Mapping[str, Provider],
     builds: bool,
 ) -> Effects:
-    stocked: dict[PciAddress, list[tuple[Target, Provider]]] = {}
+    with_inventory: dict[PciAddress, list[tuple[Target, Provider]]] = {}
     for target in targets:
         provider = providers.get(target.provider.uuid)
         if target.gpu and provider and provider.inventories:
-            stocked.setdefault(target.gpu, []).append((target, provider))
+            with_inventory.setdefault(target.gpu, []).append((target, provider))
     return Effects(
-        fences={gpu: _effect(stocked.get(gpu, []), builds) for gpu in fenced},
+        fences={gpu: _effect(with_inventory.get(gpu, []), builds) for gpu in fenced},
         still_reserved=frozenset(
             gpu
-            for gpu, found in stocked.items()
-            if gpu not in fenced and not any(_is_on_offer(provider) for _, provider in found)
+            for gpu, found in with_inventory.items()
+            if gpu not in fenced and not any(_is_schedulable(provider) for _, provider in found)
         ),
     )
 
@@ -45,19 +45,19 @@ def of_fence(fence: Fence, reported: Effect | None, with_placement: bool) -> Eff
     return (reported or PENDING) if with_placement else PLACEMENT_OFF
 
 
-def _is_on_offer(provider: Provider) -> bool:
+def _is_schedulable(provider: Provider) -> bool:
     return has_room(provider.inventories) and UNHEALTHY not in provider.traits
 
 
-def _effect(stocked: Sequence[tuple[Target, Provider]], builds: bool) -> Effect:
-    if not stocked:
+def _effect(with_inventory: Sequence[tuple[Target, Provider]], builds: bool) -> Effect:
+    if not with_inventory:
         advice = "" if builds else " Passthrough needs [pci] report_in_placement in nova.conf."
         return Effect(False, _NO_PROVIDER + advice)
-    if any(_is_on_offer(provider) for _, provider in stocked):
+    if any(_is_schedulable(provider) for _, provider in with_inventory):
         return PENDING
-    if any(target.reserve is not Reserve.ALL for target, _ in stocked):
+    if any(target.reserve is not Reserve.ALL for target, _ in with_inventory):
         return Effect(True, f"{_ASKS_PLACEMENT}, and every vGPU flavor forbids {UNHEALTHY}.", TRAIT)
-    if any(MANAGED_BY_NOVA in provider.traits for _, provider in stocked):
+    if any(MANAGED_BY_NOVA in provider.traits for _, provider in with_inventory):
         return Effect(
             True, f"{_ASKS_PLACEMENT}, with [filter_scheduler] pci_in_placement.", RESERVED
         )

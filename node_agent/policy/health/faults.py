@@ -16,13 +16,13 @@ DOUBLE_BIT, SINGLE_BIT = "DoubleBitEcc", "SingleBitEcc"
 REMAP_FAILED = "RowRemapFailed"
 VENDOR_REPORTED = "VendorReported"
 
-_COOLING_DEGREES = 3
+_HYSTERESIS_DEGREES = 3
 """So that a card which hovers at the limit does not flap."""
-_OLD_NEWS_SECONDS = 60
+_STALE_ENTRY_SECONDS = 60
 _LINK_NARROWED = "LinkNarrowed"
 
 
-class Examination:
+class FaultTracker:
     def __init__(self, card: Card, rules: HealthRules, now: float) -> None:
         self._card = card
         self._rules = rules
@@ -47,13 +47,15 @@ class Examination:
         elif OFF_BUS in self._faults:
             self._faults[GONE] = replace(self._faults.pop(OFF_BUS), reason=GONE)
 
-    def missing(self) -> None:
-        self._silent(GONE, "It is gone from the PCI bus")
+    def mark_missing(self) -> None:
+        self._not_answering(GONE, "It is gone from the PCI bus")
 
-    def found(self, gpu: Gpu) -> None:
+    def check_sysfs(self, gpu: Gpu) -> None:
         card, vitals = self._card, gpu.vitals
         if vitals.answers is False:
-            self._silent(OFF_BUS, "Its config space reads all ones: it has fallen off the bus")
+            self._not_answering(
+                OFF_BUS, "Its config space reads all ones: it has fallen off the bus"
+            )
         elif card.silent_since is not None and (vitals.answers or OFF_BUS not in self._faults):
             self._card = replace(card, silent_since=None)
             self._clear(GONE, OFF_BUS)
@@ -64,7 +66,7 @@ class Examination:
         self._check_link(vitals)
         self._check_errors(vitals)
 
-    def logged(self, entries: Iterable[LogEntry]) -> None:
+    def check_log(self, entries: Iterable[LogEntry]) -> None:
         for entry in entries:
             if entry.kind is Logged.FATAL_PCIE_ERROR:
                 self._fatal_error(entry.age)
@@ -73,40 +75,42 @@ class Examination:
                     self._clear(*self._lasting(Lasts.UNTIL_RESET))
             elif meaning := xids.meaning(entry, self._rules):
                 text = f"The driver logged Xid {entry.xid}, {meaning.text}"
-                self._raise(f"Xid{entry.xid}", text, meaning.health, meaning.lasts, entry.age)
+                self._add(f"Xid{entry.xid}", text, meaning.health, meaning.lasts, entry.age)
 
-    def measured(self, values: DcgmValues) -> None:
+    def check_dcgm(self, values: DcgmValues) -> None:
         rules = self._rules
-        if self._is_news(DOUBLE_BIT, values.double_bit_errors, rules.max_double_bit_errors):
+        if self._has_new_errors(DOUBLE_BIT, values.double_bit_errors, rules.max_double_bit_errors):
             text = "DCGM counts double-bit ECC errors"
-            self._raise(DOUBLE_BIT, text, Health.UNHEALTHY, Lasts.UNTIL_UNFENCE)
-        if self._is_news(REMAP_FAILED, values.remap_failures, 0):
+            self._add(DOUBLE_BIT, text, Health.UNHEALTHY, Lasts.UNTIL_UNFENCE)
+        if self._has_new_errors(REMAP_FAILED, values.remap_failures, 0):
             text = "DCGM says that a memory row could not be remapped"
-            self._raise(REMAP_FAILED, text, Health.UNHEALTHY, Lasts.UNTIL_UNFENCE)
+            self._add(REMAP_FAILED, text, Health.UNHEALTHY, Lasts.UNTIL_UNFENCE)
         if values.single_bit_errors is not None:
-            worn = values.single_bit_errors > rules.max_single_bit_errors
-            self._degrade(worn, SINGLE_BIT, "DCGM counts single-bit ECC errors")
+            too_many = values.single_bit_errors > rules.max_single_bit_errors
+            self._degrade(too_many, SINGLE_BIT, "DCGM counts single-bit ECC errors")
         if values.temperature is not None:
             limit = rules.max_temperature
-            hot = values.temperature > limit - _COOLING_DEGREES * ("Overheated" in self._faults)
+            margin = _HYSTERESIS_DEGREES if "Overheated" in self._faults else 0
+            hot = values.temperature > limit - margin
             self._degrade(hot, "Overheated", f"Its temperature has risen above {limit} °C")
         if values.licensed is not None:
             self._degrade(not values.licensed, "Unlicensed", "It is a vGPU without a licence")
 
-    def described(self, device: VendorDevice | None) -> None:
+    def check_vendor_file(self, device: VendorDevice | None) -> None:
         if device and device.healthy is False:
             text = f"Its vendor's file {device.file} calls it unhealthy: {device.complaint}"
-            self._raise(VENDOR_REPORTED, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
+            self._add(VENDOR_REPORTED, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
         else:
             self._clear(VENDOR_REPORTED)
 
-    def _silent(self, reason: str, text: str) -> None:
-        since = self._now if self._card.silent_since is None else self._card.silent_since
-        self._card = replace(self._card, silent_since=min(since, self._now))
+    def _not_answering(self, reason: str, text: str) -> None:
+        earlier = self._card.silent_since
+        since = self._now if earlier is None else min(earlier, self._now)
+        self._card = replace(self._card, silent_since=since)
         faulty = any(fault.is_absence for fault in self._faults.values())
-        if faulty or self._now - min(since, self._now) >= self._rules.grace:
+        if faulty or self._now - since >= self._rules.grace:
             self._clear(*{GONE, OFF_BUS} - {reason})
-            self._raise(reason, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
+            self._add(reason, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
 
     def _was_reset(self) -> None:
         """DCGM's last word goes too: it may never see the card again, as under vfio-pci."""
@@ -129,13 +133,13 @@ class Examination:
                 self._fatal_error()
             elif count > before:
                 text = "The count of PCIe errors on it or its port is rising"
-                self._raise("PcieErrors", text, Health.DEGRADED, Lasts.UNTIL_QUIET)
+                self._add("PcieErrors", text, Health.DEGRADED, Lasts.UNTIL_QUIET)
 
     def _fatal_error(self, age: float = 0) -> None:
         text = "It or its port had a fatal PCIe error"
-        self._raise("FatalPcieError", text, Health.UNHEALTHY, Lasts.UNTIL_QUIET, age)
+        self._add("FatalPcieError", text, Health.UNHEALTHY, Lasts.UNTIL_QUIET, age)
 
-    def _is_news(self, name: str, count: int | None, allowed: int) -> bool:
+    def _has_new_errors(self, name: str, count: int | None, allowed: int) -> bool:
         """A count that `unfence` has accepted stands until the card is reset, and is no news."""
         if count is None:
             return False
@@ -146,15 +150,15 @@ class Examination:
 
     def _degrade(self, applies: bool, reason: str, text: str) -> None:
         if applies:
-            self._raise(reason, text, Health.DEGRADED, Lasts.WHILE_SEEN)
+            self._add(reason, text, Health.DEGRADED, Lasts.WHILE_SEEN)
         else:
             self._clear(reason)
 
-    def _raise(self, reason: str, text: str, health: Health, lasts: Lasts, age: float = 0) -> None:
+    def _add(self, reason: str, text: str, health: Health, lasts: Lasts, age: float = 0) -> None:
         at = self._now
         if lasts is not Lasts.UNTIL_QUIET:
             at = self._faults[reason].at if reason in self._faults else at
-        elif age > max(self._rules.hold_down, _OLD_NEWS_SECONDS):
+        elif age > max(self._rules.hold_down, _STALE_ENTRY_SECONDS):
             return
         self._faults[reason] = Fault(reason, text, health, lasts, at)
 

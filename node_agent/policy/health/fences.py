@@ -8,13 +8,13 @@ from node_agent.model.health import HealthRules
 from node_agent.model.history import Card, Fault, Hold, Lasts
 
 _DAY = 86400.0
-_MOST_DOUBLINGS = 20
+_MAX_DOUBLINGS = 20
 _WORST_FIRST = (Lasts.WHILE_SEEN, Lasts.UNTIL_UNFENCE, Lasts.UNTIL_RESET, Lasts.UNTIL_QUIET)
 
 
 def hold_down(card: Card, rules: HealthRules) -> float:
     """Twice as long after each relapse, up to a day."""
-    doubled: float = rules.hold_down * 2 ** min(card.relapses, _MOST_DOUBLINGS)
+    doubled: float = rules.hold_down * 2 ** min(card.relapses, _MAX_DOUBLINGS)
     return min(doubled, max(_DAY, rules.hold_down))
 
 
@@ -77,9 +77,8 @@ def _was_held_lately(card: Card, now: float) -> bool:
 def _hold(card: Card, now: float, relapsed: bool) -> Card:
     faults, earlier = worst_first(card.unhealthy), card.hold
     # An error that is over as soon as it has happened starts the hold-down at once.
-    over = all(fault.lasts is Lasts.UNTIL_QUIET for fault in faults)
     recovered_at = None
-    if over:
+    if all(fault.lasts is Lasts.UNTIL_QUIET for fault in faults):
         known = earlier.recovered_at if earlier else None
         recovered_at = max(now if known is None else known, *(fault.at for fault in faults))
     hold = Hold(

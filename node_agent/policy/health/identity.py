@@ -9,7 +9,7 @@ from node_agent.model.host import Hardware
 from node_agent.model.pci import PciAddress
 
 
-def line_up(known: Sequence[Card], hardware: Hardware, recent: float) -> list[Card]:
+def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> list[Card]:
     """Each card at the address that it has now, or is missing from. A replaced one is dropped.
 
     Without a serial number, only a card that was still there at `recent` can have moved.
@@ -21,13 +21,13 @@ def line_up(known: Sequence[Card], hardware: Hardware, recent: float) -> list[Ca
         # The GPUs of one board can share a serial number, so the address is tried first.
         return card.serial is not None and card.serial == gpu.vitals.serial
 
-    def same_place(card: Card, gpu: Gpu) -> bool:
+    def same_address(card: Card, gpu: Gpu) -> bool:
         return card.address == gpu.address
 
-    def just_went(card: Card, _: Gpu) -> bool:
+    def recently_seen(card: Card, _: Gpu) -> bool:
         return card.silent_since is None or card.silent_since >= recent
 
-    for tests in ((same_serial, same_place), (same_serial,), (same_place,), (just_went,)):
+    for tests in ((same_serial, same_address), (same_serial,), (same_address,), (recently_seen,)):
         for gpu in (each for each in hardware.gpus if each.address not in matched):
             for card in unmatched.values():
                 if _could_be(card, gpu) and all(test(card, gpu) for test in tests):

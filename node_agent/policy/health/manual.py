@@ -41,7 +41,7 @@ def no_such_gpu(address: PciAddress, gpus: Iterable[PciAddress]) -> BadInput:
 
 def fence(history: History, card: Card, reason: str, now: float) -> History:
     since = card.by_command.since if card.by_command else now
-    return _with(history, replace(card, by_command=FenceRequest(reason, since)))
+    return _replace_card(history, replace(card, by_command=FenceRequest(reason, since)))
 
 
 def unfence(history: History, card: Card, on_record: Iterable[Fault]) -> History:
@@ -60,13 +60,12 @@ def unfence(history: History, card: Card, on_record: Iterable[Fault]) -> History
         )
     seen = {fault.reason for fault in on_record}
     standing = tuple(each for each in card.faults if each.is_absence or each.reason not in seen)
-    fit = replace(card, by_command=None, faults=standing, widest_link=None)
-    return _with(history, replace(fit, hold=None, relapses=0, lifted_at=None))
+    cleared = replace(card, by_command=None, faults=standing, widest_link=None)
+    return _replace_card(history, replace(cleared, hold=None, relapses=0, lifted_at=None))
 
 
 def forget(history: History, card: Card, seen: Sequence[SeenGpu], host: Host) -> History:
-    there = {gpu.address for gpu in host.gpus} | host.hardware.unidentified
-    if card.address in there:
+    if card.address in host.hardware.possible_gpus:
         raise Refused(
             "GpuStillPresent",
             f"{card.address} is still in this host",
@@ -77,6 +76,6 @@ def forget(history: History, card: Card, seen: Sequence[SeenGpu], host: Host) ->
     return replace(history, cards=others, vacated=history.vacated.union(functions))
 
 
-def _with(history: History, card: Card) -> History:
+def _replace_card(history: History, card: Card) -> History:
     cards = (card if each.address == card.address else each for each in history.cards)
     return replace(history, cards=tuple(cards))

@@ -30,10 +30,10 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     gpus = {gpu.address: gpu for gpu in host.gpus}
     verdicts = {}
     for card in history.cards:
-        health, reason, message = _judge(card, gpus.get(card.address))
+        health, reason, message = _verdict(card, gpus.get(card.address))
         verdicts[card.address] = GpuHealth(
             *(card.address, card.id, card.vendor, card.model, card.numa_node),
-            present=card.address in gpus or card.address in host.hardware.unidentified,
+            present=card.address in host.hardware.possible_gpus,
             health=health,
             reason=reason,
             message=message,
@@ -53,7 +53,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     )
 
 
-def _judge(card: Card, gpu: Gpu | None) -> tuple[Health, str | None, str | None]:
+def _verdict(card: Card, gpu: Gpu | None) -> tuple[Health, str | None, str | None]:
     if faults := fences.worst_first(card.faults):
         return faults[0].health, faults[0].reason, " ".join(f"{each.message}." for each in faults)
     if card.silent_since is not None:
@@ -74,9 +74,10 @@ def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
     asked = bool(parts)
     if hold := card.hold:
         wait = f"{fences.hold_down(card, rules):g}"
-        lasts = max((each.lasts for each in card.unhealthy), key=list(Lasts).index, default=None)
-        until = _UNTIL[lasts] if lasts else "it has been healthy for {wait} s"
-        parts.append((BY_FAULT, hold.reason, hold.since, until.format(wait=wait, unfence=unfence)))
+        durations = (each.lasts for each in card.unhealthy)
+        longest = max(durations, key=list(Lasts).index, default=Lasts.WHILE_SEEN)
+        until = _UNTIL[longest].format(wait=wait, unfence=unfence)
+        parts.append((BY_FAULT, hold.reason, hold.since, until))
     if not parts:
         return None
     sources, reasons, starts, ends = zip(*parts, strict=True)

@@ -1,23 +1,15 @@
 """The child providers that Nova builds from its configuration."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
 from node_agent.model.finding import Code, Finding
-from node_agent.model.gpu import Gpu
+from node_agent.model.gpu import Function, Gpu
 from node_agent.model.nova import MdevSection, NovaConfig
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Offer
 from node_agent.model.text import listed
 from node_agent.policy.nova.matching import Match
-
-
-@dataclass(frozen=True, slots=True)
-class PciProviders:
-    offers: tuple[Offer, ...]
-    refusals: tuple[Finding, ...]
-    """Cards for which nova-compute stops rather than build a provider."""
 
 
 def section_for(config: NovaConfig, parent: PciAddress) -> MdevSection | None:
@@ -26,15 +18,19 @@ def section_for(config: NovaConfig, parent: PciAddress) -> MdevSection | None:
     return next(named, None) or next((each for each in sections if not each.addresses), None)
 
 
-def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
-    """`max_instances` caps a type across the host. Nova takes the parents in libvirt's order."""
-    parents = [
-        (gpu, parent, section)
-        for gpu in gpus
+def configured_parents(config: NovaConfig, gpu: Gpu) -> list[tuple[Function, MdevSection]]:
+    """Return (parent, section) for each mdev parent that supports its configured type."""
+    return [
+        (parent, section)
         for parent in gpu.mdev_parents
         if (section := section_for(config, parent.address))
         and section.type in parent.mdev_available
     ]
+
+
+def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
+    """`max_instances` caps a type across the host. Nova takes the parents in libvirt's order."""
+    parents = [(gpu, *pair) for gpu in gpus for pair in configured_parents(config, gpu)]
     counted: Counter[str] = Counter()
     for _, parent, section in parents:
         counted[section.type] += parent.count_mdevs(section.type)
@@ -51,7 +47,9 @@ def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
     return tuple(offers)
 
 
-def pci_providers(config: NovaConfig, matches: Sequence[Match]) -> PciProviders:
+def pci_providers(
+    config: NovaConfig, matches: Iterable[Match]
+) -> tuple[list[Offer], list[Finding]]:
     """A card's VFs are pooled on one provider, which is named after the card."""
     by_card: dict[PciAddress, list[Match]] = {}
     for each in matches if config.report_in_placement else ():
@@ -64,7 +62,7 @@ def pci_providers(config: NovaConfig, matches: Sequence[Match]) -> PciProviders:
         if not problems:
             first = found[0]
             offers.append(Offer(card, card, first.resource_class, len(found), traits=first.traits))
-    return PciProviders(tuple(offers), tuple(refusals))
+    return offers, refusals
 
 
 def _refusals(card: PciAddress, found: Sequence[Match]) -> Iterator[Finding]:

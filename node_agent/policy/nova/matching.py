@@ -31,7 +31,9 @@ class Match:
 
     @property
     def device_type(self) -> str:
-        return device_type(self.function)
+        if self.function.physfn:
+            return TYPE_VF
+        return TYPE_PF if self.function.sriov_capable else TYPE_PCI
 
     @property
     def resource_class(self) -> str:
@@ -42,12 +44,6 @@ class Match:
         """Those that Nova gives the provider, without its own markers."""
         flags = {LIVE_MIGRATABLE: self.spec.live_migratable, ONE_TIME_USE: self.spec.one_time_use}
         return self.spec.traits.union(trait for trait, is_set in flags.items() if is_set)
-
-
-def device_type(function: PciFunction) -> str:
-    if function.physfn:
-        return TYPE_VF
-    return TYPE_PF if function.sriov_capable else TYPE_PCI
 
 
 def default_class(pci_id: PciId) -> str:

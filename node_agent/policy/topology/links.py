@@ -1,6 +1,7 @@
 """Works out each pair's link as nvidia-smi would name it, from sysfs and from saved files."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 
 from node_agent.model import topology as names
 from node_agent.model.gpu import Gpu
@@ -13,12 +14,12 @@ from node_agent.policy.catalogue import NVIDIA
 
 _Bonds = dict[tuple[PciAddress, PciAddress], tuple[str, int]]
 
-_MOST_CLIQUES = 16
+_MAX_CLIQUES = 16
 """The capability that carries a clique's id to the guest has four bits for it."""
 
 
 def of(host: Host) -> Topology:
-    bonds, problem = dict(_vendors_bonds(host)), None
+    bonds, problem = _vendor_bonds(host), None
     if saved := host.saved_links:
         problem = saved.problem or _add_nvlinks(saved, host.gpus, bonds)
     one_node = len(host.hardware.numa_nodes) == 1
@@ -54,9 +55,10 @@ def cliques(topology: Topology) -> list[int | None]:
     for index, row in enumerate(topology.labels):
         fitting = (n for n, group in enumerate(groups) if all(row[i] != names.SYS for i in group))
         number = next(fitting, len(groups))
-        groups += [[]] * (number == len(groups))
+        if number == len(groups):
+            groups.append([])
         groups[number].append(index)
-        ids.append(number if number < _MOST_CLIQUES else None)
+        ids.append(number if number < _MAX_CLIQUES else None)
     return ids
 
 
@@ -82,22 +84,20 @@ def _add_nvlinks(saved: SavedLinks, gpus: Sequence[Gpu], bonds: _Bonds) -> str |
     return None
 
 
-def _vendors_bonds(host: Host) -> Iterator[tuple[tuple[PciAddress, PciAddress], tuple[str, int]]]:
-    placed = [each for each in host.vendor.devices if each.address]
-    by_minor = {(each.vendor, each.minor): each.address for each in placed}
-    for device in placed:
+def _vendor_bonds(host: Host) -> _Bonds:
+    by_minor = {(d.vendor, d.minor): d.address for d in host.vendor.devices if d.address}
+    bonds: _Bonds = {}
+    for device in host.vendor.devices:
         for link in device.links:
-            word = "".join(
-                filter(str.isalnum, link.type.encode("ascii", "ignore").decode())
-            ).upper()[:8]
-            label = (
-                "NV1"
-                if word == "NVLINK"
-                else word
-                if word and word not in names.PCIE_SCORES
-                else "P2P"
-            )
             for peer in (by_minor.get((device.vendor, minor)) for minor in link.minors):
                 if device.address and peer and peer != device.address:
-                    yield (device.address, peer), (label, 1)
-                    yield (peer, device.address), (label, 1)
+                    bonds[device.address, peer] = bonds[peer, device.address] = _label(link.type), 1
+    return bonds
+
+
+def _label(link_type: str) -> str:
+    """Return a short label for a vendor's link type that cannot be mistaken for a PCIe path."""
+    word = re.sub(r"[^A-Za-z0-9]", "", link_type).upper()[:8]
+    if word == "NVLINK":
+        return "NV1"
+    return word if word and word not in names.PCIE_SCORES else "P2P"

@@ -56,11 +56,11 @@ class _Solver:
         for a, b in pairs:
             left = worth[scores[a][b]]
             # A link within the set is lost once, though it is counted at both its ends.
-            self._pair[a][b] = self._pair[b][a] = scores[a][b] * (total + 1) + left << size
+            self._pair[a][b] = self._pair[b][a] = (scores[a][b] * (total + 1) + left) << size
             lost[a], lost[b] = lost[a] + left, lost[b] + left
-        demanded = (sum(kinds) + 2) * (total + 1)
+        bonus = (sum(kinds) + 2) * (total + 1)  # A required GPU outweighs every score and link.
         self._single = [
-            (demanded * required[gpu] - lost[gpu] << size) + (1 << size - 1 - gpu)
+            (((bonus if required[gpu] else 0) - lost[gpu]) << size) + (1 << (size - 1 - gpu))
             for gpu in range(size)
         ]
 

@@ -23,7 +23,7 @@ def grow(gpus: Sequence[Gpu]) -> list[Branch]:
     top = Branch("")
     for gpu in sorted(gpus, key=lambda gpu: (gpu.numa_node is None, gpu.numa_node or 0)):
         here = top
-        for label in _way_to(gpu):
+        for label in _ancestors(gpu):
             if not (branch := next((each for each in here.children if each.label == label), None)):
                 here.children.append(branch := Branch(label))
             here = branch
@@ -31,7 +31,7 @@ def grow(gpus: Sequence[Gpu]) -> list[Branch]:
     return top.children
 
 
-def _way_to(gpu: Gpu) -> Iterator[str]:
+def _ancestors(gpu: Gpu) -> Iterator[str]:
     """Below a root port, each switch is two bridges: its upstream port, and a downstream one."""
     yield "NUMA node unknown" if gpu.numa_node is None else f"NUMA node {gpu.numa_node}"
     yield from (f"root {bus.removeprefix('pci')}" for bus in gpu.upstream[:1])
