@@ -7,13 +7,15 @@ from node_agent.model.pci import PciAddress
 
 @dataclass(frozen=True, slots=True)
 class Binding:
+    """The driver and the `driver_override` of a PCI function."""
+
     driver: str | None
     override: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A function in a GPU's IOMMU group, as it is now."""
+    """The current state of a function in a GPU's IOMMU group."""
 
     address: PciAddress
     pci_class: int | None

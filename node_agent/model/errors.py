@@ -2,7 +2,7 @@
 
 
 class AgentError(Exception):
-    """A cause and its remedy. `reason` is a stable code, fit for a Kubernetes condition."""
+    """A failure with its cause and remedy. `reason` is a stable code that suits a condition."""
 
     exit_status = 1
 
@@ -21,10 +21,14 @@ class Stale(Refused):
 
 
 class BadInput(AgentError):
+    """An argument, an option or a file that the user gave is invalid."""
+
     exit_status = 2
 
 
 class Unreachable(AgentError):
+    """A server or daemon does not answer, or cannot serve the request at present."""
+
     exit_status = 3
     retry_after = 0.0
-    """Seconds for which the server has asked to be left alone."""
+    """How many seconds the server has asked its clients to wait."""

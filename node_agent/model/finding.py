@@ -8,12 +8,16 @@ from node_agent.model.pci import PciAddress
 
 
 class Severity(enum.StrEnum):
+    """How serious a finding is, the worst first."""
+
     ERROR = "error"
     WARNING = "warning"
     INFO = "info"
 
 
 class Code(enum.Enum):
+    """The kind of a finding."""
+
     GPU_OFF_BUS = enum.auto()
     GPU_UNHEALTHY = enum.auto()
     GPU_DEGRADED = enum.auto()
@@ -119,6 +123,8 @@ _INFO = {
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One problem or remark from `doctor`, with its remedy."""
+
     code: Code
     device: PciAddress | None
     """The card's address, even when the evidence is about one of its VFs."""
@@ -134,7 +140,7 @@ class Finding:
 
 
 def ordered(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """The worst first, each once."""
+    """Return the findings without duplicates, the worst first."""
     severities = list(Severity)
     return tuple(
         sorted(

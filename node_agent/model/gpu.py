@@ -9,6 +9,8 @@ from node_agent.model.signals import Vitals
 
 
 class Health(enum.StrEnum):
+    """The health of a GPU, as it is published."""
+
     HEALTHY = "Healthy"
     DEGRADED = "Degraded"
     UNHEALTHY = "Unhealthy"
@@ -17,15 +19,19 @@ class Health(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class MdevType:
+    """A type of mediated device that a card supports."""
+
     name: str
     description: str | None = None
     max_instances: int | None = None
-    """For the whole card. Only some drivers state it."""
+    """The limit for the whole card. Only some drivers state it."""
     framebuffer_mib: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Mdev:
+    """A mediated device: one vGPU on a parent function."""
+
     uuid: str
     type: str | None
     parent: PciAddress
@@ -43,6 +49,8 @@ class VgpuType:
 
 @dataclass(frozen=True, slots=True)
 class VendorVfio:
+    """The state of one function under NVIDIA's vendor VFIO framework."""
+
     creatable: tuple[VgpuType, ...]
     current: int | None
     """0 when the function carries no vGPU; None when that could not be read."""
@@ -69,6 +77,8 @@ class Function:
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """A physical GPU as one scan of sysfs found it."""
+
     id: PciId
     vendor: str
     model: str
@@ -86,7 +96,7 @@ class Gpu:
     upstream: tuple[str, ...] = ()
     """Its root bus, such as pci0000:3a, and then each bridge down to the card."""
     vendors_trait: str | None = None
-    """The model trait by a vendor's file, for a card that the agent's table lacks."""
+    """The model trait from a vendor's file, for a card that the catalogue lacks."""
     complete: bool = True
     """False when an attribute could not be read: what seems absent may be there."""
 
@@ -126,7 +136,7 @@ class Gpu:
 
     @property
     def has_vgpu(self) -> bool:
-        """A full vendor VFIO card lists no types, but its files are still there."""
+        """Whether the card supports vGPUs. A full vendor VFIO card does, but lists no types."""
         return bool(self.mdev_types) or any(each.vendor_vfio for each in self.functions)
 
     @property
@@ -134,7 +144,10 @@ class Gpu:
         return bool(self.total_vfs and not self.vfs)
 
     def could_have_vf(self, address: PciAddress) -> bool:
-        """A GPU is alone on its bus, and its VFs take the function numbers after its own."""
+        """Whether a VF of this card could have the address, even while the VFs are off.
+
+        A GPU is alone on its bus, and its VFs take the function numbers after its own.
+        """
         same_bus = (address.domain, address.bus) == (self.address.domain, self.address.bus)
         return bool(self.total_vfs) and same_bus and address > self.address
 

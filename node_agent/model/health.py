@@ -12,6 +12,8 @@ RESERVED, TRAIT, KUBELET = "reserved", "trait", "kubelet"
 
 @dataclass(frozen=True, slots=True)
 class HealthRules:
+    """The `[health]` options that decide verdicts and fences. Times are in seconds."""
+
     grace: float = 10
     hold_down: float = 300
     enforce: bool = True
@@ -26,19 +28,23 @@ class HealthRules:
 
 @dataclass(frozen=True, slots=True)
 class Fence:
+    """Why a GPU is kept out of scheduling, and what will end that."""
+
     sources: tuple[str, ...]
     reason: str
     since: float
     until: str
     lifts_at: float | None = None
     withheld: str | None = None
-    """Why a fence that faults call for is not made."""
+    """Why the fence is not enforced, although faults call for it."""
     by_kubelet: bool = False
-    """The GPU is a device plugin's, and not Placement's."""
+    """Whether a device plugin offers the GPU, so that the kubelet enforces the fence."""
 
 
 @dataclass(frozen=True, slots=True)
 class GpuHealth:
+    """The verdict on one GPU, with its fence."""
+
     address: PciAddress
     id: PciId
     vendor: str
@@ -57,15 +63,17 @@ class GpuHealth:
 
 @dataclass(frozen=True, slots=True)
 class HostHealth:
+    """The verdicts on all of a host's GPUs."""
+
     gpus: Mapping[PciAddress, GpuHealth] = field(default_factory=dict)
-    """By address, in order, with those that have vanished."""
+    """The verdicts in address order, including those on GPUs that have vanished."""
     silent: frozenset[PciAddress] = frozenset()
-    """Those that are gone or do not answer, for however short a time."""
+    """The GPUs that are gone or do not answer, for however short a time."""
     notes: tuple[str, ...] = ()
     others: tuple[str, ...] = ()
     """The faults of devices that have no PCI address."""
     next_change_at: float | None = field(default=None, compare=False)
-    """When time alone will change a verdict."""
+    """The next time at which a verdict changes without any new evidence."""
 
     @property
     def fenced(self) -> frozenset[PciAddress]:
@@ -74,7 +82,7 @@ class HostHealth:
 
 @dataclass(frozen=True, slots=True)
 class Effect:
-    """What a fence has come to in Placement."""
+    """Whether a fence really keeps its GPU out of scheduling, and by which method."""
 
     effective: bool
     depends_on: str
@@ -84,6 +92,8 @@ class Effect:
 
 @dataclass(frozen=True, slots=True)
 class Effects:
+    """The effect of each fence, judged by the providers in Placement."""
+
     fences: Mapping[PciAddress, Effect] = field(default_factory=dict)
     still_reserved: frozenset[PciAddress] = frozenset()
-    """GPUs without a fence, of which a reservation leaves nothing on offer."""
+    """The GPUs that have no fence, but that a reservation keeps wholly out of scheduling."""

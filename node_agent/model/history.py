@@ -11,6 +11,8 @@ GONE, OFF_BUS = "DeviceGone", "OffBus"
 
 
 class Lasts(enum.StrEnum):
+    """How long a fault lasts."""
+
     WHILE_SEEN = "whileSeen"
     UNTIL_QUIET = "untilQuiet"
     UNTIL_RESET = "untilReset"
@@ -19,13 +21,15 @@ class Lasts(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """One thing that is wrong with a card."""
+
     reason: str
     message: str
-    """Without figures that keep moving, which would rewrite the status each time."""
+    """It holds no figures that keep changing, which would rewrite the status each time."""
     health: Health
     lasts: Lasts
     at: float
-    """When it began. For one that lasts until quiet, when it last happened."""
+    """When the fault began or, for one that lasts until quiet, when it last happened."""
 
     @property
     def is_absence(self) -> bool:
@@ -47,13 +51,15 @@ class Hold:
     reason: str
     since: float
     certain: bool
-    """The card was gone, so no limit applies."""
+    """Whether the card was gone from the bus, in which case `max_fenced` does not apply."""
     enforced: bool = False
     recovered_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Card:
+    """The stored record of one card: its identity, error counters, faults and fences."""
+
     address: PciAddress
     id: PciId
     vendor: str
@@ -62,7 +68,7 @@ class Card:
     serial: str | None = None
     numa_node: int | None = None
     driver: str | None = None
-    """The last that it had."""
+    """The last driver that the card was bound to."""
     silent_since: float | None = None
     widest_link: int | None = None
     counters: Mapping[str, int] = field(default_factory=dict)
@@ -84,12 +90,14 @@ class Card:
 
 @dataclass(frozen=True, slots=True)
 class History:
+    """The stored records of all of a host's cards."""
+
     cards: tuple[Card, ...] = ()
     boot: str | None = None
     log_position: int = -1
-    """Of the last kernel message that has been counted in this boot."""
+    """The position of the last kernel message that has been counted in this boot."""
     vacated: frozenset[PciAddress] = frozenset()
-    """Functions of cards that were forgotten or have moved. Nova keeps their providers."""
+    """The addresses that forgotten or moved cards have left. Nova keeps their providers."""
 
     @property
     def fenced(self) -> frozenset[PciAddress]:

@@ -1,4 +1,4 @@
-"""Everything that was read from the machine in one look."""
+"""Everything that one scan reads from the machine."""
 
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -16,19 +16,23 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class NumaNode:
+    """A NUMA node and its CPU list, from sysfs."""
+
     id: int
     cpus: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """The host's hardware, as sysfs and /dev show it."""
+
     gpus: tuple[Gpu, ...] = ()
     numa_nodes: tuple[NumaNode, ...] = ()
     kernel: str | None = None
     addresses: frozenset[PciAddress] = frozenset()
-    """Of every PCI function."""
+    """The addresses of all PCI functions."""
     mdev_parents: frozenset[PciAddress] = frozenset()
-    """GPUs or not."""
+    """The addresses of all mdev parents, whether or not they are GPUs."""
     vfio_nodes: frozenset[str] = frozenset()
     """Paths under /dev/vfio."""
     unidentified: frozenset[PciAddress] = frozenset()
@@ -43,11 +47,13 @@ class Hardware:
 
 @dataclass(frozen=True, slots=True)
 class Host:
+    """The readings of all the sources on the machine."""
+
     hardware: Hardware
     libvirt: LibvirtReading = field(default_factory=LibvirtReading)
     nova: NovaReading = field(default_factory=NovaReading)
     functions: tuple[PciFunction, ...] = ()
-    """Read only when Nova has a device_spec or an alias to match them with."""
+    """The PCI functions. They are read only if Nova has a device_spec or an alias to match."""
     defined_mdevs: tuple[Mdev, ...] = ()
     vendor: VendorReading = field(default_factory=VendorReading)
     saved_links: SavedLinks | None = None
@@ -56,7 +62,7 @@ class Host:
     sysfs_problem: str | None = None
     """Why sysfs cannot be read now. `hardware` is then the last good value."""
     signals: Signals = field(default_factory=Signals, compare=False)
-    """Like a GPU's vitals, they are news only when they change a verdict."""
+    """Comparisons skip these, like a GPU's vitals: they matter only if they change a verdict."""
 
     def reading(self, kind: type[T]) -> T | None:
         return next((each for each in self.readings if isinstance(each, kind)), None)

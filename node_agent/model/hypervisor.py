@@ -9,7 +9,7 @@ from node_agent.model.outcome import Verdict
 DEPLOYED_GROUP = "kvm.cloud.sap"
 DOCUMENTED_GROUP = "hypervisor.c5c3.io"
 API_GROUPS = (DEPLOYED_GROUP, DOCUMENTED_GROUP)
-"""In order of preference."""
+"""The groups that may serve the object, in order of preference."""
 
 DISCOVERED = "GPUDiscovered"
 PLACEMENT_SYNCED = "GPUPlacementSynced"
@@ -24,6 +24,8 @@ FENCE_ANNOTATION = "node-agent.c5c3.io/fence"
 
 @dataclass(frozen=True, slots=True)
 class Hypervisor:
+    """The parts of a Hypervisor object that the agent reads."""
+
     group: str
     name: str
     resource_version: str
@@ -50,7 +52,7 @@ class Hypervisor:
 
     @property
     def onboarding(self) -> str | None:
-        """While the operator is onboarding the host: what tells this time from any other."""
+        """An id for the onboarding that the operator is running, or None if it runs none."""
         for each in self.status.get("conditions") or ():
             running = each.get("status") == "True" and each.get("reason") != "Aborted"
             if each.get("type") == "Onboarding" and running:
@@ -64,4 +66,4 @@ class StatusPart:
 
     fields: Mapping[str, Any] = field(default_factory=dict)
     conditions: Mapping[str, Verdict | None] = field(default_factory=dict)
-    """A verdict of None is not in yet, and leaves its condition as it stands."""
+    """A verdict of None is not known yet, and leaves its condition unchanged."""

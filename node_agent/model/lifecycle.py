@@ -8,16 +8,20 @@ from node_agent.model.pci import PciAddress
 
 
 class Decommission(enum.StrEnum):
+    """The stage that a decommission has reached."""
+
     STARTED = "started"
     DONE = "done"
 
 
 @dataclass(slots=True)
 class Lifecycle:
+    """The stored progress of onboarding and decommissioning."""
+
     decommission: Decommission | None = None
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     """The operations' last results, by the condition that shows them."""
     onboarding: str | None = None
-    """The operator's onboarding that needs no further answer."""
+    """The id of the operator's last onboarding that needs no further answer."""
     test_mdevs: dict[str, PciAddress] = field(default_factory=dict)
-    """Their parents, by UUID."""
+    """The parent of each mdev that a smoke test has created, by the mdev's UUID."""

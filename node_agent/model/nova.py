@@ -8,10 +8,10 @@ from node_agent.model.finding import Code, Finding
 TYPE_PCI, TYPE_PF, TYPE_VF = "type-PCI", "type-PF", "type-VF"
 
 HIGHEST_DOMAIN = 0xFFFF
-"""Nova skips a device in a higher PCI domain, as VMD makes them."""
+"""Nova skips devices in higher PCI domains, such as those that Intel VMD creates."""
 
 Release = tuple[int, int]
-"""Such as (2025, 1)."""
+"""An OpenStack release, such as (2025, 1)."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +20,13 @@ class AddressPattern:
 
     fields: tuple[re.Pattern[str], ...]
     single: bool
-    """It names one function. If that is a PF, it matches the PF's VFs too."""
+    """Whether it names exactly one function. If that is a PF, it matches the PF's VFs too."""
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceSpec:
+    """One `[pci] device_spec` entry."""
+
     place: str
     address: AddressPattern | None
     """None for a spec that names a network interface."""
@@ -40,6 +42,8 @@ class DeviceSpec:
 
 @dataclass(frozen=True, slots=True)
 class Alias:
+    """One `[pci] alias` entry."""
+
     place: str
     name: str
     vendor: str | None = None
@@ -53,16 +57,20 @@ class Alias:
 
 @dataclass(frozen=True, slots=True)
 class MdevSection:
+    """One enabled mdev type, with the options of its `[mdev_<type>]` section."""
+
     place: str
     type: str
     addresses: tuple[str, ...]
-    """As written: Nova compares them as text. None at all makes this the default type."""
+    """The parents as written, since Nova compares them as text. The default type has none."""
     resource_class: str
     max_instances: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class NovaConfig:
+    """The GPU options of nova.conf."""
+
     specs: tuple[DeviceSpec, ...] = ()
     aliases: tuple[Alias, ...] = ()
     mdev_sections: tuple[MdevSection, ...] = ()
@@ -81,14 +89,14 @@ _MAKES_OFFERS_UNKNOWN = {
 
 @dataclass(frozen=True, slots=True)
 class NovaReading:
-    """With neither a configuration nor a finding, there is no Nova here."""
+    """The result of reading nova.conf. A host without Nova has neither a config nor a finding."""
 
     config: NovaConfig | None = None
     findings: tuple[Finding, ...] = ()
 
     @property
     def obstacle(self) -> Finding | None:
-        """Why what Nova would offer is unknown. What could be read is then only a part."""
+        """The finding that makes Nova's offers unknown, if any. `config` is then incomplete."""
         return next((each for each in self.findings if each.code in _MAKES_OFFERS_UNKNOWN), None)
 
     @property

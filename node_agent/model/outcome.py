@@ -9,6 +9,8 @@ from node_agent.model.errors import AgentError
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One change that was made to an outside system, or that a dry run would make."""
+
     system: str
     action: str
     subject: str
@@ -23,10 +25,10 @@ Report = Callable[[Change], None]
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """The substance of a Kubernetes condition."""
+    """The status, reason and message of a Kubernetes condition."""
 
     ok: bool | None
-    """None for Unknown."""
+    """None stands for the status Unknown."""
     reason: str
     message: str
 

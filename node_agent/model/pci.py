@@ -12,7 +12,7 @@ _NODE_DEVICE = re.compile(r"pci_([0-9a-f]{4,8})_([0-9a-f]{2})_([01][0-9a-f])_([0
 _ID = re.compile(r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})")
 
 ISOLATE = "Use another slot, or turn ACS on in the firmware."
-"""The remedy for an IOMMU group that holds a device of the host's."""
+"""The remedy for a GPU whose IOMMU group holds a device that the host uses."""
 
 _PCI_BRIDGES = (0x0604, 0x0609)
 
@@ -59,7 +59,7 @@ class PciAddress(Identifier):
 
     @classmethod
     def parse_typed(cls, text: str) -> Self:
-        """As a person gives it: lspci leaves the domain out."""
+        """Parse an address that a person typed. It may lack the domain, as lspci's do."""
         text = text.strip()
         return cls.parse(f"0000:{text}" if re.fullmatch(r"\w\w:\w\w\.\w", text) else text)
 
@@ -116,6 +116,8 @@ class PciFunction:
 
 @dataclass(frozen=True, slots=True)
 class GroupMember:
+    """A function that shares a GPU's IOMMU group."""
+
     address: PciAddress
     pci_class: int | None
     """Base class and subclass, such as 0x0403."""
@@ -127,26 +129,28 @@ class GroupMember:
 
     @property
     def blocks_vfio(self) -> bool:
-        """While it stays on its host driver, no guest can have the group."""
+        """Whether it is bound to a host driver, which keeps the whole group from guests."""
         return bool(self.driver) and not self.is_bridge and not is_passthrough_driver(self.driver)
 
 
 @dataclass(frozen=True, slots=True)
 class IommuGroup:
+    """A GPU's IOMMU group. `others` are its members apart from the GPU."""
+
     number: int
     others: tuple[GroupMember, ...] = ()
 
 
 def is_vfio_driver(driver: str | None) -> bool:
-    """vfio-pci, or one of its variant drivers."""
+    """Whether the driver is vfio-pci or one of its variant drivers."""
     return (driver or "").replace("_", "-").endswith("vfio-pci")
 
 
 def is_passthrough_driver(driver: str | None) -> bool:
-    """Also the stub that parks a device for VFIO."""
+    """Whether the driver is a VFIO driver, or pci-stub, which parks a device for VFIO."""
     return is_vfio_driver(driver) or driver in ("pci-stub", "pci_stub")
 
 
 def use_to_host(pci_class: int | None) -> str | None:
-    """What the host would lose if a device of this class went to VFIO with a GPU."""
+    """Name the kind of device if it is one that the host may need, and so must not go to VFIO."""
     return {0x01: "disk controller", 0x02: "network card"}.get((pci_class or 0) >> 8)

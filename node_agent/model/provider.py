@@ -8,6 +8,8 @@ from node_agent.model.errors import AgentError, Unreachable
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
+    """A provider's inventory of one resource class."""
+
     total: int
     max_unit: int
     reserved: int = 0
@@ -18,6 +20,8 @@ class Inventory:
 
 @dataclass(frozen=True, slots=True)
 class Provider:
+    """A resource provider with its traits and inventories."""
+
     uuid: str
     name: str
     parent_uuid: str | None = None
@@ -28,17 +32,17 @@ class Provider:
 
 @dataclass(slots=True)
 class TreeLedger:
-    """The agent's own work in one provider tree, by provider UUID."""
+    """The record of what the agent has changed in one provider tree, by provider UUID."""
 
     root_name: str
     traits: dict[str, set[str]] = field(default_factory=dict)
     reserved_before: dict[str, dict[str, int]] = field(default_factory=dict)
-    """For a provider that the agent closed: what was reserved until then, by resource class."""
+    """For each provider that the agent has fully reserved, the earlier `reserved` of each class."""
     classes: dict[str, set[str]] = field(default_factory=dict)
     found_for: str | None = None
-    """The configured name for which this root was last found, however it is named itself."""
+    """The configured name under which this root was last found. Its own name may differ."""
     reopening: dict[str, int] = field(default_factory=dict)
-    """The generation of a closed provider to which the agent has sent its reopening."""
+    """The generation that each provider had when the agent began to release its reservation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +50,11 @@ class ProviderTree:
     """This host's providers and their allocations, as they were read."""
 
     name: str
-    """The name by which the root was looked for."""
+    """The name under which the root was looked up."""
     root: Provider | None = None
     children: tuple[Provider, ...] = ()
     allocations: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """By provider UUID: how much each consumer has."""
+    """The amount that each consumer has, by provider UUID."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,4 +66,4 @@ class TreeReading:
 
 
 NOT_READ_YET = Unreachable("NotReady", "Placement has not been read yet", "Try again.")
-"""The error of the reading with which an agent starts."""
+"""The error that stands until an agent has first read Placement."""

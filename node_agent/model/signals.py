@@ -12,10 +12,10 @@ CARD, PORT, ROOT_PORT = "card", "port", "root"
 
 @dataclass(frozen=True, slots=True)
 class Vitals:
-    """What sysfs shows of a card, whichever driver or guest has it."""
+    """The health data that sysfs shows for a card, whichever driver or guest has it."""
 
     answers: bool | None = None
-    """None when that cannot be told without waking the card."""
+    """Whether its config space answers. None when that cannot be told without waking the card."""
     serial: str | None = None
     link_width: int | None = None
     port: PciAddress | None = None
@@ -26,6 +26,8 @@ class Vitals:
 
 
 class Logged(enum.Enum):
+    """The kinds of kernel message that bear on a GPU's health."""
+
     XID = enum.auto()
     FATAL_PCIE_ERROR = enum.auto()
     DRIVER_LOADED = enum.auto()
@@ -33,6 +35,8 @@ class Logged(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
+    """One parsed kernel message."""
+
     position: int
     kind: Logged
     device: PciAddress | None = None
@@ -40,18 +44,20 @@ class LogEntry:
     detail: str = ""
     """The one word of the message that changes what an Xid means."""
     age: float = 0.0
-    """In seconds, for an entry from before the log was opened."""
+    """The age in seconds of an entry that was written before the log was opened."""
 
 
 @dataclass(frozen=True, slots=True)
 class LogReading:
+    """The entries of the kernel log, and why it cannot be read if it cannot."""
+
     entries: tuple[LogEntry, ...] = ()
     problem: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class DcgmValues:
-    """None is no evidence."""
+    """What dcgm-exporter reports for one GPU. None means that it gave no value."""
 
     double_bit_errors: int | None = None
     single_bit_errors: int | None = None
@@ -63,13 +69,15 @@ class DcgmValues:
 
 @dataclass(frozen=True, slots=True)
 class DcgmReading:
+    """The result of one scrape of dcgm-exporter."""
+
     gpus: Mapping[PciAddress, DcgmValues] = field(default_factory=dict)
     problem: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Signals:
-    """A source that is switched off is None."""
+    """The health evidence from outside sysfs. A source that is switched off is None."""
 
     boot: str | None = None
     log: LogReading | None = None

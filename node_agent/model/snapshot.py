@@ -17,7 +17,7 @@ VGPU = "VGPU"
 
 @dataclass(frozen=True, slots=True)
 class SeenGpu:
-    """What is remembered of a GPU, so that its traits outlast a bad moment."""
+    """What is remembered of a GPU, so that its traits outlast a failed read or a late driver."""
 
     address: PciAddress
     id: PciId
@@ -27,7 +27,7 @@ class SeenGpu:
     vgpu_missing_since: float | None = None
     vfs: frozenset[PciAddress] = frozenset()
     mdevs: tuple[Mdev, ...] = ()
-    """Those that guests hold. They say what a guest needs once its card has gone."""
+    """The mdevs that guests hold. They tell what a guest needs once its card has gone."""
 
     @property
     def functions(self) -> frozenset[PciAddress]:
@@ -44,19 +44,19 @@ class Offer:
     total: int
     mdev_type: str | None = None
     traits: frozenset[str] = frozenset()
-    """Beside the GPU's own."""
+    """The traits that the provider has in addition to the GPU's own."""
 
 
 @dataclass(frozen=True, slots=True)
 class Offering:
-    """The tree that Nova builds, and that the agent builds where it is the owner."""
+    """The child providers that Nova builds, or that the agent builds where it owns the tree."""
 
     offers: tuple[Offer, ...] = ()
     why_not: Mapping[PciAddress, str] = field(default_factory=dict)
     unsure: frozenset[PciAddress] = frozenset()
-    """GPUs that cannot be judged now. None of their providers is removed."""
+    """The GPUs whose offers cannot be worked out at present. None of their providers is removed."""
     known: bool = True
-    """False while nova.conf cannot be followed, which makes every GPU that is there unsure."""
+    """False while nova.conf cannot be understood, which makes every present GPU unsure."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,12 +71,12 @@ class Snapshot:
     health: HostHealth = field(default_factory=HostHealth)
     usage: Usage = field(default_factory=Usage)
     findings: tuple[Finding, ...] = ()
-    """Those that are published. The service holds some back until they have lasted."""
+    """The findings that are published. The service holds some back until they have persisted."""
     all_findings: tuple[Finding, ...] = field(default=(), compare=False)
     warnings: tuple[str, ...] = ()
-    """About the machine, the features' sources and the state."""
+    """The warnings about the machine, the features' sources and the state."""
     unsaved: bool = False
-    """The state could not be brought up to date with this scan."""
+    """Whether this scan could not be saved to the state."""
     vacated: frozenset[PciAddress] = frozenset()
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     placement: TreeReading | None = field(default=None, compare=False)

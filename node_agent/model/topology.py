@@ -8,21 +8,25 @@ SELF = "X"
 PIX, PXB, PHB, NODE, SYS = "PIX", "PXB", "PHB", "NODE", "SYS"
 PCIE_SCORES = {SELF: 0, SYS: 10, NODE: 20, PHB: 30, PXB: 40, PIX: 50}
 BOND_SCORE = 100
-"""For each NVLink, or a vendor's own link, on top of the PCIe path's. These are NVIDIA's scores."""
+"""What each NVLink or vendor's link adds to the PCIe path's score. All scores are NVIDIA's."""
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """The connection between two GPUs: its label in `nvidia-smi topo -m`, and its score."""
+
     label: str
     score: int
 
 
 @dataclass(frozen=True, slots=True)
 class Topology:
+    """The matrix of links. Its rows and columns are in the order of `gpus`."""
+
     gpus: tuple[PciAddress, ...] = ()
     links: tuple[tuple[Link, ...], ...] = ()
     problem: str | None = None
-    """Why the saved NVLinks are not part of it."""
+    """Why the saved NVLink matrix could not be used."""
 
     @property
     def labels(self) -> list[list[str]]:
@@ -31,7 +35,7 @@ class Topology:
 
 @dataclass(frozen=True, slots=True)
 class SavedLinks:
-    """The GPUs' part of `nvidia-smi topo -m`, or why it cannot be had."""
+    """The GPU cells of a saved `nvidia-smi topo -m`, or why the file cannot be read."""
 
     path: str
     cells: tuple[tuple[str, ...], ...] = ()

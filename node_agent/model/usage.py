@@ -49,7 +49,7 @@ class Holding:
 
     @property
     def part(self) -> str | None:
-        """Which VF or mdev it is, if that is known."""
+        """The mdev's UUID or the VF's address, if it is known."""
         is_vf = self.function and not self.mdev_type
         return self.mdev or (str(self.function) if is_vf else None)
 
@@ -74,7 +74,7 @@ AGENT = Owner("the agent", in_placement=True)
 
 
 class Topic(enum.Enum):
-    """What can be unknown about the GPUs. The value is the reason of the refusal."""
+    """What can be unknown about the GPUs. Each value is the reason code of the refusal."""
 
     GUESTS = "GuestsUnknown"
     PODS = "PodsUnknown"
@@ -105,7 +105,7 @@ class Unknown:
     obstacle: Obstacle
     has_last_value: bool = False
     excused: bool = False
-    """GPUs are still given out: the source has only just gone, or a replay has no such source."""
+    """Whether GPUs are still given out: the source has only just failed, or a replay lacks it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +136,7 @@ class CardUsage:
 
     @property
     def plugin(self) -> Owner | None:
-        """Its only owner, if that offers it outside Placement."""
+        """The card's only owner, if that owner offers it outside Placement."""
         return self.owners[0] if len(self.owners) == 1 and not self.owners[0].in_placement else None
 
 
@@ -148,7 +148,7 @@ class Usage:
     holdings: tuple[Holding, ...] = ()
     unknown: Mapping[Topic, Unknown] = field(default_factory=dict)
     kubelet_run: str | None = None
-    """Tells one run of the kubelet from the next. A new one lists no pods until it has synced."""
+    """An id for this run of the kubelet. A restarted kubelet lists no pods until it has synced."""
 
     def held_by(self, *kinds: HolderKind) -> dict[Holder, list[Holding]]:
         """Return the GPUs' devices and the mdevs that each holder of these kinds has."""

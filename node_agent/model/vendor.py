@@ -8,12 +8,16 @@ from node_agent.model.pci import PciAddress
 
 @dataclass(frozen=True, slots=True)
 class PeerLink:
+    """A direct link to other devices of the same vendor, which are named by minor number."""
+
     minors: tuple[int, ...]
     type: str
 
 
 @dataclass(frozen=True, slots=True)
 class VendorDevice:
+    """One accelerator as a vendor's file describes it."""
+
     file: str
     vendor: str
     model: str
@@ -37,6 +41,8 @@ class VendorDevice:
 
 @dataclass(frozen=True, slots=True)
 class VendorReading:
+    """The devices in all the vendors' files, and what is wrong with the files."""
+
     devices: tuple[VendorDevice, ...] = ()
     findings: tuple[Finding, ...] = ()
 

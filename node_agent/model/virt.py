@@ -12,13 +12,15 @@ CLOUD_HYPERVISOR = "ch"
 
 @dataclass(frozen=True, slots=True)
 class Guest:
+    """A libvirt domain and its host devices."""
+
     id: str
     name: str
     running: bool
     pci_devices: frozenset[PciAddress] = frozenset()
     mdevs: frozenset[str] = frozenset()
     ports: frozenset[PciAddress] = frozenset()
-    """Those of its PCI devices that are network ports, which Nova replugs when it moves."""
+    """The PCI devices that are network ports, which Nova replugs when the guest migrates."""
     vcpus: int = 0
     memory_mib: int = 0
 
@@ -28,6 +30,8 @@ class Guest:
 
 @dataclass(frozen=True, slots=True)
 class NumaCell:
+    """A NUMA cell from libvirt's capabilities."""
+
     id: int
     cpus: int
     memory_mib: int | None
@@ -35,6 +39,8 @@ class NumaCell:
 
 @dataclass(frozen=True, slots=True)
 class DomainCapabilities:
+    """What libvirt says that a guest on this host can have."""
+
     arch: str | None
     hypervisor_type: str | None
     devices: tuple[str, ...] = ()
@@ -44,6 +50,8 @@ class DomainCapabilities:
 
 @dataclass(frozen=True, slots=True)
 class PciNodeDevice:
+    """A PCI function as libvirt lists it, and so as Nova sees it."""
+
     address: PciAddress
     id: PciId
     pci_class: int | None = None
@@ -64,6 +72,8 @@ class MdevNodeDevice:
 
 @dataclass(frozen=True, slots=True)
 class LibvirtView:
+    """Everything that was read from libvirt at one time."""
+
     backend: str
     domain_capabilities: DomainCapabilities
     hostname: str | None = None
@@ -72,12 +82,14 @@ class LibvirtView:
     cells: tuple[NumaCell, ...] = ()
     guests: tuple[Guest, ...] = ()
     pci_devices: tuple[PciNodeDevice, ...] | None = None
-    """Those that could be GPUs or their VFs. None when libvirt lists no node devices."""
+    """The functions that could be GPUs or their VFs. None when libvirt lists no node devices."""
     mdevs: tuple[MdevNodeDevice, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 class LibvirtStatus(enum.Enum):
+    """The state of the connection to libvirt. Each value is a condition's reason code."""
+
     OFF = "LibvirtOff"
     CONNECTED = "LibvirtConnected"
     NOT_INSTALLED = "LibvirtBindingsMissing"
@@ -86,12 +98,14 @@ class LibvirtStatus(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class LibvirtReading:
+    """The state of the connection to libvirt, and what was last read over it."""
+
     status: LibvirtStatus = LibvirtStatus.OFF
     view: LibvirtView | None = None
     """The last good view, which is current only while the status is CONNECTED."""
     problem: str | None = None
     absent: bool = False
-    """The configuration says that the host has no libvirt, and so none of its guests."""
+    """Whether the configuration says that the host has no libvirt, and so no guests."""
 
     @property
     def is_current(self) -> bool:
@@ -99,6 +113,6 @@ class LibvirtReading:
 
 
 def backend_of_uri(uri: str | None) -> str | None:
-    """The backend that a libvirt URI names, for when libvirt cannot be asked."""
+    """Return the backend that a libvirt URI names, for when libvirt cannot be asked."""
     driver = (uri or "").partition(":")[0].partition("+")[0]
     return driver if driver in (QEMU, CLOUD_HYPERVISOR) else None
