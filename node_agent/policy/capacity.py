@@ -6,10 +6,10 @@ from node_agent.model.gpu import Gpu, MdevType
 
 
 def available_instances(gpu: Gpu, kind: MdevType) -> int | None:
-    """None when no parent's count could be read.
+    """Return how many more mdevs of a type the card can create, or None if no count is readable.
 
-    Every free VF claims one instance for as long as the card has room for one, so the VFs'
-    sum is only an upper bound. The card's own limit and its memory decide the rest.
+    Every free VF claims one instance for as long as the card has room for one, so the VFs' sum is
+    only an upper bound. The card's own limit and its memory decide the rest.
     """
     claims = [parent.mdev_available.get(kind.name) for parent in gpu.mdev_parents]
     counts = [claim for claim in claims if claim is not None]

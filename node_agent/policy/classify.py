@@ -7,7 +7,7 @@ from node_agent.policy.catalogue import AMD, HABANA, HUAWEI, INTEL, MODELS, NVID
 
 _DISPLAY, _ACCELERATOR = 0x03, 0x12
 _COPROCESSOR = 0x0B40
-_HOSTS_OWN = (0x01, 0x02, 0x06, 0x0C)
+_HOST_CLASSES = (0x01, 0x02, 0x06, 0x0C)  # Storage, network, bridge, serial bus.
 
 # ATI's ES1000, Rage XL and Radeon 7000 are server consoles under a GPU vendor's id.
 _CONSOLES = frozenset(
@@ -17,13 +17,15 @@ _CONSOLES = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class GpuRules:
+    """The test for which functions are GPUs, with the ids that the site includes or excludes."""
+
     include: frozenset[PciId] = frozenset()
     exclude: frozenset[PciId] = frozenset()
     described: frozenset[str] = frozenset()
     """Addresses at which a vendor's file has an accelerator, whatever its class."""
 
     def could_be_gpu(self, pci_class: int) -> bool:
-        """False for most of a server's functions, whose ids then need not be read."""
+        """Whether this class could be a GPU's. Most cannot, so their ids need not be read."""
         return (
             pci_class >> 8 in (_DISPLAY, _ACCELERATOR)
             or pci_class == _COPROCESSOR
@@ -31,15 +33,18 @@ class GpuRules:
         )
 
     def rules_out(self, pci_id: PciId) -> bool:
-        """Whether a card that once counted has been configured away."""
+        """Whether the configuration excludes a card that was counted as a GPU earlier."""
         return pci_id in self.exclude or not (pci_id.vendor in VENDORS or pci_id in self.include)
 
     def may_be_described(self, pci_id: PciId, pci_class: int) -> bool:
-        """A wrong bus id must not put the host's disk, network card or bridge on offer."""
-        return pci_id not in self.exclude and pci_class >> 8 not in _HOSTS_OWN
+        """Whether a vendor's file may declare this function an accelerator.
+
+        A wrong bus id in the file must not offer the host's disk, network card or bridge to guests.
+        """
+        return pci_id not in self.exclude and pci_class >> 8 not in _HOST_CLASSES
 
     def is_gpu(self, pci_id: PciId, pci_class: int) -> bool:
-        """The verdict by class and ids. A VF passes too: only its `physfn` link tells it apart."""
+        """Whether the class and ids are a GPU's. A VF passes too: only `physfn` tells it apart."""
         if pci_id in self.exclude:
             return False
         if pci_id in self.include:

@@ -8,7 +8,7 @@ MEMORY_USE = "DCGM_FI_DEV_MEM_COPY_UTIL"
 LICENCE = "DCGM_FI_DEV_VGPU_LICENSE_STATUS"
 
 VGPU_MODEL = r".*-[0-9]+(A|B|B4|C|CME|Q)"
-"""A vGPU's `modelName` ends in its size and series, as GRID A100-10C does."""
+"""The pattern of a vGPU's `modelName`, which ends in its size and series: GRID A100-10C."""
 
 BLANK = 0x7FFFFFF0
 """From here up, a value means "no data", "not supported" or "not permitted"."""

@@ -15,7 +15,7 @@ from node_agent.policy.topology import links
 
 
 def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, Json]:
-    """In order, with those that have vanished."""
+    """Return the entries of `gpuDevices` in address order, including GPUs that have vanished."""
     devices = {gpu.address: _present(gpu) for gpu in host.gpus}
     for address, gpu in health.gpus.items():
         if not gpu.present:
@@ -74,7 +74,7 @@ def _present(gpu: Gpu) -> Json:
 
 
 def details(snapshot: Snapshot) -> Json:
-    """All that `gpuDevices` has no field for."""
+    """Return `status.gpu`, which holds everything that `gpuDevices` has no field for."""
     host, view = snapshot.host, snapshot.host.libvirt.view
     return known(
         count=len(host.gpus),

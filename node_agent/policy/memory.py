@@ -1,4 +1,4 @@
-"""Carries what was known of each GPU over moments when sysfs shows less."""
+"""Remembers each GPU, so that it is not lost while sysfs briefly shows less of it."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -20,8 +20,11 @@ def remember(
     vgpu_grace: float,
     now: float,
 ) -> tuple[SeenGpu, ...]:
-    """The GPUs that count now: those found, those that cannot be identified, and those that
-    are still `listed` although they have vanished."""
+    """Return the GPUs to remember after this scan.
+
+    They are those that were found, and the earlier ones that cannot be identified or that have
+    vanished but are still `listed`.
+    """
     before = {seen.address: seen for seen in earlier}
     addresses = {gpu.address for gpu in hardware.gpus}
     kept = hardware.unidentified.union(listed) - addresses

@@ -38,6 +38,7 @@ def by_default(
 
 
 def awaits_driver(gpu: Gpu, seen: SeenGpu) -> bool:
+    """Whether the card's vGPU support has recently gone missing, as when its driver loads late."""
     return seen.vgpu and not gpu.has_vgpu
 
 

@@ -1,4 +1,4 @@
-"""Who offers each GPU. One that a plugin and someone else would both offer is no plugin's."""
+"""Who offers each GPU. A plugin does not offer a GPU that anyone else would offer too."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,7 +13,7 @@ from node_agent.policy.nova.inventory import configured_parents
 def of_cards(
     snapshot: Snapshot, claims: Iterable[tuple[PciAddress, Owner]], builds_tree: bool
 ) -> dict[PciAddress, tuple[Owner, ...]]:
-    """Return each card's owners. `claims` are the plugins', to which the agent's tree gives way."""
+    """Return each card's owners. `claims` are the plugins', and override the agent's own tree."""
     owners: dict[PciAddress, tuple[Owner, ...]] = {}
     for card, owner in claims:
         owners[card] = (*owners.get(card, ()), owner)

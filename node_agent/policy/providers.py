@@ -14,7 +14,7 @@ _NAMESPACE = uuid.UUID("6f0c3a52-8d1e-4b57-9a44-2e7b5c91d0a3")
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """What a child provider's name says that it stands for."""
+    """The function that a child provider stands for, according to its name."""
 
     function: PciAddress
     is_mdev_parent: bool
@@ -46,16 +46,16 @@ def device_of(root_name: str, name: str) -> Device | None:
 
 
 def same_host(one: str, other: str) -> bool:
-    """hv1 and hv1.example.org are one host; hv1.example.org and hv1.example.net are two."""
+    """Whether two names mean one host: hv1 and hv1.a.org do, but hv1.a.org and hv1.b.org do not."""
     return one in (other, other.partition(".")[0]) or other == one.partition(".")[0]
 
 
 def libvirt_name(host: Host, name: str) -> str:
-    """Nova names its root as libvirt names the host. Else, or for another host, `name` itself."""
+    """Return libvirt's hostname, which Nova gives its root, if it means `name`; else `name`."""
     view = host.libvirt.view
     return view.hostname if view and view.hostname and same_host(view.hostname, name) else name
 
 
 def is_novas(root: Provider) -> bool:
-    """A host whose CPUs are all dedicated has PCPU in place of VCPU."""
+    """Whether nova-compute reports to this root. With only dedicated CPUs it has PCPU, not VCPU."""
     return "VCPU" in root.inventories or "PCPU" in root.inventories

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def fit(value: Any, schema: Mapping[str, Any] | None, path: str, dropped: set[str]) -> Any:
-    """The value without the fields that the schema lacks. Their paths go into `dropped`."""
+    """Return the value without the fields that the schema lacks. Add their paths to `dropped`."""
     if not schema:
         return value
     if isinstance(value, list):

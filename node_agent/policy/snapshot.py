@@ -1,4 +1,4 @@
-"""From a host to what should be published for it."""
+"""Works out which traits and providers should be published for a host."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -67,7 +67,9 @@ def _as_nova_would(host: Host, config: NovaConfig, backend: str | None) -> Offer
     }
     offered = tuple(offer for offer in (*pci, *mdev) if offer.function not in unreadable)
     refused = {each.device: each for each in refusals if each.device}
-    why_not = {gpu.address: "nova.conf offers it in no way" for gpu in host.gpus}
+    why_not = {
+        gpu.address: "no device_spec or mdev type in nova.conf offers it" for gpu in host.gpus
+    }
     why_not |= {
         each.card: "nova.conf passes it through without report_in_placement"
         for each in matches

@@ -22,7 +22,7 @@ _FINDINGS_LIMIT = 50
 
 
 def own_fields(snapshot: Snapshot, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
-    """Where a source has failed and has no last good value, the object's own stays."""
+    """Return the agent's status fields. A failed source with no last value keeps the object's."""
     host = snapshot.host
     details = describe.details(snapshot) | {"traits": sorted(snapshot.root_traits)}
     earlier = current.status.get("gpu") or {}
@@ -30,7 +30,7 @@ def own_fields(snapshot: Snapshot, findings: Iterable[Finding] | None, current: 
     if _never_answered(host):
         details |= {name: earlier[name] for name in ("libvirt", "guests") if name in earlier}
     fields: Json = {"gpuDevices": _devices(snapshot, current), "gpu": details}
-    # On the deployed group kvm-node-agent owns it, and Cortex would stop migrations by it.
+    # On kvm.cloud.sap the field is kvm-node-agent's, and Cortex would block migrations by it.
     if current.group != DEPLOYED_GROUP:
         fields["domainCapabilities"] = _domain_capabilities(snapshot, current)
     return fields
@@ -92,7 +92,7 @@ def conditions_named(status: Mapping[str, Any], names: Collection[str]) -> dict[
 
 
 def reports_on_tree(current: Hypervisor) -> bool:
-    """Whether the audit has failed for something that only Placement can show."""
+    """Whether the object's audit condition has failed for a finding about the provider tree."""
     reason = conditions_named(current.status, [AUDIT_PASSED]).get(AUDIT_PASSED, {}).get("reason")
     return any(reason == code.name for code in TREE_CODES)
 
@@ -103,7 +103,7 @@ def conditions(
     now: str,
     limit: int = _MESSAGE_LIMIT,
 ) -> list[Json]:
-    """A verdict of None is not in yet, and leaves its condition as it stands."""
+    """Turn verdicts into conditions. A verdict of None leaves its earlier condition unchanged."""
     result = []
     for kind, verdict in sorted(verdicts.items()):
         last = earlier.get(kind)
@@ -125,7 +125,7 @@ def conditions(
 
 
 def differences(wanted: Json, current: Hypervisor, own_conditions: Collection[str]) -> list[str]:
-    """The names of the fields and conditions that an apply of `wanted` would change."""
+    """Return the names of the fields and conditions that applying `wanted` would change."""
     changed = []
     for name, value in wanted.items():
         held = current.status.get(name)

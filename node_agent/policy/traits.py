@@ -1,4 +1,4 @@
-"""Trait names, and which of them a host earns."""
+"""Trait names, and which of them a host gets."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -34,9 +34,9 @@ def gpu_traits(gpu: Gpu, configured: Mapping[PciId, str]) -> frozenset[str]:
 
 
 def passthrough_blockers(gpu: Gpu, gpus: Collection[PciAddress]) -> list[GroupMember]:
-    """Members of the GPU's IOMMU group that the host uses for something else.
+    """Return the members of the GPU's IOMMU group that the host uses for something else.
 
-    Bridges stay behind. The card's other functions and other GPUs can go to the guest with it.
+    Bridges stay with the host. The card's other functions and other GPUs can go to the guest too.
     """
     return [
         member
@@ -59,7 +59,7 @@ def root_traits(gpus: Iterable[SeenGpu], backend: str | None) -> frozenset[str]:
 
 
 def merge(current: Iterable[str], wanted: Iterable[str], own: Iterable[str]) -> frozenset[str]:
-    """Add what is wanted, and take away only what the agent itself once added."""
+    """Return `current` with the wanted traits, and without unwanted ones that the agent added."""
     return frozenset(current).difference(own).union(wanted)
 
 

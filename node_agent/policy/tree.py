@@ -22,13 +22,15 @@ class Reserve(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The state that one provider should have."""
+
     provider: Provider
     traits: frozenset[str]
     gpu: PciAddress | None = None
     offer: Offer | None = None
-    """Set only on the agent's own providers."""
+    """The inventory to set. Only the agent's own providers have one."""
     retire: bool = False
-    """The agent's own provider, for something that is no longer on offer."""
+    """Whether to remove the provider, which is the agent's own and has nothing left to offer."""
     reserve: Reserve = Reserve.AS_IT_IS
 
 
@@ -40,7 +42,7 @@ def targets(
     fenced: Collection[PciAddress] = (),
     vacated: Collection[PciAddress] = (),
 ) -> list[Target]:
-    """Children that do not exist yet appear only if the agent `builds` the tree.
+    """Return a target for each provider, with missing children only if the agent `builds` them.
 
     The root comes last, so that its traits promise no GPU before that GPU's provider is there.
     """
@@ -75,7 +77,7 @@ def _own(
     offering, address = snapshot.offering, card.address if card else device.function
     certain = offering.known or device.function not in snapshot.host.hardware.addresses
     retire = offer is None and certain and address not in offering.unsure
-    # One that is kept as it is also keeps the traits that its device_spec gave it.
+    # A provider that is left unchanged also keeps the traits that its device_spec gave it.
     extra = offer.traits if offer else frozenset() if retire else child.traits
     reserve = Reserve.ALL if is_fenced else Reserve.NOTHING if offer else Reserve.AS_IT_IS
     return Target(child, _traits(card) | extra, address, offer, retire, reserve)
@@ -89,8 +91,12 @@ def _foreign(
     is_fenced: bool,
     is_vacated: bool,
 ) -> Target:
-    """Nova erases foreign traits on a PCI provider, and resets `reserved` on an mdev parent for
-    as long as that is there. One that is gone gets the trait too, for when it returns."""
+    """Return the target for a provider that the agent did not create.
+
+    Nova erases foreign traits on a PCI provider, so that is fenced by a reservation. It resets
+    `reserved` on an mdev parent while that exists, so that is fenced by a trait. A parent that is
+    gone gets both, since it may return.
+    """
     vanished = bool(card and card.address not in {gpu.address for gpu in snapshot.host.gpus})
     absent = vanished or device.function not in snapshot.host.hardware.addresses
     traits = _traits(card) if device.is_mdev_parent else frozenset()
@@ -112,7 +118,7 @@ def _traits(card: SeenGpu | None) -> frozenset[str]:
 
 
 def stocked(total: int, reserved: int) -> Inventory:
-    """What others have reserved stays reserved, even if the card now has less than that."""
+    """Return an inventory that keeps others' reservation, even if that exceeds `total`."""
     return Inventory(max(total, reserved), max(total, reserved), reserved)
 
 
@@ -121,6 +127,7 @@ def has_room(stock: Mapping[str, Inventory]) -> bool:
 
 
 def closed(stock: Mapping[str, Inventory]) -> dict[str, Inventory]:
+    """Return the inventories with everything reserved."""
     return {name: replace(each, reserved=each.total) for name, each in stock.items()}
 
 

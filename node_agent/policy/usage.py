@@ -63,15 +63,15 @@ class Asker:
     plugin: Owner | None = None
     """A device plugin may give out only the cards that it alone owns."""
     chooses: bool = False
-    """It picks cards for someone, and so passes over one that is Unhealthy but not fenced."""
+    """Whether it picks cards for someone, and so skips one that is Unhealthy but not fenced."""
     has_it: bool = False
-    """The unit is its own already, so neither other holders nor doubts take it away."""
+    """Whether it holds the unit already, so that other holders and unknown sources do not count."""
     restores: bool = False
-    """It gives a stopped guest back what that had, as after a reboot."""
+    """Whether it gives a stopped guest its devices back, as after a reboot."""
     does_without: frozenset[Topic] = frozenset()
-    """What may be unknown, because the asker knows it by itself or only reports."""
+    """The topics that may be unknown, because the asker knows them itself or only reports."""
     ignores: Callable[[Holding], bool] = lambda _: False
-    """Tells the holdings on whose behalf it asks."""
+    """A test for the holdings on whose behalf it asks, which are no obstacle to it."""
 
 
 ANYONE = Asker()

@@ -14,7 +14,10 @@ _MAX_TRAIT_LENGTH = 255
 
 
 def enrich(hardware: Hardware, reading: VendorReading) -> Hardware:
-    """A card that the agent's table knows keeps its name, and so the same trait everywhere."""
+    """Name the cards after their vendors' files.
+
+    A card that is in the catalogue keeps its name, so that it has the same trait on every host.
+    """
 
     def named(gpu: Gpu) -> Gpu:
         device = reading.at(gpu.address)
@@ -27,13 +30,14 @@ def enrich(hardware: Hardware, reading: VendorReading) -> Hardware:
 
 
 def trait(device: VendorDevice) -> str | None:
-    """None if the words have nothing that a name can hold, or would pass for one of the agent's."""
+    """Return the device's model trait, or None if it is empty or looks like the agent's own."""
     name = custom_name(device.vendor, device.model)[:_MAX_TRAIT_LENGTH].rstrip("_")
     reserved = name in FLAVOR_TRAITS or name.startswith("CUSTOM_GPU_")
     return None if reserved or name == "CUSTOM" else name
 
 
 def standing_alone(host: Host) -> list[VendorDevice]:
+    """Return the vendors' devices that have no PCI address."""
     return [each for each in host.vendor.devices if each.address is None]
 
 

@@ -5,16 +5,16 @@ import re
 from node_agent.model.virt import CLOUD_HYPERVISOR, QEMU, LibvirtView
 
 NOVA_VGPU_MIGRATION = (2024, 1)
-"""Also the first with max_instances."""
+"""The first Nova that can live-migrate vGPUs, and the first with max_instances."""
 NOVA_VFIO_VARIANTS = (2025, 1)
-"""The first with the managed and live_migratable tags."""
+"""The first Nova with the managed and live_migratable tags."""
 
 VGPU_MIGRATION = {"libvirt": "8.6.0", "QEMU": "8.1.0", "kernel": "5.18", "Nova": "2024.1"}
 VFIO_MIGRATION = {"libvirt": "10.0.0", "QEMU": "8.2.2", "Nova": "2025.1"}
 
 
 def lacks_for_vfio_migration(backend: str | None, view: LibvirtView | None) -> str | None:
-    """None also when the versions are unknown."""
+    """Say what the host lacks to live-migrate VFIO devices. Unknown versions lack nothing."""
     if backend == CLOUD_HYPERVISOR:
         return "QEMU, and this host runs Cloud Hypervisor"
     if view is None or view.backend != QEMU:
@@ -27,7 +27,7 @@ def lacks_for_vfio_migration(backend: str | None, view: LibvirtView | None) -> s
 
 
 def numbers(version: str) -> list[int]:
-    """Up to a distribution's suffix, as in 6.12.9-cloud-amd64. Empty if it starts with none."""
+    """Return the leading numbers of a version, such as [6, 12, 9] for 6.12.9-cloud-amd64."""
     found = re.match(r"[0-9]{1,9}(\.[0-9]{1,9})*", version)
     return [int(part) for part in found[0].split(".")] if found else []
 

@@ -1,4 +1,4 @@
-"""Whether Nova's PCI aliases can ask for the devices on offer."""
+"""Checks that Nova's PCI aliases can ask for the devices that are offered."""
 
 from collections.abc import Iterator
 
@@ -64,7 +64,7 @@ def _unusable(subject: Subject, alternatives: list[Alias]) -> Finding:
     declared = alias.name in subject.other_aliases
     if declared or _is_for_other_hosts(subject, alternatives, named, present):
         message = f"{start} on this host, and seems meant for others."
-        return Finding(Code.ALIAS_FOR_OTHER_HOSTS, None, message, "None, if that is so.")
+        return Finding(Code.ALIAS_FOR_OTHER_HOSTS, None, message, "If it is, do nothing.")
     if named:
         each, found = named[0]
         message = f"{start}. For {found.function.address}, {_objection(subject, each, found)}."
@@ -84,10 +84,14 @@ def _is_for_other_hosts(
     named: list[tuple[Alias, Match]],
     present: list[PciFunction],
 ) -> bool:
-    """Every compute needs every alias. But while a GPU here lacks one, this may be its own."""
+    """Whether an alias that matches nothing here seems meant for other hosts.
+
+    Every compute host needs every alias. But while a GPU here has no usable alias, this one may be
+    a faulty attempt at it.
+    """
     if not any(_ids(each) in catalogue.MODELS for each in alternatives):
         return False
-    # The same card, with another vGPU type.
+    # It may name a card of this host only if it asks for another vGPU type's resource class.
     if not all(
         a.resource_class and m.spec.resource_class not in (None, a.resource_class) for a, m in named
     ):

@@ -1,4 +1,4 @@
-"""Runs the rules, and sums their findings up."""
+"""Runs the rules and summarises their findings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -25,7 +25,7 @@ _SETTLING_SECONDS = {
 
 
 def audit_host(subject: Subject) -> tuple[Finding, ...]:
-    """All that needs no server."""
+    """Run every rule that does not need Placement."""
     rules = (
         health.check,
         passthrough.check,
@@ -72,12 +72,12 @@ def _unchecked(subject: Subject) -> Iterator[Finding]:
             why_not = subject.snapshot.offering.why_not.get(gpu.address)
             if why_not and not subject.passed_through(gpu):
                 message = f"{gpu.address} is not offered: {why_not}."
-                remedy = "None, if that is intended. Else see `node-agent generate nova-conf`."
+                remedy = "If that is not intended, see `node-agent generate nova-conf`."
                 yield Finding(Code.GPU_NOT_OFFERED, gpu.address, message, remedy)
 
 
 class Settling:
-    """Holds a new finding back until it has lasted. Those of the first audit pass at once."""
+    """A filter that holds a new finding back until it has persisted. The first audit is exempt."""
 
     def __init__(self) -> None:
         self._since: dict[Finding, float] | None = None
@@ -95,7 +95,7 @@ class Settling:
 
 
 def past_grace(snapshot: Snapshot) -> list[Finding]:
-    """The findings, without that of a card which may only be in the middle of a reset."""
+    """Return the findings, without GPU_OFF_BUS for a card that may only be resetting."""
     faulty = {a for a, gpu in snapshot.health.gpus.items() if gpu.health is Health.UNHEALTHY}
     return [f for f in snapshot.findings if f.code is not Code.GPU_OFF_BUS or f.device in faulty]
 

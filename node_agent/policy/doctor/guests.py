@@ -1,4 +1,4 @@
-"""Whether libvirt's guests and node devices agree with the machine."""
+"""Checks that libvirt's guests and node devices agree with the machine."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Faults and fences, so that one command shows all that is wrong with a host."""
+"""Reports faults and fences as findings, so that one command shows all that is wrong."""
 
 from collections.abc import Iterator
 
@@ -19,11 +19,11 @@ def check(subject: Subject) -> Iterator[Finding]:
                 remedy = f"If it was removed on purpose, run `node-agent forget {address}`."
             yield Finding(Code.GPU_UNHEALTHY, address, message, remedy)
         elif gpu.health is Health.DEGRADED:
-            yield Finding(Code.GPU_DEGRADED, address, message, "It stays on offer. Watch it.")
+            yield Finding(Code.GPU_DEGRADED, address, message, "It stays schedulable. Watch it.")
         if gpu.fence and gpu.is_fenced:
             message = f"{address} is fenced: {gpu.fence.reason}."
             yield Finding(
-                Code.GPU_FENCED, address, message, f"It stays so until {gpu.fence.until}."
+                Code.GPU_FENCED, address, message, f"It stays fenced until {gpu.fence.until}."
             )
     problems = subject.host.signals.problems
     if unknown := subject.snapshot.usage.unknown.get(Topic.FENCES):

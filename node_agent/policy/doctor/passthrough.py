@@ -1,4 +1,4 @@
-"""Whether the hardware can be handed to a guest."""
+"""Checks that the hardware can be passed through to a guest."""
 
 from collections.abc import Iterator
 
@@ -64,7 +64,7 @@ def _groups_exist(subject: Subject, gpu: Gpu, functions: list[Function]) -> Iter
 
 
 def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
-    """Without ACS, a card's VFs land in their PF's group, and its driver keeps the group."""
+    """Report VFs in their PF's IOMMU group, as without ACS. The PF's driver blocks that group."""
     group = gpu.physical.iommu_group
     caught = [f.address for f in functions if f is not gpu.physical and f.iommu_group == group]
     if caught and group is not None and gpu.driver and not is_passthrough_driver(gpu.driver):

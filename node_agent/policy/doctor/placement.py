@@ -1,4 +1,4 @@
-"""Whether Placement's tree agrees with the machine, Nova's configuration and the guests."""
+"""Checks that Placement's tree agrees with the machine, Nova's configuration and the guests."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -85,7 +85,7 @@ def _duplicates(subject: Subject, children: _Children) -> Iterator[Finding]:
 
 
 def _overstocked(subject: Subject, children: _Children) -> Iterator[Finding]:
-    """More than the card can carry, and more than the configuration explains."""
+    """Report a card with more vGPUs in Placement than it can carry and than nova.conf explains."""
     for gpu in subject.gpus:
         offers = subject.mdev_offers(gpu)
         kinds = [k for k in gpu.mdev_types if any(each.mdev_type == k.name for each in offers)]
@@ -111,7 +111,7 @@ def _overstocked(subject: Subject, children: _Children) -> Iterator[Finding]:
 
 
 def _missing(subject: Subject, tree: ProviderTree, devices: list[Device]) -> Iterator[Finding]:
-    # Under max_instances, which VFs get a provider depends on libvirt's order. So ask by card.
+    # Under max_instances, which VFs get a provider depends on libvirt's order. So compare by card.
     present = {(subject.card_at(each.function), each.is_mdev_parent) for each in devices}
     wanted = {
         (each.gpu, bool(each.mdev_type)) for each in subject.offers if each.gpu in subject.cards

@@ -1,4 +1,4 @@
-"""Whether Nova's device specs fit the hardware."""
+"""Checks that Nova's device specs fit the hardware."""
 
 from collections.abc import Iterator
 from dataclasses import replace

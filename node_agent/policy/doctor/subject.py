@@ -1,4 +1,4 @@
-"""What the rules look at."""
+"""The input of the doctor's rules."""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -13,6 +13,8 @@ from node_agent.policy.nova.matching import Match
 
 
 class Subject:
+    """A snapshot under audit, with the lookups that the rules share."""
+
     def __init__(
         self, snapshot: Snapshot, builds: bool, other_aliases: Collection[str] = ()
     ) -> None:
@@ -24,16 +26,16 @@ class Subject:
         self.other_aliases = other_aliases
         self.config: NovaConfig = snapshot.host.nova.config or NovaConfig()
         self.config_is_whole = bool(snapshot.host.nova.config and not snapshot.host.nova.obstacle)
-        """A rule that says "nothing configures this" needs all of the configuration."""
+        """Whether all of nova.conf was read. Only then may a rule say that an entry is missing."""
 
     @property
     def libvirt(self) -> LibvirtView | None:
-        """Only while it is current: an old view would differ from sysfs by no one's fault."""
+        """libvirt's view while it is current. A stale one would cause false findings."""
         return self.host.libvirt.view if self.host.libvirt.is_current else None
 
     @cached_property
     def offers(self) -> tuple[Offer, ...]:
-        """The providers that there should be."""
+        """The providers that Placement should have."""
         return self.snapshot.offering.offers if self.builds or self.host.nova.config else ()
 
     @cached_property
@@ -53,7 +55,7 @@ class Subject:
         return listed | {mdev.uuid: mdev.parent for mdev in self.host.defined_mdevs}
 
     def passed_through(self, gpu: Gpu) -> list[Function]:
-        """Those of the card's functions that a guest can get as a PCI device."""
+        """Return the card's functions that a guest can get as PCI devices."""
         if self.host.nova.config:
             return [function for function in gpu.functions if function.address in self.matches]
         whole = any(each.gpu == gpu.address and not each.mdev_type for each in self.offers)
@@ -63,7 +65,7 @@ class Subject:
         return [each for each in self.offers if each.gpu == gpu.address and each.mdev_type]
 
     def card_at(self, address: PciAddress) -> PciAddress | None:
-        """The GPU that has, or had, a function at this address."""
+        """Return the GPU that has, had or could have a function at this address."""
         if address in self.cards:
             return self.cards[address].address
         earlier = (gpu.address for gpu in self.snapshot.gpus if address in gpu.functions)
@@ -74,5 +76,5 @@ class Subject:
 def offering_subject(
     snapshot: Snapshot, builds_tree: bool, other_aliases: Collection[str] = ()
 ) -> Subject:
-    """Return a subject in which, without a nova.conf, each card is offered as suits it."""
+    """Return a subject that assumes the default offers on a host without a nova.conf."""
     return Subject(snapshot, builds_tree or snapshot.host.nova.absent, other_aliases)

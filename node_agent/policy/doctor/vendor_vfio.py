@@ -1,4 +1,4 @@
-"""Whether the vendor VFIO functions on offer carry vGPUs, and all the same one."""
+"""Checks that the offered vendor VFIO functions carry vGPUs, of one type per resource class."""
 
 import re
 from collections.abc import Iterator

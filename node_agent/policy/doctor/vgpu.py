@@ -1,4 +1,4 @@
-"""Whether the vGPUs that Nova is configured for can be created."""
+"""Checks that the vGPUs that Nova is configured for can be created."""
 
 import contextlib
 from collections import Counter
@@ -57,7 +57,7 @@ def vfs_disabled(gpu: Gpu, place: str) -> Finding:
 def _listed_parents(subject: Subject, section: MdevSection) -> Iterator[Finding]:
     unknown = []
     for text in section.addresses:
-        with contextlib.suppress(ValueError):  # A virtual parent, or reported as invalid.
+        with contextlib.suppress(ValueError):  # It is not PCI, or is reported elsewhere.
             address = PciAddress.parse(text)
             card = subject.card_at(address)
             gpu = subject.cards.get(card) if card else None
@@ -74,7 +74,7 @@ def _listed_parents(subject: Subject, section: MdevSection) -> Iterator[Finding]
 
 
 def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Finding]:
-    """The wording names the card alone, so that its VFs' findings merge into one."""
+    """Check one listed parent. Messages name only the card, so that its VFs' findings merge."""
     function = next((each for each in gpu.functions if each.address == address), None)
     if function and section.type in function.mdev_available:
         return
@@ -95,7 +95,7 @@ def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Fin
 
 
 def _default_type(subject: Subject, section: MdevSection) -> Iterator[Finding]:
-    """It applies to whichever cards support it, so only one that none does is wrong."""
+    """Check a type without addresses. It applies to any card that supports it, so one is enough."""
     supporting = [g for g in subject.gpus if any(k.name == section.type for k in g.mdev_types)]
     was_vgpu = {seen.address for seen in subject.snapshot.gpus if seen.vgpu}
     candidates = [
@@ -124,7 +124,7 @@ def _default_type(subject: Subject, section: MdevSection) -> Iterator[Finding]:
 
 
 def _limit(subject: Subject, section: MdevSection) -> Iterator[Finding]:
-    """Nova does not trim a parent to max_instances. It leaves the parent out."""
+    """Report parents above max_instances, which Nova leaves out rather than trims."""
     if not (section.max_instances and subject.config_is_whole):
         return
     if any(offer.mdev_type == section.type for offer in subject.offers):
@@ -162,7 +162,7 @@ def _unsupported(section: MdevSection, gpu: Gpu) -> Finding:
 
 
 def _vfs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
-    """Intel's and AMD's VFs are passed through as they are. NVIDIA's are useless without a vGPU."""
+    """Report NVIDIA VFs without vGPU support. Intel's and AMD's are passed through as they are."""
     bare = [
         vf.address
         for vf in gpu.vfs

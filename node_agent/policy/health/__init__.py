@@ -1,1 +1,1 @@
-"""From signals and history to verdicts and fences. The time is always an argument."""
+"""Turns signals and history into verdicts and fences. The time is always an argument."""

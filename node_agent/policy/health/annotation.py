@@ -12,9 +12,11 @@ REASON_LIMIT = 200
 
 @dataclass(frozen=True, slots=True)
 class Annotation:
+    """The fences that the annotation asks for, as reasons by address."""
+
     requests: dict[PciAddress, str]
     problem: str | None = None
-    """With a problem it still adds fences, but lifts none: a slip must not free a bad GPU."""
+    """Why it is malformed. It then adds fences but lifts none: a typo must not free a bad GPU."""
 
 
 def parse(text: str | None) -> Annotation:
@@ -34,7 +36,7 @@ def parse(text: str | None) -> Annotation:
         words = reason if isinstance(reason, str) else json.dumps(reason)
         requests[address] = one_line(words, REASON_LIMIT) or "no reason given"
     if wrong:
-        return Annotation(requests, _problem(f"has {listed(wrong)} for a PCI address"))
+        return Annotation(requests, _problem(f"has {listed(wrong)} in place of a PCI address"))
     return Annotation(requests)
 
 

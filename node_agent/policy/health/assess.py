@@ -1,4 +1,4 @@
-"""The next history, from the last one, the host and the time."""
+"""Works out the next history from the last one, the host and the time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from node_agent.policy.health.faults import FaultTracker
 
 
 def matters(entry: LogEntry, rules: HealthRules) -> bool:
+    """Whether the log entry can add or clear a fault."""
     if entry.kind is not Logged.XID:
         return True
     return xids.announces_recovery(entry) or xids.meaning(entry, rules) is not None
@@ -31,7 +32,10 @@ def assess(
     rules: HealthRules,
     now: float,
 ) -> History:
-    """`seen` are the GPUs of the last look. While sysfs cannot be read, time stands still."""
+    """Return the history with this scan's evidence counted, or unchanged if sysfs is unreadable.
+
+    `seen` are the GPUs of the previous scan.
+    """
     if host.sysfs_problem:
         return history
     hardware, boot = host.hardware, host.signals.boot or history.boot
@@ -79,7 +83,7 @@ def assess(
 def annotate(
     history: History, annotation: Annotation, seen: Iterable[SeenGpu], now: float
 ) -> History:
-    """A VF's address stands for its card."""
+    """Return the history with the annotation's fences. A VF's address stands for its card."""
     requests = annotation.requests
     reasons = {
         gpu.address: requests[function]
@@ -109,7 +113,7 @@ def annotation_notes(annotation: Annotation | None, seen: Iterable[SeenGpu]) -> 
 
 
 def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card]:
-    """The first format of the state has GPUs and no history."""
+    """Yield a record for each GPU that has none, as in a state file of format 1."""
     for gpu in seen:
         if not history.card(gpu.address):
             vendor = catalogue.VENDORS.get(gpu.id.vendor, f"Vendor {gpu.id.vendor}")

@@ -1,4 +1,4 @@
-"""Whether each fence keeps its GPU out of scheduling, judged by the providers as they now are."""
+"""Whether each fence keeps its GPU out of scheduling, judged by the current providers."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -9,7 +9,7 @@ from node_agent.policy.nova.matching import MANAGED_BY_NOVA
 from node_agent.policy.traits import UNHEALTHY
 from node_agent.policy.tree import Reserve, Target, has_room
 
-PLACEMENT_OFF = Effect(False, "[placement] enabled is false, so nothing is taken off offer.")
+PLACEMENT_OFF = Effect(False, "[placement] enabled is false, so the GPU stays schedulable.")
 PENDING = Effect(False, "It has not reached Placement yet; see GPUPlacementSynced.")
 _BY_KUBELET = Effect(True, "The kubelet gives out no device that is Unhealthy or gone.", KUBELET)
 _NO_PROVIDER = "The GPU has no provider in Placement."
@@ -38,6 +38,7 @@ def effects(
 
 
 def of_fence(fence: Fence, reported: Effect | None, with_placement: bool) -> Effect:
+    """Return a fence's effect. `reported` is what the Placement publisher last found for it."""
     if fence.withheld:
         return Effect(False, fence.withheld)
     if fence.by_kubelet and not (reported and reported.effective):

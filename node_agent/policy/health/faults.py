@@ -1,4 +1,4 @@
-"""Turns one look's evidence about a card into its faults. No evidence changes nothing."""
+"""Turns one scan's evidence about a card into its faults. Missing evidence changes nothing."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,12 +17,14 @@ REMAP_FAILED = "RowRemapFailed"
 VENDOR_REPORTED = "VendorReported"
 
 _HYSTERESIS_DEGREES = 3
-"""So that a card which hovers at the limit does not flap."""
+"""How far a card must cool below the limit, so that one that hovers there does not flap."""
 _STALE_ENTRY_SECONDS = 60
 _LINK_NARROWED = "LinkNarrowed"
 
 
 class FaultTracker:
+    """Updates one card's faults and counters during one scan, a source at a time."""
+
     def __init__(self, card: Card, rules: HealthRules, now: float) -> None:
         self._card = card
         self._rules = rules
@@ -53,9 +55,8 @@ class FaultTracker:
     def check_sysfs(self, gpu: Gpu) -> None:
         card, vitals = self._card, gpu.vitals
         if vitals.answers is False:
-            self._not_answering(
-                OFF_BUS, "Its config space reads all ones: it has fallen off the bus"
-            )
+            text = "Its config space reads all ones: it has fallen off the bus"
+            self._not_answering(OFF_BUS, text)
         elif card.silent_since is not None and (vitals.answers or OFF_BUS not in self._faults):
             self._card = replace(card, silent_since=None)
             self._clear(GONE, OFF_BUS)
@@ -113,12 +114,12 @@ class FaultTracker:
             self._add(reason, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
 
     def _was_reset(self) -> None:
-        """DCGM's last word goes too: it may never see the card again, as under vfio-pci."""
+        """Clear what a reset cures, and DCGM's faults, since DCGM may never see the card again."""
         measured = set(self._lasting(Lasts.WHILE_SEEN)) - {GONE, OFF_BUS, _LINK_NARROWED}
         self._clear(*self._lasting(Lasts.UNTIL_RESET), *measured)
 
     def _check_link(self, vitals: Vitals) -> None:
-        """By the card's own past: a healthy one can sit in a slot with fewer lanes than it has."""
+        """Compare the link with its widest so far, since a healthy card may be in a narrow slot."""
         if width := vitals.link_width:
             widest = max(width, self._card.widest_link or 0)
             self._card = replace(self._card, widest_link=widest)
@@ -140,7 +141,10 @@ class FaultTracker:
         self._add("FatalPcieError", text, Health.UNHEALTHY, Lasts.UNTIL_QUIET, age)
 
     def _has_new_errors(self, name: str, count: int | None, allowed: int) -> bool:
-        """A count that `unfence` has accepted stands until the card is reset, and is no news."""
+        """Whether the count is over the limit and has changed since the last scan.
+
+        A count that `unfence` has accepted stays until a reset, and must not raise the fault again.
+        """
         if count is None:
             return False
         before = self._counters.pop(name, 0)

@@ -1,4 +1,4 @@
-"""When a fence goes up, and when it comes down."""
+"""When a fence is set, and when it is lifted."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ _WORST_FIRST = (Lasts.WHILE_SEEN, Lasts.UNTIL_UNFENCE, Lasts.UNTIL_RESET, Lasts.
 
 
 def hold_down(card: Card, rules: HealthRules) -> float:
-    """Twice as long after each relapse, up to a day."""
+    """Return how long a recovered card stays fenced. Each relapse doubles it, up to a day."""
     doubled: float = rules.hold_down * 2 ** min(card.relapses, _MAX_DOUBLINGS)
     return min(doubled, max(_DAY, rules.hold_down))
 
@@ -36,7 +36,7 @@ def worst_first(faults: Sequence[Fault]) -> list[Fault]:
 
 
 def follow_faults(before: Card, card: Card, rules: HealthRules, now: float) -> Card:
-    """`before` is the card as the last look left it."""
+    """Start, extend or lift the card's hold. `before` is the card after the previous scan."""
     if card.unhealthy:
         return _hold(card, now, relapsed=not before.unhealthy and _was_held_lately(before, now))
     if card.hold is None:
@@ -51,13 +51,14 @@ def follow_faults(before: Card, card: Card, rules: HealthRules, now: float) -> C
 
 
 def limit(gpus: int, rules: HealthRules) -> int:
+    """Return how many of the host's GPUs may be fenced for faults other than being gone."""
     if rules.max_fenced is not None:
         return rules.max_fenced
     return max(1, gpus * rules.max_fenced_percent // 100) if rules.max_fenced_percent else 0
 
 
 def enforce(cards: Sequence[Card], rules: HealthRules) -> tuple[Card, ...]:
-    """A fence that stands keeps its place within the limit. The longest waiting is next."""
+    """Enforce holds up to the limit: first those already enforced, then the longest waiting."""
     holds = {card.address: card.hold for card in cards if card.hold}
     limited = [address for address, hold in holds.items() if not hold.certain]
     limited.sort(key=lambda address: (not holds[address].enforced, holds[address].since))

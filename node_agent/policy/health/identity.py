@@ -10,9 +10,10 @@ from node_agent.model.pci import PciAddress
 
 
 def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> list[Card]:
-    """Each card at the address that it has now, or is missing from. A replaced one is dropped.
+    """Return a record for each card, at its current address or the one that it is missing from.
 
-    Without a serial number, only a card that was still there at `recent` can have moved.
+    The record of a replaced card is dropped. Without a serial number, only a card that was still
+    there at the time `recent` can have moved.
     """
     unmatched = {card.address: card for card in known if card.address not in hardware.unidentified}
     matched: dict[PciAddress, Card] = {}

@@ -45,12 +45,15 @@ def fence(history: History, card: Card, reason: str, now: float) -> History:
 
 
 def unfence(history: History, card: Card, on_record: Iterable[Fault]) -> History:
-    """The operator's word that the card is fit. It covers no fault that nobody has seen yet."""
+    """Lift the card's fence and clear its faults, except those that `on_record` lacks.
+
+    Such a fault is new, so the operator cannot have vouched for it.
+    """
     if card.by_annotation:
         raise Refused(
             "FencedByAnnotation",
             f"{card.address} is fenced by the Hypervisor's annotation {FENCE_ANNOTATION}",
-            "Take it out of there.",
+            "Remove it from the annotation.",
         )
     if any(fault.is_absence for fault in card.faults) and card.hold and card.hold.enforced:
         raise Refused(

@@ -1,4 +1,4 @@
-"""What has changed about each GPU since it was last announced."""
+"""The changes of each GPU's health and fence since they were last announced."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,9 +11,12 @@ _FAULTY = (Health.DEGRADED, Health.UNHEALTHY)
 
 @dataclass(frozen=True, slots=True)
 class News:
+    """One change to announce, as an Event or a log line."""
+
     topic: str
+    """The GPU's address for its health, or the address and "/fence" for its fence."""
     gist: str | None
-    """What to remember of it. None when all is well again."""
+    """A summary to store and compare the next state with. None when all is well again."""
     reason: str
     message: str
 
@@ -23,7 +26,10 @@ class News:
 
 
 def since(announced: Mapping[str, str], health: HostHealth) -> list[News]:
-    """Unknown is no news: an idle card under vfio-pci sleeps between any two guests."""
+    """Return what differs from `announced`.
+
+    Unknown health counts as healthy, because an idle card under vfio-pci sleeps between guests.
+    """
     current = {news.topic: news for gpu in health.gpus.values() for news in _about(gpu)}
     changed = [news for topic, news in current.items() if announced.get(topic) != news.gist]
     for topic in sorted(announced.keys() - current.keys()):
@@ -33,6 +39,7 @@ def since(announced: Mapping[str, str], health: HostHealth) -> list[News]:
 
 
 def note(announced: dict[str, str], topic: str, gist: str | None) -> None:
+    """Record what was announced for a topic."""
     if gist is None:
         announced.pop(topic, None)
     else:
@@ -50,9 +57,8 @@ def _about(gpu: GpuHealth) -> Iterator[News]:
     if fence is None:
         yield News(topic, None, "GPUUnfenced", f"{name} is no longer fenced.")
     elif fence.withheld:
-        yield News(
-            topic, "withheld", "GPUFenceWithheld", f"{name} stays on offer: {fence.withheld}"
-        )
+        message = f"{name} stays schedulable: {fence.withheld}"
+        yield News(topic, "withheld", "GPUFenceWithheld", message)
     else:
         message = f"{name} is fenced until {fence.until}. Reason: {fence.reason}"
         yield News(topic, "fenced", "GPUFenced", message)

@@ -36,7 +36,7 @@ def fences(
 
 
 def published_effects(status: Mapping[str, Json], health: HostHealth) -> dict[PciAddress, Effect]:
-    """What the object says stands until Placement has been read again."""
+    """Return the effects in the object's status, which stand until Placement is read again."""
     listed = (status.get("gpu") or {}).get("fences") or ()
     earlier = {each.get("pciAddress"): each for each in listed if each.get("enforced")}
     return {

@@ -1,4 +1,4 @@
-"""What the history says of each GPU now."""
+"""Turns the history into a verdict and a fence for each GPU."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What each of NVIDIA's Xids says about the card, after the action that its catalogue advises."""
+"""What each NVIDIA Xid means for the card, going by the action that NVIDIA's catalogue advises."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from node_agent.model.signals import LogEntry
 
 @dataclass(frozen=True, slots=True)
 class Meaning:
+    """The fault that an Xid causes."""
+
     health: Health
     lasts: Lasts
     text: str
@@ -64,7 +66,7 @@ _NEEDS_SERVICE = {
 
 
 def meaning(entry: LogEntry, rules: HealthRules) -> Meaning | None:
-    """None for one that counts for nothing."""
+    """Return the fault that the Xid causes, or None if it is harmless or ignored."""
     xid = entry.xid
     if xid in rules.ignored_xids:
         return None
@@ -82,5 +84,5 @@ def meaning(entry: LogEntry, rules: HealthRules) -> Meaning | None:
 
 
 def announces_recovery(entry: LogEntry) -> bool:
-    """The driver no longer asks for any recovery action."""
+    """Whether the driver says that the card needs no further recovery action."""
     return entry.xid == _RECOVERY_ACTION and entry.detail == "None"

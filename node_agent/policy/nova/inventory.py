@@ -29,7 +29,10 @@ def configured_parents(config: NovaConfig, gpu: Gpu) -> list[tuple[Function, Mde
 
 
 def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
-    """`max_instances` caps a type across the host. Nova takes the parents in libvirt's order."""
+    """Return the mdev providers that Nova builds.
+
+    `max_instances` caps a type across the host, and Nova takes the parents in libvirt's order.
+    """
     parents = [(gpu, *pair) for gpu in gpus for pair in configured_parents(config, gpu)]
     counted: Counter[str] = Counter()
     for _, parent, section in parents:
@@ -50,7 +53,10 @@ def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
 def pci_providers(
     config: NovaConfig, matches: Iterable[Match]
 ) -> tuple[list[Offer], list[Finding]]:
-    """A card's VFs are pooled on one provider, which is named after the card."""
+    """Return the PCI providers that Nova builds, and findings for cards that stop nova-compute.
+
+    A card's VFs are pooled on one provider, which is named after the card.
+    """
     by_card: dict[PciAddress, list[Match]] = {}
     for each in matches if config.report_in_placement else ():
         if not each.spec.for_network:

@@ -22,6 +22,8 @@ MANAGED_BY_NOVA = "COMPUTE_MANAGED_PCI_DEVICE"
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """A PCI function and the device_spec that matches it."""
+
     function: PciFunction
     spec: DeviceSpec
 
@@ -41,7 +43,7 @@ class Match:
 
     @property
     def traits(self) -> frozenset[str]:
-        """Those that Nova gives the provider, without its own markers."""
+        """The traits that Nova gives the provider, without its own marker traits."""
         flags = {LIVE_MIGRATABLE: self.spec.live_migratable, ONE_TIME_USE: self.spec.one_time_use}
         return self.spec.traits.union(trait for trait, is_set in flags.items() if is_set)
 
@@ -68,7 +70,7 @@ def _is_at(pattern: AddressPattern, address: PciAddress) -> bool:
 
 
 def match(specs: Sequence[DeviceSpec], functions: Iterable[PciFunction]) -> tuple[Match, ...]:
-    """The first spec that matches a function is its spec."""
+    """Pair each function with the first spec that matches it, if any does."""
     found = ((f, next((s for s in specs if spec_matches(s, f)), None)) for f in functions)
     return tuple(Match(function, spec) for function, spec in found if spec)
 
@@ -82,7 +84,7 @@ def alias_names(alias: Alias, found: Match) -> bool:
 
 
 def alias_objection(alias: Alias, found: Match, in_placement: bool) -> str | None:
-    """Why the scheduler would not give this device, which the alias names, to a guest."""
+    """Say why the scheduler would not give a guest this device, although the alias names it."""
     if found.device_type != (alias.device_type or found.device_type):
         return f"it asks for {alias.device_type}, and the device is {found.device_type}"
     if found.device_type == TYPE_PF and alias.device_type is None:

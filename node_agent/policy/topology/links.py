@@ -34,7 +34,7 @@ def of(host: Host) -> Topology:
 
 
 def pcie_path(one: Gpu, other: Gpu, one_node: bool) -> str:
-    """Two unknown NUMA nodes are not the same one."""
+    """Name the PCIe path between two GPUs. Two unknown NUMA nodes count as different ones."""
     pairs = zip(one.upstream, other.upstream, strict=False)
     shared = next(
         (n for n, (a, b) in enumerate(pairs) if a != b), min(len(one.upstream), len(other.upstream))
@@ -49,7 +49,7 @@ def pcie_path(one: Gpu, other: Gpu, one_node: bool) -> str:
 
 
 def cliques(topology: Topology) -> list[int | None]:
-    """Within one, any two GPUs can reach each other without crossing between NUMA nodes."""
+    """Return each GPU's clique id. No link within a clique crosses between NUMA nodes."""
     groups: list[list[int]] = []
     ids: list[int | None] = []
     for index, row in enumerate(topology.labels):
@@ -63,13 +63,16 @@ def cliques(topology: Topology) -> list[int | None]:
 
 
 def describe(topology: Topology) -> list[Json]:
-    """A row is one string, which takes a third of the room of a list."""
+    """Return the matrix as JSON. Each row is one string, which is a third of a list's size."""
     rows = zip(topology.gpus, topology.labels, cliques(topology), strict=True)
     return [known(pciAddress=str(gpu), clique=n, links=" ".join(row)) for gpu, row, n in rows]
 
 
 def _add_nvlinks(saved: SavedLinks, gpus: Sequence[Gpu], bonds: _Bonds) -> str | None:
-    """nvidia-smi numbers the cards that its driver has, in the order of their addresses."""
+    """Add the saved NVLinks to `bonds`, or return why they do not fit this host.
+
+    nvidia-smi numbers the cards that its driver has, in the order of their addresses.
+    """
     every = [gpu for gpu in gpus if gpu.id.vendor == NVIDIA]
     cards = every if len(every) == len(saved.cells) else [g for g in every if g.driver == "nvidia"]
     if len(cards) != len(saved.cells):

@@ -2,7 +2,7 @@
 
 All that matters is folded into one integer for each set, in this order of weight: the GPUs that
 must be included, the score, the links that are left for later (the best kind first), and the
-lowest addresses. That last part is a bit for each GPU, so the best value also spells its set.
+lowest addresses. That last part is a bit for each GPU, so the best value also encodes its set.
 
 GPUs fall into groups between which all links are alike, as the branches of a PCIe tree do. Each
 group is solved alone and the results are combined, so only a mesh is ever enumerated.
@@ -21,14 +21,19 @@ Scores = Sequence[Sequence[int]]
 
 @dataclass(frozen=True, slots=True)
 class Pick:
+    """The chosen GPUs, as indexes into the score matrix, and the sum of their links' scores."""
+
     gpus: tuple[int, ...]
     score: int
     proven: bool
-    """False only for a mesh too large to enumerate."""
+    """Whether no set is better. It is False only for a mesh too large to enumerate."""
 
 
 def pick(scores: Scores, free: Collection[int], count: int, required: Collection[int] = ()) -> Pick:
-    """`required` must be among `free`, and `count` between their numbers."""
+    """Return the best set of `count` free GPUs that includes the required ones.
+
+    `required` must be a subset of `free`, and `count` must lie between their sizes.
+    """
     order = sorted(free)
     solver = _Solver(
         [[scores[a][b] for b in order] for a in order], [g in required for g in order], count
@@ -45,7 +50,7 @@ class _Solver:
         self.proven = True
         self._count = count
         size, pairs = len(scores), list(itertools.combinations(range(len(scores)), 2))
-        # One link of a kind outweighs all that there are of the lesser kinds.
+        # One link of a kind outweighs all the links of the lesser kinds together.
         worth, total = {}, 0
         kinds = sorted(scores[a][b] for a, b in pairs)
         for kind, alike in itertools.groupby(kinds):
@@ -65,7 +70,7 @@ class _Solver:
         ]
 
     def best(self, group: list[int]) -> list[int]:
-        """The value of the group's best set of each size, from none up to the count."""
+        """Return the value of the group's best set of each size, from 0 up to the count."""
         if len(group) <= 1:
             return [0, *(self._single[gpu] for gpu in group)]
         weakest = min(self._pair[a][b] for a, b in itertools.combinations(group, 2))
@@ -95,7 +100,7 @@ class _Solver:
         return parts
 
     def _enumerate(self, group: list[int]) -> list[int]:
-        """Every set, as one of the first half joined with each of the second at once."""
+        """Try every set, joining each subset of the first half with all of the second at once."""
         first, second = group[: len(group) // 2], group[len(group) // 2 :]
         by_size = sorted(range(1 << len(second)), key=int.bit_count)
         ends = list(itertools.accumulate(math.comb(len(second), n) for n in range(len(second) + 1)))
@@ -125,7 +130,7 @@ class _Solver:
         return [max(values, default=0) for values in found]
 
     def _values(self, group: list[int]) -> list[int]:
-        """Of each subset, by its bit mask."""
+        """Return the value of each subset, indexed by its bit mask."""
         values = [0]
         for index, gpu in enumerate(group):
             links = _sums([self._pair[gpu][other] for other in group[:index]])
@@ -133,7 +138,7 @@ class _Solver:
         return values
 
     def _grow(self, group: list[int]) -> list[int]:
-        """From each GPU in turn, by always adding the one that gains most."""
+        """Search greedily: start from each GPU, and always add the one that gains most."""
         self.proven = False
         runs = []
         for gpu in group:
@@ -147,7 +152,7 @@ class _Solver:
 
 
 def _sums(numbers: Sequence[int]) -> list[int]:
-    """Of each subset, by its bit mask."""
+    """Return the sum of each subset, indexed by its bit mask."""
     sums = [0]
     for number in numbers:
         sums += [each + number for each in sums]

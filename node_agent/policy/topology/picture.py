@@ -1,4 +1,4 @@
-"""The tree and the matrix as an SVG, on its own background so that any page can show it."""
+"""Draws the tree and the matrix as an SVG, with its own background so that any page can show it."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -55,7 +55,7 @@ class _Canvas:
 def draw(
     title: str, branches: Sequence[Branch], topology: Topology, states: Mapping[PciAddress, str]
 ) -> str:
-    """A GPU's row of the matrix lies beside its leaf."""
+    """Return the SVG, in which each GPU's row of the matrix lies beside its leaf of the tree."""
     canvas = _Canvas()
     gpus = [gpu for branch in branches for gpu in branch.leaves()]
     numbers = [topology.gpus.index(gpu.address) for gpu in gpus]
@@ -98,7 +98,7 @@ def _depth(branch: Branch) -> int:
 def _draw_branch(
     canvas: _Canvas, branch: Branch, x: int, cards_x: int, rows: Mapping[PciAddress, int]
 ) -> tuple[float, float]:
-    """Returns where the line from its parent ends."""
+    """Draw the branch, and return the point at which the line from its parent ends."""
     if branch.gpu:
         return cards_x, rows[branch.gpu.address]
     ends = [_draw_branch(canvas, child, x + _COLUMN, cards_x, rows) for child in branch.children]

@@ -8,6 +8,8 @@ from node_agent.model.gpu import Gpu
 
 @dataclass(slots=True)
 class Branch:
+    """A node of the tree: a NUMA node, a root bus, a switch or, as a leaf, a GPU."""
+
     label: str
     gpu: Gpu | None = None
     children: list["Branch"] = field(default_factory=list)
@@ -20,6 +22,7 @@ class Branch:
 
 
 def grow(gpus: Sequence[Gpu]) -> list[Branch]:
+    """Build the tree, and return its NUMA nodes."""
     top = Branch("")
     for gpu in sorted(gpus, key=lambda gpu: (gpu.numa_node is None, gpu.numa_node or 0)):
         here = top
@@ -32,7 +35,7 @@ def grow(gpus: Sequence[Gpu]) -> list[Branch]:
 
 
 def _ancestors(gpu: Gpu) -> Iterator[str]:
-    """Below a root port, each switch is two bridges: its upstream port, and a downstream one."""
+    """Yield the labels above a GPU. Below a root port, each switch appears as two bridges."""
     yield "NUMA node unknown" if gpu.numa_node is None else f"NUMA node {gpu.numa_node}"
     yield from (f"root {bus.removeprefix('pci')}" for bus in gpu.upstream[:1])
     yield from (f"switch {bridge}" for bridge in gpu.upstream[2::2])
