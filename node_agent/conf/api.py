@@ -1,10 +1,11 @@
 """The [api] group."""
 
 import re
+from typing import Any
 
 from oslo_config import cfg, types
 
-from node_agent.conf.group import Group, option
+from node_agent.conf.group import Group, flag, option, text
 
 
 def host_and_port(text: str) -> tuple[str, int]:
@@ -14,40 +15,33 @@ def host_and_port(text: str) -> tuple[str, int]:
     return found[1] or found[2], int(found[3])
 
 
-class Listener(types.String):
-    """HOST:PORT, or nothing."""
-
+class _Listener(types.String):
     def __call__(self, value: object) -> str:
-        if text := super().__call__(value):
-            host_and_port(text)
-        return text
+        if address := super().__call__(value):
+            host_and_port(address)
+        return address
+
+
+def listener(help: str, default: str | None = None) -> Any:
+    """Declare an option that is HOST:PORT or empty."""
+    return option(cfg.Opt, help=help, type=_Listener(), default=default)
 
 
 class ApiOptions(Group, section="api"):
     """Where the service serves its HTTP API and its metrics."""
 
-    enabled: bool = option(cfg.BoolOpt, default=True, help="Serve the HTTP API and the metrics.")
-    socket: str | None = option(
-        cfg.StrOpt,
+    enabled: bool = flag("Serve the HTTP API and the metrics.", default=True)
+    socket: str | None = text(
+        "The API's unix socket. The service's user and group may use it.",
         sample_default="$state_path/api.sock",
-        help="The API's unix socket. The service's user and group may use it.",
     )
-    metrics_listen: str | None = option(
-        cfg.Opt,
-        type=Listener(),
-        help="HOST:PORT for /metrics, /healthz and /readyz alone, in plain HTTP.",
+    metrics_listen: str | None = listener(
+        "HOST:PORT for only /metrics, /healthz and /readyz, in plain HTTP."
     )
-    listen: str | None = option(
-        cfg.Opt,
-        type=Listener(),
-        help="HOST:PORT for the whole API. It needs the three TLS options.",
-    )
-    tls_cert_file: str | None = option(cfg.StrOpt, help="The server's certificate chain, as PEM.")
-    tls_key_file: str | None = option(
-        cfg.StrOpt, help="Its private key, as PEM without a passphrase."
-    )
-    tls_client_ca_file: str | None = option(
-        cfg.StrOpt,
-        help="The authority of the clients' certificates. Whoever has one of them may fence this "
-        "host's GPUs and decommission it.",
+    listen: str | None = listener("HOST:PORT for the whole API. It needs the three TLS options.")
+    tls_cert_file: str | None = text("The server's certificate chain, as PEM.")
+    tls_key_file: str | None = text("The server's private key, as PEM without a passphrase.")
+    tls_client_ca_file: str | None = text(
+        "The CA that signs client certificates, as PEM. Any client with such a certificate may "
+        "fence this host's GPUs and decommission it."
     )

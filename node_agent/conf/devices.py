@@ -1,18 +1,14 @@
-"""The option of [lifecycle] that applies to every change of a device."""
+"""The one option in [lifecycle] that belongs to the core, since every device change uses it."""
 
-from oslo_config import cfg
-
-from node_agent.conf.group import Group, option
-from node_agent.conf.types import Seconds
+from node_agent.conf.group import Group, seconds
 
 
 class DeviceOptions(Group, section="lifecycle"):
     """How long the kernel may take to change a device."""
 
-    device_timeout: float = option(
-        cfg.Opt,
-        type=Seconds(600),
+    device_timeout: float = seconds(
+        "Seconds to wait for the kernel to create or remove one vGPU, or to unbind a driver.",
         default=20,
+        max=600,
         mutable=True,
-        help="Seconds to wait for the kernel to create or remove one vGPU, or to unbind a driver.",
     )

@@ -2,10 +2,8 @@
 
 import re
 
-from oslo_config import cfg
-
-from node_agent.conf.group import Group, option
-from node_agent.conf.types import Parsed, Seconds
+from node_agent.conf.group import Group, integer, items, seconds, text
+from node_agent.conf.types import Parsed
 from node_agent.model.pci import PciId
 
 
@@ -19,47 +17,37 @@ def _model_trait(text: str) -> tuple[PciId, str]:
 class DiscoveryOptions(Group, section="discovery"):
     """Which tree is scanned, how often, and what counts as a GPU."""
 
-    sysroot: str | None = option(
-        cfg.StrOpt,
-        help="A folder or a capture that stands for / when sys/, proc/ and dev/ are read. "
-        "libvirt is then used only if [libvirt] uri is set.",
+    sysroot: str | None = text(
+        "A folder or a capture to use in place of / when reading sys/, proc/ and dev/. libvirt is "
+        "then used only if [libvirt] uri is set."
     )
-    interval: float = option(
-        cfg.Opt,
-        type=Seconds(86400),
+    interval: float = seconds(
+        "Seconds between full resyncs, which also repair drift. The interval is jittered so that "
+        "a fleet's hosts spread out. Events trigger a scan without waiting for it.",
         default=60,
+        max=86400,
         mutable=True,
-        help="Seconds between full resyncs, which also repair what others have changed. Each "
-        "comes a little early, and the first at any time, so that a fleet spreads out. Events do "
-        "not wait for it.",
     )
-    include: tuple[PciId, ...] = option(
-        cfg.ListOpt,
+    include: tuple[PciId, ...] = items(
+        "vendor:product ids to treat as GPUs, whatever their PCI class. A VF is never a GPU.",
         item_type=Parsed(PciId.parse),
-        default=[],
         mutable=True,
-        help="vendor:product ids that are GPUs, whatever their class. A VF never is one.",
     )
-    exclude: tuple[PciId, ...] = option(
-        cfg.ListOpt,
+    exclude: tuple[PciId, ...] = items(
+        "vendor:product ids never to treat as GPUs, such as 8086:46a6. It overrides include.",
         item_type=Parsed(PciId.parse),
-        default=[],
         mutable=True,
-        help="vendor:product ids that are not GPUs, such as 8086:46a6. It wins over include.",
     )
-    model_traits: tuple[tuple[PciId, str], ...] = option(
-        cfg.ListOpt,
+    model_traits: tuple[tuple[PciId, str], ...] = items(
+        "Model traits that add to or override the built-in table, such as "
+        "10de:2684=CUSTOM_NVIDIA_RTX_4090. Use the same value on every host.",
         item_type=Parsed(_model_trait),
-        default=[],
         mutable=True,
-        help="Model traits for cards that the agent's table lacks, or in place of its names, "
-        "such as 10de:2684=CUSTOM_NVIDIA_RTX_4090. Give every host the same.",
     )
-    vgpu_grace: int = option(
-        cfg.IntOpt,
+    vgpu_grace: int = integer(
+        "Seconds for which a card still counts as a vGPU card after its vGPU types disappear, as "
+        "they do at boot until the driver has loaded and the VFs are enabled.",
         default=3600,
         min=0,
         mutable=True,
-        help="Seconds for which a card still counts as a vGPU card after its types have gone, "
-        "as they do until the driver has loaded and the VFs are on.",
     )

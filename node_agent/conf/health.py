@@ -1,9 +1,8 @@
 """The [health] group."""
 
-from oslo_config import cfg, types
+from oslo_config import types
 
-from node_agent.conf.group import Group, option
-from node_agent.conf.types import Seconds
+from node_agent.conf.group import Group, flag, integer, items, seconds, text
 from node_agent.model.health import HealthRules
 
 _DEFAULTS = HealthRules()
@@ -13,129 +12,107 @@ _XID = types.Integer(min=1, max=9999)
 class HealthOptions(Group, section="health"):
     """Which signals are read, what counts as a fault, and what a fault leads to."""
 
-    fencing: str = option(
-        cfg.StrOpt,
+    fencing: str = text(
+        "What happens to a GPU that has a fault.",
         default="enforce",
         mutable=True,
         choices=[
             ("enforce", "An Unhealthy GPU is taken out of scheduling."),
-            ("report", "It is only reported. A fence that a person asks for is still made."),
+            ("report", "An Unhealthy GPU is only reported. Manual fences still apply."),
         ],
-        help="What a fault leads to.",
     )
-    grace: float = option(
-        cfg.Opt,
-        type=Seconds(86400, shortest=0),
+    grace: float = seconds(
+        "Seconds for which a GPU may be absent, as during a reset, before that is a fault.",
         default=_DEFAULTS.grace,
+        min=0,
+        max=86400,
         mutable=True,
-        help="Seconds for which a GPU may be gone, as during a reset, before it is faulty.",
     )
-    hold_down: float = option(
-        cfg.Opt,
-        type=Seconds(30 * 86400, shortest=0),
+    hold_down: float = seconds(
+        "Seconds for which a fenced GPU must stay healthy before it is unfenced. The time doubles "
+        "with each relapse, up to a day.",
         default=_DEFAULTS.hold_down,
+        min=0,
+        max=30 * 86400,
         mutable=True,
-        help="Seconds for which a fenced GPU must be healthy before it returns. It doubles with "
-        "each relapse, up to a day.",
     )
-    max_fenced: str = option(
-        cfg.StrOpt,
+    max_fenced: str = text(
+        "How many of a host's GPUs may be fenced because of error counters, the kernel log or "
+        "DCGM: a number, or a percentage that is rounded down but is at least one. A GPU that is "
+        "gone is always fenced.",
         default=f"{_DEFAULTS.max_fenced_percent}%",
         regex=r"^([0-9]{1,4}|(100|[0-9]{1,2}) ?%)$",
         mutable=True,
-        help="How many of a host's GPUs counters, logs and DCGM may fence: a number, or a share "
-        "that is rounded down to no less than one. A GPU that is gone is always fenced.",
     )
-    interval: float = option(
-        cfg.Opt,
-        type=Seconds(86400),
+    interval: float = seconds(
+        "Seconds between polls of each GPU's config space, link and error counters, for which the "
+        "kernel sends no events.",
         default=10,
+        max=86400,
         mutable=True,
-        help="Seconds between checks of each GPU's config space, link and error counts, of "
-        "which the kernel announces no change.",
     )
-    kernel_log: bool = option(
-        cfg.BoolOpt, default=True, help="Follow /dev/kmsg for Xids and fatal PCIe errors."
-    )
-    ignored_xids: tuple[int, ...] = option(
-        cfg.ListOpt,
+    kernel_log: bool = flag("Follow /dev/kmsg for Xids and fatal PCIe errors.", default=True)
+    ignored_xids: tuple[int, ...] = items(
+        "Xids to ignore, in addition to those that applications cause.",
         item_type=_XID,
-        default=[],
         mutable=True,
-        help="Xids that count for nothing, beside those of applications.",
     )
-    unhealthy_xids: tuple[int, ...] = option(
-        cfg.ListOpt,
+    unhealthy_xids: tuple[int, ...] = items(
+        "Xids that make a GPU Unhealthy until it is reset, in addition to the hardware Xids.",
         item_type=_XID,
-        default=[],
         mutable=True,
-        help="Xids that make a GPU Unhealthy until it is reset, beside those of the hardware.",
     )
-    dcgm_url: str | None = option(
-        cfg.StrOpt,
+    dcgm_url: str | None = text(
+        "This host's dcgm-exporter, such as http://127.0.0.1:9400/metrics.",
         regex=r"^(https?://[^/\s]+(/\S*)?)?$",
-        help="This host's dcgm-exporter, such as http://127.0.0.1:9400/metrics.",
     )
-    dcgm_interval: float = option(
-        cfg.Opt,
-        type=Seconds(86400),
-        default=30,
-        mutable=True,
-        help="Seconds between scrapes.",
+    dcgm_interval: float = seconds(
+        "Seconds between scrapes of dcgm-exporter.", default=30, max=86400, mutable=True
     )
-    dcgm_timeout: float = option(
-        cfg.Opt,
-        type=Seconds(600),
-        default=3,
-        mutable=True,
-        help="Seconds that one scrape may take.",
+    dcgm_timeout: float = seconds(
+        "Timeout of one scrape, in seconds.", default=3, max=600, mutable=True
     )
-    dcgm_max_age: float = option(
-        cfg.Opt,
-        type=Seconds(86400),
+    dcgm_max_age: float = seconds(
+        "Seconds after which a sample that has a timestamp is ignored as stale.",
         default=300,
+        max=86400,
         mutable=True,
-        help="Seconds after which a value that carries a timestamp is stale.",
     )
-    max_temperature: int = option(
-        cfg.IntOpt,
+    max_temperature: int = integer(
+        "Degrees Celsius above which a GPU is Degraded.",
         default=_DEFAULTS.max_temperature,
         min=1,
         mutable=True,
-        help="Degrees Celsius above which a GPU is Degraded.",
     )
-    max_single_bit_errors: int = option(
-        cfg.IntOpt,
+    max_single_bit_errors: int = integer(
+        "Single-bit ECC errors since the last reset above which a GPU is Degraded.",
         default=_DEFAULTS.max_single_bit_errors,
         min=0,
         mutable=True,
-        help="Single-bit ECC errors since the last reset above which a GPU is Degraded.",
     )
-    max_double_bit_errors: int = option(
-        cfg.IntOpt,
+    max_double_bit_errors: int = integer(
+        "Double-bit ECC errors since the last reset above which a GPU is Unhealthy.",
         default=_DEFAULTS.max_double_bit_errors,
         min=0,
         mutable=True,
-        help="Double-bit ECC errors since the last reset above which a GPU is Unhealthy.",
     )
-    max_memory_use: int = option(
-        cfg.IntOpt,
+    max_memory_use: int = integer(
+        "The memory utilisation, in percent, above which a rule from `generate alerts` fires. It "
+        "does not affect a GPU's health.",
         default=95,
         min=0,
         max=100,
-        help="The memory utilisation, in percent, above which `generate alerts` alerts. A busy "
-        "GPU is no fault.",
     )
 
     @property
     def rules(self) -> HealthRules:
-        most = self.max_fenced
+        limit = self.max_fenced
         return HealthRules(
             grace=self.grace,
             hold_down=self.hold_down,
             enforce=self.fencing == "enforce",
-            max_fenced=None if most.endswith("%") else int(most),
-            max_fenced_percent=int(most.rstrip("%")),
+            max_fenced=None if limit.endswith("%") else int(limit),
+            max_fenced_percent=int(limit.rstrip("%")),
             max_temperature=self.max_temperature,
             max_single_bit_errors=self.max_single_bit_errors,
             max_double_bit_errors=self.max_double_bit_errors,

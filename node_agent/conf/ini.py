@@ -1,6 +1,6 @@
-"""Reads an INI file by oslo.config's grammar, keeping line numbers and quoting no line.
+"""Parses an INI file with oslo.config's grammar, and keeps line numbers.
 
-oslo.config's own errors repeat the line at fault, which may hold a password.
+Errors never quote a line. oslo.config's own errors do, and the line may hold a password.
 """
 
 import os
@@ -12,10 +12,12 @@ from oslo_config import iniparser
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
+    """One `key = value` in a file."""
+
     path: str
     line: int
     section: str
-    """In lower case, except for DEFAULT."""
+    """The section's name in lower case, except for DEFAULT."""
     key: str
     value: str
 
@@ -25,9 +27,7 @@ class Assignment:
 
 
 class IniError(Exception):
-    def __init__(self, place: str, problem: str) -> None:
-        super().__init__(f"{place}: {problem}")
-        self.place = place
+    """A syntax error in an INI file."""
 
 
 def files_in(folder: str) -> list[str]:
@@ -40,7 +40,7 @@ def parse(path: str, text: str) -> list[Assignment]:
     try:
         parser.parse(parser.track(text.split("\n")))
     except iniparser.ParseError as error:
-        raise IniError(f"{path}:{error.lineno}", error.msg) from None
+        raise IniError(f"{path}:{error.lineno}: {error.msg}") from None
     return parser.assignments
 
 
@@ -52,7 +52,10 @@ class _Parser(iniparser.BaseParser):
         self._start = 0
 
     def track(self, lines: Iterable[str]) -> Iterator[str]:
-        """An assignment is reported only once the line after it has been read."""
+        """Yield the lines, noting where each assignment starts.
+
+        The parser reports an assignment only after it has read the next line.
+        """
         for number, line in enumerate(lines, 1):
             yield line
             if line.strip() and not line.startswith((" ", "\t")):
@@ -63,7 +66,7 @@ class _Parser(iniparser.BaseParser):
 
     def assignment(self, key: str, value: list[str]) -> None:
         if self._section is None:
-            raise IniError(f"{self._path}:{self._start}", "an option stands before any [section]")
+            raise IniError(f"{self._path}:{self._start}: an option comes before any [section]")
         self.assignments.append(
             Assignment(self._path, self._start, self._section, key, "\n".join(value))
         )

@@ -1,4 +1,4 @@
-"""Loads the configuration, and refuses a wrong one before anything acts on it."""
+"""Loads the configuration, and rejects an invalid one before anything acts on it."""
 
 import contextlib
 import dataclasses
@@ -29,13 +29,13 @@ DEFAULT_FILE = "/etc/node-agent/node-agent.conf"
 DEFAULT_FOLDER = "/etc/node-agent/node-agent.conf.d"
 _DEFAULT = "DEFAULT"
 _SEE_SAMPLE = "node-agent.conf.sample describes every option."
-# These log each failed request, and the agent reports an outage once.
+# These libraries log every failed request, whereas the agent reports an outage once.
 _QUIET = ("keystoneauth", "kubernetes", "openstack", "oslo_service", "urllib3")
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where the configuration comes from. What the command line says wins over the files."""
+    """Where the configuration comes from. The command line overrides the files."""
 
     files: Sequence[str] = ()
     folders: Sequence[str] = ()
@@ -43,13 +43,13 @@ class Origin:
     debug: bool = False
     log_file: str | None = None
     publishes: bool = False
-    """Whether the servers will be written to. The credentials must then be there."""
+    """Whether the command writes to the control plane, and so needs credentials."""
     groups: Sequence[type[Group]] = ()
-    """The features' groups."""
+    """The features' option groups."""
 
 
 class Configuration:
-    """The loaded options. It hands out Settings, and takes over mutable options at a reload."""
+    """The loaded options, from which Settings are made."""
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
@@ -87,7 +87,7 @@ class Configuration:
         )
 
     def reload(self) -> None:
-        """Take over the mutable options. A configuration that is wrong changes nothing."""
+        """Apply changes to the mutable options. An invalid configuration changes nothing."""
         mutable = {(_DEFAULT, "debug")}.union(
             (section, each.dest)
             for section, options in self._options.items()
@@ -104,7 +104,7 @@ class Configuration:
                 LOG.warning("[%s] %s has changed, but takes effect only at a restart", *key)
 
     def set_up_logging(self) -> None:
-        """Log as oslo.log's options say, which only the service does."""
+        """Configure logging from oslo.log's options. Only the service does this."""
         conf = self._conf
         levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
         conf.set_default("default_log_levels", levels)
@@ -116,7 +116,7 @@ class Configuration:
             raise BadInput("BadConfiguration", f"Cannot set up logging: {error}", remedy) from None
 
     def _has_credentials(self) -> bool:
-        """Tell without importing keystoneauth, whose options these are."""
+        """Whether [placement] has credentials. This avoids importing keystoneauth to find out."""
         names = ("auth_type", "auth_plugin", "auth_section")
         written = {each.key for each in self._assignments if each.section == "placement"}
         given = any(n in written or f"OS_PLACEMENT__{n.upper()}" in os.environ for n in names)
@@ -128,7 +128,7 @@ class Configuration:
         return placement_login.log_in(self._conf)
 
     def _sections(self) -> dict[str, tuple[Mapping[str, object], list[str]]]:
-        """Return each section's values and option names. No value is read: one may be wrong."""
+        """Return each section's values and option names, without parsing any value yet."""
         conf, groups = self._conf, self._options.keys() - {_DEFAULT}
         if "auth_section" in conf.placement and conf.placement.auth_section:
             groups.add(conf.placement.auth_section)
@@ -136,7 +136,7 @@ class Configuration:
         return {_DEFAULT: (conf, [name for name in conf if name not in groups]), **sections}
 
     def _read_values(self) -> dict[tuple[str, str], object]:
-        """Return every value by section and name, and refuse the first that is wrong."""
+        """Return every value by section and name. Raise BadInput for the first invalid one."""
         found = {}
         for section, (values, names) in self._sections().items():
             for name in names:
@@ -149,7 +149,7 @@ class Configuration:
     def _wrong_value(self, section: str, name: str, error: Exception) -> BadInput:
         places = {(each.section, each.key): f"{each.place}: " for each in self._assignments}
         if isinstance(error, cfg.NoSuchOptError | cfg.TemplateSubstitutionError):
-            # Its own words would quote part of a password.
+            # oslo.config's message could quote part of a password.
             problem, remedy = "a $ starts another option's name", "Write $$ for a $."
         else:
             problem, remedy = one_line(str(error).split("is not valid: ")[-1]), _SEE_SAMPLE
@@ -157,16 +157,14 @@ class Configuration:
         return BadInput("BadConfiguration", cause, remedy)
 
     def _check_names(self) -> None:
-        """Refuse a misspelt name. Any other unknown name may belong to another release."""
+        """Reject a misspelt option. Any other unknown option may belong to another release."""
         own = {name: [each.dest for each in options] for name, options in self._options.items()}
         for each in self._assignments:
             if (each.section, each.key) in self._values:
                 continue
             group = _closest(each.section, list(own))
             if name := _closest(each.key, own[group]) if group else None:
-                cause = (
-                    f"{each.place}: [{one_line(each.section)}] {one_line(each.key)} is no option"
-                )
+                cause = f"{each.place}: unknown option {one_line(f'[{each.section}] {each.key}')}"
                 raise BadInput("BadConfiguration", cause, f"Did you mean [{group}] {name}?")
             is_read = each.section != "placement" or self._conf.placement.enabled
             if self._origin.publishes and is_read:
@@ -191,7 +189,7 @@ def sample_options(groups: Iterable[type[Group]]) -> list[tuple[str, list[cfg.Op
 
 
 def launcher_options() -> cfg.ConfigOpts:
-    """Return options without files for oslo.service, which exits if its own reload fails."""
+    """Return empty options for oslo.service, which would exit if it failed to reload a file."""
     conf = cfg.ConfigOpts()
     conf([], default_config_files=[], default_config_dirs=[])
     return conf
@@ -200,7 +198,7 @@ def launcher_options() -> cfg.ConfigOpts:
 def _paths(origin: Origin) -> Iterator[str]:
     if not (origin.files or origin.folders):
         usual = [Path(DEFAULT_FILE), *sorted(Path(DEFAULT_FOLDER).glob("*.conf"))]
-        # They hold a password, and anyone may list the GPUs.
+        # These may hold a password, so a command that only reads skips any that it cannot read.
         wanted = os.F_OK if origin.publishes else os.R_OK
         yield from (str(path) for path in usual if os.access(path, wanted))
     yield from map(os.path.expanduser, origin.files)
@@ -223,7 +221,10 @@ def _reading(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_file(text: str) -> Iterator[str]:
-    """oslo.config takes only paths, and reads neither a byte-order mark nor UTF-16."""
+    """Yield a path that holds `text`.
+
+    oslo.config takes only paths, and can read neither a byte-order mark nor UTF-16.
+    """
     with _nameless_file() as file:
         file.write(text.encode(locale.getencoding(), errors="replace"))
         file.flush()
@@ -231,7 +232,10 @@ def _as_file(text: str) -> Iterator[str]:
 
 
 def _nameless_file() -> IO[bytes]:
-    """In memory, where a read-only system is no obstacle. Portable builds of Python lack that."""
+    """Open an anonymous file.
+
+    One in memory works on a read-only system, but portable builds of Python lack memfd_create.
+    """
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("configuration"), "wb")
     return tempfile.TemporaryFile()

@@ -1,8 +1,6 @@
 """The [nova] group."""
 
-from oslo_config import cfg
-
-from node_agent.conf.group import Group, option
+from node_agent.conf.group import Group, items, text
 from node_agent.model.nova import Release
 
 USUAL_FILES = (
@@ -16,24 +14,21 @@ USUAL_FILES = (
 class NovaOptions(Group, section="nova"):
     """Where nova-compute's configuration is, and which release it is."""
 
-    config_files: tuple[str, ...] | None = option(
-        cfg.ListOpt,
+    config_files: tuple[str, ...] | None = items(
+        "nova-compute's configuration files and folders, in the order that it reads them. By "
+        f"default, those of {', '.join(USUAL_FILES)} that exist, and none under a sysroot. "
+        "With no files, the agent assumes that Nova does not run here.",
+        default=None,
         mutable=True,
-        help="nova-compute's own configuration files and folders, in its order. By default "
-        f"those of {', '.join(USUAL_FILES)} that exist, and none under a sysroot. With none, "
-        "there is no Nova.",
     )
-    version: str | None = option(
-        cfg.StrOpt,
+    version: str | None = text(
+        "Nova's release, such as 2025.1. `generate` omits whatever needs a newer release.",
         regex=r"^(20[0-9]{2}\.[12])?$",
         mutable=True,
-        help="Nova's release, such as 2025.1. What needs a newer one is not generated.",
     )
-    other_aliases: tuple[str, ...] = option(
-        cfg.ListOpt,
-        default=[],
+    other_aliases: tuple[str, ...] = items(
+        "PCI aliases that are meant for other hosts, and so need not match a device here.",
         mutable=True,
-        help="PCI aliases that are meant for other hosts' devices, and need match none here.",
     )
 
     @property

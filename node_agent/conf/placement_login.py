@@ -1,4 +1,4 @@
-"""keystoneauth's options in [placement]. It is imported only by what talks to Placement."""
+"""keystoneauth's options in [placement]. keystoneauth is slow to import, so that is deferred."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 GROUP = "placement"
 CHECK_CREDENTIALS = "Check the credentials in [placement]; they need the service or admin role."
-# A login can take two of these, and a command must give up on all its servers within 30 s.
+# A login can take two timeouts, and a command must give up on all its servers within 30 s.
 _TIMEOUT_SECONDS = 5
 
 
@@ -73,7 +73,7 @@ def register_client_opts(conf: cfg.ConfigOpts) -> None:
 
 
 def log_in(conf: cfg.ConfigOpts) -> PlacementLogin:
-    """Build the session. It asks Keystone nothing until its first request."""
+    """Build the session. It does not contact Keystone until its first request."""
     from keystoneauth1 import exceptions, loading
     from openstack.config import cloud_region
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Self, TypeVar
 
 from node_agent.conf.api import ApiOptions
@@ -20,21 +20,6 @@ from node_agent.conf.topology import TopologyOptions
 from node_agent.conf.vendor_files import VendorFileOptions
 
 G = TypeVar("G", bound=Group)
-
-CORE_GROUPS: dict[str, type[Group]] = {
-    "default": DefaultOptions,
-    "discovery": DiscoveryOptions,
-    "libvirt": LibvirtOptions,
-    "kubernetes": KubernetesOptions,
-    "placement": PlacementOptions,
-    "nova": NovaOptions,
-    "health": HealthOptions,
-    "devices": DeviceOptions,
-    "api": ApiOptions,
-    "topology": TopologyOptions,
-    "vendor_files": VendorFileOptions,
-}
-"""Each is the field of Settings that has this name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +40,7 @@ class Settings:
     features: tuple[Group, ...]
     debug: bool
     placement_login: Callable[[], PlacementLogin] | None
-    """None if Placement is switched off or has no credentials, as without a configuration."""
+    """Logs in to Placement. It is None if Placement is disabled or has no credentials."""
 
     @property
     def host(self) -> str:
@@ -80,3 +65,11 @@ class Settings:
     def with_group(self, group: Group) -> Self:
         """Return these settings with other values for a feature's group."""
         return replace(self, features=(group, *self.features))
+
+
+CORE_GROUPS: dict[str, type[Group]] = {
+    each.name: each.type
+    for each in fields(Settings)
+    if isinstance(each.type, type) and issubclass(each.type, Group)
+}
+"""The core's groups, by the name of their field in Settings."""

@@ -1,15 +1,12 @@
 """The [topology] group."""
 
-from oslo_config import cfg
-
-from node_agent.conf.group import Group, option
+from node_agent.conf.group import Group, text
 
 
 class TopologyOptions(Group, section="topology"):
-    """What sysfs cannot tell about the GPUs' links."""
+    """Where to find the links between GPUs that sysfs does not show."""
 
-    nvlink_file: str | None = option(
-        cfg.StrOpt,
+    nvlink_file: str | None = text(
+        "Saved output of `nvidia-smi topo -m`, for the NVLinks, which sysfs does not show.",
         mutable=True,
-        help="Saved output of `nvidia-smi topo -m`, for the NVLinks, which sysfs does not show.",
     )

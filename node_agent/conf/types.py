@@ -10,10 +10,7 @@ from node_agent.model.pci import PciAddress
 
 
 class Seconds(types.Float):
-    """A number of seconds between two bounds."""
-
-    def __init__(self, longest: float, shortest: float = 0.1) -> None:
-        super().__init__(min=shortest, max=longest)
+    """A number of seconds. Unlike a plain Float, it may be neither empty nor NaN."""
 
     def __call__(self, value: Any) -> float:
         seconds = super().__call__(value)
@@ -23,7 +20,7 @@ class Seconds(types.Float):
 
 
 class Parsed(types.String):
-    """A string that a function turns into its value, or refuses with ValueError."""
+    """A string that a function parses into its value, or rejects with ValueError."""
 
     def __init__(self, parse: Callable[[str], Any]) -> None:
         super().__init__()

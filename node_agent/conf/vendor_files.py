@@ -1,15 +1,12 @@
 """The [vendor_files] group."""
 
-from oslo_config import cfg
-
-from node_agent.conf.group import Group, option
+from node_agent.conf.group import Group, text
 
 
 class VendorFileOptions(Group, section="vendor_files"):
     """Where the vendors' device files are."""
 
-    directory: str | None = option(
-        cfg.StrOpt,
-        help="A folder in which vendors describe their devices in JSON, as Koordinator's "
-        "/var/run/koordlet/xpu-device-infos.",
+    directory: str | None = text(
+        "A folder in which vendors describe their devices in JSON, such as Koordinator's "
+        "/var/run/koordlet/xpu-device-infos."
     )

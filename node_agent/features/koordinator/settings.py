@@ -1,15 +1,11 @@
 """The [koordinator] group."""
 
-from oslo_config import cfg
-
-from node_agent.conf.group import Group, option
+from node_agent.conf.group import Group, flag
 
 
 class KoordinatorOptions(Group, section="koordinator"):
     """Whether the Device object is published."""
 
-    enabled: bool = option(
-        cfg.BoolOpt,
-        default=False,
-        help="Publish this node's Device object, with the credentials of [kubernetes].",
+    enabled: bool = flag(
+        "Publish this node's Device object, with the credentials of [kubernetes].", default=False
     )
