@@ -14,7 +14,7 @@ class Document(msgspec.Struct, rename="camel"):
 
 
 def convert(value: object, kind: type[T]) -> T:
-    """Make a `kind` from parsed JSON, or from an object that has the same fields.
+    """Build a `kind` from parsed JSON, or from an object that has the same fields.
 
     A value that does not fit raises msgspec.ValidationError, which names the field.
     """

@@ -1,4 +1,4 @@
-"""Reads files that people have saved, and replaces files atomically."""
+"""Reads files of limited size in any common encoding, and replaces files atomically."""
 
 import contextlib
 import errno
@@ -29,7 +29,7 @@ def read_bytes(path: str | Path, limit: int = MAX_BYTES) -> bytes:
 
 
 def decode(raw: bytes) -> str:
-    """Return the text with Unix line ends, whichever editor saved it."""
+    """Return the text with Unix line ends, whichever encoding and line ends it was saved with."""
     import charset_normalizer
 
     # With a sample of one character, the first encoding that fits the whole file wins. Larger
@@ -46,7 +46,7 @@ def read_text(path: str, limit: int = MAX_BYTES) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path, draft: Path) -> Iterator[BinaryIO]:
-    """Yield `draft` for writing, and make it `path` once all of it is on the disk."""
+    """Yield `draft` opened for writing, then sync it to disk and rename it to `path`."""
     with draft.open("wb") as file:
         yield file
         file.flush()

@@ -13,7 +13,7 @@ _LONGEST_PAUSE = 1.0
 
 
 def spawn(name: str, work: Callable[[], object]) -> threading.Thread:
-    """Start a daemon thread. The kernel or a server can hold one for ever, so no exit waits."""
+    """Start a daemon thread, so that one that is stuck in a call cannot block the exit."""
     thread = threading.Thread(target=work, name=name, daemon=True)
     thread.start()
     return thread
@@ -44,7 +44,7 @@ def call_with_timeout(work: Callable[[], T], seconds: float | None, name: str) -
 
 
 class Trigger:
-    """Wakes one waiting thread. A burst of pulls becomes a few wake-ups, the first at once."""
+    """Wakes one waiting thread. A burst of pulls is debounced, but the first wakes it at once."""
 
     def __init__(self) -> None:
         self._pulled = threading.Event()
@@ -55,7 +55,7 @@ class Trigger:
         self._pulled.set()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Return False on a timeout. While events keep coming, each pause is twice the last."""
+        """Wait for a pull, and return False on timeout. The pause doubles while pulls continue."""
         if not self._pulled.wait(timeout):
             return False
         remaining = self._quiet_until - time.monotonic()
@@ -64,18 +64,19 @@ class Trigger:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         else:
             self._pause = _FIRST_PAUSE
-        # It is cleared before the work, so that a pull during the work wakes it again.
+        # Clear it before the caller works, so that a pull during that work is not lost.
         self._pulled.clear()
         self._quiet_until = time.monotonic() + self._pause
         return True
 
 
 class Latest(Generic[T]):
-    """A value that one thread sets and others follow. It is None until it is known."""
+    """A value that one thread sets and others read or subscribe to. It is None until it is set."""
 
     def __init__(self) -> None:
         self.value: T | None = None
         self.tried = threading.Event()
+        """Set after the first attempt to get the value, even if that failed."""
         self._known = threading.Event()
         self._listeners: list[Callable[[], None]] = []
 
@@ -91,5 +92,6 @@ class Latest(Generic[T]):
         changed, self.value = value != self.value, value
         self._known.set()
         self.tried.set()
-        for listener in self._listeners if changed else ():
-            listener()
+        if changed:
+            for listener in self._listeners:
+                listener()

@@ -1,1 +1,1 @@
-"""Sessions with Placement and Kubernetes: timeouts, typed replies and clear failures."""
+"""Clients for Placement and Kubernetes, with timeouts, typed replies and clear errors."""

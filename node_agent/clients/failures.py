@@ -1,4 +1,4 @@
-"""What the two clients share: naming a failure, and trying again after a conflict."""
+"""Error handling that the Placement and Kubernetes clients share."""
 
 import json
 import ssl
@@ -16,7 +16,10 @@ CONFLICT_ATTEMPTS = 8
 
 
 def network_cause(error: BaseException) -> str:
-    """The same words each time. Libraries add object addresses, which would rewrite a condition."""
+    """Describe a network error in words that are the same each time.
+
+    The libraries' messages include object addresses, so each retry would rewrite a condition.
+    """
     chain = list(_chain(error))
     for each in reversed(chain):
         if isinstance(each, ssl.SSLCertVerificationError):
@@ -37,29 +40,33 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 class _Fields(dict[str, Any]):
-    def __init__(self, foreign: Callable[[], AgentError], fields: dict[str, Any]) -> None:
+    """A JSON object that raises the caller's error for a missing key."""
+
+    def __init__(self, wrong_server: Callable[[], AgentError], fields: dict[str, Any]) -> None:
         super().__init__(fields)
-        self._foreign = foreign
+        self._wrong_server = wrong_server
 
     def __missing__(self, key: str) -> None:
-        raise self._foreign()
+        raise self._wrong_server()
 
 
-def parse_reply(data: bytes, foreign: Callable[[], AgentError]) -> dict[str, Any]:
-    """A JSON object. `foreign` makes the error if it is none, or lacks a field that is read.
+def parse_reply(data: bytes, wrong_server: Callable[[], AgentError]) -> dict[str, Any]:
+    """Parse a JSON object.
 
-    A wrong address often leads to some other server, which answers 200 to everything.
+    Raise `wrong_server()` if it is not one, or when a missing field is read. A wrong address often
+    leads to some other server, which answers 200 to everything.
     """
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
-        raise foreign()
-    return _Fields(foreign, document)
+        raise wrong_server()
+    return _Fields(wrong_server, document)
 
 
 def retry_when_stale(attempt: Callable[[], T], reread: Callable[[], object]) -> T:
+    """Run `attempt`. After a conflict, call `reread` and retry, a bounded number of times."""
     for each in tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(Stale),
         stop=tenacity.stop_after_attempt(CONFLICT_ATTEMPTS),

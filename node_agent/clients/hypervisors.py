@@ -1,4 +1,4 @@
-"""This host's Hypervisor object, in whichever API group serves it."""
+"""Reads and writes this host's Hypervisor object, in whichever API group serves it."""
 
 import contextlib
 import time
@@ -16,6 +16,8 @@ FIELD_MANAGER = "node-agent"
 
 
 class HypervisorClient:
+    """The Kubernetes calls that concern one host's Hypervisor and its Node."""
+
     def __init__(self, api: KubernetesApi, name: str, group: str | None) -> None:
         self._api = api
         self._name = name
@@ -37,21 +39,17 @@ class HypervisorClient:
         raise self._crd_missing()
 
     def all(self) -> Iterator[dict[str, Any]]:
-        """Every host's object, a page at a time."""
+        """Yield every host's Hypervisor, fetching a page at a time."""
         for group in self._groups:
-            if (
-                self._api.request(
-                    "GET", f"/apis/{group}/v1/hypervisors?limit=1", allow=(404,)
-                ).status
-                != 404
-            ):
-                for page in self._api.pages(f"/apis/{group}/v1/hypervisors", {}):
+            path = f"/apis/{group}/v1/hypervisors"
+            if self._api.request("GET", f"{path}?limit=1", allow=(404,)).status != 404:
+                for page in self._api.pages(path, {}):
                     yield from page["items"]
                 return
         raise self._crd_missing()
 
     def apply_status(self, current: Hypervisor, status: dict[str, Any]) -> Hypervisor:
-        """Fields that the agent applied earlier, and that are not in `status`, are removed."""
+        """Apply `status` server-side. This removes the agent's earlier fields that it lacks."""
         body = {
             "apiVersion": f"{current.group}/v1",
             "kind": "Hypervisor",
@@ -67,7 +65,10 @@ class HypervisorClient:
         return self._patch(current, f"{subresource}?fieldManager={FIELD_MANAGER}", body, MERGE)
 
     def status_schema(self, group: str) -> dict[str, Any] | None:
-        """From the OpenAPI document, which every client may read. None if it is not there yet."""
+        """Return the schema of `status`, or None if it is not published yet.
+
+        It comes from the OpenAPI document, which every client may read.
+        """
         etag, schema = self._schemas.get(group, (None, None))
         reply = self._api.request(
             "GET",
@@ -83,7 +84,7 @@ class HypervisorClient:
         return schema
 
     def node_metadata(self) -> dict[str, Any]:
-        """Empty if there is no such Node, or the agent may not read it."""
+        """Return the Node's metadata, which is empty if the Node is absent or forbidden."""
         path = f"/api/v1/nodes/{quote(self._name, safe='')}"
         reply = self._api.request("GET", path, headers=METADATA_ONLY, allow=(403, 404))
         return dict(reply.body.get("metadata") or {})
@@ -133,7 +134,7 @@ class HypervisorClient:
 
 @contextlib.contextmanager
 def connected(settings: Settings) -> Iterator[HypervisorClient]:
-    """Yield a client for a single piece of work."""
+    """Yield a short-lived client, and close it afterwards."""
     with contextlib.closing(KubernetesApi(settings.kubernetes)) as api:
         yield HypervisorClient(api, settings.host, settings.kubernetes.api_group)
 

@@ -1,4 +1,4 @@
-"""Follows Kubernetes objects by list and watch, through restarts and expired versions."""
+"""Caches Kubernetes objects by list and watch, surviving restarts and expired resource versions."""
 
 import logging
 import random
@@ -20,7 +20,7 @@ _FIRST_PAUSE, _OUTAGE_PAUSE, _REFUSAL_PAUSE = 0.5, 20.0, 300.0
 
 
 class Informer(Generic[T]):
-    """Keeps only what `reduce` makes of each object, and nothing of one that it makes None of."""
+    """A cache of `reduce(object)` by name. It omits objects for which `reduce` returns None."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Informer(Generic[T]):
         on_change: Callable[[], None],
         metadata_only: bool = False,
     ) -> None:
-        """The first of the `selectors` that the server accepts is used."""
+        """`selectors` are field selectors. The first that the server accepts is used."""
         self.objects: dict[str, T] | None = None
         self._api = api
         self._path = path
@@ -60,7 +60,7 @@ class Informer(Generic[T]):
             except Exception as error:
                 self._position, problem = None, repr(error)
             if problem and problem != last_problem:
-                LOG.warning("Cannot watch, so changes are seen late or not at all: %s", problem)
+                LOG.warning("A Kubernetes watch failed, so changes may be missed: %s", problem)
             last_problem = problem
             lasted = time.monotonic() - began > _OUTAGE_PAUSE
             pause = _FIRST_PAUSE if lasted else min(2 * pause, longest)
@@ -79,7 +79,7 @@ class Informer(Generic[T]):
         }
         headers = METADATA_ONLY if self._metadata_only else None
         for event in self._api.stream(f"{path}?{urlencode(query)}", seconds, headers):
-            if event["type"] == "ERROR":  # The version has expired, or is of another etcd.
+            if event["type"] == "ERROR":  # The version has expired, or etcd was replaced.
                 self._position = None
                 return
             metadata = event["object"]["metadata"]

@@ -37,12 +37,16 @@ _KUBECONFIG_BYTES = 4 << 20
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A response of the API server, with its body parsed."""
+
     status: int
     body: dict[str, Any]
     etag: str | None = None
 
 
 class KubernetesApi:
+    """A connection pool to the API server, which reloads its credentials after a failure."""
+
     def __init__(self, options: KubernetesOptions) -> None:
         self._kubeconfig = options.kubeconfig
         self._timeout = options.timeout
@@ -62,24 +66,15 @@ class KubernetesApi:
         headers: dict[str, str] | None = None,
         allow: tuple[int, ...] = (),
     ) -> Reply:
-        """A status of 300 or more raises, unless it is in `allow`."""
-        settings, pool = self._session or self._connect()
-        with self._translating(settings.host):
-            response = pool.request(
-                method,
-                settings.host + path,
-                body=None if body is None else json.dumps(body),
-                headers=_headers(settings) | (headers or {}),
-                timeout=urllib3.Timeout(total=self._timeout),
-                retries=False,
-                preload_content=False,
-            )
-            return self._checked(settings.host, f"{method} {path}", response, allow)
+        """Send a request. A status of 300 or more raises, unless it is in `allow`."""
+        timeout = urllib3.Timeout(total=self._timeout)
+        with self._send(method, path, body, headers, timeout) as (server, response):
+            return self._checked(server, f"{method} {path}", response, allow)
 
     def pages(
         self, path: str, query: Mapping[str, str], headers: dict[str, str] | None = None
     ) -> Iterator[dict[str, Any]]:
-        """A list, in pieces that are small enough to hold."""
+        """Yield a list one page at a time, so that the whole list is never in memory."""
         more: dict[str, str] = {}
         while True:
             parameters = urlencode({**query, "limit": _PAGE_SIZE, **more})
@@ -93,42 +88,54 @@ class KubernetesApi:
     def stream(
         self, path: str, seconds: float, headers: dict[str, str] | None = None
     ) -> Iterator[dict[str, Any]]:
-        """The events of a watch that the server ends after `seconds`."""
+        """Yield the events of a watch that the server ends after `seconds`."""
+        timeout = urllib3.Timeout(connect=self._timeout, read=seconds + self._timeout)
+        with (
+            self._send("GET", path, None, headers, timeout) as (server, response),
+            contextlib.closing(response),
+        ):
+            if response.status != 200:
+                self._checked(server, f"GET {path}", response, ())
+            for line in replies.lines(response.stream(replies.CHUNK_BYTES)):
+                yield parse_reply(line, lambda: _unreachable(server, "a watch was cut short"))
+
+    @contextlib.contextmanager
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        headers: dict[str, str] | None,
+        timeout: urllib3.Timeout,
+    ) -> Iterator[tuple[str, urllib3.BaseHTTPResponse]]:
+        """Yield the server's address and its unread response. Network errors become Unreachable."""
         settings, pool = self._session or self._connect()
-        with self._translating(settings.host):
+        try:
             response = pool.request(
-                "GET",
+                method,
                 settings.host + path,
+                body=None if body is None else json.dumps(body),
                 headers=_headers(settings) | (headers or {}),
-                timeout=urllib3.Timeout(connect=self._timeout, read=seconds + self._timeout),
+                timeout=timeout,
                 retries=False,
                 preload_content=False,
             )
-            with contextlib.closing(response):
-                if response.status != 200:
-                    self._checked(settings.host, f"GET {path}", response, ())
-                for line in replies.lines(response.stream(replies.CHUNK_BYTES)):
-                    yield parse_reply(line, lambda: _unreachable(settings.host, "a watch was cut"))
-
-    @contextlib.contextmanager
-    def _translating(self, server: str) -> Iterator[None]:
-        try:
-            yield
+            yield settings.host, response
         except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
             self._disconnect()
-            raise _unreachable(server, network_cause(error)) from None
+            raise _unreachable(settings.host, network_cause(error)) from None
 
     def _checked(
         self, server: str, request: str, response: urllib3.BaseHTTPResponse, allow: tuple[int, ...]
     ) -> Reply:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(response.close)
-            data = replies.whole(response.stream(replies.CHUNK_BYTES), self._timeout)
+            data = replies.read_body(response.stream(replies.CHUNK_BYTES), self._timeout)
             on_failure.pop_all()
         response.release_conn()
-        foreign = functools.partial(_unreachable, server, "another kind of server answers")
+        wrong_server = functools.partial(_unreachable, server, "another kind of server answers")
         try:
-            document = parse_reply(data, foreign)
+            document = parse_reply(data, wrong_server)
         except Unreachable:
             if response.status < 300:
                 raise
@@ -146,14 +153,11 @@ class KubernetesApi:
     def _connect(self) -> tuple[Any, urllib3.PoolManager]:
         settings = client.Configuration()
         try:
-            if self._kubeconfig:
-                if (
-                    os.path.isfile(self._kubeconfig)
-                    and os.path.getsize(self._kubeconfig) > _KUBECONFIG_BYTES
-                ):
+            if path := self._kubeconfig:
+                if os.path.isfile(path) and os.path.getsize(path) > _KUBECONFIG_BYTES:
                     raise OSError(f"it is larger than {_KUBECONFIG_BYTES >> 20} MiB")
                 config.load_kube_config(
-                    self._kubeconfig,
+                    path,
                     client_configuration=settings,
                     persist_config=False,
                     temp_file_path=self._keys.name,
@@ -166,7 +170,7 @@ class KubernetesApi:
         return session
 
     def _disconnect(self) -> None:
-        """The next request reads the credentials again, in case they were rotated."""
+        """Drop the pool. The next request reloads the credentials, in case they were rotated."""
         session, self._session = self._session, None
         if session:
             session[1].clear()
@@ -175,7 +179,7 @@ class KubernetesApi:
         if not self._kubeconfig:
             cause = "[kubernetes] kubeconfig is not set, and the agent is not in a pod"
         elif isinstance(error, config.ConfigException | OSError):
-            # The library appends the entry at fault, credentials and all.
+            # The library appends the faulty entry, which can include credentials.
             cause = f"Cannot use the kubeconfig {self._kubeconfig}: {str(error).partition('{')[0]}"
         else:
             mark = error.problem_mark if isinstance(error, yaml.MarkedYAMLError) else None

@@ -16,7 +16,7 @@ _INVENTORY_FIELDS = [field.name for field in dataclasses.fields(Inventory)]
 
 
 class PlacementClient:
-    """A provider that comes from a look-up or a list has no traits or inventories until `fill`."""
+    """Placement's API. A provider that is looked up lacks traits and inventories until `fill`."""
 
     def __init__(self, session: PlacementSession) -> None:
         self._session = session
@@ -32,7 +32,7 @@ class PlacementClient:
         return self._list(in_tree=root_uuid)
 
     def names_under(self, short_name: str) -> set[str]:
-        """Names that add a domain to `short_name`.
+        """Return the provider names that consist of `short_name` and a domain.
 
         Placement can neither filter nor page this list, and a region's whole list would not fit
         the agent's memory. So it is searched as it arrives.
@@ -47,15 +47,15 @@ class PlacementClient:
 
     def fill(self, provider: Provider) -> Provider:
         traits = self._session.request("GET", _path(provider.uuid, "traits"))
-        stock = self._session.request("GET", _path(provider.uuid, "inventories"))
+        reply = self._session.request("GET", _path(provider.uuid, "inventories"))
         return replace(
             provider,
-            # The older one: a write in between then shows as a conflict.
+            # Keep the older generation, so that a write between the two reads causes a conflict.
             generation=traits[_GENERATION],
             traits=frozenset(traits["traits"]),
             inventories={
                 name: Inventory(**{field: inventory[field] for field in _INVENTORY_FIELDS})
-                for name, inventory in stock["inventories"].items()
+                for name, inventory in reply["inventories"].items()
             },
         )
 
@@ -64,7 +64,7 @@ class PlacementClient:
         return {name: used for name, used in reply["usages"].items() if used}
 
     def allocations(self, provider: Provider) -> dict[str, int]:
-        """How much each consumer has."""
+        """Return the total amount that each consumer has allocated, by consumer UUID."""
         reply = self._session.request("GET", _path(provider.uuid, "allocations"))
         return {
             uuid: sum(each["resources"].values()) for uuid, each in reply["allocations"].items()
@@ -83,7 +83,7 @@ class PlacementClient:
         return {each["name"] for each in reply["resource_classes"]}
 
     def create_trait(self, name: str) -> bool:
-        """False if it was there already."""
+        """Create a trait. Return False if it already existed."""
         return self._session.status("PUT", f"/traits/{quote(name, safe='')}") == 201
 
     def create_resource_class(self, name: str) -> None:
@@ -98,17 +98,17 @@ class PlacementClient:
         return _provider(self._session.request("POST", "/resource_providers", body))
 
     def delete(self, provider: Provider) -> None:
-        """Placement itself refuses while the provider has allocations or children."""
+        """Delete a provider. Placement refuses while it has allocations or children."""
         self._session.request("DELETE", _path(provider.uuid), allow=(404,))
 
     def set_traits(self, provider: Provider, traits: Iterable[str]) -> Provider:
         generation = self._put(provider, "traits", sorted(traits))
         return replace(provider, generation=generation, traits=frozenset(traits))
 
-    def set_inventories(self, provider: Provider, stock: Mapping[str, Inventory]) -> Provider:
-        body = {name: dataclasses.asdict(inventory) for name, inventory in stock.items()}
+    def set_inventories(self, provider: Provider, wanted: Mapping[str, Inventory]) -> Provider:
+        body = {name: dataclasses.asdict(inventory) for name, inventory in wanted.items()}
         generation = self._put(provider, "inventories", body)
-        return replace(provider, generation=generation, inventories=stock)
+        return replace(provider, generation=generation, inventories=wanted)
 
     def _put(self, provider: Provider, part: str, value: object) -> int:
         body = {_GENERATION: provider.generation, part: value}

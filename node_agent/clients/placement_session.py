@@ -1,4 +1,4 @@
-"""Authenticated requests to Placement, and what its failures mean."""
+"""Sends authenticated requests to Placement, and turns its failures into AgentErrors."""
 
 import contextlib
 import json
@@ -15,13 +15,15 @@ from node_agent.conf.placement_login import CHECK_CREDENTIALS, PlacementLogin
 from node_agent.model.errors import BadInput, Refused, Stale, Unreachable
 from node_agent.model.text import one_line
 
-# openstacksdk's typed resources stop below 1.26, which a provider needs to be fully reserved.
+# Reserving a whole inventory needs 1.26, which openstacksdk's typed resources do not reach.
 MICROVERSION = "1.39"
 
 _HEADERS = {"Accept": "application/json", "OpenStack-API-Version": f"placement {MICROVERSION}"}
 
 
 class PlacementSession:
+    """A keystoneauth session with the Placement endpoint, which it looks up on first use."""
+
     def __init__(self, login: PlacementLogin) -> None:
         self._session, self._region, self._timeout = login
         self._auth = self._session.auth
@@ -36,7 +38,7 @@ class PlacementSession:
         params: dict[str, str] | None = None,
         allow: tuple[int, ...] = (),
     ) -> Any:
-        """The reply's JSON; None for an empty reply, or for a status in `allow`."""
+        """Return the reply's JSON, or None for an empty reply or a status in `allow`."""
         response, content = self._exchange(method, path, allow, json=body, params=params)
         if response.status_code in allow or (method != "GET" and not content):
             return None
@@ -62,10 +64,10 @@ class PlacementSession:
         return response, content
 
     def _read(self, response: requests.Response) -> bytes:
-        return replies.whole(response.iter_content(replies.CHUNK_BYTES), self._timeout)
+        return replies.read_body(response.iter_content(replies.CHUNK_BYTES), self._timeout)
 
     def _send(self, method: str, path: str, **arguments: Any) -> requests.Response:
-        # Not through the SDK's proxy, whose version discovery hides why a server does not answer.
+        # The SDK's proxy is avoided, since its version discovery hides why a server is unreachable.
         self._endpoint = endpoint = self._endpoint or self._region.get_session_endpoint("placement")
         if not endpoint:
             raise exceptions.EndpointNotFound("the catalog has no such endpoint")
@@ -91,14 +93,14 @@ class PlacementSession:
         except (exceptions.CatalogException, exceptions.AuthorizationFailure) as error:
             self._forget()
             remedy = "Check region_name, valid_interfaces and the project in [placement]."
-            cause = f"Keystone gives no way to Placement: {_stable(str(error))}"
+            cause = f"Cannot find Placement's endpoint through Keystone: {_stable(str(error))}"
             raise BadInput("PlacementNotInCatalog", cause, remedy) from None
         except (exceptions.ClientException, requests.RequestException, OSError) as error:
             self._endpoint = None
             raise _unreachable(self._address(error), _stable(network_cause(error))) from None
 
     def _forget(self) -> None:
-        """The catalog comes with the token, so a corrected one needs a new login."""
+        """Drop the endpoint and the token, since a corrected catalog needs a new token."""
         self._endpoint = None
         if self._auth:
             self._auth.invalidate()
@@ -140,6 +142,7 @@ def _origin(response: requests.Response) -> str:
 
 
 def _stable(text: str) -> str:
+    """Remove request ids and object addresses, which differ each time."""
     return one_line(re.sub(r"\s*\(Request-ID: [^)]*\)| at 0x[0-9a-f]+", "", text), 300)
 
 

@@ -11,8 +11,11 @@ CHUNK_BYTES = 65536
 _LONGEST_RETRY_AFTER = 120.0
 
 
-def whole(chunks: Iterable[bytes], seconds: float) -> bytes:
-    """A socket's timeout alone would let a server that drips take for ever."""
+def read_body(chunks: Iterable[bytes], seconds: float) -> bytes:
+    """Join the chunks within a deadline.
+
+    A socket timeout alone lets a slow server take for ever.
+    """
     body, deadline = bytearray(), time.monotonic() + seconds
     for chunk in chunks:
         body += chunk
@@ -31,7 +34,7 @@ def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def retry_after(header: str | None) -> float:
-    """The header holds seconds or a date."""
+    """Return the delay in a Retry-After header, which holds either seconds or a date."""
     seconds, text = 0.0, (header or "").strip()
     with contextlib.suppress(ValueError, OverflowError):
         if text.isdecimal():

@@ -1,1 +1,1 @@
-"""Changes this machine. Under a sysroot, nothing outside it."""
+"""Changes this machine's devices. Under a sysroot, nothing outside the sysroot is changed."""

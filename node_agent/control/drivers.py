@@ -1,8 +1,10 @@
-"""Moves one PCI function between drivers, by driver_override: new_id would take its twins too."""
+"""Moves a PCI function between drivers.
+
+It uses driver_override, since new_id would also take every other device with the same id.
+"""
 
 import os
 import shutil
-import subprocess
 
 from node_agent.control.sysfs import PCI_DEVICES, Machine
 from node_agent.model.errors import Refused
@@ -13,20 +15,17 @@ _PROBE = "sys/bus/pci/drivers_probe"
 
 
 class Drivers:
+    """Loads PCI drivers, and binds functions to them."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
     def load(self, module: str) -> str:
-        """Returns the driver's name, which may have hyphens for the module's underscores."""
-        program = (
-            shutil.which("modprobe", path="/usr/sbin:/sbin") if self._machine.is_live else None
-        )
-        if not self._named(module) and program:
-            command = [program, "--", module]
-            self._machine.bounded(
-                "run modprobe", lambda: subprocess.run(command, capture_output=True)
-            )
-        if not (name := self._named(module)):
+        """Load a module, and return its driver's name, which may have hyphens for underscores."""
+        program = shutil.which("modprobe", path="/usr/sbin:/sbin")
+        if program and self._machine.is_live and not self._driver_name(module):
+            self._machine.run(program, "--", module)
+        if not (name := self._driver_name(module)):
             raise Refused(
                 "DriverMissing", f"The driver {module} is not loaded", f"Run `modprobe {module}`."
             )
@@ -41,24 +40,24 @@ class Drivers:
         return os.path.basename(self._machine.path(link)) if self._machine.exists(link) else None
 
     def move(self, address: PciAddress, driver: str | None, override: str | None) -> None:
-        """Leaves it on `driver`, or on none, with `override` set."""
+        """Bind the function to `driver`, or to none, and leave driver_override at `override`."""
         device, machine = f"{PCI_DEVICES}/{address}", self._machine
         if (old := self.current(address)) != driver:
             machine.write(f"{device}/driver_override", driver or "\n")
             if old:
-                machine.write_from_outside(f"{device}/driver/unbind", str(address))
+                machine.write_in_subprocess(f"{device}/driver/unbind", str(address))
                 self._expect(address, None, f"is still on {old}")
             if driver:
-                machine.write_from_outside(_PROBE, str(address))
+                machine.write_in_subprocess(_PROBE, str(address))
                 self._expect(address, driver, f"was not taken by {driver}")
             if driver == override:
                 return
         machine.write(f"{device}/driver_override", override or "\n")
 
-    def _named(self, module: str) -> str | None:
+    def _driver_name(self, module: str) -> str | None:
         names = (module, module.replace("_", "-"))
         return next((name for name in names if self._machine.exists(f"{_DRIVERS}/{name}")), None)
 
     def _expect(self, address: PciAddress, driver: str | None, otherwise: str) -> None:
-        if not self._machine.becomes(lambda: self.current(address) == driver):
+        if not self._machine.wait_until(lambda: self.current(address) == driver):
             raise Refused("DriverRefused", f"{address} {otherwise}", "See the kernel log.")

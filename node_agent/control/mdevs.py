@@ -1,10 +1,9 @@
 """Creates, stops and undefines mdevs, and clears vendor VFIO types."""
 
 import shutil
-import subprocess
 from collections.abc import Iterable
 
-from node_agent.control.sysfs import PCI_DEVICES, PERMIT, Machine
+from node_agent.control.sysfs import NEEDS_ROOT, PCI_DEVICES, Machine
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Mdev
 from node_agent.model.pci import PciAddress
@@ -14,6 +13,8 @@ DEFINITIONS = "etc/mdevctl.d"
 
 
 class Mdevs:
+    """The operations on this machine's mdevs and vendor VFIO vGPUs."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
@@ -21,41 +22,40 @@ class Mdevs:
         return self._machine.is_writable and self._machine.exists(_create_file(mdev))
 
     def create(self, mdev: Mdev) -> bool:
-        """Whether it is there afterwards. It is not defined, so a reboot ends it."""
+        """Create an mdev, and return whether it exists. It is transient, so a reboot removes it."""
         self._machine.write(_create_file(mdev), mdev.uuid)
-        return self._machine.becomes(lambda: self.exists(mdev))
+        return self._machine.wait_until(lambda: self.exists(mdev))
 
     def exists(self, mdev: Mdev) -> bool:
         return self._machine.exists(_folder(mdev))
 
     def stop(self, mdev: Mdev) -> None:
-        """By sysfs, as libvirt and mdevctl do it. Both learn of it from the kernel."""
+        """Remove an mdev through sysfs, as libvirt and mdevctl do. The kernel notifies both."""
         if self.exists(mdev):
             self._machine.write(f"{_folder(mdev)}/remove", "1")
-        if not self._machine.becomes(lambda: not self.exists(mdev)):
+        if not self._machine.wait_until(lambda: not self.exists(mdev)):
             cause = f"The mdev {mdev.uuid} is still there after it was removed"
             raise Refused("MdevRemains", cause, "See the kernel log, and try again.")
 
     def undefine(self, mdev: Mdev) -> None:
-        """Through mdevctl where there is one, so that its call-outs run. libvirt uses it too."""
-        definition = f"{DEFINITIONS}/{mdev.parent}/{mdev.uuid}"
+        """Delete an mdev's persistent definition.
+
+        Like libvirt, this uses mdevctl if it is installed, so that its call-out scripts run.
+        """
         program = shutil.which("mdevctl") if self._machine.is_live else None
-        if program:
-            command = [program, "undefine", f"--uuid={mdev.uuid}", f"--parent={mdev.parent}"]
-            done = self._machine.bounded(
-                "run mdevctl", lambda: subprocess.run(command, capture_output=True, check=False)
-            )
-            if done.returncode:
-                said = one_line(done.stderr.decode(errors="replace"))
-                cause = f"mdevctl did not undefine {mdev.uuid}: {said}"
-                raise Refused("MdevRemains", cause, PERMIT)
-        else:
-            self._machine.unlink(definition)
+        if not program:
+            self._machine.unlink(f"{DEFINITIONS}/{mdev.parent}/{mdev.uuid}")
+            return
+        arguments = ("undefine", f"--uuid={mdev.uuid}", f"--parent={mdev.parent}")
+        if (done := self._machine.run(program, *arguments)).returncode:
+            output = one_line(done.stderr.decode(errors="replace"))
+            cause = f"mdevctl did not undefine {mdev.uuid}: {output}"
+            raise Refused("MdevRemains", cause, NEEDS_ROOT)
 
     def check_permitted(
         self, defined: Iterable[Mdev], running: Iterable[Mdev], typed: Iterable[PciAddress]
     ) -> None:
-        """Before anything is removed, so that a lack of rights leaves nothing half done."""
+        """Check all permissions up front, so that a missing one leaves nothing half removed."""
         for path in (
             *(f"{DEFINITIONS}/{mdev.parent}" for mdev in defined),
             *(f"{_folder(mdev)}/remove" for mdev in running),

@@ -1,4 +1,4 @@
-"""Writes to the kernel's files, inside the sysroot alone and never for longer than a timeout."""
+"""Writes to the kernel's files, only inside the sysroot and always with a timeout."""
 
 import contextlib
 import errno
@@ -15,12 +15,14 @@ from node_agent.threads import StillRunning, call_with_timeout
 T = TypeVar("T")
 
 PCI_DEVICES = "sys/bus/pci/devices"
-PERMIT = "Run it as root. The service needs the drop-in lifecycle.conf, or a privileged pod."
+NEEDS_ROOT = "Run it as root. The service needs the drop-in lifecycle.conf, or a privileged pod."
 
 _SETTLING_SECONDS = 2.0
 
 
 class Machine:
+    """Write access to this machine, or to the sysroot that stands in for it."""
+
     def __init__(self, origin: str, timeout: float) -> None:
         self._origin = origin
         self.timeout = timeout
@@ -28,6 +30,7 @@ class Machine:
         self.is_writable = os.path.isdir(origin)
 
     def path(self, relative: str) -> str:
+        """Return the real path to write to. Refuse a capture, or a link out of the sysroot."""
         if not self.is_writable:
             cause = f"The sysroot {self._origin} is a capture, which cannot be changed"
             raise Refused("SysrootReadOnly", cause, "Use --dry-run, or run this on the host.")
@@ -43,11 +46,8 @@ class Machine:
     def check_writable(self, relative: str, drop_in: str = "lifecycle.conf") -> None:
         path = self.path(relative)
         if os.path.exists(path) and not os.access(path, os.W_OK):
-            raise Refused(
-                "NotPermitted",
-                f"/{relative} may not be written",
-                PERMIT.replace("lifecycle.conf", drop_in),
-            )
+            remedy = NEEDS_ROOT.replace("lifecycle.conf", drop_in)
+            raise Refused("NotPermitted", f"No permission to write /{relative}", remedy)
 
     def write(self, relative: str, text: str) -> None:
         path = self.path(relative)
@@ -59,10 +59,10 @@ class Machine:
             finally:
                 os.close(descriptor)
 
-        self.bounded(f"write {text} to /{relative}", write)
+        self.with_timeout(f"write {text} to /{relative}", write)
 
-    def write_from_outside(self, relative: str, text: str) -> None:
-        """By another process, since one whose thread the kernel holds cannot even exit."""
+    def write_in_subprocess(self, relative: str, text: str) -> None:
+        """Write from a child process, since a process with a thread stuck in sysfs cannot exit."""
         path, what = self.path(relative), f"write {text} to /{relative}"
         if not os.path.exists(path):
             raise _failure(what, FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)))
@@ -74,38 +74,40 @@ class Machine:
             start_new_session=True,
         )
         try:
-            _, errors = self.bounded(what, lambda: writer.communicate(text.encode()))
+            _, errors = self.with_timeout(what, lambda: writer.communicate(text.encode()))
         finally:
             writer.kill()
         if writer.returncode:
-            raise _failure(
-                what, OSError(0, one_line(errors.decode(errors="replace").rpartition(": ")[2]))
-            )
+            cause = one_line(errors.decode(errors="replace").rpartition(": ")[2])
+            raise _failure(what, OSError(0, cause))
 
-    def becomes(self, is_so: Callable[[], bool]) -> bool:
-        """The kernel has mostly acted by the time that a write returns."""
+    def run(self, *command: str) -> subprocess.CompletedProcess[bytes]:
+        what = f"run {os.path.basename(command[0])}"
+        return self.with_timeout(what, lambda: subprocess.run(command, capture_output=True))
+
+    def wait_until(self, condition: Callable[[], bool]) -> bool:
+        """Poll briefly, and return the condition. It mostly holds as soon as a write returns."""
         deadline = time.monotonic() + _SETTLING_SECONDS
-        while not is_so() and time.monotonic() < deadline:
+        while not condition() and time.monotonic() < deadline:
             time.sleep(0.01)
-        return is_so()
+        return condition()
 
     def unlink(self, relative: str) -> None:
         folder, name = os.path.split(relative)
         path = os.path.join(self.path(folder), name)
         if os.path.lexists(path):
-            self.bounded(f"delete /{relative}", lambda: os.unlink(path))
+            self.with_timeout(f"delete /{relative}", lambda: os.unlink(path))
         with contextlib.suppress(OSError):
             os.rmdir(os.path.dirname(path))
 
-    def bounded(self, what: str, step: Callable[[], T]) -> T:
-        """The kernel holds a write for as long as a guest has the device."""
+    def with_timeout(self, what: str, step: Callable[[], T]) -> T:
+        """Run `step` with the timeout. The kernel blocks a write while a guest has the device."""
         try:
             return call_with_timeout(step, self.timeout, "control")
         except StillRunning:
-            cause = f"Trying to {what} has had no answer for {self.timeout:g} s"
-            raise Refused(
-                "DeviceBusy", cause, "Find what holds the device, and try again."
-            ) from None
+            cause = f"The attempt to {what} timed out after {self.timeout:g} s"
+            remedy = "Find what holds the device, and try again."
+            raise Refused("DeviceBusy", cause, remedy) from None
         except OSError as error:
             raise _failure(what, error) from None
 
@@ -113,5 +115,5 @@ class Machine:
 def _failure(what: str, error: OSError) -> AgentError:
     cause = f"Cannot {what}: {error.strerror}"
     if isinstance(error, PermissionError) or error.errno == errno.EROFS:
-        return Refused("NotPermitted", cause, PERMIT)
+        return Refused("NotPermitted", cause, NEEDS_ROOT)
     return Refused("DeviceRefused", cause, "See the kernel log.")

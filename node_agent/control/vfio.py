@@ -13,14 +13,17 @@ _STATUS = struct.Struct("II")
 
 
 def can_open(machine: Machine, group: int) -> bool:
-    """A copied tree has a plain file there, and a kernel with only iommufd has nothing."""
+    """Whether the group's device node exists.
+
+    A copied tree has a plain file in its place, and a kernel with only iommufd has nothing.
+    """
     node = f"dev/vfio/{group}"
     there = machine.is_writable and machine.exists(node)
     return there and stat.S_ISCHR(os.stat(machine.path(node)).st_mode)
 
 
 def is_viable(machine: Machine, group: int) -> bool:
-    """A guest that starts while the group is open here fails."""
+    """Whether the kernel calls the group viable. A guest that starts during this check fails."""
     path = machine.path(f"dev/vfio/{group}")
 
     def ask() -> bool:
@@ -28,4 +31,4 @@ def is_viable(machine: Machine, group: int) -> bool:
             status = fcntl.ioctl(node, _GROUP_GET_STATUS, _STATUS.pack(_STATUS.size, 0))
         return bool(_STATUS.unpack(status)[1] & _VIABLE)
 
-    return machine.bounded(f"open /dev/vfio/{group}", ask)
+    return machine.with_timeout(f"open /dev/vfio/{group}", ask)

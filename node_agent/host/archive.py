@@ -1,4 +1,4 @@
-"""Reads a tarball of a host: checks it, and holds it in memory."""
+"""Validates a tarball of a host, and loads it into memory."""
 
 import bz2
 import gzip
@@ -38,15 +38,11 @@ def load_archive(path: str) -> MemoryTree:
             _decompress(path, plain)
             top = _unwrap(_read_entries(path, plain))
     except PermissionError as error:
-        raise BadInput(
-            "SysrootUnreadable", f"Cannot read {path}: {error.strerror}", "Check its permissions."
-        ) from None
+        cause = f"Cannot read {path}: {error.strerror}"
+        raise BadInput("SysrootUnreadable", cause, "Check its permissions.") from None
     except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
-        raise BadInput(
-            "ArchiveCorrupt",
-            f"{path} is corrupt, or is not a tarball: {one_line(str(error))}",
-            _RECAPTURE,
-        ) from None
+        cause = f"{path} is corrupt, or is not a tarball: {one_line(str(error))}"
+        raise BadInput("ArchiveCorrupt", cause, _RECAPTURE) from None
     tree = MemoryTree(path, top)
     for link in _links(top):
         if tree.resolve(link) is None:
@@ -56,7 +52,7 @@ def load_archive(path: str) -> MemoryTree:
 
 
 def _decompress(path: str, plain: IO[bytes]) -> None:
-    """Reading to the very end is what makes a decompressor verify its checksum."""
+    """Decompress the whole file, since a decompressor verifies its checksum only at the end."""
     with open(path, "rb") as raw:
         magic = raw.read(8)
     opener = next((how for start, how in _DECOMPRESSORS.items() if magic.startswith(start)), None)
@@ -119,11 +115,11 @@ def _content(
     if member.islnk():
         return MemoryTree(path, top).read("/".join(_parts(path, member.linkname)))
     content = archive.extractfile(member) if member.isfile() else None
-    return content.read() if content else b""  # For a device node, being there is all.
+    return content.read() if content else b""  # A device node only needs to exist.
 
 
 def _unwrap(top: Folder) -> Folder:
-    """A tarball of a sysroot's folder has that folder's name in front of every path."""
+    """Strip the leading folder that a tarball of a whole sysroot has in every path."""
     inner = [node for node in top.values() if isinstance(node, dict) and "sys" in node]
     return inner[0] if "sys" not in top and len(inner) == 1 else top
 
@@ -141,7 +137,7 @@ def _links(top: Folder) -> Iterator[str]:
 
 def _check_version(path: str, manifest: object) -> None:
     if not isinstance(manifest, bytes):
-        return  # A plain tarball of sys/ has none.
+        return  # A plain tarball of sys/ has no manifest.
     try:
         version = int(json.loads(manifest)["version"])
     except (ValueError, KeyError, TypeError):
@@ -165,6 +161,6 @@ def _too_large(path: str, limit: str) -> BadInput:
 def _escapes(path: str, name: str) -> BadInput:
     return BadInput(
         "SysrootEscapes",
-        f"The entry {one_line(name)} in {path} points outside the archive, or in a circle",
+        f"The entry {one_line(name)} in {path} points outside the archive, or is a link loop",
         "Make a new one with `node-agent capture`.",
     )

@@ -1,9 +1,11 @@
-"""Reads sysfs attributes. One that is unreadable or garbled is None, and a warning."""
+"""Reads sysfs attributes, and turns failures into warnings."""
 
 import errno
+import functools
 import re
 
 from node_agent.host.sysroot import Sysroot
+from node_agent.model.pci import PciAddress
 from node_agent.model.text import one_line
 
 _PADDING = b" \t\r\n\0"
@@ -14,8 +16,21 @@ _UNPADDED_ID = re.compile(rb"[0-9a-f]{1,4}")
 _CLASS = re.compile(rb"(?:0x)?([0-9a-f]{4})[0-9a-f]{2}", re.IGNORECASE)
 
 
+@functools.lru_cache(maxsize=8192)
+def parse_address(name: str) -> PciAddress | None:
+    """Return the PCI address that a name spells, or None if it is something else."""
+    try:
+        return PciAddress.parse(name)
+    except ValueError:
+        return None
+
+
 class Attributes:
-    """An absent attribute is None too, but warns only when it is `required`."""
+    """A reader of sysfs attributes that collects warnings.
+
+    An unreadable or garbled attribute gives None and a warning. An absent one gives None, and warns
+    only if it is `required`.
+    """
 
     def __init__(self, root: Sysroot) -> None:
         self.root = root
@@ -59,7 +74,7 @@ class Attributes:
         return found[0].decode().zfill(4) if found else None
 
     def pci_class(self, path: str) -> int | None:
-        """Base class and subclass, without the programming interface."""
+        """Return the base class and subclass, without the programming interface."""
         found = self._match(path, _CLASS, "a PCI class", True)
         return int(found[1], 16) if found else None
 
@@ -88,6 +103,10 @@ class Attributes:
         except OSError as error:
             self._failed(path, error, required)
             return []
+
+    def addresses(self, path: str) -> frozenset[PciAddress]:
+        """Return the PCI addresses among a folder's entries."""
+        return frozenset(filter(None, map(parse_address, self.names(path))))
 
     def _match(
         self, path: str, pattern: re.Pattern[bytes], meaning: str, required: bool

@@ -43,6 +43,8 @@ _LINK_FOLDERS = (scan.MDEV_PARENTS, "sys/bus/mdev/devices")
 
 @dataclass(frozen=True, slots=True)
 class Captured:
+    """A summary of a saved capture. `size` is in bytes."""
+
     functions: int
     size: int
     warnings: tuple[str, ...]
@@ -68,7 +70,7 @@ class _Recorder:
         self.root = root
         self.attributes = Attributes(root)
         self.entries: dict[str, bytes | Link | None] = dict.fromkeys(("dev", "proc", PCI_DEVICES))
-        """By real path. None is a folder."""
+        """The content of each entry by its real path, with None for a folder."""
 
     def add_function(self, link: str) -> None:
         self._add_links(*posixpath.split(link))
@@ -106,14 +108,14 @@ class _Recorder:
             self._add_files(real, [release])
         for mdev in mdevctl.read_definitions(self.root):
             self.entries[f"{mdevctl.DEFINITIONS}/{mdev.parent}/{mdev.uuid}"] = b""
-        for folder in filter(
-            None, map(self._enter, (scan.VFIO_NODES, f"{scan.VFIO_NODES}/devices"))
-        ):
-            # Opening a VFIO node can fail a starting guest, so only its name is taken.
+        vfio_folders = (scan.VFIO_NODES, f"{scan.VFIO_NODES}/devices")
+        for folder in filter(None, map(self._enter, vfio_folders)):
+            # Opening a VFIO node can make a guest fail to start, so only its name is recorded.
             for path in (f"{folder}/{name}" for name in self.attributes.names(folder)):
                 self.entries[path] = None if self.root.is_dir(path) else b""
 
     def _enter(self, path: str) -> str | None:
+        """Record a folder and return its real path, or None if there is no such folder."""
         real = self.root.resolve(path) if self.root.is_dir(path) else None
         if real:
             self.entries[real] = None
@@ -150,7 +152,7 @@ class _Recorder:
 
 
 def _save(entries: dict[str, bytes | Link | None], target: Path) -> None:
-    """An earlier file of that name is replaced only by a whole capture."""
+    """Write the tarball atomically, so that a failure leaves an earlier capture intact."""
     remedy = "Name a file in a folder that you can write to."
     try:
         if target.exists() and not target.is_file():
@@ -166,7 +168,7 @@ def _save(entries: dict[str, bytes | Link | None], target: Path) -> None:
 
 
 def _write_tarball(entries: dict[str, bytes | Link | None], file: BinaryIO) -> None:
-    """No times or owners go in, so the same host gives the same bytes."""
+    """Write the entries without times or owners, so that the same host gives the same bytes."""
     with (
         gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed,
         tarfile.open(fileobj=packed, mode="w") as tarball,

@@ -1,6 +1,5 @@
 """Reads one physical GPU, with its VFs and its IOMMU group."""
 
-import contextlib
 import re
 from collections.abc import Collection, Iterable
 
@@ -27,7 +26,7 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
     subsystem = _read_subsystem(attributes, path)
     group = _read_group(attributes, physical)
     mdev_types = vgpu.read_mdev_types(attributes, (physical, *vfs))
-    # No trait or provider rests on the attributes that are read after this.
+    # No trait or provider depends on the attributes that are read after this.
     complete = len(attributes.warnings) == warnings
     vendor, model = _names(attributes.root, pci_id, subsystem)
     health, vitals = read_vitals(attributes, address)
@@ -88,7 +87,7 @@ def _read_vfs(attributes: Attributes, path: str, entries: Iterable[str]) -> Iter
 
 
 def _upstream(root: Sysroot, path: str) -> tuple[str, ...]:
-    """VMD nests a root bus of its own in the path, which is no further hop."""
+    """Return the root bus and the bridges above a device. VMD's nested root bus is not a hop."""
     try:
         parts = root.readlink(path).rstrip("/").split("/")[:-1]
     except OSError:
@@ -108,10 +107,8 @@ def _read_subsystem(attributes: Attributes, path: str) -> PciId | None:
 def _read_group(attributes: Attributes, function: Function) -> IommuGroup | None:
     if function.iommu_group is None:
         return None
-    addresses = set()
-    for name in attributes.names(f"{IOMMU_GROUPS}/{function.iommu_group}/devices"):
-        with contextlib.suppress(ValueError):  # A group can hold ACPI and platform devices.
-            addresses.add(PciAddress.parse(name))
+    # A group can also hold ACPI and platform devices, which are left out.
+    addresses = attributes.addresses(f"{IOMMU_GROUPS}/{function.iommu_group}/devices")
     others = tuple(
         GroupMember(
             address,

@@ -1,7 +1,6 @@
 """Scrapes dcgm-exporter, and keeps only the values that are evidence about a GPU."""
 
 import contextlib
-import math
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ from prometheus_client.samples import Sample
 
 from node_agent.clients import replies
 from node_agent.clients.failures import network_cause
-from node_agent.host.attributes import Attributes
+from node_agent.host.attributes import Attributes, parse_address
 from node_agent.host.sysroot import Sysroot
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import DcgmReading, DcgmValues
@@ -41,10 +40,10 @@ def scrape(url: str, timeout: float, max_age: float, root: Sysroot) -> DcgmReadi
 
 
 def parse(text: str, oldest: float, root: Sysroot) -> dict[PciAddress, DcgmValues]:
-    """A card has a series for each MIG instance and each pod. The worst of them counts."""
+    """Return each GPU's values. Of its series for MIG instances and pods, the worst counts."""
     samples = [each for each in _samples(text) if _is_evidence(each, oldest)]
-    unplaced = any("pci_bus_id" not in each.labels for each in samples)
-    by_uuid = _addresses_by_uuid(root) if unplaced else {}
+    needs_uuids = any("pci_bus_id" not in each.labels for each in samples)
+    by_uuid = _addresses_by_uuid(root) if needs_uuids else {}
     found: dict[PciAddress, dict[str, list[int]]] = {}
     for sample in samples:
         if address := _address(sample, by_uuid):
@@ -59,12 +58,12 @@ def _fetch(url: str, timeout: float) -> str:
     ):
         if reply.status != 200:
             raise OSError(0, f"it answers {reply.status}")
-        body = replies.whole(iter(lambda: reply.read1(replies.CHUNK_BYTES), b""), timeout)
+        body = replies.read_body(iter(lambda: reply.read1(replies.CHUNK_BYTES), b""), timeout)
     return body.decode("utf-8-sig", errors="replace")
 
 
 def _samples(text: str) -> Iterator[Sample]:
-    """Line by line, so that one that is malformed costs only itself."""
+    """Yield the wanted samples. Each line is parsed alone, so a malformed one spoils no other."""
     for line in map(str.strip, text.splitlines()):
         if line.startswith(_WANTED):
             with contextlib.suppress(ValueError, IndexError):
@@ -74,26 +73,25 @@ def _samples(text: str) -> Iterator[Sample]:
 
 def _is_evidence(sample: Sample, oldest: float) -> bool:
     stale = sample.timestamp is not None and float(sample.timestamp) < oldest
-    if stale or math.isnan(sample.value) or not 0 <= sample.value < fields.BLANK:
+    if stale or not 0 <= sample.value < fields.BLANK:  # NaN is outside the range too.
         return False
     model = sample.labels.get("modelName", "")
     return sample.name != fields.LICENCE or bool(re.fullmatch(fields.VGPU_MODEL, model))
 
 
 def _address(sample: Sample, by_uuid: Mapping[str, PciAddress]) -> PciAddress | None:
-    """Never by the `gpu` index, which skips the cards that the driver does not have."""
-    with contextlib.suppress(KeyError, ValueError):
-        return PciAddress.parse(sample.labels["pci_bus_id"])
-    return by_uuid.get(sample.labels.get("UUID") or sample.labels.get("uuid", ""))
+    """Identify a sample's GPU. The `gpu` index is useless: it skips cards on other drivers."""
+    uuid = sample.labels.get("UUID") or sample.labels.get("uuid", "")
+    return parse_address(sample.labels.get("pci_bus_id", "")) or by_uuid.get(uuid)
 
 
 def _addresses_by_uuid(root: Sysroot) -> dict[str, PciAddress]:
     attributes = Attributes(root)
     addresses = {}
     for name in attributes.names(NVIDIA_GPUS):
-        if found := _UUID.search(attributes.text(f"{NVIDIA_GPUS}/{name}/information") or ""):
-            with contextlib.suppress(ValueError):
-                addresses[found[1]] = PciAddress.parse(name)
+        found = _UUID.search(attributes.text(f"{NVIDIA_GPUS}/{name}/information") or "")
+        if found and (address := parse_address(name)):
+            addresses[found[1]] = address
     return addresses
 
 

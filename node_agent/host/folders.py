@@ -21,9 +21,10 @@ def follow(
     on_change: Callable[[], None],
     sockets: bool = False,
 ) -> None:
-    """For as long as the process lives, even if the folder is only made later, or made anew.
+    """Call `on_change` whenever a file changes and `matters(name)` is true.
 
-    A socket is never written, so with `sockets` it counts when it is created.
+    The watch lasts as long as the process, even if the folder is created later or recreated.
+    With `sockets`, creating a file counts too, since a socket is never written.
     """
     try:
         events = INotify()

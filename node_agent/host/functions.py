@@ -1,29 +1,22 @@
-"""Every PCI function, as far as a device_spec can tell them apart."""
+"""Reads every PCI function, with the properties that a device_spec can match on."""
 
-import contextlib
-
-from node_agent.host.attributes import Attributes
+from node_agent.host.attributes import Attributes, parse_address
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
-from node_agent.model.pci import PciAddress, PciFunction, PciId
+from node_agent.model.pci import PciFunction, PciId
 
 
 def read_functions(root: Sysroot) -> tuple[PciFunction, ...]:
-    """One that cannot be read is left out. If it belongs to a GPU, the scan has said so."""
+    """Return the readable functions. The scan itself warns about a GPU's unreadable ones."""
     attributes = Attributes(root)
     functions = []
     for name in attributes.names(PCI_DEVICES):
         path = f"{PCI_DEVICES}/{name}"
         vendor, product = attributes.pci_id(f"{path}/vendor"), attributes.pci_id(f"{path}/device")
         parent = attributes.link_name(f"{path}/physfn")
-        if vendor and product:
-            with contextlib.suppress(ValueError):
-                functions.append(
-                    PciFunction(
-                        PciAddress.parse(name),
-                        PciId(vendor, product),
-                        physfn=PciAddress.parse(parent) if parent else None,
-                        sriov_capable=not parent
-                        and bool(attributes.count(f"{path}/sriov_totalvfs")),
-                    )
-                )
+        physfn = parse_address(parent) if parent else None
+        if parent and not physfn:
+            continue
+        if vendor and product and (address := parse_address(name)):
+            capable = not parent and bool(attributes.count(f"{path}/sriov_totalvfs"))
+            functions.append(PciFunction(address, PciId(vendor, product), physfn, capable))
     return tuple(sorted(functions, key=lambda function: function.address))

@@ -1,4 +1,4 @@
-"""Reads what moving a function to VFIO depends on."""
+"""Reads what the agent must know about a function before it binds that function to VFIO."""
 
 import contextlib
 import fnmatch
@@ -30,7 +30,7 @@ def read_member(root: Sysroot, address: PciAddress) -> Member:
 
 
 def vfio_driver(root: Sysroot, kernel: str | None, member: Member) -> str:
-    """The variant driver whose alias is the most specific, as libvirt chooses, or the plain one."""
+    """Return the variant driver with the most specific alias, as libvirt does, or else vfio-pci."""
     text = ""
     for folder in ("usr/lib/modules", "lib/modules"):
         with contextlib.suppress(OSError):

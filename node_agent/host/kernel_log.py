@@ -23,12 +23,12 @@ SAVED_LOG_LIMIT = 8 << 20
 _RECORD_BYTES = 8192
 _MOST_ENTRIES = 4096
 _ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]"
-# A record of /dev/kmsg, or a line that dmesg or the journal has printed.
+# This matches the prefix of a /dev/kmsg record, or of a line from dmesg or the journal.
 _PREFIX = re.compile(
     r"[0-9]{1,4},(?P<position>[0-9]{1,19}),(?P<microseconds>[0-9]{1,19}),[^;]*;"
     r"|(?:[^\[;]{0,80}? kernel: )?(?:\[[^\]]{1,40}\] )?"
 )
-# Anchored, since a message can end in a process's name, which anyone can choose.
+# These match only at the start, since a message can end in a process name that anyone can choose.
 _XID = re.compile(
     rf"NVRM: Xid \((?:PCI:)?({_ADDRESS})(?:\.([0-7]))?[^)]*\): ([0-9]{{1,4}})\b(.*)", re.I
 )
@@ -43,7 +43,7 @@ _DRIVER_LOADED = "NVRM: loading NVIDIA"
 
 
 def parse(line: str, number: int, uptime: float | None = None) -> LogEntry | None:
-    """`number` is the position of a line that states none."""
+    """Parse a line, if it is of interest. `number` is its position if it has no sequence number."""
     prefix = _PREFIX.match(line)
     assert prefix
     message = line[prefix.end() : _RECORD_BYTES]
@@ -65,7 +65,10 @@ def parse(line: str, number: int, uptime: float | None = None) -> LogEntry | Non
 
 
 class KernelLog:
-    """Keeps the latest entry of each kind for each device, so a flood costs no memory."""
+    """A reader of the kernel log.
+
+    It keeps only the latest entry of each kind for each device, so a flood costs no memory.
+    """
 
     def __init__(self, root: Sysroot) -> None:
         self._root = root
@@ -76,11 +79,11 @@ class KernelLog:
         self._on_entry: Callable[[LogEntry], None] | None = None
 
     def follow(self, on_entry: Callable[[LogEntry], None]) -> None:
-        """From the next `read` that can open the log, for as long as the process lives."""
+        """Call `on_entry` for each new entry, starting once a `read` has opened the log."""
         self._on_entry = on_entry
 
     def read(self) -> LogReading | None:
-        """None where a sysroot has no log."""
+        """Return the entries so far, or None if the sysroot has no log."""
         with self._lock:
             try:
                 self._catch_up()
@@ -115,7 +118,7 @@ class KernelLog:
                 self._keep(parse(line, number))
 
     def _drain(self, descriptor: int, uptime: float | None = None) -> list[LogEntry]:
-        # A record's further lines are keys and values, and no message.
+        # Only a record's first line is the message. The rest are keys and values.
         lines = (each.decode(errors="replace").partition("\n")[0] for each in _records(descriptor))
         return [entry for line in lines if (entry := self._keep(parse(line, 0, uptime)))]
 
@@ -158,7 +161,7 @@ def _records(descriptor: int) -> Iterator[bytes]:
         except BlockingIOError:
             return
         except BrokenPipeError:
-            continue  # The ring has overwritten what was next. Reading goes on at its oldest.
+            continue  # The ring buffer overwrote the next record. Reading resumes at the oldest.
         if not record:  # A container can have /dev/null in its place.
-            raise OSError(0, "it is not the kernel's")
+            raise OSError(0, "it is not the kernel's log device")
         yield record

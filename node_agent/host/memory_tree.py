@@ -9,6 +9,8 @@ _MAX_LINKS = 40
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """A symbolic link."""
+
     target: str
 
 
@@ -16,6 +18,8 @@ Folder = dict[str, "Folder | bytes | Link"]
 
 
 class MemoryTree:
+    """A Sysroot made of nested dicts."""
+
     def __init__(self, origin: str, top: Folder) -> None:
         self.origin = origin
         self.top = top
@@ -58,7 +62,10 @@ class MemoryTree:
     def _walk(
         self, path: str, follow_last: bool
     ) -> list[tuple[str, Folder | bytes | Link | None]] | None:
-        """Each step from the top, with None for one that is absent; or None if it leaves."""
+        """Return the (name, node) pairs along a path, with None for a node that is absent.
+
+        Return None instead if the path leaves the tree or has too many links.
+        """
         trail: list[tuple[str, Folder | bytes | Link | None]] = [("", self.top)]
         pending = path.split("/")[::-1]
         links = 0

@@ -1,4 +1,7 @@
-"""Display names from pci.ids, for devices that the agent's own table lacks. Never for traits."""
+"""Looks up display names in pci.ids, for devices that the built-in table lacks.
+
+These names are never used for traits.
+"""
 
 import functools
 import re
@@ -14,7 +17,7 @@ _LIMIT = 8 << 20
 
 @functools.lru_cache(maxsize=64)
 def look_up(root: Sysroot, pci_id: PciId) -> tuple[str | None, str | None]:
-    """The vendor's and the product's names, as the sysroot's own pci.ids has them."""
+    """Return the vendor's and the product's names from the sysroot's own pci.ids."""
     for path in LOCATIONS:
         try:
             text = root.read(path, _LIMIT).decode(errors="replace")
@@ -28,13 +31,13 @@ def look_up(root: Sysroot, pci_id: PciId) -> tuple[str | None, str | None]:
 
 
 def marketing_name(product: str) -> str:
-    """`AD102 [GeForce RTX 4090]` gives `GeForce RTX 4090`."""
+    """Return the part in brackets, such as `GeForce RTX 4090` from `AD102 [GeForce RTX 4090]`."""
     bracketed = re.search(r"\[([^\]]+)\]$", product)
     return bracketed[1] if bracketed else product
 
 
 def excerpt(root: Sysroot, ids: Iterable[PciId]) -> str:
-    """A pci.ids with just these devices, so that a capture shows the names that its host did."""
+    """Return a pci.ids with only these devices, so that a capture shows the same names."""
     lines: list[str] = []
     for pci_id in sorted(set(ids)):
         vendor, product = look_up(root, pci_id)

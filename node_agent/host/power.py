@@ -1,4 +1,4 @@
-"""Whether a device can be read without waking it."""
+"""Tells whether reading a device would wake it."""
 
 from node_agent.host.attributes import Attributes
 

@@ -1,11 +1,10 @@
-"""One pass over sysfs. Nothing is kept from the last, so nothing can be stale."""
+"""Scans sysfs for GPUs. Nothing is kept from the last scan, so nothing can be stale."""
 
-import functools
 import re
 from dataclasses import replace
 
 from node_agent.host import timeouts
-from node_agent.host.attributes import Attributes
+from node_agent.host.attributes import Attributes, parse_address
 from node_agent.host.card import read_card
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
 from node_agent.model.errors import BadInput
@@ -22,7 +21,7 @@ VFIO_NODES = "dev/vfio"
 
 
 class _UnidentifiedError(Exception):
-    """A function's class or ids cannot be read, so it may or may not be a GPU. Or it hangs."""
+    """A function may be a GPU, but its class or ids are unreadable, or reading it hangs."""
 
 
 def list_functions(root: Sysroot) -> list[str]:
@@ -43,13 +42,11 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
     for name in names:
         path = f"{PCI_DEVICES}/{name}"
         warnings = len(attributes.warnings)
-        gpu, identified = None, True
         try:
-            gpu = _read_if_gpu(attributes, name, rules)
+            if not (gpu := _read_if_gpu(attributes, name, rules)):
+                continue
         except _UnidentifiedError:
-            identified = False
-        if gpu is None and identified:
-            continue
+            gpu = None
         if not root.is_dir(path):
             del attributes.warnings[warnings:]
             attributes.warn(path, "vanished during the scan")
@@ -61,8 +58,8 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
         gpus=tuple(sorted(gpus, key=lambda gpu: gpu.address)),
         numa_nodes=_read_numa_nodes(attributes),
         kernel=attributes.line(KERNEL_RELEASE),
-        addresses=frozenset(filter(None, map(_parse_address, names))),
-        mdev_parents=frozenset(filter(None, map(_parse_address, attributes.names(MDEV_PARENTS)))),
+        addresses=frozenset(filter(None, map(parse_address, names))),
+        mdev_parents=attributes.addresses(MDEV_PARENTS),
         vfio_nodes=_read_vfio_nodes(attributes),
         unidentified=frozenset(unidentified),
         warnings=tuple(dict.fromkeys(attributes.warnings)),
@@ -104,14 +101,13 @@ def _read_if_gpu(attributes: Attributes, name: str, rules: GpuRules) -> Gpu | No
 
 
 def _read_with_timeout(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu:
-    """The class and ids come from the kernel's memory. The rest can reach the card."""
+    """Read a card with a timeout. Unlike its class and ids, these reads can reach the hardware."""
     own = Attributes(attributes.root)
     try:
         gpu = timeouts.read((own.root.origin, address), lambda: read_card(own, address, pci_id))
     except TimeoutError:
-        attributes.warn(
-            f"{PCI_DEVICES}/{address}", f"gives no answer within {timeouts.SECONDS:g} s"
-        )
+        problem = f"gives no answer within {timeouts.SECONDS:g} s"
+        attributes.warn(f"{PCI_DEVICES}/{address}", problem)
         raise _UnidentifiedError from None
     attributes.warnings += own.warnings
     return gpu
@@ -123,20 +119,12 @@ def _is_virtual_function(root: Sysroot, path: str) -> bool:
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return False
     except OSError:
-        pass  # It is there, though a copy has turned it into a file or a folder.
+        pass  # The link exists, but copying the tree has turned it into a file or a folder.
     return True
 
 
-@functools.lru_cache(maxsize=8192)
-def _parse_address(name: str) -> PciAddress | None:
-    try:
-        return PciAddress.parse(name)
-    except ValueError:
-        return None
-
-
 def _address(attributes: Attributes, name: str) -> PciAddress | None:
-    address = _parse_address(name)
+    address = parse_address(name)
     if address is None:
         attributes.warn(f"{PCI_DEVICES}/{name}", "is not named by a PCI address")
     return address

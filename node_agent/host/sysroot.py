@@ -1,4 +1,4 @@
-"""The tree that stands for `/`: this machine, a folder or a capture."""
+"""The sysroot: the tree that is read in place of `/`. It is this machine, a folder or a capture."""
 
 import os
 from collections.abc import Hashable
@@ -14,7 +14,10 @@ ATTRIBUTE_LIMIT = 65536
 
 
 class Sysroot(Hashable, Protocol):
-    """Paths are relative to the root. A failure is the OSError that the kernel would give."""
+    """A read-only file tree.
+
+    Paths are relative, and errors are those that the kernel would give.
+    """
 
     origin: str
 
@@ -27,16 +30,18 @@ class Sysroot(Hashable, Protocol):
     def is_dir(self, path: str) -> bool: ...
 
     def resolve(self, path: str) -> str | None:
-        """The path without its links, or None if it leads outside the root."""
+        """Return the path with its links resolved, or None if it leads outside the root."""
 
 
 class Directory:
+    """A Sysroot on disk."""
+
     def __init__(self, path: str) -> None:
         self.origin = os.path.realpath(path)
         self._prefix = self.origin.rstrip("/") + "/"
 
     def read(self, path: str, limit: int = ATTRIBUTE_LIMIT, offset: int = 0) -> bytes:
-        # No attribute is a link or a FIFO; in a copied tree one could leak a file, or block.
+        # Real attributes are never links or FIFOs. In a copied tree, one could leak data or block.
         descriptor = os.open(self._prefix + path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             return os.pread(descriptor, limit, offset) if offset else os.read(descriptor, limit)

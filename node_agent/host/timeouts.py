@@ -14,7 +14,10 @@ _hanging: dict[Hashable, threading.Thread] = {}
 
 
 def read(device: Hashable, work: Callable[[], T]) -> T:
-    """Raises TimeoutError, and at once while an earlier read still hangs: each costs a thread."""
+    """Return `work()`, or raise TimeoutError.
+
+    While an earlier read of the device still hangs, this fails at once, since each costs a thread.
+    """
     if (earlier := _hanging.get(device)) and earlier.is_alive():
         raise TimeoutError
     _hanging.pop(device, None)

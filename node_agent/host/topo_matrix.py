@@ -48,7 +48,7 @@ def _row(index: int, rows: dict[int, tuple[int, list[str]]], count: int) -> tupl
     if index not in rows:
         raise ValueError(f"it has no row for GPU{index}")
     number, words = rows[index]
-    cells = [*words, *[""] * count][:count]
+    cells = words[:count] + [""] * (count - len(words))
     for column, cell in enumerate(cells):
         if not _CELL.fullmatch(cell) or (cell == "X") != (column == index):
             raise ValueError(f"line {number} has {one_line(cell, 20)!r} under GPU{column}")

@@ -28,7 +28,7 @@ def listen(wake: Callable[[], None]) -> None:
         channel = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_KOBJECT_UEVENT)
         channel.bind((0, _KERNEL_GROUP))
     except OSError as error:
-        _warn_deaf(error)
+        _warn_unavailable(error)
         return
     spawn("uevents", lambda: _receive(channel, wake))
 
@@ -40,12 +40,12 @@ def _receive(channel: socket.socket, wake: Callable[[], None]) -> None:
                 wake()
         except OSError as error:
             if error.errno != errno.ENOBUFS:
-                _warn_deaf(error)
+                _warn_unavailable(error)
                 return
             wake()  # Events were dropped, and any of them could have mattered.
 
 
-def _warn_deaf(error: OSError) -> None:
+def _warn_unavailable(error: OSError) -> None:
     LOG.warning(
         "Cannot receive kernel uevents (%s), so hardware changes show only at the next resync. "
         "Allow AF_NETLINK sockets for the service.",

@@ -31,17 +31,17 @@ def read_available(attributes: Attributes, path: str) -> dict[str, int | None]:
 
 
 def read_mdev_types(attributes: Attributes, functions: Iterable[Function]) -> tuple[MdevType, ...]:
-    """A card's VFs all describe a type alike, so the first that can be read is enough."""
+    """Return a card's mdev types. Its VFs describe a type alike, so one clean read is enough."""
     kinds: dict[str, MdevType] = {}
-    settled = set()
+    complete = set()
     for function in functions:
         for name in function.mdev_available:
-            if name not in settled:
+            if name not in complete:
                 warnings = len(attributes.warnings)
                 path = f"{PCI_DEVICES}/{function.address}/{MDEV_TYPES}/{name}"
                 kinds[name] = _read_mdev_type(attributes, path, name)
                 if len(attributes.warnings) == warnings:
-                    settled.add(name)
+                    complete.add(name)
     return tuple(kinds[name] for name in sorted(kinds))
 
 

@@ -1,4 +1,4 @@
-"""Reads a card's signs of life from sysfs, without waking it."""
+"""Reads a card's health signals from sysfs, without waking it."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ from node_agent.model.signals import Vitals
 _SEVERITIES = {signals.CORRECTABLE: "cor", signals.NONFATAL: "nonfatal", signals.FATAL: "fatal"}
 _TOTAL = re.compile(rb"^TOTAL_ERR_\w+[ \t]+([0-9]{1,20})\s*$", re.MULTILINE)
 _WIDTHS = (1, 2, 4, 8, 12, 16, 32)
-"""A link that is down reads 0, and a card that has fallen off the bus 63 or 255."""
+"""The valid link widths. A link that is down reads 0, and a card that is off the bus 63 or 255."""
 
 _EXTENDED_CAPABILITIES = 0x100
 _SERIAL_NUMBER = 0x0003
@@ -23,14 +23,14 @@ _MOST_CAPABILITIES = 64
 
 
 def read_vitals(attributes: Attributes, address: PciAddress) -> tuple[Health, Vitals]:
-    """The first is what the bus alone says at this moment."""
+    """Return the health that the PCI bus alone suggests at this moment, and the raw signals."""
     path, root = f"{PCI_DEVICES}/{address}", attributes.root
     port = _port(root, path)
     errors = _read_errors(attributes, path, port)
     if is_suspended(attributes, path):
-        # The kernel reads the state back from a device that it has put into D3hot.
-        dozes = attributes.raw(f"{path}/power_state") == b"D3hot"
-        return Health.UNKNOWN, Vitals(dozes or None, port=port, errors=errors)
+        # The kernel reads D3hot back from the device, so a device in that state has answered.
+        in_d3hot = attributes.raw(f"{path}/power_state") == b"D3hot"
+        return Health.UNKNOWN, Vitals(in_d3hot or None, port=port, errors=errors)
     answers = _answers(attributes, path)
     if not answers:
         health = Health.UNKNOWN if answers is None else Health.UNHEALTHY
@@ -58,7 +58,7 @@ def _answers(attributes: Attributes, path: str) -> bool | None:
 
 
 def _serial(root: Sysroot, path: str) -> str | None:
-    """PCIe's Device Serial Number. Not every card has one, and reading it needs CAP_SYS_ADMIN."""
+    """Return the PCIe Device Serial Number, if there is one. Reading it needs CAP_SYS_ADMIN."""
     offset = _EXTENDED_CAPABILITIES
     with contextlib.suppress(OSError, struct.error):
         for _ in range(_MOST_CAPABILITIES):
@@ -89,8 +89,11 @@ def _port(root: Sysroot, path: str) -> PciAddress | None:
 def _read_errors(
     attributes: Attributes, path: str, port: PciAddress | None
 ) -> dict[tuple[str, str], int]:
-    """A card's own count misses a fatal error, since its link is down by then. A root port's
-    total has it, and speaks for this card alone where the card sits right on that port."""
+    """Return the AER counters of a card and its port, by place and severity.
+
+    A card's own counter misses a fatal error, since its link is down by then. A root port's total
+    includes it, and is specific to this card if the card is directly on that port.
+    """
     errors: dict[tuple[str, str], int] = {}
     for severity, short in _SEVERITIES.items():
         found = {signals.CARD: _total(attributes, f"{path}/aer_dev_{severity}")}

@@ -1,4 +1,4 @@
-"""Against libvirt's own test driver."""
+"""Tests of reading libvirt, against its own test driver."""
 
 import libvirt
 

@@ -83,7 +83,7 @@ def test_events_arrive_also_after_libvirtd_restarts(cloud, libvirtd, define, age
 
 
 def test_a_node_device_event_brings_a_scan(libvirtd, agent, mixed, details):
-    """The test driver's only removable node devices are storage adapters."""
+    """This uses a storage adapter, the only kind of node device that the test driver creates."""
     uri = f"test+tcp://127.0.0.1:{libvirtd.port}/default"
     agent.configure(libvirt={"uri": uri}, discovery={"interval": 3600})
     adapter = (

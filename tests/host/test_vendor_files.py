@@ -23,7 +23,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def read(folder, tmp_path):
-    """Each time as after a restart."""
+    """Return a function that reads with a new reader each time, as after a restart."""
     return lambda: VendorFiles(str(folder), str(tmp_path / "state"), keeps_copies=True).read()
 
 

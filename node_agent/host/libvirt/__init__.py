@@ -1,1 +1,1 @@
-"""What libvirt knows: the backend, its guests and the devices as Nova sees them."""
+"""Reads libvirt: the backend, its guests, and the node devices as Nova sees them."""

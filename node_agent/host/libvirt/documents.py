@@ -1,4 +1,4 @@
-"""Parses libvirt's XML. A document that makes no sense raises ValueError."""
+"""Parses libvirt's XML. An invalid document raises ValueError."""
 
 import re
 from xml.etree import ElementTree
@@ -20,7 +20,10 @@ _ARGUMENT_ADDRESS = re.compile(r"(?<![0-9a-f:])([0-9a-f]{4,5}:)?([0-9a-f]{2}:[01
 
 
 def parse_guest(documents: list[str], running: bool) -> Guest:
-    """A running guest has two definitions, the live one and the next boot's. Both hold devices."""
+    """Parse a guest's definitions.
+
+    A running guest holds the devices of both its live definition and the one for its next boot.
+    """
     domains = [_parse(document) for document in documents]
     functions: set[PciAddress] = set()
     ports: set[PciAddress] = set()
@@ -45,13 +48,13 @@ def parse_guest(documents: list[str], running: bool) -> Guest:
         mdevs=frozenset(filter(None, mdevs)),
         ports=frozenset(ports),
         vcpus=_count(domains[0].findtext("vcpu")) or 0,
-        # libvirt gives it in KiB, whatever it was defined in.
+        # libvirt always reports KiB. This rounds up to MiB.
         memory_mib=-(-(_count(domains[0].findtext("memory")) or 0) // 1024),
     )
 
 
 def _add_raw_device(argument: str, functions: set[PciAddress], mdevs: set[str]) -> None:
-    """A device that is given on QEMU's command line, behind libvirt's back."""
+    """Add a device that is passed on QEMU's command line, which libvirt does not track."""
     if "vfio-pci" not in argument:
         return
     if uuid := re.search(_UUID, argument):
@@ -114,7 +117,7 @@ def parse_cells(capabilities: str) -> tuple[NumaCell, ...]:
 
 
 def parse_host_kind(capabilities: str) -> DomainCapabilities:
-    """The architecture and domain type, for a driver that gives no domain capabilities."""
+    """Return the architecture and domain type, for a driver without domain capabilities."""
     root = _parse(capabilities)
     arch = root.findtext("host/cpu/arch")
     types = [

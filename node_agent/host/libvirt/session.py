@@ -1,4 +1,4 @@
-"""One read-only connection to libvirt. The only module that imports its bindings."""
+"""A read-only connection to libvirt. This is the only module that imports libvirt's bindings."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 LibvirtError: type[Exception] = libvirt.libvirtError
 
-# Node devices that come and go with every guest and volume.
+# Node devices with these prefixes come and go with every guest and volume.
 _GUEST_CHURN = ("net_", "block_")
 _KEEPALIVE_SECONDS, _KEEPALIVE_MISSES = 5, 2
 _DOMAIN_EVENTS = (
@@ -45,7 +45,7 @@ libvirt.registerErrorHandler(lambda *_: None, None)
 
 @functools.cache
 def start_event_loop() -> None:
-    """Events and keepalives need this before the first connection, once in a process."""
+    """Start libvirt's event loop, once. Events and keepalives need it before any connection."""
 
     def run() -> None:
         while True:
@@ -56,15 +56,17 @@ def start_event_loop() -> None:
 
 
 class Session:
+    """One read-only connection to a libvirt URI."""
+
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self._connection = libvirt.openReadOnly(uri)
         self._undo: list[Callable[[], object]] = []
-        self._fixed: LibvirtView | None = None
-        self._other_devices: set[tuple[str, GpuRules]] = set()
+        self._static: LibvirtView | None = None
+        self._non_gpus: set[tuple[str, GpuRules]] = set()
 
     def subscribe(self, wake: Callable[[], None]) -> None:
-        """A driver that lacks one kind of event still gives the others."""
+        """Call `wake` on libvirt's events, skipping any kind that the driver does not support."""
         connection = self._connection
 
         def on_event(*_: object) -> None:
@@ -72,7 +74,7 @@ class Session:
 
         def on_node_device(_connection: object, device: Any, *_: object) -> None:
             if not device.name().startswith(_GUEST_CHURN):
-                self._other_devices = set()
+                self._non_gpus = set()
                 wake()
 
         with contextlib.suppress(LibvirtError):
@@ -87,26 +89,25 @@ class Session:
         for event in _NODE_DEVICE_EVENTS:
             with contextlib.suppress(LibvirtError):
                 handle = connection.nodeDeviceEventRegisterAny(None, event, on_node_device, None)
-                self._undo.append(
-                    functools.partial(connection.nodeDeviceEventDeregisterAny, handle)
-                )
+                undo = functools.partial(connection.nodeDeviceEventDeregisterAny, handle)
+                self._undo.append(undo)
 
     def close(self) -> None:
-        """Each callback holds a reference that would keep the socket open."""
+        """Deregister the callbacks, whose references would keep the socket open, and close it."""
         for step in (*self._undo, self._connection.close):
             with contextlib.suppress(LibvirtError):
                 step()
 
     def read(self, rules: GpuRules) -> LibvirtView:
-        if self._fixed is None or self._fixed.warnings:
-            self._fixed = self._read_fixed()
-        warnings = list(self._fixed.warnings)
+        if self._static is None or self._static.warnings:
+            self._static = self._read_static()
+        warnings = list(self._static.warnings)
         devices = self._read_node_devices(rules, warnings)
         functions = [each for each in devices or () if isinstance(each, PciNodeDevice)]
         mdevs = [each for each in devices or () if isinstance(each, MdevNodeDevice)]
         guests = filter(None, map(_read_guest, self._connection.listAllDomains()))
         return replace(
-            self._fixed,
+            self._static,
             guests=tuple(sorted(guests, key=lambda guest: guest.id)),
             pci_devices=(
                 None if devices is None else tuple(sorted(functions, key=lambda f: f.address))
@@ -115,8 +116,8 @@ class Session:
             warnings=tuple(warnings),
         )
 
-    def _read_fixed(self) -> LibvirtView:
-        """What changes only when the daemon restarts."""
+    def _read_static(self) -> LibvirtView:
+        """Read the values that change only when the daemon restarts."""
         connection = self._connection
         warnings: list[str] = []
         backend = connection.getType().lower()
@@ -143,7 +144,7 @@ class Session:
         except libvirt.libvirtError as error:
             if error.get_error_code() != libvirt.VIR_ERR_OPERATION_DENIED:
                 raise
-            # Most releases refuse this one question on a read-only connection.
+            # Most releases refuse this one call on a read-only connection.
             with contextlib.closing(libvirt.open(self.uri)) as writable:
                 document = writable.getDomainCapabilities()
         return documents.parse_domain_capabilities(document)
@@ -155,20 +156,20 @@ class Session:
             libvirt.VIR_CONNECT_LIST_NODE_DEVICES_CAP_PCI_DEV
             | libvirt.VIR_CONNECT_LIST_NODE_DEVICES_CAP_MDEV
         )
-        # A server has hundreds of functions. One that is no GPU is read once, not at every resync.
-        others = self._other_devices
+        # A server has hundreds of functions, so those that are not GPUs are read only once.
+        non_gpus = self._non_gpus
         listed = _optional(lambda: self._connection.listAllDevices(kinds), "node devices", warnings)
         if listed is None:
             return None
         devices = []
         for handle in listed:
             name = handle.name()
-            if (name, rules) in others:
+            if (name, rules) in non_gpus:
                 continue
             read = functools.partial(_read_node_device, handle)
             device = _optional(read, f"node device {name}", warnings)
             if isinstance(device, PciNodeDevice) and not _could_be_gpu(device, rules):
-                others.add((name, rules))
+                non_gpus.add((name, rules))
             elif device:
                 devices.append(device)
         return devices
@@ -185,7 +186,7 @@ def _could_be_gpu(device: PciNodeDevice, rules: GpuRules) -> bool:
 
 
 def _read_guest(domain: Any) -> Guest | None:
-    """Any failure but the guest's having gone fails the whole read: it may hold a GPU."""
+    """Return a guest, or None if it has gone. Other errors propagate, since it may hold a GPU."""
     try:
         running = bool(domain.isActive())
         definitions = [domain.XMLDesc()]
@@ -199,7 +200,7 @@ def _read_guest(domain: Any) -> Guest | None:
 
 
 def _optional(read: Callable[[], T], what: str, warnings: list[str]) -> T | None:
-    """What a driver does not offer, or what has just gone, is simply absent."""
+    """Return `read()`, or None on failure. Warn unless it is unsupported or the device has gone."""
     try:
         return read()
     except (libvirt.libvirtError, ValueError) as error:

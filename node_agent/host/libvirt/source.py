@@ -21,7 +21,10 @@ _NOT_INSTALLED = LibvirtReading(
 
 
 class LibvirtSource:
-    """Its calls can block for ever, so it belongs on a thread that nothing waits for."""
+    """A reader of every libvirt URI that answers.
+
+    Its calls can block for ever, so it belongs on a thread that nothing waits for.
+    """
 
     def __init__(self, uris: Sequence[str], on_event: Callable[[], None] | None = None) -> None:
         self._uris = uris
@@ -44,7 +47,7 @@ class LibvirtSource:
                 views = {each.uri: each.read(rules) for each in self._sessions}
             except (session.LibvirtError, ConnectionError, ValueError) as error:
                 self.close()
-                if fresh:  # An old connection gets a second chance: the daemon may be back.
+                if fresh:  # If an old connection failed, reconnect: the daemon may be back.
                     return self.failure(str(error))
             else:
                 self._last_good = self._combine(views)
@@ -73,7 +76,7 @@ class LibvirtSource:
                 opened = session.Session(uri)
             except session.LibvirtError as error:
                 if uri in self._answered:
-                    raise  # Its guests have not gone just because it has.
+                    raise  # Its guests may still exist, so it cannot be skipped.
                 failures.append(str(error))
                 continue
             self._sessions.append(opened)
@@ -84,7 +87,7 @@ class LibvirtSource:
             raise ConnectionError(failures[0])
 
     def _combine(self, views: dict[str, LibvirtView]) -> LibvirtView:
-        """Where both drivers answer, every guest counts, and the driver in use is the backend."""
+        """Merge the views. Every guest counts, and a driver that has guests is the backend."""
         in_use = [uri for uri, view in views.items() if view.guests]
         if in_use and self._preferred not in in_use:
             self._preferred = in_use[0]

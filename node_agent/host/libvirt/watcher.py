@@ -31,7 +31,7 @@ class LibvirtWatcher:
         self._thread: threading.Thread | None = None
         self._reading: LibvirtReading | None = None
         self._began = -math.inf
-        """When the read that gave the latest reading began."""
+        """The time at which the read behind the latest reading began."""
         self._deadline = math.inf
         self._reconnect = self._closing = False
 
@@ -42,7 +42,7 @@ class LibvirtWatcher:
         self.ask()
 
     def ask(self) -> None:
-        """Have libvirt read again, without waiting for it."""
+        """Request a new reading, without waiting for it."""
         if self._thread:
             self._trigger.pull()
         else:
@@ -50,16 +50,16 @@ class LibvirtWatcher:
             self._thread = spawn("libvirt", self._run)
 
     def read_anew(self) -> None:
-        """Wait for a reading that begins now, or until it is overdue."""
+        """Request a new reading, and wait for it until the timeout."""
         asked = time.monotonic()
-        self._reconnect = True  # An old connection caches what it takes to be fixed.
+        self._reconnect = True  # A connection caches the capabilities and the non-GPU devices.
         self.ask()
         with self._done:
             if not self._done.wait_for(lambda: self._began >= asked, self._timeout):
                 self._deadline = min(self._deadline, time.monotonic())
 
     def latest(self) -> LibvirtReading:
-        """Wait only for the very first reading, so that a restart publishes no false alarm."""
+        """Return the latest reading. Wait for the first, so that a restart raises no alarm."""
         with self._done:
             if self._reading is None:
                 self._done.wait(min(self._deadline - time.monotonic(), self._timeout))
@@ -75,9 +75,9 @@ class LibvirtWatcher:
 
     def _on_event(self) -> None:
         self._trigger.pull()
-        self._tell()
+        self._notify()
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         if self._wake:
             self._wake()
 
@@ -87,17 +87,17 @@ class LibvirtWatcher:
             self._deadline = began + self._timeout
             reading = self._read()
             with self._done:
-                news = self._reading not in (None, reading) or time.monotonic() >= self._deadline
+                changed = self._reading not in (None, reading) or time.monotonic() >= self._deadline
                 self._reading, self._began, self._deadline = reading, began, math.inf
                 self._done.notify_all()
-            if news:
-                self._tell()
+            if changed:
+                self._notify()
             down = self._wake and reading.status is LibvirtStatus.UNREACHABLE
             self._trigger.wait(_RECONNECT_SECONDS if down else None)
         self._source.close()
 
     def _read(self) -> LibvirtReading:
-        alarm = threading.Timer(self._timeout, self._tell)  # A read that hangs cannot say so.
+        alarm = threading.Timer(self._timeout, self._notify)  # A hung read cannot report itself.
         alarm.daemon = True
         alarm.start()
         try:

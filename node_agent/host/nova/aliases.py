@@ -1,4 +1,4 @@
-"""[pci] alias."""
+"""Parses and validates nova.conf's [pci] alias."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""[pci] device_spec."""
+"""Parses and validates nova.conf's [pci] device_spec."""
 
 import re
 import string
@@ -14,7 +14,7 @@ _NAMES = (
     ("pci", "passthrough_whitelist"),
     ("DEFAULT", "pci_passthrough_whitelist"),
 )
-# Each with its highest value and its width.
+# Each field has its highest value and its width in hex digits.
 _ADDRESS_FIELDS = {"domain": (0xFFFF, 4), "bus": (0xFF, 2), "slot": (0x1F, 2), "function": (7, 1)}
 _CUSTOM_NAME = re.compile(r"[A-Z0-9_]{1,255}")
 _EXAMPLE = (
@@ -66,7 +66,7 @@ def _parse(place: str, entry: Any, reported: bool) -> DeviceSpec:
 
 
 def _hex(name: str, value: str, highest: int, width: int) -> str | None:
-    """None for the wildcard."""
+    """Return a value as zero-padded hex, or None for the wildcard."""
     if value == "*":
         return None
     try:
@@ -94,7 +94,10 @@ def _address(address: Any) -> AddressPattern:
 
 
 def _glob(address: str) -> list[str]:
-    """The fields fill from the right, and an empty one is a wildcard."""
+    """Return a pattern for each field.
+
+    Fields fill from the right, and an empty one is a wildcard.
+    """
     rest, _, function = address.partition(".")
     fields = [field.strip() or "*" for field in rest.split(":")]
     if len(fields) > 3:

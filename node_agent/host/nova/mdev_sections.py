@@ -1,9 +1,10 @@
-"""[devices] enabled_mdev_types, and each type's section."""
+"""Parses and validates nova.conf's [devices] enabled_mdev_types, and each type's section."""
 
+import contextlib
 import re
 
 from node_agent.conf.ini import Assignment
-from node_agent.host.nova.options import Options, split_list
+from node_agent.host.nova.options import Options
 from node_agent.model.finding import Code
 from node_agent.model.nova import MdevSection
 from node_agent.model.snapshot import VGPU
@@ -21,10 +22,10 @@ def read_mdev_sections(options: Options) -> tuple[MdevSection, ...]:
         return ()
     sections: list[MdevSection] = []
     taken: set[str] = set()
-    for kind in split_list(enabled):
+    for kind in _split_list(enabled):
         if not _TYPE.fullmatch(kind):
             remedy = "List ids such as nvidia-746, with commas between them and no quotes."
-            message = f"{enabled.place}: an entry of {enabled.key} is no type that a card can have."
+            message = f"{enabled.place}: an entry of {enabled.key} is not a valid mdev type."
             options.report(Code.MDEV_TYPE_UNSUPPORTED, enabled, message, remedy)
             continue
         section = _read_section(options, kind, enabled, taken)
@@ -48,7 +49,7 @@ def _read_section(options: Options, kind: str, enabled: Assignment, taken: set[s
     if named := options.last((group, "mdev_class")):
         if not _CLASS.fullmatch(named.value):
             remedy = "Write VGPU, or CUSTOM_ and then capitals, digits and underscores."
-            options.refuse(_INVALID, named, "is no resource class", remedy)
+            options.refuse(_INVALID, named, "is not a valid resource class", remedy)
         elif addresses:
             resource_class = named.value
         elif named.value != VGPU:
@@ -60,7 +61,7 @@ def _read_section(options: Options, kind: str, enabled: Assignment, taken: set[s
 
 def _read_addresses(options: Options, source: Assignment, taken: set[str]) -> tuple[str, ...]:
     addresses = []
-    for index, address in enumerate(split_list(source), 1):
+    for index, address in enumerate(_split_list(source), 1):
         if not (_ADDRESS.fullmatch(address) or _VIRTUAL_PARENT.fullmatch(address)):
             remedy = "List whole addresses such as 0000:84:00.4, with commas between them."
             options.refuse(_INVALID, source, f"has no PCI address as its entry {index}", remedy)
@@ -73,13 +74,16 @@ def _read_addresses(options: Options, source: Assignment, taken: set[str]) -> tu
     return tuple(addresses)
 
 
+def _split_list(source: Assignment) -> list[str]:
+    text = source.value.strip().rstrip(",")
+    return [item.strip() for item in text.split(",")] if text else []
+
+
 def _read_limit(options: Options, source: Assignment | None) -> int | None:
     if source is None or not source.value.strip():
         return None
-    try:
+    with contextlib.suppress(ValueError):
         if (limit := int(source.value)) >= 1:
             return limit
-    except ValueError:
-        pass
     options.refuse(_INVALID, source, "is not a number above 0", "Correct it, or remove it.")
     return None

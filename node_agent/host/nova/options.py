@@ -1,4 +1,4 @@
-"""Looks an option up across files and old names, in oslo.config's order."""
+"""Looks up Nova's options across files and deprecated names, in oslo.config's order."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ WONT_START = "nova-compute will not start"
 
 
 class Options:
-    """No finding quotes a value: an indented line joins the one above, and may be a password."""
+    """The options in Nova's files, and the findings about them.
+
+    No finding quotes a value: an indented line joins the one above, and may hold a password.
+    """
 
     def __init__(self, files: Sequence[Sequence[Assignment]]) -> None:
         self.findings: list[Finding] = []
@@ -28,7 +31,7 @@ class Options:
             self._files.append(by_name)
 
     def last(self, *names: Name) -> Assignment | None:
-        """From the last file that sets it. There, the present name beats an old one."""
+        """Return the assignment in the last file that has one. A current name beats an old one."""
         for file in reversed(self._files):
             for name in map(_normalised, names):
                 if name in file:
@@ -36,7 +39,7 @@ class Options:
         return None
 
     def every(self, *names: Name) -> list[Assignment]:
-        """File by file, and within one the oldest name first."""
+        """Return all assignments, file by file, and within a file the oldest name first."""
         found = (each for file in self._files for n in names[::-1] for each in file.get(n, ()))
         return [*filter(None, map(self._expand, found))]
 
@@ -44,16 +47,16 @@ class Options:
         found = self.last(name)
         if found and found.value and found.value.lower() not in _TRUE + _FALSE:
             message = f"{found.place}: {found.key} is not a boolean, so nova-compute fails on it."
-            remedy = "Write true or false."
-            self.report(Code.NOVA_CONFIG_SYNTAX, found, message, remedy)
+            self.report(Code.NOVA_CONFIG_SYNTAX, found, message, "Write true or false.")
         return bool(found and found.value.lower() in _TRUE)
 
     def refuse(self, code: Code, source: Assignment, problem: str, remedy: str) -> None:
+        """Report a value that keeps nova-compute from starting."""
         message = f"{source.place}: {source.key} {problem}, so {WONT_START}."
         self.report(code, source, message, remedy)
 
     def report(self, code: Code, source: Assignment, message: str, remedy: str) -> None:
-        """Adds a word on what is hard to see in a file."""
+        """Add a finding, with a hint about any mistake that is hard to see in the file."""
         if "\N{NO-BREAK SPACE}" in source.value:
             message += " It has a no-break space, as text pasted from a web page does."
         if re.search(r"\s[#;]", source.value):
@@ -73,11 +76,6 @@ class Options:
         remedy = "Write the value out, or $$ for a $."
         self.findings.append(Finding(Code.NOVA_NOT_CHECKED, None, message, remedy))
         return None
-
-
-def split_list(source: Assignment | None) -> list[str]:
-    text = source.value.strip().rstrip(",") if source else ""
-    return [item.strip() for item in text.split(",")] if text else []
 
 
 def _normalised(name: Name) -> Name:

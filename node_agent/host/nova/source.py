@@ -1,4 +1,4 @@
-"""Finds and reads nova-compute's files. They are parsed again only when they have changed."""
+"""Finds and reads nova-compute's configuration files."""
 
 import codecs
 import os
@@ -17,6 +17,8 @@ _CHECK_OPTION = "Check [nova] config_files."
 
 
 class NovaSource:
+    """A reader of nova-compute's files, which parses them again only when they have changed."""
+
     def __init__(self) -> None:
         self._last: tuple[object, NovaReading] | None = None
 
@@ -31,7 +33,7 @@ class NovaSource:
             denied = isinstance(error, PermissionError)
             remedy = "Run as root, or in Nova's group." if denied else _CHECK_OPTION
             return _unread(Code.NOVA_NOT_CHECKED, message, remedy)
-        # A digest, so that the passwords in the files do not stay in memory.
+        # Only hashes are kept, so that the passwords in the files do not stay in memory.
         digest = [(path, hash(raw)) for path, raw in contents]
         if self._last is None or self._last[0] != digest:
             self._last = digest, _parse(contents) if contents else NovaReading()
@@ -66,7 +68,7 @@ def _parse(contents: Sequence[tuple[str, bytes]]) -> NovaReading:
 
 
 def _check_encoding(path: str, raw: bytes) -> Finding | None:
-    """The agent can read such a file, and does. Nova cannot."""
+    """Return a finding for an encoding that the agent can read but Nova cannot."""
     if raw.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         problem = f"{path}:1: the file starts with a byte-order mark"
     else:

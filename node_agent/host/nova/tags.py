@@ -1,4 +1,4 @@
-"""The values that a device_spec and an alias have in common. A wrong one raises ValueError."""
+"""Parses the tags that device_spec and alias share. An invalid one raises ValueError."""
 
 import json
 import re
