@@ -1,1 +1,1 @@
-"""The command line: parse, call, print."""
+"""The command line: argument parsing, output and the core's commands."""

@@ -32,7 +32,7 @@ def discover(call: Invocation) -> int:
     output.print_warnings(result.warnings)
     if call.for_people:
         _print_tables(agent.snapshot())
-        _print_standing_alone(agent.snapshot().host)
+        _print_vendor_devices(agent.snapshot().host)
     else:
         call.show(result)
     return 0
@@ -97,7 +97,8 @@ def _print_tables(snapshot: Snapshot) -> None:
         output.print_table(header, sorted(held, key=lambda row: str(row[0])))
 
 
-def _print_standing_alone(host: Host) -> None:
+def _print_vendor_devices(host: Host) -> None:
+    """Print the devices that only a vendor file describes."""
     if devices := vendors.standing_alone(host):
         print()
         health = {True: Health.HEALTHY, False: Health.UNHEALTHY, None: Health.UNKNOWN}
@@ -108,7 +109,9 @@ def _print_standing_alone(host: Host) -> None:
 
 
 def _row(verdict: GpuHealth, gpu: Gpu | None, fences_known: bool) -> tuple[object, ...]:
-    fence = ", fenced" if verdict.is_fenced else "" if fences_known else ", fence unknown"
+    fence = "" if fences_known else ", fence unknown"
+    if verdict.is_fenced:
+        fence = ", fenced"
     return (
         *(verdict.address, f"{verdict.vendor} {verdict.model}", verdict.id),
         *(gpu and gpu.driver, verdict.numa_node, gpu and gpu.physical.iommu_group),

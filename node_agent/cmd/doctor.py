@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The `doctor` command, which prints the findings and fails if any is an error."""
 
 from node_agent.agent import inventory
 from node_agent.agent.feature import CommandLine

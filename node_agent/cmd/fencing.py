@@ -1,4 +1,4 @@
-"""`fence`, `unfence` and `forget`."""
+"""The `fence`, `unfence` and `forget` commands."""
 
 import argparse
 from collections.abc import Callable
@@ -13,16 +13,16 @@ from node_agent.policy.health import manual
 def add_commands(commands: CommandLine) -> None:
     def add(run: Callable[[Invocation], int], summary: str) -> argparse.ArgumentParser:
         command = commands.add(run.__name__, summary, run, dry_run=True)
-        command.add_argument("address", metavar="ADDRESS", help="its PCI address")
+        command.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
         return command
 
     add(fence, "take a GPU out of scheduling").add_argument(
-        "--reason", metavar="TEXT", required=True, help="for whoever finds it"
+        "--reason", metavar="TEXT", required=True, help="why; it is shown with the fence"
     )
-    add(unfence, "put a GPU back, and clear its faults").add_argument(
+    add(unfence, "return a GPU to scheduling, and clear its faults").add_argument(
         "--force",
         action="store_true",
-        help="also release what others have reserved, or what awaits cleaning after one use",
+        help="also release others' reservations, and one-time-use devices that await cleaning",
     )
     add(forget, "stop listing a GPU that was removed")
 

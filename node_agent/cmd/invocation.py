@@ -1,7 +1,8 @@
-"""One run of a command: its arguments, its settings, and its way to an Agent."""
+"""One run of a command: its arguments, its settings and its access to an Agent."""
 
 import argparse
 import contextlib
+import json
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,14 +24,14 @@ R = TypeVar("R", bound=Document)
 
 
 def not_empty(text: str) -> str:
-    """Refuse an empty argument. An unset shell variable must not turn a replay into the host."""
+    """Reject an empty argument, so that an unset shell variable cannot select the live host."""
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return text
 
 
 class Invocation:
-    """What a command's function gets. It closes the agents that it has handed out."""
+    """The context that a command's function receives. It closes the agents that it creates."""
 
     def __init__(self, arguments: argparse.Namespace, features: Sequence[Feature]) -> None:
         self.arguments = arguments
@@ -64,15 +65,15 @@ class Invocation:
     def writer(self, publishes: bool) -> Agent:
         """Return an agent in this process that honours --dry-run, under the instance lock.
 
-        If a service or a slow command keeps that lock, the agent works beside it. The shorter
-        locks on the state, Placement and the devices make that safe.
+        If a service or a slow command keeps that lock, the agent proceeds without it. The
+        short-lived locks on the state, Placement and the devices make that safe.
         """
         settings = self.configuration(publishes).settings if publishes else self.settings
         instance = Instance(settings.state_path)
         self._open.callback(instance.release)
         agent = self.agent(self.arguments.dry_run, settings)
         if publishes:
-            _ = agent.publishing  # Wrong credentials are refused before anything is written.
+            _ = agent.publishing  # This rejects bad credentials before anything is written.
         if not agent.dry_run:
             instance.take()
         return agent
@@ -90,12 +91,16 @@ class Invocation:
 
     @property
     def for_people(self) -> bool:
+        """Whether the output is text and tables, rather than JSON or YAML."""
         return self.arguments.format in (None, "table")
 
     def show(self, document: object, default_format: str = "json") -> None:
         """Print a document as JSON or YAML, as --format says."""
         chosen = default_format if self.for_people else self.arguments.format
-        output.print_document(to_json(document), as_yaml=chosen == "yaml")
+        if chosen == "yaml":
+            output.print_yaml([to_json(document)])
+        else:
+            print(json.dumps(to_json(document), indent=2))
 
     def report(
         self, result: Changes, summary: str | None = None, nothing: str | None = None

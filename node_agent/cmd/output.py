@@ -1,6 +1,5 @@
-"""Prints results: tables for people, JSON and YAML for programs."""
+"""Prints tables, YAML, changes and warnings."""
 
-import json
 import shutil
 import sys
 import textwrap
@@ -8,27 +7,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 
-def print_document(document: Any, as_yaml: bool) -> None:
-    if as_yaml:
-        print_yaml([document])
-    else:
-        print(json.dumps(document, indent=2))
-
-
 def print_yaml(documents: Iterable[Any]) -> None:
     import yaml
 
-    class Dumper(yaml.SafeDumper):
+    class _Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: Any) -> bool:
             return True
 
-    def represent_text(dumper: Dumper, text: str) -> yaml.Node:
+    def represent_text(dumper: _Dumper, text: str) -> yaml.Node:
         # Other parsers would read an id such as 1e30, or a PCI address, as a number.
         style = '"' if text[:1].isdigit() else None
         return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
-    Dumper.add_representer(str, represent_text)
-    yaml.dump_all(documents, sys.stdout, Dumper, sort_keys=False, width=100)
+    _Dumper.add_representer(str, represent_text)
+    yaml.dump_all(documents, sys.stdout, _Dumper, sort_keys=False, width=100)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -51,7 +43,7 @@ def print_warnings(warnings: Iterable[str]) -> None:
 
 
 def indented(text: str) -> str:
-    """Wrapped only for a terminal, so that grep finds whole messages."""
+    """Indent the text. It is wrapped only for a terminal, so that grep finds whole messages."""
     width = shutil.get_terminal_size().columns - 2 if sys.stdout.isatty() else sys.maxsize
     lines = textwrap.wrap(text, max(width, 40), break_long_words=False, break_on_hyphens=False)
     return "\n".join(f"  {line}" for line in lines)

@@ -1,4 +1,4 @@
-"""The command line's grammar: the common options, the core's commands and the features'."""
+"""Parses the command line: the common options, and the commands of the core and the features."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _DEEPEST = 2
 
 
 class Commands:
-    """The commands at one level of the grammar. The common options may stand at any level."""
+    """The subcommands at one level of the command line. Common options work at every level."""
 
     def __init__(self, parser: argparse.ArgumentParser, depth: int = 0) -> None:
         self._parsers = parser.add_subparsers(
@@ -55,7 +55,7 @@ def parse(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Namespac
     parser = argparse.ArgumentParser(
         prog="node-agent",
         description="Finds this hypervisor's GPUs, and keeps the Kubernetes Hypervisor object "
-        "and Placement true to them.",
+        "and Placement in sync with them.",
         epilog=_EPILOG,
         allow_abbrev=False,
     )
@@ -73,15 +73,15 @@ def parse(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Namespac
     for name in ("config_file", "config_dir", "format", "sysroot", "debug", "log_file"):
         values = [given.pop(f"{name}_{depth}", None) for depth in range(_DEEPEST + 1)]
         found = [each for each in values if each is not None]
-        is_list = name.startswith("config_")
-        given[name] = (
-            [path for each in found for path in each] if is_list else (found or [None])[-1]
-        )
+        if name.startswith("config_"):
+            given[name] = [path for each in found for path in each]
+        else:
+            given[name] = found[-1] if found else None
     return arguments
 
 
 def _add_common(parser: argparse.ArgumentParser, depth: int) -> None:
-    """Give each level its own names, since argparse would overwrite an earlier level's values."""
+    """Add the common options under per-level names, since argparse overwrites earlier levels."""
 
     def add(flag: str, **settings: Any) -> None:
         parser.add_argument(flag, dest=f"{flag[2:].replace('-', '_')}_{depth}", **settings)
@@ -92,4 +92,4 @@ def _add_common(parser: argparse.ArgumentParser, depth: int) -> None:
     add("--format", choices=("table", "json", "yaml"), help="table (the default) is for people")
     add("--sysroot", metavar="DIR|TARBALL", type=not_empty, help="read this in place of /")
     add("--debug", action="store_true", default=None, help="log more")
-    add("--log-file", metavar="FILE", help="where the service logs; else standard error")
+    add("--log-file", metavar="FILE", help="the service's log; standard error by default")

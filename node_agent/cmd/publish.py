@@ -12,9 +12,9 @@ from node_agent.cmd.invocation import Invocation
 
 def add_commands(commands: CommandLine) -> None:
     commands.add("run", "run the service", run, dry_run=True)
-    commands.add("sync", "make one pass of the service", sync, dry_run=True)
+    commands.add("sync", "scan and publish once, then exit", sync, dry_run=True)
     commands.add(
-        "withdraw", "take back the agent's traits and status", withdraw, dry_run=True
+        "withdraw", "remove the agent's traits and status", withdraw, dry_run=True
     ).add_argument(
         "--providers",
         action="store_true",
@@ -23,12 +23,12 @@ def add_commands(commands: CommandLine) -> None:
 
 
 def run(call: Invocation) -> int:
-    # These hold until oslo.service takes the signals over.
+    # These handlers apply until oslo.service installs its own.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from node_agent.serve.memory import economise
+    from node_agent.serve.memory import reduce_footprint
 
-    economise()  # It must come before the large imports.
+    reduce_footprint()  # This must come before the large imports.
     configuration = call.configuration(publishes=True)
     from node_agent.serve import daemon
 
@@ -44,4 +44,4 @@ def sync(call: Invocation) -> int:
 
 def withdraw(call: Invocation) -> int:
     result = call.perform(operations.withdraw, WithdrawArguments(call.arguments.providers))
-    return call.report(result, nothing="Nothing to take back.")
+    return call.report(result, nothing="Nothing to withdraw.")

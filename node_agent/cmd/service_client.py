@@ -30,14 +30,14 @@ _FAILURES = (OSError, http.client.HTTPException)
 
 
 class ServiceClient:
-    """A client of the service's API that waits only while the service shows that it is alive."""
+    """A client of the service's API, which waits for an answer only while /healthz passes."""
 
     def __init__(self, path: str, pid: int) -> None:
         self._path = path
         self._pid = pid
 
     def is_answering(self) -> bool:
-        """Ask first, so that no request is left for a hung service to carry out hours later."""
+        """Whether the service is healthy. A hung one could carry out a request hours later."""
         try:
             if self._is_healthy():
                 return True

@@ -1,4 +1,4 @@
-"""`topology`."""
+"""The `topology` command, which shows the links between GPUs and picks well-connected ones."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,8 +22,8 @@ def add_commands(commands: CommandLine) -> None:
     command = commands.add("topology", "show the links between GPUs, and pick the best", topology)
     several: dict[str, Any] = {"metavar": "ADDRESS,...", "action": "append", "default": []}
     command.add_argument("--pick", metavar="N", type=int, help="choose this many free GPUs")
-    command.add_argument("--busy", help="GPUs that are taken, beside the guests'", **several)
-    command.add_argument("--include", help="GPUs that the choice must have", **several)
+    command.add_argument("--busy", help="GPUs to treat as taken, besides guests' own", **several)
+    command.add_argument("--include", help="GPUs that --pick must include", **several)
     command.add_argument(
         "--nvlink", metavar="FILE", type=not_empty, help="saved `nvidia-smi topo -m`"
     )

@@ -1,1 +1,1 @@
-"""One module per outside system: compare, then write the difference."""
+"""The publishers. Each compares the snapshot with one outside system, and writes the difference."""

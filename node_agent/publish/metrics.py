@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those of the GPUs are worked out from the latest snapshot at each scrape."""
+"""Prometheus metrics. The GPU metrics are computed from the latest snapshot at each scrape."""
 
 import time
 from collections import Counter as Tally
@@ -24,6 +24,8 @@ _ADDRESS = "pci_address"
 
 
 class _Outcomes:
+    """The success and failure metrics of either the sources or the publishers."""
+
     def __init__(self, registry: CollectorRegistry, kind: str, attempt: str) -> None:
         name = f"node_agent_{kind}"
         self._up = Gauge(
@@ -41,13 +43,15 @@ class _Outcomes:
 
     def count(self, name: str, ok: bool) -> None:
         self._up.labels(name).set(ok)
-        self._errors.labels(name).inc(not ok)
+        self._errors.labels(name).inc(0 if ok else 1)  # Adding 0 creates the series.
         last_success = self._last_success.labels(name)
         if ok:
             last_success.set(time.time())
 
 
 class Metrics(Collector):
+    """The agent's Prometheus registry, and the collector of its GPU metrics."""
+
     def __init__(
         self, snapshot: Callable[[], Snapshot | None], observed: ObservedState, with_placement: bool
     ) -> None:
@@ -59,13 +63,13 @@ class Metrics(Collector):
         self._publishers = _Outcomes(registry, "publisher", "pass")
         self._scans = Histogram(
             "node_agent_scan_duration_seconds",
-            "Reading the host and judging it.",
+            "Time to scan the host and build a snapshot.",
             buckets=_SECONDS,
             registry=registry,
         )
         self._syncs = Histogram(
             "node_agent_sync_duration_seconds",
-            "One pass of a publisher.",
+            "Time of one pass of a publisher.",
             ["publisher"],
             buckets=_SECONDS,
             registry=registry,
@@ -81,7 +85,7 @@ class Metrics(Collector):
         self._sources.count(name, ok)
 
     def count_sources(self, host: Host) -> None:
-        """Those that every look reads. One that is switched off has no series."""
+        """Count the sources that every scan reads. One that is disabled has no series."""
         self.count_source("sysfs", host.sysfs_problem is None)
         if host.libvirt.status is not LibvirtStatus.OFF:
             self.count_source("libvirt", host.libvirt.is_current)
@@ -112,9 +116,7 @@ class Metrics(Collector):
         fault = _gauge("gpu_fault", "A faulty GPU's worst fault.", _ADDRESS, "health", "reason")
         fenced = _gauge("gpu_fenced", "Whether the GPU is fenced.", _ADDRESS)
         effective = _gauge(
-            "gpu_fence_effective",
-            "Whether a fence that is called for keeps it off offer.",
-            _ADDRESS,
+            "gpu_fence_effective", "Whether the GPU's fence keeps it out of scheduling.", _ADDRESS
         )
         reported = self._observed.effects.value
         for address, gpu in snapshot.health.gpus.items():

@@ -1,4 +1,4 @@
-"""What every publisher offers, and the little that they tell each other."""
+"""The Publisher protocol, and the state that publishers share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,10 @@ DECOMMISSIONED = Verdict(
 
 
 class Publisher(Protocol):
-    """A failure is an AgentError. Each change is reported as soon as it is made."""
+    """Keeps one outside system in sync with the snapshot.
+
+    It reports each change as soon as it is made, and raises an AgentError on failure.
+    """
 
     name: str
 
@@ -32,13 +35,15 @@ class Publisher(Protocol):
         """Write the difference between the snapshot and what is known of the server."""
 
     def withdraw(self) -> list[str]:
-        """Take back the agent's work, and return warnings about what stays."""
+        """Undo the agent's changes, and return warnings about any that remain."""
 
     def close(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
 class HypervisorFacts:
+    """The fields of the Hypervisor object that the agent reacts to."""
+
     group: str | None = None
     provider_uuid: str | None = None
     terminating: bool = False
@@ -64,7 +69,7 @@ class ObservedState:
 
     hypervisor: Latest[HypervisorFacts] = field(default_factory=Latest)
     trait_names: Latest[frozenset[str]] = field(default_factory=Latest)
-    """Those known to exist in Placement."""
+    """The traits that are known to exist in Placement."""
     tree: Latest[TreeReading] = field(default_factory=Latest)
     tree_findings: Latest[tuple[Finding, ...]] = field(default_factory=Latest)
     effects: Latest[Effects] = field(default_factory=Latest)
@@ -73,8 +78,8 @@ class ObservedState:
 
 @dataclass(frozen=True, slots=True)
 class FeatureStatus:
-    """The features' share of the Hypervisor's status."""
+    """What the features contribute to the Hypervisor's status."""
 
     conditions: Sequence[str] = ()
-    """The conditions of every feature, so that those of one that is switched off are removed."""
+    """The condition types of all features, so that a disabled feature's can be removed."""
     parts: Sequence[Callable[[Snapshot, Json], StatusPart]] = ()

@@ -1,4 +1,4 @@
-"""Runs one publisher: for a command on its caller's thread, and in the service on its own too."""
+"""Runs one publisher, on the caller's thread or, in the service, on a background thread."""
 
 import logging
 import random
@@ -17,7 +17,7 @@ from node_agent.threads import spawn
 LOG = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# The check for drift waits this long after a change, to keep out of the way of the next one.
+# The check for drift waits this long after a change, so that it does not delay the next change.
 _CHECK_DELAY = 1.0
 _LONGEST_OUTAGE_BACKOFF = 20.0
 _LOCK_SECONDS = 12.0
@@ -65,13 +65,13 @@ class Worker:
         self._thread = spawn(self._publisher.name, lambda: self._run(count_pass))
 
     def nudge(self) -> None:
-        """Publish again, since what should be there has changed."""
+        """Request a new pass, because the desired state has changed."""
         with self._wakeup:
             self._changed = True
             self._wakeup.notify()
 
     def check(self) -> None:
-        """Read the server again, since what is there may have changed."""
+        """Request a new read of the server, because it may have drifted."""
         with self._wakeup:
             self._check_at = time.monotonic()
             self._wakeup.notify()
@@ -105,7 +105,7 @@ class Worker:
             changed, self._changed = self._changed, False
             now = time.monotonic()
             due = self._check_at is not None and self._check_at <= now
-            # A change is written first, from what is known. A check that is due follows at once.
+            # Write a change first, from the cached state. A check that is due follows at once.
             check = after_failure or (due and not changed)
             if check:
                 self._check_at = None
@@ -147,7 +147,7 @@ class Worker:
         self._last_verdict = verdict
 
     def _backoff(self, state: tenacity.RetryCallState) -> float:
-        """Retry an outage soon. A refusal, or a wrong password, waits for a person."""
+        """Return the retry delay. It is short for an outage, and long if a person must act."""
         longest = self._interval()
         if state.outcome and isinstance(state.outcome.exception(), Unreachable):
             longest = min(longest, _LONGEST_OUTAGE_BACKOFF)

@@ -1,1 +1,1 @@
-"""What the service offers to others: the HTTP API, and its signs of life."""
+"""The running service: its HTTP API, its probes and its systemd integration."""

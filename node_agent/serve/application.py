@@ -29,7 +29,7 @@ CORE_ROUTES: tuple[Route[Any, Any], ...] = (
     *(fencing.fences, fencing.fence, fencing.unfence, fencing.forget),
 )
 _SLOTS = 3
-"""Requests that may wait for a lock. The server's other threads stay free for the probes."""
+"""How many requests may wait for a lock. The server's other threads stay free for the probes."""
 
 
 class Applications:

@@ -1,4 +1,4 @@
-"""Reads a request's arguments. What is not understood is refused, and never ignored."""
+"""Reads a request's arguments. Anything unknown is rejected rather than ignored."""
 
 import contextlib
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ def _body(request: falcon.Request) -> bytes:
 
 
 def _json_body(request: falcon.Request) -> dict[str, Any]:
-    """Parse the body whatever type it claims, since curl calls its data a form."""
+    """Parse the body as JSON whatever its Content-Type, since curl labels its data a form."""
     try:
         return msgspec.json.decode(_body(request).strip() or b"{}", type=dict[str, Any])
     except (ValueError, RecursionError):
@@ -62,7 +62,7 @@ def _refusal(reason: str, message: str) -> falcon.HTTPError:
 
 
 class SizeLimit:
-    """Refuses a large body on every route, which the server would else read into memory whole."""
+    """Middleware that rejects a large body, which the server would otherwise read into memory."""
 
     def process_request(self, request: falcon.Request, _: falcon.Response) -> None:
         if (request.content_length or 0) > MAX_BODY_BYTES:
@@ -70,6 +70,7 @@ class SizeLimit:
 
 
 def _too_large(request: falcon.Request) -> falcon.HTTPError:
+    """Return the 413 error, after discarding the body so that the client sees the answer."""
     with contextlib.suppress(OSError, ValueError):
         while request.stream.read(MAX_BODY_BYTES):
             pass

@@ -19,7 +19,7 @@ from node_agent.state.instance import Instance
 from node_agent.threads import spawn
 
 backend.init_backend(backend.BackendType.THREADING)
-# Its classes depend on the backend, so it can be imported only now.
+# This module's classes depend on the backend, so it is imported after the backend is chosen.
 service: Any = importlib.import_module("oslo_service.service")
 
 LOG = logging.getLogger("node_agent.service")
@@ -31,7 +31,7 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
     def __init__(
         self, configuration: Configuration, features: Sequence[Feature], dry_run: bool
     ) -> None:
-        """Raise for whatever is wrong with the set-up, while that can still be an exit status."""
+        """Check the whole set-up here, where an error can still become an exit status."""
         settings = configuration.settings
         self._configuration = configuration
         with contextlib.closing(build_agent(settings, features, dry_run=True)) as reader:
@@ -40,7 +40,7 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         self._agent = agent = build_agent(settings, features, dry_run)
         self._loop = ReconcileLoop(agent)
         self._instance = Instance(settings.state_path)
-        # A dry run has no state folder, and may stand beside the real service.
+        # A dry run writes no state, so it may run beside the real service.
         if not dry_run:
             self._instance.take_for_service(agent.origin)
         agent.set_withdrawn(False)
@@ -84,5 +84,5 @@ def run(configuration: Configuration, features: Sequence[Feature], dry_run: bool
     configuration.set_up_logging()
     agent = AgentService(configuration, features, dry_run)
     gc.collect()
-    gc.enable()  # It is off while a command starts.
+    gc.enable()  # The entry point disables it to speed up imports.
     service.launch(launcher_options(), agent, restart_method="mutate", no_fork=True)

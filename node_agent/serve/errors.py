@@ -1,4 +1,4 @@
-"""The one form that the errors of every WSGI application take."""
+"""Gives every WSGI application the same JSON error format."""
 
 import http
 import logging
@@ -19,7 +19,7 @@ _CALLERS_MISTAKES = {
 
 
 def status(error: AgentError) -> int:
-    """Bad input that is not the caller's lies in the agent's own configuration."""
+    """Return an error's HTTP status. BadInput is 503 if it lies in the agent's configuration."""
     own = 503 if isinstance(error, Unreachable | BadInput) else 409
     return _CALLERS_MISTAKES.get(error.reason, own)
 

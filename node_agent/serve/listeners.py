@@ -1,4 +1,4 @@
-"""The sockets on which the API is served, each by a threaded server of its own."""
+"""Opens the API's sockets, each with its own threaded server."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ _THREADS = 8
 _IDLE_SECONDS = 10
 _HEADER_BYTES = 16384
 _DISCARDED_BYTES = 32 << 20
-"""A body that is too large is read up to here, so that its sender gets to see the answer."""
+"""An oversized body is read up to this size, so that its sender receives the error."""
 _REASONS = {
     "408": "Timeout",
     "413": "RequestTooLarge",
@@ -40,7 +40,7 @@ _TLS_OPTIONS = ("tls_cert_file", "tls_key_file", "tls_client_ca_file")
 
 class _Request(http.HTTPRequest):
     def simple_response(self, status: str, msg: str = "") -> None:
-        """The server's own refusals take the same form as the application's."""
+        """Send cheroot's own errors in the same JSON format as the application's."""
         code, _, phrase = status.partition(" ")
         reason = _REASONS.get(code, "BadRequest")
         body = json.dumps({"reason": reason, "message": msg or phrase})
@@ -71,7 +71,7 @@ class _Server(wsgi.Server):
         )
 
     def error_log(self, msg: str = "", level: int = 20, traceback: bool = False) -> None:
-        """A client's failed handshake or cut connection is not the agent's trouble."""
+        """Log only at debug level, since these are clients' failed handshakes and disconnects."""
         LOG.debug("%s", msg, exc_info=traceback)
 
     @staticmethod
@@ -84,7 +84,7 @@ class _Server(wsgi.Server):
 
 class _MutualTls(BuiltinSSLAdapter):
     def wrap(self, sock: socket.socket) -> tuple[ssl.SSLSocket, dict[str, str]]:
-        """The handshake is left to a worker, so that a silent client holds up no other."""
+        """Wrap a socket, leaving the handshake to a worker so that no client blocks another."""
         secured = self.context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         return secured, {"wsgi.url_scheme": "https"}
 
@@ -122,7 +122,7 @@ def _on_tcp(
 
 
 def _on_unix_socket(settings: Settings, application: Application) -> _Server | None:
-    """The default place must not keep the agent from its main job."""
+    """Open the unix socket. A failure is only a warning unless the path was configured."""
     path = settings.api_socket
     try:
         with short_path(path) as short:
@@ -132,7 +132,7 @@ def _on_unix_socket(settings: Settings, application: Application) -> _Server | N
             os.chmod(path, 0o660)
     except OSError as error:
         cause = f"Cannot serve the API on {path}: {error.strerror or error}"
-        problem = BadInput("BadConfiguration", cause, "Name another place in [api] socket.")
+        problem = BadInput("BadConfiguration", cause, "Set [api] socket to another path.")
         if settings.api.socket:
             raise problem from None
         LOG.warning("%s", problem)
@@ -141,7 +141,7 @@ def _on_unix_socket(settings: Settings, application: Application) -> _Server | N
 
 
 def _refuse_if_taken(path: str) -> None:
-    """The server would delete whatever is there."""
+    """Raise unless the path is free or a stale socket, since cheroot deletes whatever is there."""
     with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise OSError(0, "something other than a socket is there")
@@ -152,7 +152,7 @@ def _refuse_if_taken(path: str) -> None:
 
 
 def _prepare(server: _Server) -> None:
-    """From a daemon thread, since its workers inherit that and must not delay an exit."""
+    """Prepare the server on a daemon thread, so that its workers are daemon threads too."""
     call_with_timeout(server.prepare, None, "api")
 
 

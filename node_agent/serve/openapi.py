@@ -30,7 +30,7 @@ def document(routes: Iterable[Route[Any, Any]]) -> Json:
     public = [each for each in routes if not each.raw_body]
     (failure, status, *results), schemas = _schemas(Failure, Status, *(r.result for r in public))
     failures = {code: _answer(text, failure) for code, text in _FAILURES.items()}
-    probe = {"200": _answer("Done.", status), "503": _answer("It is not.", failure)}
+    probe = {"200": _answer("Done.", status), "503": _answer("The probe failed.", failure)}
     text = {"200": _answer("Done.", {"type": "string"}, "text/plain")}
     paths: Json = {
         path: {"get": {"operationId": name, "summary": summary, "responses": responses}}

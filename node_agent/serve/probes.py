@@ -1,4 +1,4 @@
-"""/healthz, /readyz and /metrics. A server that is down fails neither probe."""
+"""Serves /healthz, /readyz and /metrics."""
 
 import falcon
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -8,6 +8,8 @@ from node_agent.agent.loop import ReconcileLoop
 
 
 class Probes:
+    """The probe and metrics endpoints. An outage of Placement or Kubernetes fails no probe."""
+
     def __init__(self, agent: Agent, loop: ReconcileLoop) -> None:
         self._agent = agent
         self._loop = loop

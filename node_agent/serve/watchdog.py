@@ -1,4 +1,4 @@
-"""Feeds systemd's watchdog for as long as the agent's loop goes round."""
+"""Feeds systemd's watchdog for as long as the reconcile loop makes progress."""
 
 import contextlib
 import logging
@@ -13,7 +13,10 @@ LOG = logging.getLogger(__name__)
 
 
 def feed(overdue: Callable[[], float]) -> None:
-    """Call it before the service is launched: oslo.service then takes NOTIFY_SOCKET away."""
+    """Start feeding the watchdog.
+
+    Call this before oslo.service launches and unsets NOTIFY_SOCKET.
+    """
     address, microseconds = os.environ.get("NOTIFY_SOCKET"), os.environ.get("WATCHDOG_USEC", "")
     for_another = os.environ.get("WATCHDOG_PID", str(os.getpid())) != str(os.getpid())
     if not address or not microseconds.isdecimal() or not int(microseconds) or for_another:
@@ -30,7 +33,7 @@ def feed(overdue: Callable[[], float]) -> None:
                     with contextlib.suppress(OSError):
                         channel.sendto(b"WATCHDOG=1", socket.MSG_DONTWAIT, target)
                 elif not was_stuck:
-                    LOG.error("A look at the host is stuck, so the watchdog is no longer fed")
+                    LOG.error("A scan of the host is stuck, so the watchdog is no longer fed")
                 was_stuck = stuck
                 time.sleep(seconds / 4)
 

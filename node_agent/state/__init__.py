@@ -1,1 +1,1 @@
-"""What must survive a restart."""
+"""The state that survives a restart, and the locks that guard it."""

@@ -1,4 +1,4 @@
-"""A versioned JSON file in the state directory, which is replaced whole or not at all."""
+"""Versioned JSON files in the state directory, which are replaced atomically."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ MAX_BYTES = 8 << 20
 
 
 class CorruptError(Exception):
-    """A stored file is not a whole document of its format."""
+    """A stored file is not a valid document of its format."""
 
 
 class _Versioned(Document):
@@ -27,17 +27,17 @@ class _Versioned(Document):
 
 
 class StateFile(Generic[T]):
-    """One stored file, which holds a value of the model in one of several formats."""
+    """One stored file, which holds a model value in one of several format versions."""
 
     def __init__(self, path: Path, kind: type[T], formats: Mapping[int, type[Document]]) -> None:
-        """`formats` has the stored form of each version. The highest one is written."""
+        """`formats` maps each version to its stored form. The highest version is written."""
         self.path = path
         self._kind = kind
         self._formats = formats
         self._version = max(formats)
 
     def load(self) -> T | None:
-        """Return None if there is no such file."""
+        """Return the stored value, or None if the file does not exist."""
         try:
             stored = msgspec.json.decode(files.read_bytes(self.path, MAX_BYTES))
             version = convert(stored, _Versioned).version
@@ -54,7 +54,7 @@ class StateFile(Generic[T]):
             raise CorruptError(repr(error)) from None
 
     def write(self, value: T) -> None:
-        """Replace the file. Hold a lock meanwhile, since two writers would share the draft."""
+        """Replace the file. The caller must hold a lock, since all writers use one draft file."""
         stored = to_json(convert(value, self._formats[self._version]), order="sorted")
         stored["version"] = self._version
         draft = self.path.with_suffix(".new")
@@ -92,7 +92,7 @@ def reporting(folder: Path) -> Iterator[None]:
 
 
 def give_to_owner_of_folder(path: Path) -> None:
-    """Keep a command that root runs from locking out a service that runs as another user."""
+    """Give a file to its folder's owner, so that a command run as root locks no service out."""
     owner = path.parent.stat()
     if os.geteuid() == 0 and path.stat().st_uid != owner.st_uid:
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""The instance lock, which the service holds for its life, and a command while it writes alone."""
+"""The instance lock. The service holds it while it runs, as does a command that writes directly."""
 
 import contextlib
 import os
@@ -13,19 +13,19 @@ from node_agent.state.locks import Lock
 
 _FILE = "instance.lock"
 _RECORD = "service.json"
-_GLANCE_SECONDS = 0.2
+_ATTEMPT_SECONDS = 0.2
 _WAIT_SECONDS = 10.0
 
 
 class RunningService(Document):
-    """The service that holds the lock. The record outlives one that was killed."""
+    """The record of the service that holds the lock. A killed service leaves a stale one."""
 
     pid: int
     sysroot: str
 
 
 class Instance:
-    """The right to be the writer of one state directory."""
+    """The lock that makes a process the writer of one state directory."""
 
     def __init__(self, state_path: str) -> None:
         self._folder = Path(state_path)
@@ -38,7 +38,7 @@ class Instance:
         return None
 
     def take_for_service(self, sysroot: str) -> None:
-        """Wait for a command to end, and refuse to run beside another service."""
+        """Take the lock, waiting for a command to end. Refuse to run beside another service."""
         if not self.take():
             other = self.service()
             who = f"A service with pid {other.pid}" if other else "Another node-agent process"
@@ -50,9 +50,9 @@ class Instance:
             self._record.write(RunningService(os.getpid(), sysroot))
 
     def take(self) -> bool:
-        """Return False if a service has the lock, or a command has not let go of it in time."""
+        """Take the lock. Return False if a service holds it, or a command keeps it too long."""
         deadline = time.monotonic() + _WAIT_SECONDS
-        lock = Lock(_FILE, _GLANCE_SECONDS, lambda: Refused("InstanceLocked", "", ""))
+        lock = Lock(_FILE, _ATTEMPT_SECONDS, lambda: Refused("InstanceLocked", "", ""))
         while True:
             with contextlib.suppress(Refused):
                 self._held.enter_context(locks.holding(self._folder, lock))

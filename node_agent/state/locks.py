@@ -1,4 +1,4 @@
-"""The locks in the state directory, which hold among both threads and processes.
+"""File locks in the state directory, which exclude both threads and processes.
 
 They are taken in this order: instance, operation, then placement or fabric, and state last.
 """

@@ -35,16 +35,16 @@ class State:
     trees: dict[str, TreeLedger] = field(default_factory=dict)
     """The agent's own work in Placement, by the root provider's UUID."""
     spec_traits: dict[str, set[str]] = field(default_factory=dict)
-    """What the agent put into spec.customTraits, by API group and name."""
+    """The traits that the agent added to spec.customTraits, by API group and object name."""
     history: History = field(default_factory=History)
     announced: dict[str, str] = field(default_factory=dict)
-    """What the last Event said of each GPU that is not simply healthy."""
+    """What the last Kubernetes Event reported for each GPU that is faulty or fenced."""
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     bindings: dict[PciAddress, Binding] = field(default_factory=dict)
     """The former drivers of the functions that the agent has moved to VFIO."""
 
     def drop_empty_entries(self) -> None:
-        """An entry without content says nothing, and must not cause a write."""
+        """Remove empty entries, which carry no information and must not cause a write."""
         self.spec_traits = {key: names for key, names in self.spec_traits.items() if names}
         for tree in self.trees.values():
             tree.traits = {uuid: names for uuid, names in tree.traits.items() if names}

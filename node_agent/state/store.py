@@ -22,28 +22,32 @@ LOG = logging.getLogger(__name__)
 
 STATE_FILE = "state.json"
 DECOMMISSIONED_FILE = "decommissioned"
-"""Empty. Losing the state must not put a host that has left back on offer."""
+"""An empty marker file, so that losing the state does not offer a decommissioned host again."""
 LOCK_SECONDS = 10.0
 
 _CONSEQUENCE = "Earlier faults are forgotten, and earlier traits and reservations are not removed"
-_RESTART = "`node-agent sync` starts a new one."
+_RESTART = "Run `node-agent sync` to create a new one."
 _UNKNOWN = "The fences are unknown, so no GPU is picked or given to a pod."
 
 
 class Store(Protocol):
+    """Access to the agent's State."""
+
     def read(self) -> State: ...
 
     def update(self) -> AbstractContextManager[State]:
-        """Saves the state if the block changed it. Call no server or libvirt inside it."""
+        """Yield the state, and save it if it changed. Call no server or libvirt in the block."""
 
     def problem(self) -> str | None:
-        """Say why the state may lack fences that were made, if it may."""
+        """Return why fences may be missing from the state, or None if it is intact."""
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
-        """Keeps other threads and processes from the same work. The state stays free."""
+        """Hold `lock` against other threads and processes, without locking the state itself."""
 
 
 class DiskStore:
+    """The Store in the state directory, shared by the service and the commands."""
+
     def __init__(self, folder: str, sysroot: str, lock_seconds: float = LOCK_SECONDS) -> None:
         self._folder = Path(folder)
         self._file = record.state_file(self._folder / STATE_FILE)
@@ -67,7 +71,7 @@ class DiskStore:
             state.drop_empty_entries()
             if state != stored:
                 self._file.write(state)
-                # A lock file that is not empty shows that there has been a state.
+                # A non-empty lock file records that a state has existed, so its loss is noticed.
                 os.truncate(self._lock_path, 1)
                 marker = self._folder / DECOMMISSIONED_FILE
                 if state.lifecycle.decommission is None:
@@ -87,7 +91,7 @@ class DiskStore:
         return locks.holding(self._folder, lock)
 
     def copy_for_dry_run(self) -> "MemoryStore":
-        """Return a copy that touches nothing on disk."""
+        """Return a copy in memory, without changing anything on disk."""
         with reporting(self._folder):
             try:
                 state, problem = self._load(), self.problem()
@@ -101,7 +105,7 @@ class DiskStore:
             return MemoryStore(state or self._new_state(), problem)
 
     def peek(self) -> "MemoryStore":
-        """Return a copy for a command that only reads, and that works without the state too."""
+        """Return a copy for a read-only command. An unreadable state becomes its `problem`."""
         try:
             return self.copy_for_dry_run()
         except AgentError as error:
@@ -147,6 +151,8 @@ class DiskStore:
 
 
 class MemoryStore:
+    """A Store that is never saved, for dry runs and read-only commands."""
+
     def __init__(self, state: State, problem: str | None = None) -> None:
         self._state = state
         self._problem = problem
@@ -170,7 +176,7 @@ class MemoryStore:
 
 
 def unreadable(error: AgentError) -> str:
-    """Say what it means for the GPUs that the state cannot be read."""
+    """Return a message that says what an unreadable state means for the GPUs."""
     return f"{_UNKNOWN} {error}"
 
 

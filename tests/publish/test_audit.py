@@ -1,4 +1,4 @@
-"""The rules that need Placement, the service's reporting, and owner = agent with a nova.conf."""
+"""Tests of the findings that need Placement, and of owner = agent with a nova.conf."""
 
 import json
 

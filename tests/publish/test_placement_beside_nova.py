@@ -1,4 +1,4 @@
-"""owner = nova. The tests play Nova's part in a real Placement."""
+"""Tests of [placement] owner = nova. They play Nova's part in a real Placement."""
 
 import pytest
 

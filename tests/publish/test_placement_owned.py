@@ -1,4 +1,4 @@
-"""owner = agent."""
+"""Tests of [placement] owner = agent, where the agent builds the provider tree."""
 
 import pytest
 

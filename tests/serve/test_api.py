@@ -27,7 +27,7 @@ def api(cloud, agent, mixed, name):
 
 @pytest.fixture
 def tls(agent, tmp_path):
-    """The server's own certificate is the clients' authority, and a stranger has another."""
+    """Enable TLS. The server's certificate is also the clients' CA; a stranger has another."""
     for who in ("own", "stranger"):
         request = f"openssl req -x509 -noenc -newkey rsa:2048 -keyout {who}.key -out {who}.crt"
         names = f"-subj /CN={who} -addext subjectAltName=IP:127.0.0.1"

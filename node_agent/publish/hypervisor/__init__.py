@@ -1,1 +1,1 @@
-"""Keeps this host's Hypervisor object true to the snapshot."""
+"""Keeps this host's Hypervisor object in sync with the snapshot."""

@@ -1,4 +1,4 @@
-"""Keeps the root's traits in spec.customTraits, beside those of other writers."""
+"""Keeps the root provider's traits in spec.customTraits, beside those of other writers."""
 
 from collections.abc import Set
 
@@ -12,7 +12,10 @@ NODE_ANNOTATION = "nova.openstack.cloud.sap/custom-traits"
 
 
 def planned(current: Hypervisor, wanted: Set[str], existing: Set[str], store: Store) -> list[str]:
-    """The list as it should be. A trait joins it only once it exists in Placement."""
+    """Return what spec.customTraits should be.
+
+    A trait is added only once it exists in Placement.
+    """
     own = store.read().spec_traits.get(current.key, set())
     result = merge(current.custom_traits, wanted & existing, own - wanted)
     if result == set(current.custom_traits) and not result & wanted:
@@ -22,6 +25,7 @@ def planned(current: Hypervisor, wanted: Set[str], existing: Set[str], store: St
 
 
 def obstacle(client: HypervisorClient, current: Hypervisor, traits: list[str]) -> Verdict | None:
+    """Return why spec.customTraits cannot be set to `traits`, or None if it can."""
     if current.spec_is_frozen:
         message = "spec.customTraits cannot change while spec.maintenance is termination."
         return Verdict(False, "SpecImmutable", message)

@@ -1,4 +1,4 @@
-"""A Kubernetes Event for each change of a GPU's health or fence."""
+"""Records a Kubernetes Event for each change of a GPU's health or fence."""
 
 import logging
 
@@ -13,7 +13,9 @@ from node_agent.state.store import Store
 LOG = logging.getLogger(__name__)
 
 
-class Announcer:
+class EventRecorder:
+    """Sends each Event once, by noting in the state what has been reported."""
+
     def __init__(
         self, client: HypervisorClient, store: Store, report: Report, dry_run: bool
     ) -> None:
@@ -23,11 +25,11 @@ class Announcer:
         self._dry_run = dry_run
         self._refused = False
 
-    def announce(self, current: Hypervisor, health: HostHealth) -> None:
-        """Each is noted before it is sent, or a command and the service might both send it."""
+    def record_changes(self, current: Hypervisor, health: HostHealth) -> None:
+        """Send the Events that are due. Each is noted first, so that only one process sends it."""
         state = self._store.read()
         if state.history.fenced != health.fenced:
-            return  # A command has overtaken this verdict, and a newer one is on its way.
+            return  # A command has changed the fences since this snapshot. A newer one follows.
         for each in news.since(state.announced, health):
             with self._store.update() as state:
                 earlier = state.announced.get(each.topic)
@@ -45,7 +47,7 @@ class Announcer:
             raise
         except AgentError as error:
             if not self._refused:
-                LOG.warning("No Event is recorded. %s", error)
+                LOG.warning("Cannot record Kubernetes Events. %s", error)
             self._refused = True
         else:
             self._report(Change("hypervisor", "record event", each.reason, f"for {each.address}"))

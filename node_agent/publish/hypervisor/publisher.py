@@ -1,4 +1,4 @@
-"""Keeps this host's Hypervisor object true."""
+"""Publishes the snapshot to this host's Hypervisor object."""
 
 import time
 from collections.abc import Callable, Mapping, Set
@@ -24,7 +24,7 @@ from node_agent.policy import schema, status
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import report as health_report
 from node_agent.publish.hypervisor import custom_traits
-from node_agent.publish.hypervisor.events import Announcer
+from node_agent.publish.hypervisor.events import EventRecorder
 from node_agent.publish.publisher import (
     DECOMMISSIONED,
     FeatureStatus,
@@ -38,6 +38,8 @@ _GPU_FIELDS = ("gpuDevices", "gpu")
 
 
 class HypervisorPublisher:
+    """The Publisher of the Hypervisor's status, its spec.customTraits and its Events."""
+
     name = "hypervisor"
 
     def __init__(
@@ -59,7 +61,7 @@ class HypervisorPublisher:
         self._report = report
         self._dry_run = dry_run
         self._name = settings.host
-        self._announcer = Announcer(self._client, store, report, dry_run)
+        self._events = EventRecorder(self._client, store, report, dry_run)
         self._known: Hypervisor | None = None
         self._schema: dict[str, Any] | None = None
         self._schema_suffices = False
@@ -78,10 +80,11 @@ class HypervisorPublisher:
 
     def publish(self, snapshot: Snapshot) -> Verdict:
         verdict = retry_when_stale(lambda: self._publish(snapshot), self.refresh)
-        self._announcer.announce(self._current, snapshot.health)
+        self._events.record_changes(self._current, snapshot.health)
         return verdict
 
     def follow(self, on_change: Callable[[], None]) -> None:
+        """Watch the Hypervisor, and call `on_change` when it differs from the last read."""
         known = self._observed.hypervisor
 
         def reduce(document: dict[str, Any]) -> HypervisorFacts:
@@ -102,7 +105,7 @@ class HypervisorPublisher:
         informer.start("hypervisor-watch")
 
     def withdraw(self) -> list[str]:
-        if obstacle := self._if_there(self._withdraw):
+        if obstacle := self._if_exists(self._withdraw):
             raise Refused(obstacle.reason, obstacle.message, "Then withdraw again.")
         return []
 
@@ -111,8 +114,8 @@ class HypervisorPublisher:
         return self._current
 
     def remove_traits(self, only_check: bool = False) -> Verdict | None:
-        """Take the agent's traits out of the spec. Return what keeps them there, if anything."""
-        return self._if_there(lambda: self._write_traits(frozenset(), only_check))
+        """Remove the agent's traits from the spec. Return what prevents that, if anything."""
+        return self._if_exists(lambda: self._write_traits(frozenset(), only_check))
 
     def close(self) -> None:
         self._api.close()
@@ -124,7 +127,7 @@ class HypervisorPublisher:
         assert self._known
         return self._known
 
-    def _if_there(self, step: Callable[[], Verdict | None]) -> Verdict | None:
+    def _if_exists(self, step: Callable[[], Verdict | None]) -> Verdict | None:
         try:
             return retry_when_stale(step, self.refresh)
         except Refused as error:
@@ -133,7 +136,7 @@ class HypervisorPublisher:
         return None
 
     def _publish(self, snapshot: Snapshot) -> Verdict:
-        # The state's, since an operation may have overtaken this snapshot.
+        # Use the stored lifecycle, since an operation may have changed it after this snapshot.
         snapshot = replace(snapshot, lifecycle=self._store.read().lifecycle)
         if snapshot.lifecycle.decommission:
             snapshot = replace(snapshot, root_traits=frozenset())
@@ -166,7 +169,10 @@ class HypervisorPublisher:
         return None
 
     def _usable(self, wanted: Set[str]) -> Set[str]:
-        """The deployed operator creates no trait, and an unknown one holds up its onboarding."""
+        """Return the traits that may go into the spec.
+
+        The deployed operator creates no trait, and an unknown one holds up its onboarding.
+        """
         if self._with_placement or self._current.group == DEPLOYED_GROUP:
             return self._observed.trait_names.value or frozenset()
         return wanted
@@ -176,18 +182,13 @@ class HypervisorPublisher:
         dropped: set[str] = set()
         findings = self._findings(snapshot)
         fields = status.own_fields(snapshot, findings, current)
-        effects = self._observed.effects.value
-        reported = (
-            effects.fences
-            if effects
-            else health_report.published_effects(current.status, snapshot.health)
-        )
-        fields["gpu"]["fences"] = health_report.fences(
-            snapshot.health, reported, self._with_placement
-        )
-        has_left = snapshot.lifecycle.decommission is Decommission.DONE
-        if has_left:
-            fields["gpu"]["fences"] = []
+        if effects := self._observed.effects.value:
+            reported = effects.fences
+        else:
+            reported = health_report.published_effects(current.status, snapshot.health)
+        fences = health_report.fences(snapshot.health, reported, self._with_placement)
+        decommissioned = snapshot.lifecycle.decommission is Decommission.DONE
+        fields["gpu"]["fences"] = [] if decommissioned else fences
         published = current.status.get("gpu") or {}
         parts = [part(snapshot, published) for part in self._features]
         for part in parts:
@@ -207,14 +208,14 @@ class HypervisorPublisher:
         }
         if self._with_placement:
             latest = self._observed.placement.value
-            verdicts[names.PLACEMENT_SYNCED] = DECOMMISSIONED if has_left else latest
+            verdicts[names.PLACEMENT_SYNCED] = DECOMMISSIONED if decommissioned else latest
         wanted["conditions"] = status.conditions(
             verdicts, self._held_conditions(current), timestamp(time.time())
         )
-        # Until the apply has gone through, the schema may be what is wrong.
+        # If the apply fails, the cached schema may be the cause, so `refresh` must read it again.
         self._schema_suffices = False
         changed = status.differences(wanted, current, self._own_conditions)
-        # What one apply could not change, such as a key that another writer added, no second can.
+        # Repeating an apply cannot fix what it left different, such as another writer's key.
         if changed and self._last_apply != (current.status, wanted):
             if not self._dry_run:
                 self._known = self._client.apply_status(current, wanted)
@@ -224,7 +225,10 @@ class HypervisorPublisher:
         return verdict
 
     def _findings(self, snapshot: Snapshot) -> tuple[Finding, ...] | None:
-        """None while Placement's are unknown and the object's may be those: they then stand."""
+        """Return all findings, or None to keep the published ones.
+
+        They are kept while Placement's findings are unknown and the object may be showing them.
+        """
         in_tree = self._observed.tree_findings.value
         if self._with_placement and in_tree is None:
             untried = self._observed.placement.value is None
@@ -239,11 +243,11 @@ class HypervisorPublisher:
         current = self._current
         held = [name for name in _GPU_FIELDS if name in current.status]
         held += sorted(current.applied_fields - {"conditions", *held})
-        held += self._held_conditions(current)
+        own = self._held_conditions(current)
+        held += own
         if held and not self._dry_run:
             # An apply alone would leave whatever another manager has touched.
             removal: dict[str, Any] = dict.fromkeys(_GPU_FIELDS)
-            own = self._held_conditions(current)
             listed = current.status.get("conditions", ())
             removal["conditions"] = [each for each in listed if each["type"] not in own] or None
             self._known = current = self._client.merge(current, "status", removal)

@@ -1,1 +1,1 @@
-"""Keeps this host's provider tree in Placement true to the snapshot."""
+"""Keeps this host's provider tree in Placement in sync with the snapshot."""

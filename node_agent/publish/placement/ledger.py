@@ -1,4 +1,4 @@
-"""The state's record of the agent's work in one provider tree."""
+"""The stored record of the agent's own changes to one provider tree."""
 
 import contextlib
 import copy
@@ -9,14 +9,16 @@ from node_agent.state.store import Store
 
 
 class Ledger:
+    """Reads and updates one tree's TreeLedger. `current` is a copy of what is stored."""
+
     def __init__(self, store: Store, root: Provider) -> None:
         self._store = store
         self._root = root
-        self.now = store.read().trees.get(root.uuid) or TreeLedger(root.name)
+        self.current = store.read().trees.get(root.uuid) or TreeLedger(root.name)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[TreeLedger]:
         with self._store.update() as state:
             ledger = state.trees.setdefault(self._root.uuid, TreeLedger(self._root.name))
             yield ledger
-        self.now = copy.deepcopy(ledger)
+        self.current = copy.deepcopy(ledger)

@@ -1,4 +1,4 @@
-"""Keeps this host's provider tree true, whoever owns it."""
+"""Publishes the snapshot to this host's provider tree, whether Nova or the agent owns it."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ from node_agent.state.locks import Lock
 from node_agent.state.store import Store
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
-# A command and the service would otherwise each take the other's reservation for a stranger's.
+# Without this lock, a command and the service could each mistake who owns a reservation.
 _LOCK = Lock(
     "placement.lock",
     12.0,
@@ -46,6 +46,8 @@ _LOCK = Lock(
 
 
 class PlacementPublisher:
+    """The Publisher of traits, reservations and, with owner = agent, the providers themselves."""
+
     name = SYSTEM
 
     def __init__(
@@ -67,24 +69,25 @@ class PlacementPublisher:
         self._root_uuid = settings.placement.root_uuid
         self._store = store
         self._observed = observed
-        self._ledger_left: TreeLedger | None = None
+        self._last_ledger: TreeLedger | None = None
         self._fresh = False
         self._found_with: str | None = None
         if not settings.kubernetes.enabled:
             observed.hypervisor.tried.set()
 
     def refresh(self) -> None:
-        """Finding the root can need the host's name from libvirt, so `publish` does the reading."""
+        """Mark the tree stale. `publish` reads it, since finding the root can need the snapshot."""
         self._fresh = False
 
     def publish(self, snapshot: Snapshot, release: Collection[PciAddress] = ()) -> Verdict:
-        """Every reservation on the GPUs in `release` ends, whoever made it."""
-        # At the start: a root that the Hypervisor names by UUID beats one found by name.
+        """Sync the tree, and end every reservation on the GPUs in `release`, whoever made it."""
+        # At start-up, wait briefly for the Hypervisor, whose root UUID wins over a name match.
         self._observed.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
         self._observed.hypervisor.tried.set()
-        with self._announcing_failure():
+        attempt = functools.partial(self._publish, snapshot, release)
+        with self._recording_failure():
             with self._store.exclusively(_LOCK):
-                verdict = retry_when_stale(lambda: self._publish(snapshot, release), self._distrust)
+                verdict = retry_when_stale(attempt, self._invalidate)
             self._audit(snapshot)
         self._observed.placement.set(verdict)
         return verdict
@@ -133,25 +136,25 @@ class PlacementPublisher:
         if self._builds and self._just_read:
             self._finder.refuse_second_tree(root, self._store.read().trees)
         self._finder.remember(root, self._store)
-        work = self._make_pass(snapshot, root, self._builds and not facts.terminating, release)
+        update = self._make_pass(snapshot, root, self._builds and not facts.terminating, release)
         if self._builds and (obstacle := snapshot.host.nova.obstacle):
-            cause = f"No offer changes until nova.conf can be followed. {obstacle.message}"
+            cause = f"Offers stay unchanged until nova.conf is usable. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
-        notes = dict.fromkeys((*(_not_offered(snapshot) if self._builds else ()), *work.notes))
+        notes = dict.fromkeys((*(_not_offered(snapshot) if self._builds else ()), *update.notes))
         message = ". ".join((f"The provider tree of {root.name} is in sync", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
 
     def _only_fence(
         self, snapshot: Snapshot, root: Provider | None, release: Collection[PciAddress]
     ) -> Verdict:
-        """What an unfinished decommission has left can still be scheduled on."""
+        """Write only fences, since what an unfinished decommission leaves is still schedulable."""
         fenced, planned = self._store.read().history.fenced, []
         if root:
             self._tree.load(root.uuid)
-            work = TreeUpdate(self._tree, self._store, root)
+            update = TreeUpdate(self._tree, self._store, root)
             planned = targets(snapshot, root, self._tree.children, self._builds, fenced)
-            work.fence(planned)
-            work.release(planned, release)
+            update.fence(planned)
+            update.release(planned, release)
         self._fresh = self._just_read = False
         self._observed.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
         message = "A decommission has begun, so only fences are written. See GPUDecommissioned."
@@ -160,7 +163,7 @@ class PlacementPublisher:
     def _make_pass(
         self, snapshot: Snapshot, root: Provider, may_create: bool, release: Collection[PciAddress]
     ) -> TreeUpdate:
-        # The state's fences, since a command may have changed them after this snapshot was made.
+        # Use the stored fences, since a command may have changed them after this snapshot.
         history = self._store.read().history
         fenced = history.fenced | (snapshot.health.fenced if snapshot.unsaved else frozenset())
 
@@ -168,23 +171,22 @@ class PlacementPublisher:
             children = self._tree.children
             return targets(snapshot, root, children, self._builds, fenced, history.vacated)
 
-        work, planned = TreeUpdate(self._tree, self._store, root), plan()
-        ledger = work.ledger.now
+        update, planned = TreeUpdate(self._tree, self._store, root), plan()
+        ledger = update.ledger.current
         closing = any(each.reserve is Reserve.ALL for each in planned)
-        # Whose a reservation is must not be judged from an old copy of the tree.
-        if (
-            closing or ledger.reserved_before or ledger != self._ledger_left
-        ) and not self._just_read:
+        # Deciding who owns a reservation needs a fresh copy of the tree.
+        needs_read = closing or ledger.reserved_before or ledger != self._last_ledger
+        if needs_read and not self._just_read:
             self._tree.load(root.uuid)
             planned = plan()
-        work.fence(planned)
-        work.release(planned, release)
-        work.record(planned)
+        update.fence(planned)
+        update.release(planned, release)
+        update.record(planned)
         with self._with_trait_names(snapshot):
-            work.apply(planned, may_create)
-        self._ledger_left = work.ledger.now
+            update.apply(planned, may_create)
+        self._last_ledger = update.ledger.current
         self._observed.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
-        return work
+        return update
 
     def _read(self, snapshot: Snapshot, uuid: str | None) -> None:
         self._tree.check_traits(_trait_names(snapshot))
@@ -198,7 +200,7 @@ class PlacementPublisher:
         self._fresh, self._found_with, self._just_read = True, uuid, True
 
     def _audit(self, snapshot: Snapshot) -> None:
-        """Audit only after a fresh read, so that it never stands between a change and its write."""
+        """Audit the tree, but only after a fresh read, so that it never delays writing a change."""
         just_read, self._just_read = self._just_read, False
         # A dry run's copy of a tree that the agent builds has providers that Placement lacks.
         if not just_read or (self._dry_run and self._builds):
@@ -206,7 +208,7 @@ class PlacementPublisher:
         tree = ProviderTree(self._finder.name, self._tree.root, tuple(self._tree.children.values()))
         if Topic.GUESTS not in snapshot.usage.unknown:
             tree = self._allocations.fill(snapshot, tree)
-        elif earlier := self._last_tree:  # Without the guests, new ones would decide nothing.
+        elif earlier := self._last_tree:  # New allocations are useless without the guests.
             tree = replace(tree, allocations=earlier.allocations)
         self._observed.tree.set(TreeReading(tree))
         found = ordered(tree_rules.check(Subject(snapshot, self._builds), tree))
@@ -217,7 +219,7 @@ class PlacementPublisher:
         reading = self._observed.tree.value
         return reading.tree if reading else None
 
-    def _distrust(self) -> None:
+    def _invalidate(self) -> None:
         self._tree.forget_names()
         self._fresh = False
 
@@ -227,7 +229,7 @@ class PlacementPublisher:
         try:
             yield
         finally:
-            # Only now, or the operator would race to put the same traits on the root.
+            # Share the names last, or the operator would race to put the same traits on the root.
             self._observed.trait_names.set(_trait_names(snapshot))
 
     def _waiting(self) -> Verdict:
@@ -244,16 +246,16 @@ class PlacementPublisher:
 
     def _withdraw(self, root_uuid: str, delete_providers: bool) -> list[str]:
         self._tree.load(root_uuid)
-        work = TreeUpdate(self._tree, self._store, self._tree.root or Provider(root_uuid, ""))
-        work.undo(delete_providers)
-        return work.notes
+        update = TreeUpdate(self._tree, self._store, self._tree.root or Provider(root_uuid, ""))
+        update.undo(delete_providers)
+        return update.notes
 
     @contextlib.contextmanager
-    def _announcing_failure(self) -> Iterator[None]:
+    def _recording_failure(self) -> Iterator[None]:
         try:
             yield
         except AgentError as error:
-            self._distrust()  # A write may have gone through although its answer was lost.
+            self._invalidate()  # A write may have gone through although its answer was lost.
             self._observed.tree.set(TreeReading(self._last_tree, error))
             self._observed.placement.set(Verdict.from_error(error))
             raise

@@ -1,4 +1,4 @@
-"""Reads the provider tree with its allocations, in as few requests as will do."""
+"""Reads the provider tree and its allocations, in as few requests as possible."""
 
 import contextlib
 import time
@@ -37,7 +37,7 @@ def find_root(
 
 
 def _hypervisor_id(settings: Settings) -> str | None:
-    """Return None on any failure: the root is still found by its name."""
+    """Return the root's UUID from the Hypervisor. On failure return None, so its name is used."""
     if not settings.kubernetes.enabled:
         return None
     from node_agent.clients.hypervisors import connected
@@ -48,7 +48,7 @@ def _hypervisor_id(settings: Settings) -> str | None:
 
 
 def read_tree(client: PlacementClient, name: str, root: Provider | None) -> ProviderTree:
-    """Read all of it anew."""
+    """Read the whole tree and its allocations, without any cache."""
     listed = client.tree(root.uuid) if root else []
     children = tuple(client.fill(each) for each in listed if each.parent_uuid)
     allocations = {each.uuid: client.allocations(each) for each in children if each.inventories}
@@ -58,8 +58,8 @@ def read_tree(client: PlacementClient, name: str, root: Provider | None) -> Prov
 class AllocationCache:
     """Keeps each provider's allocations from one resync to the next.
 
-    A new allocation moves its provider's generation, and a released one does not. So a cached
-    allocation is believed only for a while, and only as long as its guest is on that card.
+    A new allocation increments its provider's generation, but a release does not. So a cached
+    allocation is trusted only for a while, and only as long as its guest is on that card.
     """
 
     def __init__(self, client: PlacementClient) -> None:
@@ -70,14 +70,14 @@ class AllocationCache:
     def fill(self, snapshot: Snapshot, tree: ProviderTree) -> ProviderTree:
         """Return the tree with the allocations of the GPUs' providers."""
         held = snapshot.usage.held_by(HolderKind.GUEST)
-        believed = {(guest.id, each.card) for guest, found in held.items() for each in found}
+        trusted = {(guest.id, each.card) for guest, found in held.items() for each in found}
         if time.monotonic() > self._expiry:
-            self._expiry, believed = time.monotonic() + _TRUSTED_SECONDS, set()
+            self._expiry, trusted = time.monotonic() + _TRUSTED_SECONDS, set()
         known = {}
         for child, _, card in holders.gpu_providers(snapshot, tree):
             key = child.uuid, child.generation
             found = self._known.get(key) if child.inventories else {}
-            if found is None or any((consumer, card) not in believed for consumer in found):
+            if found is None or any((consumer, card) not in trusted for consumer in found):
                 found = self._client.allocations(child)
             known[key] = found
         self._known = known

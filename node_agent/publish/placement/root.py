@@ -14,6 +14,8 @@ _LONGEST_PAUSE = 1800.0
 
 
 class RootFinder:
+    """Looks up the root provider by UUID or by name, and remembers which it found."""
+
     def __init__(self, client: PlacementClient, name: str) -> None:
         self._client = client
         self.name = name
@@ -29,7 +31,7 @@ class RootFinder:
         return self._by_uuid(next(uuids, None))
 
     def remember(self, root: Provider, store: Store) -> None:
-        """So that the root is not lost while the Hypervisor, which may name it, cannot be read."""
+        """Record the root, so that it can be found while the Hypervisor is unreadable."""
         known = store.read().trees.get(root.uuid)
         if known is None or known.found_for != self.name:
             with store.update() as state:
@@ -40,7 +42,7 @@ class RootFinder:
     def find(
         self, uuid: str | None, host: Host, trees: Mapping[str, TreeLedger]
     ) -> Provider | None:
-        """By UUID, then as it was last found, then by full or short name."""
+        """Find the root by UUID, then as remembered, then by the host's full or short name."""
         if found := self._by_uuid(uuid) or self.remembered(trees):
             return found
         names = (self.name, libvirt_name(host, self.name), self.name.partition(".")[0])
@@ -64,7 +66,7 @@ class RootFinder:
         return found if found and found.parent_uuid is None else None
 
     def _search(self) -> Provider | None:
-        """Listing a region's providers is dear, so it gets rarer the longer it finds nothing."""
+        """Search all providers for the host's FQDN. That is costly, so misses make it rarer."""
         now = time.monotonic()
         if now < self._next_search:
             return None
@@ -76,7 +78,7 @@ class RootFinder:
             raise Refused(
                 "RootAmbiguous",
                 f"{' and '.join(root.name for root in roots)} could each be {self.name}",
-                "Name this host's in [placement] root_provider.",
+                "Set [placement] root_provider to this host's root provider.",
             )
         if roots:
             return roots[0]

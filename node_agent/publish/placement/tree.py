@@ -1,4 +1,4 @@
-"""One provider tree as last seen, and the writes that change it. Each write is reported."""
+"""The cached copy of one provider tree, and the writes that change it."""
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
@@ -11,7 +11,7 @@ SYSTEM = "placement"
 
 
 class Tree:
-    """In a dry run, a write changes only this copy."""
+    """A provider tree as last read. Writes are reported, and a dry run changes only this copy."""
 
     def __init__(self, client: PlacementClient, report: Report, dry_run: bool) -> None:
         self.providers: dict[str, Provider] = {}
@@ -30,7 +30,7 @@ class Tree:
         return {uuid: each for uuid, each in self.providers.items() if each.parent_uuid}
 
     def load(self, root_uuid: str | None) -> None:
-        """One request, and two more for each provider whose generation has moved."""
+        """Read the tree: one request, and two more for each provider whose generation changed."""
         known = {} if self._dry_run else self.providers
         providers = {}
         for listed in self._client.tree(root_uuid) if root_uuid else ():
@@ -44,11 +44,11 @@ class Tree:
         self.providers = providers
 
     def forget_names(self) -> None:
-        """Someone may have deleted a trait or a resource class that was not in use."""
+        """Forget which traits and classes exist, since someone may have deleted an unused one."""
         self._traits, self._classes = set(), set()
 
     def check_traits(self, names: Set[str]) -> None:
-        """The first time, learn all the cloud's names: a new card then needs fewer requests."""
+        """Learn which traits exist. The first call lists all, so a new card needs few requests."""
         if self._traits:
             self._traits = (self._traits - names) | self._client.existing_traits(names)
         else:
@@ -86,17 +86,17 @@ class Tree:
         self._changed("set traits of", provider.name, describe_difference(provider.traits, traits))
         return self._keep(updated)
 
-    def set_inventories(self, provider: Provider, stock: Mapping[str, Inventory]) -> Provider:
-        if stock == provider.inventories:
+    def set_inventories(self, provider: Provider, wanted: Mapping[str, Inventory]) -> Provider:
+        if wanted == provider.inventories:
             return provider
         if self._dry_run:
-            updated = replace(provider, inventories=stock)
+            updated = replace(provider, inventories=wanted)
         else:
-            self._ensure_classes(stock.keys() - provider.inventories.keys())
-            updated = self._client.set_inventories(provider, stock)
+            self._ensure_classes(wanted.keys() - provider.inventories.keys())
+            updated = self._client.set_inventories(provider, wanted)
         detail = " ".join(
             f"{name}={each.total}" + (f" (reserved {each.reserved})" if each.reserved else "")
-            for name, each in sorted(stock.items())
+            for name, each in sorted(wanted.items())
         )
         self._changed("set inventory of", provider.name, detail)
         return self._keep(updated)

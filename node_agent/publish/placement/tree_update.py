@@ -1,4 +1,4 @@
-"""One pass that brings a provider tree to its targets, recording the agent's work first."""
+"""Brings a provider tree to its targets, recording each change in the ledger first."""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -16,6 +16,8 @@ from node_agent.state.store import Store
 
 
 class TreeUpdate:
+    """One pass over a provider tree. `notes` collects what could not be done, and why."""
+
     def __init__(self, tree: Tree, store: Store, root: Provider) -> None:
         self.notes: list[str] = []
         self._tree = tree
@@ -25,32 +27,30 @@ class TreeUpdate:
         self._reservations = Reservations(tree, self.ledger)
 
     def fence(self, targets: Sequence[Target]) -> None:
-        """Before all else, and from a tree that has just been read."""
-        self._reservations.settle()
+        """Close the fenced providers. Call this first, on a tree that has just been read."""
+        self._reservations.reconcile()
         closing = (each.provider.uuid for each in targets if each.reserve is Reserve.ALL)
         self._reservations.close([*filter(None, map(self._tree.providers.get, closing))])
 
     def release(self, targets: Sequence[Target], gpus: Collection[PciAddress]) -> None:
-        """Whatever keeps these GPUs out of scheduling, whoever put it there."""
+        """Remove whatever keeps these GPUs out of scheduling, whoever put it there."""
         for target in targets:
             if target.gpu in gpus and (provider := self._tree.providers.get(target.provider.uuid)):
                 provider = self._tree.set_traits(provider, provider.traits - {traits.UNHEALTHY})
-                stock = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
-                self._reservations.set_open(provider, stock)
+                free = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
+                self._reservations.set_open(provider, free)
 
     def record(self, targets: Sequence[Target]) -> None:
-        """All that is to be added goes to disk in one write, before any of it is sent."""
+        """Record all additions in the ledger in one write, before any of them is sent."""
         additions = {
-            target.provider.uuid: missing
-            for target in targets
-            if (missing := target.traits - target.provider.traits - self._own(target.provider))
+            each.provider.uuid: missing
+            for each in targets
+            if (missing := each.traits - each.provider.traits - self._own_traits(each.provider))
         }
         classes = {
-            target.provider.uuid: target.offer.resource_class
-            for target in targets
-            if target.offer
-            and target.offer.resource_class
-            not in self.ledger.now.classes.get(target.provider.uuid, ())
+            each.provider.uuid: each.offer.resource_class
+            for each in targets
+            if each.offer and each.offer.resource_class not in self._own_classes(each.provider)
         }
         if additions or classes:
             with self.ledger.recording() as ledger:
@@ -62,13 +62,13 @@ class TreeUpdate:
     def apply(self, targets: Sequence[Target], may_create: bool) -> None:
         if self._root.uuid not in self._tree.providers:
             self._tree.create(self._root)
-        # What goes comes first, so that a card is never on offer in two ways.
+        # Retire providers first, so that a card is never offered in two ways at once.
         leaving = [each for each in targets if each.retire and not self._retire(each.provider)]
         staying = [each for each in targets if not each.retire]
         blockers = leaving + [each for each in staying if each.offer is None]
         for target in leaving + staying:
             if target.offer and (blocker := self._blocker(target, blockers)):
-                self.notes.append(f"{target.gpu} is not offered while {blocker} stands for it")
+                self.notes.append(f"{target.gpu} is not offered while {blocker} represents it")
             elif target.provider.uuid in self._tree.providers:
                 self._update(target)
             elif may_create:
@@ -81,33 +81,33 @@ class TreeUpdate:
             # Deleting a provider that Nova has cached stops its builds for minutes.
             self.notes.append(f"Nova owns the tree of {self._root.name}, so no provider is deleted")
             delete_providers = False
-        self._reservations.settle()
+        self._reservations.reconcile()
         for provider in sorted(self._tree.providers.values(), key=lambda p: p.parent_uuid is None):
             if providers.is_own(provider) and delete_providers:
                 if not self._is_needed(provider):
                     self._tree.delete(provider)
                     continue
                 self.notes.append(f"{provider.name} is in use or reserved, and stays")
-            provider = self._tree.set_traits(provider, provider.traits - self._own(provider))
+            provider = self._tree.set_traits(provider, provider.traits - self._own_traits(provider))
             if self._reopen(provider, self._reservations.without_own(provider)):
                 self.notes.append(
                     f"{provider.name} is on offer again, though its GPU was not usable"
                 )
         with self.ledger.recording() as ledger:
             ledger.traits, ledger.reserved_before, ledger.reopening = {}, {}, {}
-        # While its providers stand, the tree stays on record: no second one may be built.
+        # Keep the record while the agent's providers exist, so that no second tree is built.
         if not any(map(providers.is_own, self._tree.children.values())):
             with self._store.update() as state:
                 state.trees.pop(self._root.uuid, None)
 
     def _is_needed(self, provider: Provider) -> bool:
-        """Deleting it would drop an allocation, a child, or someone else's reservation."""
+        """Whether deleting it would drop an allocation, a child or someone else's reservation."""
         reserved = any(each.reserved for each in self._reservations.without_own(provider).values())
         reserved |= self._reservations.awaits_cleaning(provider)
         return reserved or self._tree.in_use(provider)
 
     def _blocker(self, target: Target, blockers: Sequence[Target]) -> str | None:
-        """Another provider through which the same card could be booked."""
+        """Return the name of another provider through which the same card could be allocated."""
         if target.provider.uuid in self._tree.providers:
             return None
         for other in blockers:
@@ -123,7 +123,7 @@ class TreeUpdate:
         return bool(device and device.is_mdev_parent)
 
     def _retire(self, provider: Provider) -> bool:
-        """Delete it; or, while it is needed, see that it gets no more allocations."""
+        """Delete a provider and return True. If it is still needed, close it and return False."""
         provider = self._tree.providers[provider.uuid]
         if not self._is_needed(provider):
             self._tree.delete(provider)
@@ -137,45 +137,44 @@ class TreeUpdate:
 
     def _update(self, target: Target) -> None:
         provider = self._tree.providers[target.provider.uuid]
-        # Traits before inventory: a provider is never on offer without them.
-        wanted = traits.merge(provider.traits, target.traits, self._own(provider))
+        # Set traits before inventory, so that a provider is never schedulable without them.
+        wanted = traits.merge(provider.traits, target.traits, self._own_traits(provider))
         provider = self._tree.set_traits(provider, wanted)
         if target.offer:
-            self._restock(provider, target.offer, fenced=target.reserve is Reserve.ALL)
+            self._set_offer(provider, target.offer, fenced=target.reserve is Reserve.ALL)
         elif target.reserve is Reserve.NOTHING:
             self._reopen(provider, self._reservations.without_own(provider))
 
-    def _restock(self, provider: Provider, offer: Offer, fenced: bool) -> None:
+    def _set_offer(self, provider: Provider, offer: Offer, fenced: bool) -> None:
         name = offer.resource_class
-        stock = self._reservations.without_own(provider)
-        own = self.ledger.now.classes.get(provider.uuid, set())
-        outdated = [each for each in stock if each != name and (each in own or _is_default(each))]
+        inventories = self._reservations.without_own(provider)
+        own = self._own_classes(provider)
+        outdated = [n for n in inventories if n != name and (n in own or _is_default(n))]
         if outdated and self._tree.in_use(provider):
-            self._close(provider)  # The slot now holds another model, or nova.conf another class.
+            self._close(provider)  # The slot's model or nova.conf's resource class has changed.
             return
-        reserved = max(
-            (stock[each].reserved for each in (name, *outdated) if each in stock), default=0
-        )
-        stock = {each: inventory for each, inventory in stock.items() if each not in outdated}
-        stock[name] = stocked(offer.total, reserved)
+        replaced = (inventories[each] for each in (name, *outdated) if each in inventories)
+        reserved = max((each.reserved for each in replaced), default=0)
+        inventories = {n: each for n, each in inventories.items() if n not in outdated}
+        inventories[name] = stocked(offer.total, reserved)
         if fenced:
-            self._reservations.set_closed(provider, stock)
+            self._reservations.set_closed(provider, inventories)
         else:
-            self._reopen(provider, stock)
+            self._reopen(provider, inventories)
 
-    def _reopen(self, provider: Provider, stock: Mapping[str, Inventory]) -> bool:
-        """Whether that changed anything."""
+    def _reopen(self, provider: Provider, inventories: Mapping[str, Inventory]) -> bool:
+        """Undo the agent's reservation, and return whether that changed anything."""
         if self._reservations.awaits_cleaning(provider):
             self.notes.append(
                 f"{provider.name} stays reserved, since it is for one-time use and may await "
                 "cleaning; `node-agent unfence --force` releases it"
             )
             return False
-        self._reservations.set_open(provider, stock)
-        return stock != provider.inventories
+        self._reservations.set_open(provider, inventories)
+        return inventories != provider.inventories
 
     def _forget_undone(self, targets: Sequence[Target]) -> None:
-        """A trait that someone else adds later must not pass for the agent's own."""
+        """Prune the ledger, so that a trait that someone adds later is not taken as the agent's."""
         still = {uuid: set(each.traits) for uuid, each in self._tree.providers.items()}
         for target in targets:
             if not target.retire:
@@ -189,14 +188,17 @@ class TreeUpdate:
             ledger.classes = {uuid: own for uuid, own in ledger.classes.items() if uuid in still}
             return ledger
 
-        if prune(copy.deepcopy(self.ledger.now)) != self.ledger.now:
+        if prune(copy.deepcopy(self.ledger.current)) != self.ledger.current:
             with self.ledger.recording() as ledger:
                 prune(ledger)
 
-    def _own(self, provider: Provider) -> set[str]:
-        return self.ledger.now.traits.get(provider.uuid, set())
+    def _own_traits(self, provider: Provider) -> set[str]:
+        return self.ledger.current.traits.get(provider.uuid, set())
+
+    def _own_classes(self, provider: Provider) -> set[str]:
+        return self.ledger.current.classes.get(provider.uuid, set())
 
 
 def _is_default(name: str) -> bool:
-    """These are the agent's on its own provider, even if the state has been lost."""
+    """Whether this is a default class, which counts as the agent's even if the state is lost."""
     return name == VGPU or name.startswith("CUSTOM_PCI_")
