@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from node_agent.features.fleet.policy.members import ZONE_LABEL
+from node_agent.features.fleet.policy.hypervisors import ZONE_LABEL
 
 Json = dict[str, Any]
 

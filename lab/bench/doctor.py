@@ -1,4 +1,4 @@
-"""How long `doctor` takes with nova.conf, libvirt and both servers to look at."""
+"""How long `doctor` takes with nova.conf, libvirt and both servers to read."""
 
 import sys
 from collections.abc import Iterator

@@ -103,13 +103,13 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
 def _bare_writes(placement: Placement, root: str) -> float:
     """One list of the tree, and one inventory for each provider."""
     children = [name for name in placement.names(root) if name != root]
-    stock = {name: placement.inventories(name) for name in children}
+    inventories = {name: placement.inventories(name) for name in children}
     uuid = placement.find(root)["uuid"]
     start = time.perf_counter()
     for each in placement.get("/resource_providers", in_tree=uuid)["resource_providers"]:
-        if each["name"] in stock:
+        if each["name"] in inventories:
             flipped = {
-                k: v | {"reserved": 1 - v["reserved"]} for k, v in stock[each["name"]].items()
+                k: v | {"reserved": 1 - v["reserved"]} for k, v in inventories[each["name"]].items()
             }
             body = {"resource_provider_generation": each["generation"], "inventories": flipped}
             placement.call("PUT", f"/resource_providers/{each['uuid']}/inventories", body)

@@ -83,7 +83,7 @@ def _fleet(template: Json) -> list[Json]:
     """Each has all the fields of a real agent's object. Few GPUs are free."""
     chance = random.Random(0)
 
-    def tenants(count: int) -> Iterator[Json]:
+    def instances(count: int) -> Iterator[Json]:
         for index in range(count):
             devices = chance.choice(
                 ([], [], ["whole"], ["whole"] * 2, *([each] for each in _TYPES))
@@ -92,14 +92,14 @@ def _fleet(template: Json) -> list[Json]:
             made = fleets.guest(f"instance-{index:08x}", *devices, vcpus=size, memory=size * 4096)
             yield made | {"id": guests.guest_id(made["name"])}
 
-    made = [fleets.hypervisor(_SOURCE, guests=list(tenants(GUESTS)))]
+    made = [fleets.hypervisor(_SOURCE, guests=list(instances(GUESTS)))]
     for index in range(SIZES[-1]):
         cards = [fleets.whole_card(int(chance.random() < 0.15)) for _ in range(2)]
         cards.append(fleets.vgpu_card({chance.choice(_TYPES): int(chance.random() < 0.1) * 2}))
         capacity = chance.randrange(64), chance.randrange(256) * 1024
         qemu = chance.choice(("8.2.2", "7.2.0"))
         made.append(
-            fleets.hypervisor(f"hv{index}", cards, list(tenants(8)), capacity=capacity, qemu=qemu)
+            fleets.hypervisor(f"hv{index}", cards, list(instances(8)), capacity=capacity, qemu=qemu)
         )
     for each in made:
         real = copy.copy(template["status"])

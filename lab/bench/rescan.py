@@ -62,7 +62,7 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 
 def _medians(*jobs: Callable[[], object]) -> list[float]:
-    """Taken in turns, so that a busy moment slows them all alike."""
+    """Interleave the measurements, so that a busy moment slows them all alike."""
     times: list[list[float]] = [[] for _ in jobs]
     for _ in range(ROUNDS):
         for job, taken in zip(jobs, times, strict=True):

@@ -58,8 +58,8 @@ def show_cloud(cloud: Cloud) -> None:
 def _show_tree(placement: Placement) -> None:
     print_wrapped(f"{NAME}: ", sorted(placement.traits(NAME)))
     totals = placement.totals(NAME)
-    for index, (suffix, stock) in enumerate(totals.items(), 1):
+    for index, (suffix, inventory) in enumerate(totals.items(), 1):
         name = f"{NAME}_{suffix}"
-        amounts = " ".join(f"{kind}={total}" for kind, total in stock.items())
+        amounts = " ".join(f"{kind}={total}" for kind, total in inventory.items())
         branch = "`--" if index == len(totals) else "|--"
         print(f"{branch} {name:<25} {amounts:<23}", *sorted(placement.traits(name)))

@@ -18,7 +18,7 @@ from node_agent.features.fabric.model import Board, FabricView
 from node_agent.features.fabric.policy import report as fabric_report
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fleet import fleet_file, preflight
-from node_agent.features.fleet.policy import census, members
+from node_agent.features.fleet.policy import counts, hypervisors
 from node_agent.features.fleet.status import describe_mobility
 from node_agent.features.koordinator import policy
 from node_agent.features.kubelet.policy import scoring
@@ -77,7 +77,7 @@ class _Bench:
         (self.folder / name).write_bytes(data)
         return str(self.folder / name)
 
-    def judge(self, host: Host, store: Store | None = None) -> None:
+    def evaluate(self, host: Host, store: Store | None = None) -> None:
         builder = SnapshotBuilder(lambda: self.settings)
         snapshot = builder.build(builder.record(store or MemoryStore(State("/")), lambda: host))
         listed = health_report.fences(snapshot.health, {}, True)
@@ -104,11 +104,11 @@ def _own_configuration(data: bytes) -> None:
 def _nova_configuration(data: bytes) -> None:
     bench = _bench()
     nova = NovaSource().read([bench.file(data)])
-    bench.judge(Host(bench.hardware, nova=nova, functions=bench.functions))
+    bench.evaluate(Host(bench.hardware, nova=nova, functions=bench.functions))
 
 
-def _judge_sysroot(root: Sysroot) -> None:
-    _bench().judge(Host(scan(root, GpuRules())))
+def _evaluate_sysroot(root: Sysroot) -> None:
+    _bench().evaluate(Host(scan(root, GpuRules())))
 
 
 def _sysfs(data: bytes) -> None:
@@ -116,14 +116,14 @@ def _sysfs(data: bytes) -> None:
     before = path.read_bytes()
     try:
         path.write_bytes(data[1:])
-        _judge_sysroot(_bench().root)
+        _evaluate_sysroot(_bench().root)
     finally:
         path.write_bytes(before)
 
 
 def _capture(data: bytes) -> None:
     with contextlib.suppress(AgentError):
-        _judge_sysroot(load_archive(_bench().file(data)))
+        _evaluate_sysroot(load_archive(_bench().file(data)))
 
 
 def _libvirt(data: bytes) -> None:
@@ -140,7 +140,7 @@ def _libvirt(data: bytes) -> None:
 def _fleet(data: bytes) -> None:
     with contextlib.suppress(AgentError):
         found = list(fleet_file.read(_bench().file(data)))
-        json.dumps(census.count(map(members.Reducer().member, found)))
+        json.dumps(counts.count(map(hypervisors.HostParser().parse, found)))
         json.dumps(to_json(preflight.document(preflight.plan("s", found))))
 
 
@@ -149,18 +149,18 @@ def _vendor_file(data: bytes) -> None:
         devices = vendor_document.parse("input", data)
     except ValueError:
         return
-    _bench().judge(Host(_bench().hardware, vendor=VendorReading(devices)))
+    _bench().evaluate(Host(_bench().hardware, vendor=VendorReading(devices)))
 
 
 def _nvlink(data: bytes) -> None:
-    _bench().judge(Host(_bench().hardware, saved_links=topo_matrix.read(_bench().file(data))))
+    _bench().evaluate(Host(_bench().hardware, saved_links=topo_matrix.read(_bench().file(data))))
 
 
 def _state(data: bytes) -> None:
     bench = _bench()
     bench.file(data, "state.json")
     with contextlib.suppress(AgentError):
-        bench.judge(Host(bench.hardware), DiskStore(str(bench.folder), "/").copy_for_dry_run())
+        bench.evaluate(Host(bench.hardware), DiskStore(str(bench.folder), "/").copy_for_dry_run())
 
 
 def _fmpm(data: bytes) -> None:
@@ -184,9 +184,9 @@ def _seeds(*texts: str) -> Callable[[], list[bytes]]:
 
 def _fleet_seed() -> list[bytes]:
     card = fleets.vgpu_card({"a": 2, "b": 1}, layouts=[{"types": [t], "room": 2} for t in "ab"])
-    tenants = [fleets.guest("g", "a"), fleets.guest("h", "whole")]
+    instances = [fleets.guest("g", "a"), fleets.guest("h", "whole")]
     items = [
-        fleets.hypervisor("s", guests=tenants),
+        fleets.hypervisor("s", guests=instances),
         fleets.hypervisor("d", [card, fleets.whole_card()], capacity=(4, 4096)),
     ]
     return [json.dumps({"items": items}, separators=(",", ":")).encode()]

@@ -96,10 +96,10 @@ class Kubelet(Server):
 
     def restart(self) -> None:
         """The kubelet alone. Its pods go on running."""
-        orders = self._processes[-1].stdin
-        assert orders
-        orders.write(b"\n")
-        orders.flush()
+        commands = self._processes[-1].stdin
+        assert commands
+        commands.write(b"\n")
+        commands.flush()
 
     def node(self) -> Any:
         return self._cluster.get(f"/api/v1/nodes/{self.name}")

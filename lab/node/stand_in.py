@@ -28,10 +28,12 @@ class Plugin:
 
     def allocate(self, *ids: str) -> tuple[dict[str, str], list[str]]:
         """A container's environment and device nodes."""
-        (grant,) = self._call(
+        (response,) = self._call(
             "Allocate", "IdsByContainer", "AllocateResponse", {"ids": ids}
         ).containers
-        return {e.name: e.value for e in grant.environment}, [e.host_path for e in grant.devices]
+        return {e.name: e.value for e in response.environment}, [
+            e.host_path for e in response.devices
+        ]
 
     def prefer(self, size: int, *required: str, among: Iterable[str] | None = None) -> list[str]:
         wish = {"available": among or self.healthy, "must_include": required, "size": size}

@@ -21,7 +21,7 @@ def main() -> int:
     ):
         report = Trial(cloud, Path(folder), arguments.seed).run(max(arguments.faults, 10))
     kinds = ", ".join(f"{count} {kind}" for kind, count in report.faults.most_common())
-    print(f"{report.faults.total()} faults ({kinds}), and {report.rival_writes} racing writes.")
+    print(f"{report.faults.total()} faults ({kinds}), and {report.racing_writes} racing writes.")
     times = report.settling_seconds
     print(
         f"It came right {len(times)} times of {len(times)}: in {statistics.median(times):.1f} s "

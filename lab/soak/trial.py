@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lab import faults, hosts, processes
 from lab.cloud import Cloud
 from lab.servers.faulty import FaultyProxy
-from lab.soak.rival import VGPU_PROVIDER, Rival
+from lab.soak.other_writer import VGPU_PROVIDER, OtherWriter
 from lab.waiting import until
 
 NAME = "soak"
@@ -34,7 +34,7 @@ class Usage(NamedTuple):
 @dataclass
 class Report:
     faults: Counter[str] = field(default_factory=Counter)
-    rival_writes: int = 0
+    racing_writes: int = 0
     settling_seconds: list[float] = field(default_factory=list)
     usage: list[Usage] = field(default_factory=list)
     """Of one process, after each storm that it has lived through."""
@@ -64,7 +64,7 @@ class Trial:
             kubernetes={"kubeconfig": kubeconfig, "timeout": 1},
             placement={"endpoint": self._proxies[1].url, "timeout": 1, "mdev_types": "nvidia-230"},
         )
-        self._rival = Rival(cloud, name, self._chance)
+        self._other_writer = OtherWriter(cloud, name, self._chance)
         self._service = contextlib.ExitStack()
         self._dead: set[str] = set()
         self._plugged = self._state_was_lost = self._ever_lost = False
@@ -113,8 +113,8 @@ class Trial:
             proxy.share = 0
 
     def _race(self) -> None:
-        self._rival.write()
-        self._report.rival_writes += 1
+        self._other_writer.write()
+        self._report.racing_writes += 1
 
     def _break_or_mend(self) -> None:
         gpu = self._chance.choice((T4, WHOLE))
@@ -154,7 +154,7 @@ class Trial:
         began = time.monotonic()
         if not self._plugged:
             self._agent.api.call("DELETE", f"/v1/gpus/{COMING_AND_GOING}")
-        problems = ["not yet looked at"]
+        problems = ["not checked yet"]
 
         def is_right() -> bool:
             self._release_the_unproven()
@@ -187,11 +187,11 @@ class Trial:
                     self._release(name, gpu)
 
     def _release(self, provider: str, gpu: str) -> None:
-        stock = self._cloud.placement.inventories(provider)
+        inventories = self._cloud.placement.inventories(provider)
         if gpu == T4:
-            self._rival.reserve_again()
+            self._other_writer.reserve_again()
         else:
-            released = {name: each | {"reserved": 0} for name, each in stock.items()}
+            released = {name: each | {"reserved": 0} for name, each in inventories.items()}
             self._cloud.placement.put(provider, "inventories", released)
 
     def _problems(self) -> Iterator[str]:
@@ -212,7 +212,7 @@ class Trial:
                 v["reserved"] < v["total"] for v in placement.inventories(provider).values()
             )
             if offered == (gpu in self._dead):
-                yield f"{gpu} is {'on' if offered else 'off'} offer"
+                yield f"{gpu} is {'offered' if offered else 'not offered'}"
         for traits in (placement.traits(name), set(hypervisor["spec"].get("customTraits", ()))):
             stale = _PASSING_TRAIT in traits and not (self._plugged or self._ever_lost)
             if stale or not traits >= _TRAITS.union([_PASSING_TRAIT] * self._plugged):
@@ -220,17 +220,17 @@ class Trial:
         for kind in ("GPUPlacementSynced", "GPUHypervisorSynced"):
             if cloud.conditions(name).get(kind, {}).get("status") != "True":
                 yield f"{kind} is not True"
-        yield from self._rival.losses(T4 in self._dead)
+        yield from self._other_writer.losses(T4 in self._dead)
 
     def _check_log(self) -> None:
         if "Traceback" in (log := self._agent.log()):
             raise RuntimeError(log[log.index("Traceback") - 300 :][:4000])
 
     def _usage(self) -> Usage:
-        """The least of a few looks."""
-        pid, looks = self._agent.pid, []
+        """Return the minimum of a few samples."""
+        pid, samples = self._agent.pid, []
         for _ in range(5):
             resident = round(processes.status(pid, "VmRSS") / 1024, 1)
-            looks.append((resident, processes.status(pid, "Threads"), processes.descriptors(pid)))
+            samples.append((resident, processes.status(pid, "Threads"), processes.descriptors(pid)))
             time.sleep(0.07)
-        return Usage(*map(min, zip(*looks, strict=True)))
+        return Usage(*map(min, zip(*samples, strict=True)))

@@ -9,7 +9,7 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.routes import Arguments, ChangeArguments, route
 from node_agent.documents import Document
 from node_agent.features.fabric.documents import Activation, Deactivation, Partitions, Recovery
-from node_agent.features.fabric.model import MOST_PARTITIONS, Strategy
+from node_agent.features.fabric.model import MAX_PARTITIONS, Strategy
 from node_agent.features.fabric.settings import FabricOptions, switched_off
 from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
@@ -34,7 +34,7 @@ class PartitionArguments(ChangeArguments):
 
     partition: Annotated[
         str,
-        Meta(extra_json_schema={"type": "integer", "minimum": 0, "maximum": MOST_PARTITIONS - 1}),
+        Meta(extra_json_schema={"type": "integer", "minimum": 0, "maximum": MAX_PARTITIONS - 1}),
     ]
 
     @property

@@ -93,18 +93,13 @@ def libvirt_hook(call: Invocation) -> int:
     except AgentError:
         # A broken file must not keep a guest from starting that has only a network card.
         plain = Configuration(Origin([os.devnull], sysroot=call.arguments.sysroot)).settings
-        if hook.concerns(Agent(plain, dry_run=True).sources.read_hardware(), None, guest):
+        if hook.facts_if_on_board(Agent(plain, dry_run=True).sources.read_hardware(), None, guest):
             raise
         return 0
     if is_enabled:
         agent = call.agent(dry_run=False)
-        if facts := hook.concerns(
-            agent.sources.read_hardware(), agent.part(BoardSource).read(), guest
-        ):
-            step(
-                api.controller(agent).manager,
-                facts,
-                guest,
-                lambda change: print(change, file=sys.stderr),
-            )
+        host, board = agent.sources.read_hardware(), agent.part(BoardSource).read()
+        if facts := hook.facts_if_on_board(host, board, guest):
+            manager = api.controller(agent).manager
+            step(manager, facts, guest, lambda change: print(change, file=sys.stderr))
     return 0

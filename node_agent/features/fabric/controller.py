@@ -11,7 +11,7 @@ from functools import cached_property
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.parts import Reconciler
-from node_agent.features.fabric import hook, partitions, upkeep
+from node_agent.features.fabric import hook, housekeeping, partitions
 from node_agent.features.fabric.documents import Partitions
 from node_agent.features.fabric.fmpm import Fmpm
 from node_agent.features.fabric.manager import Manager, program
@@ -34,7 +34,7 @@ from node_agent.threads import Latest, Trigger, spawn
 
 LOG = logging.getLogger(__name__)
 
-_TROUBLED_SECONDS = 2.0
+_RETRY_SECONDS = 2.0
 """A Fabric Manager that comes back is deaf to guests until it has its list."""
 
 
@@ -98,7 +98,7 @@ class FabricController(Reconciler):
         guest = hook.parse(xml)
         if (snapshot := self._agent.current) is None:
             raise Unreachable("NotReady", "The host has not been read yet", "Try again.")
-        if facts := hook.concerns(snapshot.host, snapshot.host.reading(Board), guest):
+        if facts := hook.facts_if_on_board(snapshot.host, snapshot.host.reading(Board), guest):
             hook.STEPS[operation](self.manager, facts, guest, self._agent.report)
 
     def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
@@ -111,7 +111,7 @@ class FabricController(Reconciler):
         )
 
     def sync(self, result: Changes) -> None:
-        result.attempt(lambda: result.fail(*self._tend(self.facts())))
+        result.attempt(lambda: result.fail(*self._reconcile(self.facts())))
         result.warnings += self.view.value.notes if self.view.value else ()
 
     def release(self) -> None:
@@ -122,7 +122,7 @@ class FabricController(Reconciler):
 
         agent = self._agent
         files = FabricFiles(agent.settings.state_path)
-        self._count_call = FabricMetrics(agent.metrics.registry, files, self._standing).count_call
+        self._count_call = FabricMetrics(agent.metrics.registry, files, self._latest).count_call
         self.view.subscribe(self._on_view)
         if not agent.dry_run:
             folders.follow(agent.settings.state_path, LEDGER_FILE.__eq__, self._trigger.pull)
@@ -134,14 +134,14 @@ class FabricController(Reconciler):
             self.on_resync()
 
     def on_resync(self) -> None:
-        self._expect([0])
+        self._schedule([0])
         self._trigger.pull()
 
     @property
     def _options(self) -> FabricOptions:
         return self._agent.settings.of(FabricOptions)
 
-    def _standing(self) -> tuple[FabricView, Facts] | None:
+    def _latest(self) -> tuple[FabricView, Facts] | None:
         view, facts = self.view.value, self._last_facts
         return (view, facts) if view and facts else None
 
@@ -154,18 +154,18 @@ class FabricController(Reconciler):
     def _after_session(self, session: Session) -> None:
         """Take over the outcome of every session. The API's and the kubelet's may set a timer."""
         view, last = session.view, self.view.value
-        is_own = self._thread in (None, threading.current_thread())
-        if last and not is_own:
+        in_own_thread = self._thread in (None, threading.current_thread())
+        if last and not in_own_thread:
             # A hook knows no holders, and may not even have asked Fabric Manager.
             asked = view.listing or view.problem
             view = replace(view if asked else last, claims=view.claims, notes=last.notes)
         self.view.set(view)
-        if session.listing and not is_own:
+        if session.listing and not in_own_thread:
             now = session.reconciler.now
-            self._expect(max(at - now, 0) for at in _times(session))
+            self._schedule(max(at - now, 0) for at in _due_times(session))
             self._trigger.pull()
 
-    def _expect(self, waits: Iterable[float]) -> None:
+    def _schedule(self, waits: Iterable[float]) -> None:
         with self._timing:
             self._due = min([self._due, *(time.monotonic() + each for each in waits)])
 
@@ -183,28 +183,30 @@ class FabricController(Reconciler):
             try:
                 if self._last_facts and self._is_due():
                     self._due = math.inf
-                    self._tend(self.facts())  # Its failures are in the claims.
-                    self._conclude(report.verdict(self.view.wait(), self.facts()), reachable=True)
+                    self._reconcile(self.facts())  # Its failures are in the claims.
+                    self._report_verdict(
+                        report.verdict(self.view.wait(), self.facts()), reachable=True
+                    )
                 continue
             except AgentError as error:
-                self._conclude(Verdict.from_error(error), reachable=False)
+                self._report_verdict(Verdict.from_error(error), reachable=False)
             except Exception:
-                LOG.exception("Tending the NVSwitch partitions failed unexpectedly")
-            self._expect([min(_TROUBLED_SECONDS, self._options.interval)])
+                LOG.exception("Reconciling the NVSwitch partitions failed unexpectedly")
+            self._schedule([min(_RETRY_SECONDS, self._options.interval)])
 
-    def _tend(self, facts: Facts) -> list[AgentError]:
+    def _reconcile(self, facts: Facts) -> list[AgentError]:
         with self.manager.session(facts, self._agent.report) as session:
             session.connect()
-            errors = upkeep.tend(session)
+            errors = housekeeping.run(session)
         reconciler = session.reconciler
         if reconciler.wants_reading(session.claims):
-            return errors + self._tend(self.facts(anew=True))
+            return errors + self._reconcile(self.facts(anew=True))
         # What is overdue waits for something else, such as a process to close a GPU.
-        waits = (at - reconciler.now for at in _times(session) if at > reconciler.now)
-        self._expect([self._options.interval, *waits])
+        waits = (at - reconciler.now for at in _due_times(session) if at > reconciler.now)
+        self._schedule([self._options.interval, *waits])
         return errors
 
-    def _conclude(self, verdict: Verdict, reachable: bool) -> None:
+    def _report_verdict(self, verdict: Verdict, reachable: bool) -> None:
         self._agent.metrics.count_source("fabric_manager", reachable)
         if verdict != self._last_verdict:
             level = logging.INFO if verdict.reason == "Ready" else logging.WARNING
@@ -212,5 +214,5 @@ class FabricController(Reconciler):
         self._last_verdict = verdict
 
 
-def _times(session: Session) -> list[float]:
+def _due_times(session: Session) -> list[float]:
     return list(filter(None, map(session.reconciler.due_at, session.claims.values())))

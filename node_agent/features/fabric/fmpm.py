@@ -55,10 +55,10 @@ class FabricManager(Protocol):
         """Only a Fabric Manager that has just restarted takes this."""
 
 
-class _Status(Exception):
-    def __init__(self, status: int, said: str) -> None:
+class _ExitStatusError(Exception):
+    def __init__(self, status: int, output: str) -> None:
         self.status = status
-        self.said = said
+        self.output = output
 
 
 class Fmpm:
@@ -78,17 +78,14 @@ class Fmpm:
     def listing(self) -> Listing:
         listing = self._partitions()
         try:
-            with self._understanding():
+            with self._parsing():
                 gpus, switches = fmpm_documents.parse_failed(
                     self._run("--get-nvlink-failed-devices")
                 )
         except AgentError as error:
-            unsupported = error.reason == _MISCONFIGURED_REASON  # Not every board has the question.
-            return (
-                listing
-                if unsupported
-                else replace(listing, note=f"Failed links may go unseen. {error}")
-            )
+            if error.reason == _MISCONFIGURED_REASON:  # Not every board supports this query.
+                return listing
+            return replace(listing, note=f"Failed links may go unseen. {error}")
         return replace(listing, failed_gpus=gpus, failed_switches=switches)
 
     def activate(self, partition: int) -> None:
@@ -103,7 +100,7 @@ class Fmpm:
 
     def _partitions(self) -> Listing:
         text = self._run("-l")
-        with self._understanding():
+        with self._parsing():
             return fmpm_documents.parse_listing(text)
 
     def _switch(self, flag: str, partition: int, wanted: bool) -> None:
@@ -118,10 +115,10 @@ class Fmpm:
 
     def _run(self, *arguments: str) -> str:
         deadline, reached = time.monotonic() + self._timeout, False
-        passing = (_NO_CONNECTION, _TIMED_OUT, *_STARTING)
+        transient = (_NO_CONNECTION, _TIMED_OUT, *_STARTING)
         try:
             for attempt in tenacity.Retrying(
-                retry=tenacity.retry_if_exception(lambda e: getattr(e, "status", 0) in passing),
+                retry=tenacity.retry_if_exception(lambda e: getattr(e, "status", 0) in transient),
                 stop=tenacity.stop_after_attempt(_ATTEMPTS)
                 | tenacity.stop_before_delay(self._timeout),
                 wait=tenacity.wait_exponential(0.1),
@@ -131,8 +128,8 @@ class Fmpm:
                     status, output = self._once(arguments, deadline - time.monotonic())
                     reached |= status != _NO_CONNECTION
                     if status:
-                        raise _Status(status, output)
-        except _Status as failure:
+                        raise _ExitStatusError(status, output)
+        except _ExitStatusError as failure:
             raise self._error(arguments, failure, reached) from None
         return output
 
@@ -161,7 +158,9 @@ class Fmpm:
         # It prints Fabric Manager's failures on standard output.
         return status, (output + errors if status else output).decode(errors="replace")
 
-    def _error(self, arguments: tuple[str, ...], failure: _Status, reached: bool) -> AgentError:
+    def _error(
+        self, arguments: tuple[str, ...], failure: _ExitStatusError, reached: bool
+    ) -> AgentError:
         call, status = " ".join(("fmpm", *arguments)).rstrip(), failure.status
         if not reached:
             remedy = "Start nvidia-fabricmanager, or correct [fabric] address."
@@ -169,7 +168,7 @@ class Fmpm:
         if status in (_TIMED_OUT, _NO_CONNECTION):
             cause = f"Fabric Manager gave no answer to `{call}` within {self._timeout:g} s"
             return Unreachable(SILENT, cause, _SEE_LOG)
-        meaning = _MEANINGS.get(status) or one_line(failure.said, 200) or "no message"
+        meaning = _MEANINGS.get(status) or one_line(failure.output, 200) or "no message"
         cause = f"`{call}` ended with status {status} ({meaning.rstrip('.')})"
         if status in _STARTING:
             return Unreachable("FabricManagerNotReady", cause, "Try again when it has started.")
@@ -179,7 +178,7 @@ class Fmpm:
         return Refused("FabricManagerRefused", cause, _SEE_LOG)
 
     @contextlib.contextmanager
-    def _understanding(self) -> Iterator[None]:
+    def _parsing(self) -> Iterator[None]:
         try:
             yield
         except ValueError as error:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from node_agent.features.fabric.model import MOST_PARTITIONS, Listing
+from node_agent.features.fabric.model import MAX_PARTITIONS, Listing
 from node_agent.model.pci import PciAddress
 
 _NOWHERE = PciAddress(0, 0, 0, 0)
@@ -20,7 +20,7 @@ def parse_listing(text: str) -> Listing:
             number = _number(partition["partitionId"])
             gpus = _list(partition, "gpuInfo", "numGpus")
             modules = frozenset(_number(gpu["physicalId"]) for gpu in gpus)
-            if number in table or number >= MOST_PARTITIONS or not 0 < len(gpus) == len(modules):
+            if number in table or number >= MAX_PARTITIONS or not 0 < len(gpus) == len(modules):
                 raise ValueError(f"partition {number} is repeated, out of range or malformed")
             table[number] = modules
             if _number(partition["isActive"]):

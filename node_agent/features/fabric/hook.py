@@ -23,7 +23,7 @@ def parse(xml: str) -> Guest:
         raise BadInput("BadGuest", cause, "It is libvirt's to give; see `generate hook`.") from None
 
 
-def concerns(host: Host, board: Board | None, guest: Guest) -> Facts | None:
+def facts_if_on_board(host: Host, board: Board | None, guest: Guest) -> Facts | None:
     """None for a guest that has no whole GPU of the board."""
     facts = fabric_facts.of_hardware(host)
     return facts if guest.pci_devices & modules.possibly_on(board, facts.gpus) else None
@@ -59,9 +59,9 @@ def release(manager: Manager, facts: Facts, guest: Guest, report: Report) -> Non
         if number is None:
             return
         if session.claims[number].own is False:
-            session.let_go(number)
+            session.clear_holder(number)
             return
-        session.give_up(number)
+        session.mark_closing(number)
         session.connect()
         if number in session.claims:
             session.deactivate(number)

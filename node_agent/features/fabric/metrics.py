@@ -24,10 +24,10 @@ class FabricMetrics(Collector):
         self,
         registry: CollectorRegistry,
         files: FabricFiles,
-        standing: Callable[[], tuple[FabricView, Facts] | None],
+        latest: Callable[[], tuple[FabricView, Facts] | None],
     ) -> None:
         self._files = files
-        self._standing = standing
+        self._latest = latest
         self._calls = Histogram(
             f"{_NAME}_fmpm_duration_seconds",
             "The service's runs of fmpm.",
@@ -41,20 +41,20 @@ class FabricMetrics(Collector):
         self._calls.labels(flag, "success" if ok else "failure").observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        if standing := self._standing():
-            yield from _board(*standing)
+        if latest := self._latest():
+            yield from _board_metrics(*latest)
             with contextlib.suppress(AgentError):
-                yield from _counts(self._files.ledger())
+                yield from _ledger_metrics(self._files.ledger())
 
 
-def _board(view: FabricView, facts: Facts) -> Iterator[Metric]:
+def _board_metrics(view: FabricView, facts: Facts) -> Iterator[Metric]:
     devices = GaugeMetricFamily(f"{_NAME}_devices", "The board's GPUs.", labels=["state"])
     gpus = report.gpu_states(view, facts)
     for state in (*map(str, PartitionState), "Unhealthy"):
         devices.add_metric([state], gpus[state])
     partitions = GaugeMetricFamily(f"{_NAME}_partitions", "Partitions.", labels=["size", "state"])
     offered = GaugeMetricFamily(
-        f"{_NAME}_partitions_offered", "Partitions that are free and sound.", labels=["size"]
+        f"{_NAME}_partitions_offered", "Partitions that are free and healthy.", labels=["size"]
     )
     table = view.board.table
     states = Counter((len(table[each]), offer.state_of(view, each)) for each in table)
@@ -66,7 +66,7 @@ def _board(view: FabricView, facts: Facts) -> Iterator[Metric]:
     yield from (devices, partitions, offered)
 
 
-def _counts(ledger: Ledger) -> Iterator[Metric]:
+def _ledger_metrics(ledger: Ledger) -> Iterator[Metric]:
     operations = CounterMetricFamily(
         f"{_NAME}_partition_operations",
         "Activations, deactivations and active lists since the boot.",

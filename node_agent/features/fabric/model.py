@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from node_agent.model.pci import PciAddress, PciId
 
-MOST_PARTITIONS = 64
+MAX_PARTITIONS = 64
 GPUS_ON_A_BOARD = 8
 DURATION_BUCKETS = (0.05, 0.25, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf"))
 GUEST, POD = "guest", "pod"
@@ -73,6 +73,9 @@ class Board:
     def modules_of(self, gpus: Iterable[PciAddress]) -> frozenset[int]:
         return frozenset(self.modules[gpu] for gpu in gpus if gpu in self.modules)
 
+    def modules_in(self, partitions: Iterable[int]) -> frozenset[int]:
+        return frozenset[int]().union(*(self.table[number] for number in partitions))
+
     def partition_of(self, gpus: Iterable[PciAddress]) -> int | None:
         """The one that has exactly those of these GPUs that are on the board."""
         modules = self.modules_of(gpus)
@@ -80,7 +83,7 @@ class Board:
 
     @property
     def unplaced(self) -> frozenset[int]:
-        return frozenset[int]().union(*self.table.values()).difference(self.modules.values())
+        return self.modules_in(self.table).difference(self.modules.values())
 
     @property
     def sizes(self) -> list[int]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.documents import convert
-from node_agent.features.fabric import upkeep
+from node_agent.features.fabric import housekeeping
 from node_agent.features.fabric.documents import (
     Activation,
     Deactivation,
@@ -40,7 +40,7 @@ class PartitionCommands:
     def partitions(self) -> Partitions:
         with self._session(anew=False) as (session, _):
             session.connect(may_resume=False)
-        session.notes += upkeep.unserved(session)
+        session.notes += housekeeping.unserved_warnings(session)
         return describe(session.view, session.facts)
 
     def activate(self, size: int | None, number: int | None, strategy: str | None) -> Activation:
@@ -76,7 +76,7 @@ class PartitionCommands:
         with self._session(anew=True) as (session, result):
             try:
                 session.connect()
-                result.fail(*upkeep.tend(session, urgently=True))
+                result.fail(*housekeeping.run(session, recovering=True))
             except AgentError:
                 # After a dry run Fabric Manager still waits for its list, and answers nothing.
                 if not (result.dry_run and result.changes):
@@ -146,15 +146,10 @@ def _check_named(session: Session, number: int) -> None:
 def _check_unused(session: Session, number: int) -> None:
     claim, facts = session.claims[number], session.facts
     remedy = "With --force it is deactivated all the same, and its GPUs lose NVLink."
-    refusal: AgentError | None = facts.obstacle and type(facts.obstacle)(
-        facts.obstacle.reason, str(facts.obstacle), remedy
-    )
     if claim.holder:
-        refusal = Refused(
-            "PartitionInUse", f"Partition {number} is in use by {claim.holder}", remedy
-        )
-    elif opened := facts.opened.intersection(session.board.gpus(claim.modules)):
+        raise Refused("PartitionInUse", f"Partition {number} is in use by {claim.holder}", remedy)
+    if opened := facts.opened.intersection(session.board.gpus(claim.modules)):
         cause = f"Partition {number} is in use: a process has {listed(sorted(opened))} open"
-        refusal = Refused("PartitionInUse", cause, remedy)
-    if refusal:
-        raise refusal
+        raise Refused("PartitionInUse", cause, remedy)
+    if facts.obstacle:
+        raise type(facts.obstacle)(facts.obstacle.reason, str(facts.obstacle), remedy)

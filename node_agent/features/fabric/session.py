@@ -40,13 +40,11 @@ class Dependencies:
     fabric_manager: fmpm.FabricManager
     files: FabricFiles
     report: Report
-    clock: Callable[[], float] = time.time
+    clock: Callable[[], float]
 
 
 class Session:
-    def __init__(
-        self, dependencies: Dependencies, facts: Facts, known: Board | None = None
-    ) -> None:
+    def __init__(self, dependencies: Dependencies, facts: Facts, known: Board | None) -> None:
         """`known` is the board as this process last saw it, in case its file is lost."""
         self.facts = facts
         self._dependencies = dependencies
@@ -87,7 +85,7 @@ class Session:
         """Reads Fabric Manager, and brings the board and the claims up to date."""
         try:
             self.listing = self._list(may_resume)
-            self._settle(self.listing)
+            self._sync(self.listing)
         except AgentError as error:
             self._problem = error
             raise
@@ -111,14 +109,14 @@ class Session:
         self._record(number, Claim(state, wanted, self._dependencies.clock(), holder))
         self._changed("activate", number, wanted)
 
-    def give_up(self, number: int) -> None:
+    def mark_closing(self, number: int) -> None:
         """Holds even while Fabric Manager is down, which then does not get it in its list."""
         claim = self.claims[number]
         self._record(number, replace(claim, state=State.DEACTIVATING, holder=None, closing=True))
 
     def deactivate(self, number: int) -> None:
         assert self.listing
-        self.give_up(number)
+        self.mark_closing(number)
         before = self.claims[number]
         if number in self.listing.active:
             with self._attempt("deactivate", number, before):
@@ -127,7 +125,7 @@ class Session:
         self._record(number, None)
         self._changed("deactivate", number, before.modules)
 
-    def let_go(self, number: int) -> None:
+    def clear_holder(self, number: int) -> None:
         """Of one that stays active."""
         self._record(
             number, replace(self.claims[number], state=State.ACTIVE, holder=None, left_by=GUEST)
@@ -151,7 +149,7 @@ class Session:
 
     def _resume(self, refusal: AgentError) -> None:
         if not self.board.table and (saved := self._dependencies.options.table_file):
-            self._place(board_files.read_listing(saved))
+            self._resolve_board(board_files.read_listing(saved))
         now = self._dependencies.clock()
         try:
             claims = restart.active_claims(self.ledger, self.board, self.facts, self._rebooted, now)
@@ -167,7 +165,7 @@ class Session:
         self._dependencies.report(Change(_SYSTEM, "send the active list:", names))
 
     def _send(self, claims: dict[int, Claim], refusal: AgentError) -> set[int]:
-        for numbers in restart.lists(claims, self.board, self.facts):
+        for numbers in restart.candidate_lists(claims, self.board, self.facts):
             try:
                 self._dependencies.fabric_manager.set_active(numbers)
             except AgentError as error:
@@ -179,9 +177,9 @@ class Session:
             refusal.reason, str(refusal), f"It took no active list either: {failure}"
         )
 
-    def _settle(self, listing: Listing) -> None:
+    def _sync(self, listing: Listing) -> None:
         try:
-            self._place(listing)
+            self._resolve_board(listing)
         except BadInput:
             # A wrong map must not keep the active list from Fabric Manager's next start.
             self.board = Board(listing.table)
@@ -194,7 +192,7 @@ class Session:
         self.ledger.listed = True
         self._save()
 
-    def _place(self, listing: Listing) -> None:
+    def _resolve_board(self, listing: Listing) -> None:
         options = self._dependencies.options
         files = [
             board_files.read_modules(p) for p in (options.module_map, options.nvidia_smi_file) if p

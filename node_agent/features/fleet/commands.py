@@ -6,13 +6,13 @@ from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
 from node_agent.cmd.invocation import Invocation, not_empty
 from node_agent.features.fleet import preflight as operations
-from node_agent.features.fleet.policy import census, report
+from node_agent.features.fleet.policy import counts, report
 from node_agent.model.text import counted, listed
 
 _COUNTS = (
     "GPUS",
-    *map(str.upper, census.GPU_COUNTS[1:]),
-    *(f"VGPUS {n.upper()}" for n in census.SLOT_COUNTS),
+    *map(str.upper, counts.GPU_COUNTS[1:]),
+    *(f"VGPUS {n.upper()}" for n in counts.SLOT_COUNTS),
 )
 
 
@@ -38,7 +38,7 @@ def preflight(call: Invocation) -> int:
         return int(not drain.evictable)
     for move in drain.moves:
         destination = move.destination or "NOWHERE"
-        print(f"{move.guest.name} ({move.guest.id}): {move.strategy} to {destination}")
+        print(f"{move.name} ({move.id}): {move.strategy} to {destination}")
         print(*map(output.indented, move.reasons), "", sep="\n")
     print(report.verdict(drain).message, *drain.notes, sep="\n")
     for reason, count in drain.left_out.items():

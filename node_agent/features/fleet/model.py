@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
 MDEV, VENDOR_VGPU, VF, WHOLE = "mdev", "vgpu", "vf", "whole"
-LIVE, COLD = "live", "cold"
+Strategy = Literal["live", "cold"]
 
 
 class Kind(NamedTuple):
@@ -26,7 +26,7 @@ class Need:
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
+class Instance:
     """A guest, as far as moving it goes."""
 
     id: str
@@ -55,11 +55,11 @@ class Layout(NamedTuple):
     """mdev types that can be created side by side, and how many in all."""
 
     types: tuple[str, ...]
-    room: int
+    limit: int
 
 
 @dataclass(frozen=True, slots=True)
-class Stock:
+class Card:
     """One card. One with `layouts` can take on only one of them."""
 
     id: str
@@ -88,7 +88,7 @@ class Versions(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class FleetHost:
     name: str
     zone: str | None = None
     backend: str | None = None
@@ -96,17 +96,21 @@ class Member:
     versions: Versions = field(default_factory=Versions)
     free_vcpus: int | None = None
     free_memory_mib: int | None = None
-    cards: tuple[Stock, ...] | None = None
+    cards: tuple[Card, ...] | None = None
     """None when the host says nothing of GPUs."""
     guests_known: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
-    guest: Tenant
-    strategy: str
+class InstanceMove:
+    """Where one guest would go, and how."""
+
+    id: str
+    name: str
+    running: bool
+    strategy: Strategy
     destination: str | None
-    reasons: tuple[str, ...]
+    reasons: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,17 +118,18 @@ class Shortfall:
     resource: str
     needed: int
     available: int
+    short: int
     message: str
 
-    @property
-    def short(self) -> int:
-        return self.needed - self.available
+    @classmethod
+    def of(cls, resource: str, needed: int, available: int, message: str) -> Self:
+        return cls(resource, needed, available, needed - available, message)
 
 
 @dataclass(frozen=True, slots=True)
 class Drain:
     host: str
-    moves: tuple[Move, ...] = ()
+    moves: tuple[InstanceMove, ...] = ()
     undecided: bool = False
     """The search reached its limit with neither a plan nor a proof that there is none."""
     shortfalls: tuple[Shortfall, ...] = ()

@@ -3,17 +3,17 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.routes import Arguments, route
 from node_agent.conf.settings import Settings
-from node_agent.documents import Document, convert
+from node_agent.documents import Document
 from node_agent.features.fleet import fleet_file
-from node_agent.features.fleet.model import Drain, Member
-from node_agent.features.fleet.policy import census, members, planner, report
+from node_agent.features.fleet.model import Drain, FleetHost, InstanceMove, Shortfall
+from node_agent.features.fleet.policy import counts, hypervisors, planner, report
 from node_agent.features.fleet.status import describe_mobility
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.plain_json import Json
@@ -25,35 +25,13 @@ from node_agent.policy import describe
 
 _planning = threading.Lock()
 """The service never holds two fleets in memory."""
+_HostName = Annotated[str, Meta(min_length=1, max_length=253, description="By default, this host.")]
 
 
 class PreflightArguments(Arguments):
     """The host whose drain is planned."""
 
-    host: Annotated[str, Meta(min_length=1, max_length=253, description="Another host.")] | None = (
-        None
-    )
-
-
-class InstanceMove(Document):
-    """Where one guest would go, and how."""
-
-    id: str
-    name: str
-    running: bool
-    strategy: Literal["live", "cold"]
-    destination: str | None
-    reasons: list[str]
-
-
-class Lack(Document):
-    """What the other hosts lack for the drain."""
-
-    resource: str
-    needed: int
-    available: int
-    short: int
-    message: str
+    host: _HostName | None = None
 
 
 class DrainPlan(Document):
@@ -64,7 +42,7 @@ class DrainPlan(Document):
     undecided: bool
     message: str
     instances: list[InstanceMove]
-    shortfalls: list[Lack]
+    shortfalls: list[Shortfall]
     hosts_left_out: dict[str, int]
     notes: list[str]
 
@@ -77,21 +55,13 @@ def preflight(agent: Agent, arguments: PreflightArguments) -> DrainPlan:
 
 
 def document(drain: Drain) -> DrainPlan:
-    moves = [
-        {
-            "strategy": m.strategy,
-            "destination": m.destination,
-            "reasons": m.reasons,
-            "id": m.guest.id,
-            "name": m.guest.name,
-            "running": m.guest.running,
-        }
-        for m in drain.moves
-    ]
     return DrainPlan(
-        *(drain.host, drain.evictable, drain.undecided, report.verdict(drain).message),
-        convert(moves, list[InstanceMove]),
-        convert(drain.shortfalls, list[Lack]),
+        drain.host,
+        drain.evictable,
+        drain.undecided,
+        report.verdict(drain).message,
+        list(drain.moves),
+        list(drain.shortfalls),
         dict(drain.left_out),
         list(drain.notes),
     )
@@ -122,12 +92,12 @@ def plan_drain(
 
 def plan(name: str, documents: Iterable[Json], local: Json | None = None) -> Drain:
     """`local` stands in for the host's own `status.gpu`."""
-    reducer, own, fleet = members.Reducer(), None, dict[str, Member]()
+    parser, own, fleet = hypervisors.HostParser(), None, dict[str, FleetHost]()
     for document in documents:
         if document["metadata"]["name"] == name:
             own = document
         else:
-            fleet[document["metadata"]["name"]] = reducer.member(document)
+            fleet[document["metadata"]["name"]] = parser.parse(document)
     notes: tuple[str, ...] = ()
     if own is None and local is None:
         cause = f"There is no Hypervisor {one_line(name)}"
@@ -137,17 +107,17 @@ def plan(name: str, documents: Iterable[Json], local: Json | None = None) -> Dra
         notes = (f"There is no Hypervisor {name}, so this host counts as being in no zone.",)
     if local:
         own = {"metadata": own["metadata"], "status": {"gpu": local}}
-    guests = members.tenants(own)
+    guests = hypervisors.instances(own)
     if guests is None:
         cause = f"The Hypervisor {one_line(name)} does not say which guests it has"
         raise Refused("GuestsUnknown", cause, "Check that host's agent, its libvirt, and the CRD.")
-    drain = planner.plan(reducer.member(own), guests, fleet.values())
+    drain = planner.plan(parser.parse(own), guests, fleet.values())
     return replace(drain, notes=(*notes, *drain.notes))
 
 
 def fleet(settings: Settings, path: str | None) -> Json:
-    found = map(members.Reducer().member, _documents(settings, path))
-    return census.count({member.name: member for member in found}.values())
+    found = map(hypervisors.HostParser().parse, _documents(settings, path))
+    return counts.count({host.name: host for host in found}.values())
 
 
 def _documents(settings: Settings, path: str | None) -> Iterator[Json]:

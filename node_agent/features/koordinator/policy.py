@@ -109,9 +109,8 @@ def _verdict(device: VendorDevice, snapshot: Snapshot) -> Verdict:
         return _HEALTHY
     if (health := snapshot.health.gpus.get(device.address)) is None:
         return Verdict(False, "DeviceGone", f"There is no GPU at {device.address}.")
-    if not (
-        obstacle := usage.why_not_give_out(snapshot.usage, Unit((device.address,)), _SCHEDULER)
-    ):
+    obstacle = usage.why_not_give_out(snapshot.usage, Unit((device.address,)), _SCHEDULER)
+    if obstacle is None:
         return _HEALTHY
     if health.health is Health.UNHEALTHY or health.reason == "NotAnswering":
         return Verdict(False, health.reason or "Unknown", health.message or "")

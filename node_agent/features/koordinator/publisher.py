@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import quote
 
 from node_agent.agent.agent import Agent
@@ -52,7 +51,7 @@ class KoordinatorPublisher:
         self._verdict = verdict
         self._report = agent.report
         self._dry_run = agent.dry_run
-        self._known: dict[str, Any] | None = None
+        self._known: Json | None = None
         """Empty when there is no such object."""
 
     def refresh(self) -> None:
@@ -98,16 +97,12 @@ class KoordinatorPublisher:
             )
         earlier = (current.get("spec") or {}).get("devices") or []
         wanted = policy.wanted(snapshot, earlier, timestamp(time.time()))
-        if (
-            not current
-            or earlier != wanted.devices
-            or _metadata_differs(current["metadata"], wanted)
-        ):
+        if not current or earlier != wanted.devices or _metadata_differs(current, wanted):
             self._apply(current, wanted)
         message = " ".join(("The Device object is in sync.", *wanted.notes))
         return Verdict(True, "SyncedWithNotes" if wanted.notes else "Synced", message)
 
-    def _read(self, crd_needed: bool = True) -> dict[str, Any]:
+    def _read(self, crd_needed: bool = True) -> Json:
         reply = self._api.request("GET", self._path, allow=(404,))
         if reply.status == 404 and crd_needed and not (reply.body.get("details") or {}).get("name"):
             remedy = "Install Koordinator, or set [koordinator] enabled = false."
@@ -115,8 +110,8 @@ class KoordinatorPublisher:
         self._known = {} if reply.status == 404 else reply.body
         return self._known
 
-    def _apply(self, current: dict[str, Any], wanted: policy.Wanted) -> None:
-        metadata: dict[str, Any] = {
+    def _apply(self, current: Json, wanted: policy.Wanted) -> None:
+        metadata: Json = {
             "name": self._host,
             "labels": wanted.labels,
             "annotations": wanted.annotations,
@@ -134,12 +129,13 @@ class KoordinatorPublisher:
         self._report(Change(self.name, "set Device", self._host))
 
 
-def _writers(document: dict[str, Any]) -> set[str]:
+def _writers(document: Json) -> set[str]:
     entries = (document.get("metadata") or {}).get("managedFields") or ()
     return {e["manager"] for e in entries if "f:devices" in e.get("fieldsV1", {}).get("f:spec", {})}
 
 
-def _metadata_differs(metadata: dict[str, Any], wanted: policy.Wanted) -> bool:
+def _metadata_differs(document: Json, wanted: policy.Wanted) -> bool:
+    metadata = document["metadata"]
     held = {**(metadata.get("labels") or {}), **(metadata.get("annotations") or {})}
     values = wanted.labels | wanted.annotations
     return any(held.get(name) != values.get(name) for name in policy.OWN_METADATA)

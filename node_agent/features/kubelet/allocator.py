@@ -53,8 +53,8 @@ class DeviceAllocator:
             cause = f"{size} devices cannot be chosen among {len(units)}, with {len(needed)} given"
             raise BadInput("BadSize", cause, "")
         # The kubelet may not have heard yet of one that has just failed.
-        if len(sound := [each for each in units if not each.problem or each in needed]) >= size:
-            units = sound
+        if len(healthy := [each for each in units if not each.problem or each in needed]) >= size:
+            units = healthy
         assert snapshot
         topology = links.of(snapshot.host)
         if resource.plugin != FABRIC:
@@ -65,8 +65,8 @@ class DeviceAllocator:
             view, known = fabric.without_pods_on(view, known, cards)
         free = [n for n in view.board.table if not fabric.obstacle(view, known, n)]
         strategy = Strategy(self._agent.settings.of(FabricOptions).strategy)
-        chooser = requests.Partitioner(view.board, free, strategy, topology)
-        choose = chooser.whole if self._rules.per_gpu else chooser.apart
+        chooser = requests.PartitionChooser(view.board, free, strategy, topology)
+        choose = chooser.gpus_of_one if self._rules.per_gpu else chooser.disjoint
         return [each.id for each in choose(units, needed, size)]
 
     def allocate(self, name: str, containers: Sequence[Sequence[str]]) -> list[ContainerAllocation]:

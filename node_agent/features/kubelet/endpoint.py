@@ -48,14 +48,14 @@ class Endpoint:
         self._path = os.path.join(directory, self.name)
         self._allocator = allocator
         self._on_hang_up = on_hang_up
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._running = contextlib.ExitStack()
         self._socket: str | None = None
 
     @property
     def is_served(self) -> bool:
         """A kubelet that starts deletes the plugins' sockets."""
-        return self._socket is not None and calls.run_behind(self._path) == self._socket
+        return self._socket is not None and calls.socket_identity(self._path) == self._socket
 
     def start(self) -> None:
         self.stop()
@@ -75,20 +75,20 @@ class Endpoint:
             raise Unreachable("KubeletUnreachable", cause, remedy) from None
         server.start()
         self._running.callback(lambda: server.stop(None).wait())
-        self._socket = calls.run_behind(self._path)
+        self._socket = calls.socket_identity(self._path)
 
     def stop(self) -> None:
         self._socket = None
         self._running.close()
 
-    def announce(self) -> None:
-        with self._news:
-            self._news.notify_all()
+    def notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         def unary(work: Callable[[Any], Any], request: str, reply: str) -> Any:
             def answer(message: Any, context: grpc.ServicerContext) -> Any:
-                with self._translating(context):
+                with self._as_grpc_errors(context):
                     return MESSAGES[reply](**work(message))
 
             return grpc.unary_unary_rpc_method_handler(answer, *_codecs(request, reply))
@@ -111,18 +111,18 @@ class Endpoint:
             return list(map(_device, self._allocator.resource(self.resource).units.values()))
 
         sent = None
-        context.add_callback(self.announce)
-        with self._news:
+        context.add_callback(self.notify)
+        with self._changed:
             self.watchers += 1
         try:
             while context.is_active():
-                with self._news:
+                with self._changed:
                     if (devices := current()) == sent and context.is_active():
-                        self._news.wait()
+                        self._changed.wait()
                 if devices != sent:
                     yield MESSAGES["ListAndWatchResponse"](devices=(sent := devices))
         finally:
-            with self._news:
+            with self._changed:
                 self.watchers -= 1
             self._on_hang_up()
 
@@ -145,7 +145,7 @@ class Endpoint:
         return {}
 
     @contextlib.contextmanager
-    def _translating(self, context: grpc.ServicerContext) -> Iterator[None]:
+    def _as_grpc_errors(self, context: grpc.ServicerContext) -> Iterator[None]:
         try:
             yield
             return

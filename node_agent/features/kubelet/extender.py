@@ -1,9 +1,7 @@
 """The scheduler extender. Go's structs have no JSON tags, so the keys are capitalised."""
 
-import contextlib
 import json
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import falcon
@@ -57,16 +55,16 @@ class Extender:
             self._informer.start("nodes")
 
     def on_post_filter(self, request: falcon.Request, reply: falcon.Response) -> None:
-        with _understanding():
-            given = _body(request)
-            wanted, nodes = scoring.gpus_wanted(given["pod"]), self._nodes(given)
-        hopeless = {name: each.problem for name, each in nodes.items() if each.problem and wanted}
+        given, wanted, nodes = self._parse(request)
+        unresolvable = {
+            name: each.problem for name, each in nodes.items() if each.problem and wanted
+        }
         short = {
             name: why
             for name, each in nodes.items()
-            if name not in hopeless and (why := scoring.shortage(each, wanted))
+            if name not in unresolvable and (why := scoring.shortage(each, wanted))
         }
-        fit = [name for name in nodes if name not in hopeless and name not in short]
+        fit = [name for name in nodes if name not in unresolvable and name not in short]
         whole = None
         if given.get("nodes"):
             by_name = {each["metadata"]["name"]: each for each in given["nodes"]["items"] or ()}
@@ -75,14 +73,12 @@ class Extender:
             "Nodes": whole,
             "NodeNames": None if whole else fit,
             "FailedNodes": short,
-            "FailedAndUnresolvableNodes": hopeless,
+            "FailedAndUnresolvableNodes": unresolvable,
             "Error": "",
         }
 
     def on_post_prioritize(self, request: falcon.Request, reply: falcon.Response) -> None:
-        with _understanding():
-            given = _body(request)
-            wanted, nodes = scoring.gpus_wanted(given["pod"]), self._nodes(given)
+        _, wanted, nodes = self._parse(request)
         reply.media = [{"Host": n, "Score": s} for n, s in scoring.scores(nodes, wanted).items()]
 
     def on_get_healthz(self, _: falcon.Request, reply: falcon.Response) -> None:
@@ -92,6 +88,17 @@ class Extender:
         if self._informer:
             self._cache()
         self.on_get_healthz(request, reply)
+
+    def _parse(self, request: falcon.Request) -> tuple[dict[str, Any], int, dict[str, Summary]]:
+        """Return the body, how many GPUs the pod wants, and the candidate nodes by name."""
+        try:
+            # Go ignores the case of keys, and its older structs had them in lower case.
+            given = {key.lower(): value for key, value in json.loads(request.stream.read()).items()}
+            return given, scoring.gpus_wanted(given["pod"]), self._nodes(given)
+        except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
+            detail = f": {one_line(str(error), 200)}" if isinstance(error, ValueError) else ""
+            cause = f"The body must be JSON with Pod, and Nodes or NodeNames{detail}."
+            raise falcon.HTTPError(400, title="BadRequest", description=cause) from None
 
     def _nodes(self, given: dict[str, Any]) -> dict[str, Summary]:
         if given.get("nodes"):
@@ -110,18 +117,3 @@ class Extender:
             )
             raise falcon.HTTPError(503, title="NodesUnknown", description=cause)
         return self._informer.objects
-
-
-def _body(request: falcon.Request) -> dict[str, Any]:
-    """Go ignores the case of keys, and its older structs had them in lower case."""
-    return {key.lower(): value for key, value in json.loads(request.stream.read()).items()}
-
-
-@contextlib.contextmanager
-def _understanding() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
-        detail = f": {one_line(str(error), 200)}" if isinstance(error, ValueError) else ""
-        cause = f"The body must be JSON with Pod, and Nodes or NodeNames{detail}."
-        raise falcon.HTTPError(400, title="BadRequest", description=cause) from None

@@ -44,7 +44,7 @@ class Unit:
     selector: str = ""
     """How KubeVirt's configuration names its kind."""
     partition: int | None = None
-    is_spoken_for: bool = False
+    blocked_by_fabric: bool = False
     """Its problem is only the fabric's, which has its own reports."""
 
 

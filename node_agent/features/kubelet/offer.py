@@ -26,13 +26,11 @@ def check_setup(agent: Agent) -> None:
         raise BadInput("BadConfiguration", cause, "Name the one to use in [kubelet] directory.")
     from node_agent.features.kubelet import client  # noqa: F401  It names a missing extra.
 
-    snapshot, configured = _uncontested(agent, board_needed=False), rules(agent.settings)
+    snapshot, configured = _checked_snapshot(agent, board_needed=False), rules(agent.settings)
     # These are only warnings: the card may come later, and one file may serve a whole fleet.
     for plugin, named in configured.gpus.items():
-        if strangers := sorted(named - snapshot.health.gpus.keys()):
-            LOG.warning(
-                "[kubelet] %s_gpus names %s, which is no GPU here", plugin, listed(strangers)
-            )
+        if unknown := sorted(named - snapshot.health.gpus.keys()):
+            LOG.warning("[kubelet] %s_gpus names %s, which is no GPU here", plugin, listed(unknown))
     kinds = {kind.key for gpu in snapshot.host.gpus for _, kind in vfio.kinds(gpu)}
     if unused := sorted(configured.names.keys() - kinds):
         LOG.warning("[kubelet] resource_names has %s, which no device here is now", listed(unused))
@@ -46,7 +44,7 @@ def with_a_plugin(settings: Settings) -> Settings:
 
 def for_kubevirt(agent: Agent) -> tuple[Json, list[str]]:
     """Return KubeVirt's configuration, and warnings."""
-    snapshot, configured = _uncontested(agent, board_needed=True), rules(agent.settings)
+    snapshot, configured = _checked_snapshot(agent, board_needed=True), rules(agent.settings)
     board = snapshot.host.reading(Board)
     view = FabricView(board, {}, None) if board else None
     offered = resources.resources(snapshot, configured, view).values()
@@ -60,7 +58,7 @@ def for_kubevirt(agent: Agent) -> tuple[Json, list[str]]:
     return resources.permitted_host_devices(offered), warnings
 
 
-def _uncontested(agent: Agent, board_needed: bool) -> Snapshot:
+def _checked_snapshot(agent: Agent, board_needed: bool) -> Snapshot:
     """Return the snapshot, and raise if a GPU would have two owners."""
     if FABRIC in agent.settings.of(KubeletOptions).plugins:
         controller = fabric_api.controller(agent)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from node_agent.features.fabric import upkeep
+from node_agent.features.fabric import housekeeping
 from node_agent.features.fabric.controller import FabricController
 from node_agent.features.fabric.model import POD, Board, Claim, FabricView, PartitionHolder
 from node_agent.features.fabric.model import PartitionState as State
@@ -28,7 +28,7 @@ def claim(
         with controller.manager.session(controller.facts(anew), report) as session:
             session.connect()
             if anew:
-                upkeep.tend(session)
+                housekeeping.run(session)
             if (refusal := _refusal(session, board, numbers)) is None:
                 _activate(session, numbers)
                 return

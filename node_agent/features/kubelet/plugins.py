@@ -58,16 +58,16 @@ class Plugins(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["resource", "health"]
-        devices = GaugeMetricFamily("node_agent_kubelet_devices", "Units on offer.", labels=labels)
+        devices = GaugeMetricFamily("node_agent_kubelet_devices", "Offered devices.", labels=labels)
         for name, resource in (self.allocator.resources.value or {}).items():
-            sound = Counter(unit.problem is None for unit in resource.units.values())
-            devices.add_metric([name, "Healthy"], sound[True])
-            devices.add_metric([name, "Unhealthy"], sound[False])
+            healthy = Counter(unit.problem is None for unit in resource.units.values())
+            devices.add_metric([name, "Healthy"], healthy[True])
+            devices.add_metric([name, "Unhealthy"], healthy[False])
         yield devices
 
     def _on_resources(self) -> None:
         for endpoint in list(self._endpoints.values()):
-            endpoint.announce()
+            endpoint.notify()
         self._trigger.pull()
 
     def _run(self) -> None:
@@ -75,7 +75,7 @@ class Plugins(Collector):
         while True:
             self._trigger.wait(pause)
             resources = self.allocator.resources.value or {}
-            problems = set(filter(None, map(self._keep, resources)))
+            problems = set(filter(None, map(self._serve_and_register, resources)))
             self._metrics.count_source("kubelet", not problems)
             unwatched = not all(each.watchers for each in self._endpoints.values())
             pause = _RETRY_SECONDS if problems or unwatched else None
@@ -84,13 +84,13 @@ class Plugins(Collector):
                 f"{unit.id} of {name} is Unhealthy: {unit.problem}."
                 for name, resource in resources.items()
                 for unit in resource.units.values()
-                if unit.problem and not unit.is_spoken_for
+                if unit.problem and not unit.blocked_by_fabric
             }
             for problem in sorted(problems - self._logged):
                 LOG.warning("kubelet: %s", problem)
             self._logged = problems
 
-    def _keep(self, name: str) -> str | None:
+    def _serve_and_register(self, name: str) -> str | None:
         """Returns what stands in the way."""
         with self._lock:
             if self._stopping:
@@ -106,7 +106,7 @@ class Plugins(Collector):
                     endpoint.start()
             except AgentError as error:
                 return str(error)
-        run = calls.run_behind(os.path.join(self._directory, calls.REGISTRY))
+        run = calls.socket_identity(os.path.join(self._directory, calls.REGISTRY))
         known, at = self._registered.get(name, ("", 0.0))
         if known == run and (endpoint.watchers or time.monotonic() < at + _WATCH_SECONDS):
             return None

@@ -1,6 +1,5 @@
 """Answers the operator: onboarding, maintenance, Evictions and termination."""
 
-import contextlib
 import logging
 import math
 import time
@@ -51,7 +50,7 @@ class OperatorController:
             lambda: str(self._facts.wait().group),
             self._trigger.pull,
         )
-        self._taken: dict[str, tuple[object, float]] = {}
+        self._last_runs: dict[str, tuple[object, float]] = {}
         self._resyncs = 0
         self._for_evictions: dict[str, Verdict] = {}
         self._last_problem: str | None = None
@@ -78,7 +77,7 @@ class OperatorController:
             problems = []
             for step in (self._onboard, self._preflight, self._decommission):
                 try:
-                    self._take(step)
+                    self._run_step(step)
                 except AgentError as error:
                     problems.append(str(error))
                 except Exception:
@@ -88,19 +87,21 @@ class OperatorController:
                 LOG.warning("lifecycle: %s", problem)
             self._last_problem = problem
             now = time.monotonic()
-            times = [at - now for _, at in self._taken.values() if now < at < math.inf]
-            pause = min([*times, *([_RETRY_SECONDS] if problem else [])], default=None)
+            times = [at - now for _, at in self._last_runs.values() if now < at < math.inf]
+            if problem:
+                times.append(_RETRY_SECONDS)
+            pause = min(times, default=None)
 
-    def _take(self, step: Callable[[HypervisorFacts, Lifecycle, Snapshot], None]) -> None:
+    def _run_step(self, step: Callable[[HypervisorFacts, Lifecycle, Snapshot], None]) -> None:
         facts, snapshot, state = self._facts.value, self._agent.current, self._store.read()
         if facts and snapshot and not state.withdrawn:
             step(facts, state.lifecycle, snapshot)
 
-    def _is_due(self, name: str, grounds: object, again_in: float = math.inf) -> bool:
-        last, at = self._taken.get(name, (None, 0.0))
-        if last == grounds and time.monotonic() < at:
+    def _is_due(self, name: str, inputs: object, again_in: float = math.inf) -> bool:
+        last, at = self._last_runs.get(name, (None, 0.0))
+        if last == inputs and time.monotonic() < at:
             return False
-        self._taken[name] = grounds, time.monotonic() + again_in
+        self._last_runs[name] = inputs, time.monotonic() + again_in
         return True
 
     def _onboard(self, facts: HypervisorFacts, lifecycle: Lifecycle, _: Snapshot) -> None:
@@ -108,32 +109,30 @@ class OperatorController:
         # Not at every scan: the test mdev itself causes one.
         if wanted and self._is_due("onboard", (facts.onboarding, self._resyncs)):
             before = lifecycle.verdicts.get(conditions.ONBOARDED)
-            _log(
-                conditions.ONBOARDED, before, onboard.run(self._agent, ChangeArguments()).verdict()
-            )
+            result = onboard.run(self._agent, ChangeArguments())
+            _log(conditions.ONBOARDED, before, result.verdict())
 
     def _preflight(self, facts: HypervisorFacts, lifecycle: Lifecycle, snapshot: Snapshot) -> None:
         known = self._evictions.known
         evictions = [each for each in known or () if each.is_running]
         if not (facts.maintenance or evictions):
-            self._taken.pop("preflight", None)
+            self._last_runs.pop("preflight", None)
             if known is not None:
                 self._record(conditions.EVICTABLE, None)
             return
-        grounds = (
+        inputs = (
             facts.maintenance,
             [each.name for each in evictions],
             describe_mobility(self._agent.settings, snapshot).get("guests"),
         )
-        if self._is_due(
-            "preflight", grounds, self._agent.settings.of(LifecycleOptions).preflight_interval
-        ):
+        interval = self._agent.settings.of(LifecycleOptions).preflight_interval
+        if self._is_due("preflight", inputs, interval):
             self._for_evictions = self._plan(snapshot)
             if conditions.STOP_START not in self._for_evictions:
-                self._taken["preflight"] = grounds, time.monotonic() + _RETRY_SECONDS
+                self._last_runs["preflight"] = inputs, time.monotonic() + _RETRY_SECONDS
         self._record(conditions.EVICTABLE, self._for_evictions[conditions.EVICTABLE])
         for eviction in evictions:
-            self._tell(eviction)
+            self._update_eviction(eviction)
 
     def _plan(self, snapshot: Snapshot) -> dict[str, Verdict]:
         try:
@@ -145,11 +144,8 @@ class OperatorController:
             conditions.STOP_START: report.stop_and_start(drain),
         }
 
-    def _tell(self, eviction: Eviction) -> None:
-        verdicts = {
-            name: self._for_evictions.get(name)
-            for name in (conditions.EVICTABLE, conditions.STOP_START)
-        }
+    def _update_eviction(self, eviction: Eviction) -> None:
+        verdicts = {conditions.EVICTABLE: None, conditions.STOP_START: None} | self._for_evictions
         now = timestamp(time.time())
         wanted = status.conditions(verdicts, eviction.conditions, now, limit=names.MESSAGE_LIMIT)
         if any(
@@ -166,9 +162,9 @@ class OperatorController:
             self._record(conditions.DECOMMISSIONED, None)
             return
         # While the host itself says no, the servers need not be asked.
-        if obstacle := next(iter(leaving.in_use(snapshot, leaving.HOST_ALONE)), None):
-            self._taken.pop("decommission", None)
-            self._record(conditions.DECOMMISSIONED, Verdict.from_error(obstacle))
+        if obstacles := leaving.in_use(snapshot, leaving.HOST_ALONE):
+            self._last_runs.pop("decommission", None)
+            self._record(conditions.DECOMMISSIONED, Verdict.from_error(obstacles[0]))
             return
         if self._is_due("decommission", self._resyncs, _RETRY_SECONDS) and self._is_still_wanted():
             result = decommission.run(self._agent, ChangeArguments())
@@ -187,11 +183,11 @@ class OperatorController:
         if verdict:
             _log(name, (before.verdicts if before else verdicts).get(name), verdict)
         if verdicts.get(name) != verdict:
-            with self._store.update() as state, contextlib.suppress(KeyError):
+            with self._store.update() as state:
                 if verdict:
                     state.lifecycle.verdicts[name] = verdict
                 else:
-                    del state.lifecycle.verdicts[name]
+                    state.lifecycle.verdicts.pop(name, None)
 
 
 def _log(name: str, before: Verdict | None, verdict: Verdict) -> None:

@@ -41,21 +41,20 @@ def decommission(agent: Agent, arguments: ChangeArguments) -> Changes:
             state.lifecycle.verdicts.pop(conditions.ONBOARDED, None)
             state.lifecycle.onboarding = current.onboarding if current else None
         # The cloud comes first, so that no allocation can land on a card that is being cleared.
-        steps = (_leave_cloud, _clear_cards, _verify)
+        steps = (_withdraw, _clear_cards, _verify)
         with agent.collecting() as result:
             for step in steps[:2] if agent.dry_run else steps:
                 if not result.errors:
                     result.attempt(functools.partial(step, agent, result))
         if not agent.dry_run:
-            _conclude(agent, result, has_object=current is not None)
+            _record_outcome(agent, result, has_object=current is not None)
     return result
 
 
 def verdict(result: Changes) -> Verdict:
     if result.errors:
-        return Verdict(
-            False, result.errors[0].reason, " ".join(each.message for each in result.errors)
-        )
+        message = " ".join(each.message for each in result.errors)
+        return Verdict(False, result.errors[0].reason, message)
     message = (
         "No vGPU, and no trait or provider of the agent's, is left in Placement or on the host."
     )
@@ -78,13 +77,13 @@ def _obstacles(agent: Agent, current: Hypervisor | None) -> list[AgentError]:
         *leaving.in_placement(snapshot, builds, state.trees, bool(was_known)),
     ]
     checks = Changes.none(agent.dry_run)
-    checks.attempt(lambda: _leave_spec(agent, only_check=True))
+    checks.attempt(lambda: _remove_spec_traits(agent, only_check=True))
     if not agent.dry_run:
         checks.attempt(lambda: Mdevs(agent.machine).check_permitted(*leaving.leftovers(snapshot)))
     return found + [failure.error() for failure in checks.errors]
 
 
-def _leave_spec(agent: Agent, only_check: bool = False) -> list[str]:
+def _remove_spec_traits(agent: Agent, only_check: bool = False) -> list[str]:
     """Take the agent's traits out of spec.customTraits, and return what was skipped."""
     obstacle = agent.publishing.remove_spec_traits(only_check)
     if obstacle and obstacle.reason != "SpecImmutable":
@@ -92,9 +91,9 @@ def _leave_spec(agent: Agent, only_check: bool = False) -> list[str]:
     return [f"Skipped: {obstacle.message}"] if obstacle else []
 
 
-def _leave_cloud(agent: Agent, result: Changes) -> None:
+def _withdraw(agent: Agent, result: Changes) -> None:
     # The Hypervisor comes first: its operator would copy spec.customTraits to Placement again.
-    result.warnings += _leave_spec(agent)
+    result.warnings += _remove_spec_traits(agent)
     agent.publishing.withdraw(result, agent.settings.placement.builds_tree, with_status=False)
 
 
@@ -149,7 +148,7 @@ def _verify(agent: Agent, result: Changes) -> None:
         raise Refused("MdevRemains", cause, "Find what creates them, and decommission again.")
 
 
-def _conclude(agent: Agent, result: Changes, has_object: bool) -> None:
+def _record_outcome(agent: Agent, result: Changes, has_object: bool) -> None:
     with agent.store.update() as state:
         state.lifecycle.verdicts[conditions.DECOMMISSIONED] = verdict(result)
         state.lifecycle.decommission = Decommission.STARTED if result.errors else Decommission.DONE

@@ -19,7 +19,7 @@ class EvictionClient:
         self._group = group
         # The deployed CRD has no selectable field, so there every Eviction passes by.
         selectors = (f"spec.hypervisor={host}", None)
-        self._informer = Informer(api, self._path, selectors, self._reduce, on_change)
+        self._informer = Informer(api, self._path, selectors, self._parse, on_change)
 
     def start(self) -> None:
         self._informer.start("eviction-watch")
@@ -44,7 +44,7 @@ class EvictionClient:
     def _path(self) -> str:
         return f"/apis/{self._group()}/v1/evictions"
 
-    def _reduce(self, document: dict[str, Any]) -> Eviction | None:
+    def _parse(self, document: dict[str, Any]) -> Eviction | None:
         if (document.get("spec") or {}).get("hypervisor") != self._host:
             return None
         conditions = (document.get("status") or {}).get("conditions") or ()

@@ -11,7 +11,7 @@ from node_agent.documents import Document
 from node_agent.features.lifecycle import conditions, smoke_tests
 from node_agent.features.lifecycle.model import Check, Result
 from node_agent.features.lifecycle.policy import leaving, published
-from node_agent.features.lifecycle.policy.checks import Expected, Inspection, Outcome
+from node_agent.features.lifecycle.policy.checks import Expected, Outcome, PassiveChecks
 from node_agent.features.lifecycle.settings import LifecycleOptions
 from node_agent.model.errors import AgentError, Refused, Unreachable
 from node_agent.model.gpu import Gpu
@@ -24,7 +24,7 @@ from node_agent.policy import usage
 from node_agent.policy.doctor.subject import offering_subject
 from node_agent.state.locks import OPERATION
 
-_OBJECTIONS = {
+_WHY_NOT_TOUCH = {
     usage.HELD[HolderKind.GUEST]: "a guest holds the card",
     usage.HELD[HolderKind.ALLOCATION]: "the card has an allocation",
     Topic.GUESTS.value: "the guests are unknown",
@@ -58,11 +58,11 @@ class Onboarding(Document):
 def onboard(agent: Agent, arguments: ChangeArguments) -> Onboarding:
     """Run the onboarding checks."""
     with agent.store.exclusively(OPERATION):
-        _come_back(agent)
+        _end_decommission(agent)
         if agent.dry_run:
             snapshot, synced = agent.scan(), Changes.none(dry_run=True)
         else:
-            smoke_tests.clear_up(agent)
+            smoke_tests.clean_up(agent)
             snapshot, synced = agent.reconcile()
         checker = _Checker(agent, snapshot, {each.reason: each.error() for each in synced.errors})
         checks = list(checker.checks())
@@ -82,7 +82,7 @@ def onboard(agent: Agent, arguments: ChangeArguments) -> Onboarding:
     return result
 
 
-def _come_back(agent: Agent) -> None:
+def _end_decommission(agent: Agent) -> None:
     """End a decommission, unless the host is being terminated."""
     if agent.store.read().lifecycle.decommission is None:
         return
@@ -127,11 +127,11 @@ class _Checker:
         expected = Expected(
             options.expected_gpu_count, options.expected_models, dict(options.expected_numa_nodes)
         )
-        inspection = Inspection(self._subject, settings.health.rules, expected)
-        yield from inspection.of_host()
+        passive = PassiveChecks(self._subject, settings.health.rules, expected)
+        yield from passive.of_host()
         for gpu in self._snapshot.host.gpus:
-            yield from inspection.of_gpu(gpu)
-            for name, outcome in (*self._published(gpu), *self._smoke_tests(gpu, inspection)):
+            yield from passive.of_gpu(gpu)
+            for name, outcome in (*self._published(gpu), *self._smoke_tests(gpu, passive)):
                 yield Check(name, gpu.address, *outcome)
 
     def _published(self, gpu: Gpu) -> Iterator[tuple[str, Outcome]]:
@@ -141,25 +141,23 @@ class _Checker:
         ):
             yield name, (Result.FAIL, str(error)) if error else outcome
 
-    def _smoke_tests(self, gpu: Gpu, inspection: Inspection) -> Iterator[tuple[str, Outcome]]:
-        objection = self._objection(gpu)
+    def _smoke_tests(self, gpu: Gpu, passive: PassiveChecks) -> Iterator[tuple[str, Outcome]]:
+        why_not = self._why_not_touch(gpu)
         if not gpu.mdev_types:
             yield "mdev_test", (Result.SKIP, "It has no mdev types.")
-        elif objection:
-            yield "mdev_test", (Result.SKIP, f"No mdev was created: {objection}.")
+        elif why_not:
+            yield "mdev_test", (Result.SKIP, f"No mdev was created: {why_not}.")
         else:
             yield "mdev_test", smoke_tests.try_mdev(self._agent, self._snapshot, gpu)
-        result, message = inspection.vfio_by_members(gpu)
-        if result is Result.PASS and objection:
-            message += f" It was not opened: {objection}."
+        result, message = passive.vfio_by_members(gpu)
+        if result is Result.PASS and why_not:
+            message += f" It was not opened: {why_not}."
         elif result is Result.PASS:
-            result, message = smoke_tests.try_groups(self._agent, self._subject, gpu) or (
-                result,
-                message,
-            )
+            opened = smoke_tests.try_groups(self._agent, self._subject, gpu)
+            result, message = opened or (result, message)
         yield "vfio_group", (result, message)
 
-    def _objection(self, gpu: Gpu) -> str | None:
+    def _why_not_touch(self, gpu: Gpu) -> str | None:
         """Say why the card must not be touched: it is in use, or could come into use meanwhile.
 
         Nova may take any free mdev, and a guest cannot start while its group is open here.
@@ -169,21 +167,19 @@ class _Checker:
         if self._agent.dry_run:
             return "this is a dry run"
         for obstacle in usage.why_not_reconfigure(found, unit):
-            return _OBJECTIONS.get(obstacle.reason) or obstacle.cause.rstrip(".")
+            return _WHY_NOT_TOUCH.get(obstacle.reason) or obstacle.cause.rstrip(".")
         if any(found.cards[card].plugin for card in unit.cards):
             return "the kubelet could give the card to a pod"
         if found.cards[gpu.address].unhealthy:
             return "the card is Unhealthy"
-        return None if self._nova_keeps_away() else "Nova could schedule a guest here"
+        return None if self._nova_cannot_schedule() else "Nova could schedule a guest here"
 
-    def _nova_keeps_away(self) -> bool:
+    def _nova_cannot_schedule(self) -> bool:
         builds = self._agent.settings.placement.builds_tree
         if self._tree_error:
             return False
         if self.hypervisor and self.hypervisor.onboarding:
             return True
-        return (
-            not leaving.nova_could_schedule(self._tree.root, builds)
-            if self._tree and self._tree.root
-            else builds
-        )
+        if self._tree and self._tree.root:
+            return not leaving.nova_could_schedule(self._tree.root, builds)
+        return builds

@@ -25,7 +25,7 @@ class LifecycleReconciler(Reconciler):
         self._has_scanned = False
 
     def sync(self, result: Changes) -> None:
-        if self._clear_up():
+        if self._clean_up():
             self._agent.reread(cards=True)
 
     def start(self) -> None:
@@ -40,12 +40,12 @@ class LifecycleReconciler(Reconciler):
     def on_snapshot(self, snapshot: Snapshot) -> None:
         if not self._has_scanned:
             self._has_scanned = True
-            self._clear_up_later()
+            self._clean_up_later()
         if self._controller:
             self._controller.wake()
 
     def on_resync(self) -> None:
-        self._clear_up_later()
+        self._clean_up_later()
         if self._controller:
             self._controller.resync()
 
@@ -57,17 +57,17 @@ class LifecycleReconciler(Reconciler):
         snapshot = self._agent.current
         return bool(snapshot and snapshot.lifecycle.test_mdevs) and not self._agent.dry_run
 
-    def _clear_up(self) -> bool:
+    def _clean_up(self) -> bool:
         """Return whether any was removed."""
         if not self._has_test_mdevs():
             return False
         with self._agent.store.exclusively(OPERATION):
-            removed = smoke_tests.clear_up(self._agent)
+            removed = smoke_tests.clean_up(self._agent)
         for name in removed:
             self._agent.report(Change("host", "stop test mdev", name))
         return bool(removed)
 
-    def _clear_up_later(self) -> None:
+    def _clean_up_later(self) -> None:
         """Use a thread of its own, since the kernel or another operation can keep it waiting."""
         if self._has_test_mdevs():
-            spawn("test-mdevs", lambda: Changes.none(False).attempt(self._clear_up))
+            spawn("test-mdevs", lambda: Changes.none(False).attempt(self._clean_up))

@@ -66,7 +66,7 @@ def try_groups(agent: Agent, subject: Subject, gpu: Gpu) -> Outcome | None:
     return (Result.PASS, f"VFIO group {listed(groups)} opens, and is viable.") if groups else None
 
 
-def clear_up(agent: Agent) -> list[str]:
+def clean_up(agent: Agent) -> list[str]:
     """Remove the test mdevs on record, under the operation lock. Return those that have gone."""
     removed = []
     for name, parent in agent.store.read().lifecycle.test_mdevs.items():

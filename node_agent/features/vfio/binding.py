@@ -87,11 +87,7 @@ def restore(agent: Agent, address: PciAddress) -> Rebindings:
 def hostdev(snapshot: Snapshot, address: PciAddress) -> tuple[str, list[str]]:
     """Return the XML and warnings for a card, one of its VFs, or another member of its group."""
     for gpu in snapshot.host.gpus:
-        others = [
-            each
-            for each in (gpu.iommu_group.others if gpu.iommu_group else ())
-            if not each.is_bridge
-        ]
+        others = _other_members(gpu)
         functions: list[Function | GroupMember] = [*gpu.functions, *others]
         for function in functions:
             if function.address == address:
@@ -123,12 +119,14 @@ def _group(gpu: Gpu) -> list[PciAddress]:
         remedy = "Turn VT-d or AMD-Vi on in the firmware, and on Intel boot with intel_iommu=on."
         raise Refused("NoIommuGroup", f"{gpu.address} has no IOMMU group", remedy)
     if not gpu.complete:
-        raise Refused(
-            "DeviceUnreadable", f"{gpu.address} cannot be read whole", "See `node-agent doctor`."
-        )
-    return sorted(
-        (gpu.address, *(each.address for each in gpu.iommu_group.others if not each.is_bridge))
-    )
+        cause = f"{gpu.address} cannot be read whole"
+        raise Refused("DeviceUnreadable", cause, "See `node-agent doctor`.")
+    return sorted((gpu.address, *(each.address for each in _other_members(gpu))))
+
+
+def _other_members(gpu: Gpu) -> list[GroupMember]:
+    members = gpu.iommu_group.others if gpu.iommu_group else ()
+    return [each for each in members if not each.is_bridge]
 
 
 def _refuse(errors: Iterable[AgentError]) -> None:
@@ -138,10 +136,7 @@ def _refuse(errors: Iterable[AgentError]) -> None:
 
 
 def _bind(
-    agent: Agent,
-    gpu: Gpu,
-    moving: list[Member],
-    modules: Mapping[PciAddress, str],
+    agent: Agent, gpu: Gpu, moving: list[Member], modules: Mapping[PciAddress, str]
 ) -> dict[PciAddress, str]:
     drivers = Drivers(agent.machine)
     for member in moving:

@@ -9,7 +9,7 @@ import pytest
 
 from lab.agent import Agent, in_process
 from lab.fabric.boards import Crash, Hgx, InProcess
-from node_agent.features.fabric import hook, upkeep
+from node_agent.features.fabric import hook, housekeeping
 from node_agent.features.fabric.manager import Manager
 from node_agent.features.fabric.partitions import PartitionCommands
 from node_agent.features.fabric.policy.facts import Facts, of_usage
@@ -94,11 +94,11 @@ class History:
             if self.random.random() < 0.7:  # Else libvirt is down, and runs no hook.
                 hook.release(self.manager, Facts(self.ids), guest, id)
 
-    def tend(self):
+    def housekeep(self):
         self.now += self.random.choice((1, 10, 200)) if self.state["waitingSince"] is None else 1
         with self.manager.session(self.facts(), id) as session:
             session.connect()
-            upkeep.tend(session)
+            housekeeping.run(session)
 
     def restart_fabric_manager(self):
         self.state.update(running=True, active=[], waitingSince=self.now)
@@ -125,7 +125,7 @@ class History:
             self.deactivate: 3,
             self.start_guest: 8,
             self.stop_guest: 4,
-            self.tend: 8,
+            self.housekeep: 8,
             self.restart_fabric_manager: 2,
             self.stop_fabric_manager: 0.5,
             self.arm_a_fault: 2,
@@ -152,7 +152,7 @@ class History:
 @pytest.mark.parametrize("model", ["h200", "a100", "b200"])
 def test_no_overlap_no_leak_and_no_loss(host, tmp_path, model, seed):
     history = History(host, tmp_path, model, seed)
-    history.tend()
+    history.housekeep()
     for _ in range(STEPS):
         history.step()
         history.check()
@@ -162,10 +162,10 @@ def test_no_overlap_no_leak_and_no_loss(host, tmp_path, model, seed):
     if not history.state["running"]:
         history.restart_fabric_manager()
     for number in list(history.guests):
-        history.tend()
+        history.housekeep()
         history.run(number, None)
     for _ in range(4):
-        history.tend()
+        history.housekeep()
         history.now += 300
     assert set(history.state["active"]) <= history.orphans
     states = {each.state for each in history.commands.partitions().partitions}

@@ -10,7 +10,7 @@ from lab import fleets
 from lab.fleets import guest, hypervisor, vgpu_card, whole_card
 from node_agent.documents import to_json
 from node_agent.features.fleet import preflight
-from node_agent.features.fleet.policy import members, planner
+from node_agent.features.fleet.policy import hypervisors, planner
 from node_agent.features.fleet.preflight import plan
 
 OLD = {"qemu": "8.0.5"}
@@ -46,9 +46,8 @@ def random_fleet(chance):
         )
         for index in range(chance.randint(1, 4))
     ]
-    hosts += [hosts[0] | {"metadata": {"name": "twin"}}] * (
-        len(hosts) < 4 and chance.random() < 0.5
-    )
+    if len(hosts) < 4 and chance.random() < 0.5:
+        hosts.append(hosts[0] | {"metadata": {"name": "twin"}})
     shapes = [
         (
             chance.choice(([], ["whole"], ["whole"] * 2, "a", "a", "b", "c", "ab")),
@@ -203,9 +202,11 @@ def test_at_its_limit_it_is_undecided_and_not_impossible():
     source = hypervisor(
         "src", guests=[guest(f"g{n}", vcpus=v) for n, v in enumerate((3, 3, 2, 2, 2, 2))]
     )
-    reducer = members.Reducer()
-    hosts = [reducer.member(hypervisor(name, capacity=(7, 9999))) for name in "ab"]
-    result = document(planner.plan(reducer.member(source), members.tenants(source), hosts, steps=2))
+    parser = hypervisors.HostParser()
+    hosts = [parser.parse(hypervisor(name, capacity=(7, 9999))) for name in "ab"]
+    result = document(
+        planner.plan(parser.parse(source), hypervisors.instances(source), hosts, steps=2)
+    )
     assert (result["evictable"], result["undecided"], result["shortfalls"]) == (False, True, [])
     assert "Undecided" in result["message"]
 
@@ -223,7 +224,7 @@ def test_a_large_drain_that_is_one_card_short_is_refuted_and_an_exact_one_is_fou
     [("1500m", 1.5), (96, 96), ("2Gi", 2**31), ("1e3", 1000), ("1E", 1e18), ("0.5k", 500)],
 )
 def test_quantities(text, value):
-    assert members.quantity(text) == pytest.approx(value)
+    assert hypervisors.quantity(text) == pytest.approx(value)
 
 
 def test_overcommit_counts():

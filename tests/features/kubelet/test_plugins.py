@@ -197,11 +197,15 @@ def test_partitions_are_withdrawn_at_once_and_released_by_the_kubelets_list(
                 return None if error.code() == REFUSED else error
 
         with ThreadPoolExecutor() as pool:
-            ((size, won, grant),) = filter(None, pool.map(race, (8, 8, 4, 2), (1, 3, 7, 11)))
+            ((size, won, allocation),) = filter(None, pool.map(race, (8, 8, 4, 2), (1, 3, 7, 11)))
         resource = f"nvidia.com/gpu-a100-{size}x"
         kubelet.pods["winner"] = resource, [f"partition-{won}"]
-        assert grant[0] == {f"PCI_RESOURCE_NVIDIA_COM_GPU-A100-{size}X": ",".join(board.gpus(won))}
-        assert set(grant[1][1:]) == {f"/dev/vfio/{group(host, gpu)}" for gpu in board.gpus(won)}
+        assert allocation[0] == {
+            f"PCI_RESOURCE_NVIDIA_COM_GPU-A100-{size}X": ",".join(board.gpus(won))
+        }
+        assert set(allocation[1][1:]) == {
+            f"/dev/vfio/{group(host, gpu)}" for gpu in board.gpus(won)
+        }
         until(lambda: "partition-19" not in by_size[1].healthy and not by_size[16].healthy)
         assert (board.active, f"partition-{won}" in by_size[size].healthy) == ({won}, True)
 

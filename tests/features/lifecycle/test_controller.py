@@ -13,7 +13,7 @@ from lab.servers.kubernetes import CRDS
 from lab.waiting import until
 from node_agent.clients.informer import Informer
 from node_agent.clients.kubernetes import KubernetesApi
-from node_agent.features.fleet.policy.members import ZONE_LABEL
+from node_agent.features.fleet.policy.hypervisors import ZONE_LABEL
 from node_agent.model.hypervisor import DEPLOYED_GROUP
 
 ONE = "0000:b1:00.0"

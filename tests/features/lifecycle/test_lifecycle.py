@@ -149,7 +149,8 @@ def test_one_that_was_cut_short_is_finished_by_the_service(
     deletions = []
 
     def lose_the_answer(method, path):
-        deletions.extend([path] * (method == "DELETE"))
+        if method == "DELETE":
+            deletions.append(path)
         return 503 if len(deletions) >= lost else None
 
     proxy.after = lose_the_answer

@@ -19,11 +19,11 @@ def lay_out(board: Board, sizes: str | None, named: Sequence[str]) -> list[int]:
             raise Refused("PartitionOverlap", cause, "A GPU can be in one of them only.")
         chosen.append(number)
     wanted = _sizes(board, sizes) if sizes else []
-    taken = board.unplaced.union(*(board.table[each] for each in chosen))
+    taken = board.unplaced | board.modules_in(chosen)
     free = [number for number, modules in board.table.items() if not modules & taken]
-    room = len(frozenset[int]().union(*(board.table[each] for each in free)))
-    if sum(wanted) > room or (rest := _fit(board, free, wanted)) is None:
-        cause = f"{'+'.join(map(str, wanted))} does not fit into the partitions of {room} GPUs"
+    available = len(board.modules_in(free))
+    if sum(wanted) > available or (rest := _fit(board, free, wanted)) is None:
+        cause = f"{'+'.join(map(str, wanted))} does not fit into the partitions of {available} GPUs"
         raise Refused("LayoutDoesNotFit", cause, "See `node-agent fabric list`.")
     return chosen + rest
 
@@ -65,8 +65,8 @@ def _named(board: Board, text: str) -> int:
     except ValueError as error:
         remedy = "Give --partition an id, or addresses with commas between them."
         raise BadInput("BadChoice", one_line(str(error)), remedy) from None
-    if strangers := gpus - board.modules.keys():
-        cause = f"{listed(sorted(strangers))} is no GPU of the board"
+    if unknown := gpus - board.modules.keys():
+        cause = f"{listed(sorted(unknown))} is no GPU of the board"
         raise BadInput("BadChoice", cause, f"It has {listed(sorted(board.modules), 16)}.")
     if (number := board.partition_of(gpus)) is None:
         raise offer.not_a_partition(board, gpus)

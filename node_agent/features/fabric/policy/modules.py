@@ -33,13 +33,13 @@ def resolve(
     if listing.bus_ids:
         sources.insert(0, ModuleFile(_FABRIC_MANAGER, listing.bus_ids))
     for source in sources:
-        if objection := _objection(source, listing, gpus):
-            cause = f"The module ids from {source.path} are not this host's: {objection}"
+        if mismatch := _mismatch(source, listing, gpus):
+            cause = f"The module ids from {source.path} are not this host's: {mismatch}"
             remedy = "Run it on this host." if source.path == _FABRIC_MANAGER else REMEDY
             raise BadInput("ModuleIdsWrong", cause, remedy)
     modules = _merged(sources)
     if remembered.modules:
-        modules = _with_memory(sources, remembered, listing, gpus, held, notes) | modules
+        modules = _remembered_if_valid(sources, remembered, listing, gpus, held, notes) | modules
     model = next((gpus[each] for each in sorted(modules) if each in gpus), None)
     board = Board(dict(sorted(listing.table.items())), modules, model)
     if not modules:
@@ -50,7 +50,7 @@ def resolve(
     return board, notes
 
 
-def _with_memory(
+def _remembered_if_valid(
     sources: Sequence[ModuleFile],
     remembered: Board,
     listing: Listing,
@@ -67,7 +67,7 @@ def _with_memory(
         raise BadInput("ModuleIdsWrong", cause, remedy)
     if cause := _contradiction([*sources, memory]):
         notes.append(f"The module ids have changed: {cause}.")
-    elif not _objection(memory, listing, gpus):
+    elif not _mismatch(memory, listing, gpus):
         return dict(memory.modules)
     elif not sources:
         notes.append("The remembered module ids do not fit the GPUs that are here now.")
@@ -93,9 +93,7 @@ def unmapped(board: Board, gpus: Mapping[PciAddress, PciId]) -> set[PciAddress]:
     return {a for a, kind in gpus.items() if a not in board.modules and board.model in (None, kind)}
 
 
-def _objection(
-    source: ModuleFile, listing: Listing, gpus: Mapping[PciAddress, PciId]
-) -> str | None:
+def _mismatch(source: ModuleFile, listing: Listing, gpus: Mapping[PciAddress, PciId]) -> str | None:
     here = {address: gpus[address] for address in source.modules if address in gpus}
     absent = sorted(source.modules.keys() - here.keys())
     # A GPU may have died. But if another of its model is not named, the buses are numbered anew.
@@ -110,9 +108,9 @@ def _objection(
     if count > 1:
         return f"{count} GPUs have the module id {module}"
     # Where it gives bus ids, Fabric Manager drops a failed GPU from its table.
-    strangers = set(source.modules.values()).difference(*listing.table.values())
-    if strangers and not listing.bus_ids:
-        return f"no partition has the module {min(strangers)}"
+    unknown = set(source.modules.values()).difference(*listing.table.values())
+    if unknown and not listing.bus_ids:
+        return f"no partition has the module {min(unknown)}"
     return None
 
 
@@ -123,9 +121,9 @@ def _merged(sources: Sequence[ModuleFile]) -> dict[PciAddress, int]:
 
 
 def _contradiction(sources: Sequence[ModuleFile]) -> str | None:
-    said = [(each.path, address, n) for each in sources for address, n in each.modules.items()]
-    for path, address, module in said:
-        for other_path, other_address, other in said:
+    entries = [(each.path, address, n) for each in sources for address, n in each.modules.items()]
+    for path, address, module in entries:
+        for other_path, other_address, other in entries:
             if (address == other_address) != (module == other):
                 return (
                     f"{path} has module {module} at {address}, and {other_path} has module "

@@ -25,7 +25,7 @@ LISTER = Asker(chooses=True, does_without=frozenset({Topic.ALLOCATIONS}))
 def why_not(view: FabricView, facts: Facts, number: int) -> str | None:
     """Return None for a partition that is free and sound."""
     claim = view.claims.get(number)
-    return standing(claim) if claim else obstacle(view, facts, number, LISTER)
+    return describe_claim(claim) if claim else obstacle(view, facts, number, LISTER)
 
 
 def obstacle(view: FabricView, facts: Facts, number: int, asker: Asker) -> str | None:
@@ -44,7 +44,7 @@ def obstacle(view: FabricView, facts: Facts, number: int, asker: Asker) -> str |
     return _failed_link(view, number) or overlapping or (found.cause.rstrip(".") if found else None)
 
 
-def standing(claim: Claim) -> str:
+def describe_claim(claim: Claim) -> str:
     if claim.problem:
         return f"it has failed: {claim.problem.rstrip('.')}"
     return f"{claim.holder} has it" if claim.holder else f"it is {claim.state.lower()}"

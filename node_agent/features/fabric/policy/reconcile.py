@@ -20,7 +20,7 @@ _START_SECONDS = 30.0
 """A guest or pod that has just claimed a partition may take this long to be listed."""
 _HANDOVER_SECONDS = 3.0
 """Right after a claim, the pod that is listed may still be the last one."""
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 2.0, 300.0
+_FIRST_BACKOFF, _MAX_BACKOFF = 2.0, 300.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,12 +51,12 @@ class ClaimReconciler:
         """When time alone next calls for something."""
         if claim.state is State.FAILED:
             backoff = _FIRST_BACKOFF * 2 ** min(claim.failures - 1, 16) if claim.failures else 0
-            return claim.since + min(backoff, _LONGEST_BACKOFF)
+            return claim.since + min(backoff, _MAX_BACKOFF)
         if claim.state is State.DEACTIVATING:
             return claim.since
         if claim.holder:
             missing = claim.holder.kind in self.facts.known and not self._user(claim)
-            return self._believed_until(claim, claim.holder) if missing else None
+            return self._grace_ends(claim, claim.holder) if missing else None
         return claim.since + self.idle_timeout if claim.own else None
 
     def is_due(self, claim: Claim) -> bool:
@@ -107,11 +107,11 @@ class ClaimReconciler:
         holder, user = claim.holder, self._user(claim)
         if user:
             # An old reading may show the last guest, when the hook has already named the next.
-            believed = holder is None or holder.kind == POD or self._is_newer(claim)
-            return replace(claim, holder=user) if believed and (active or holder) else claim
+            trusted = holder is None or holder.kind == POD or self._is_newer(claim)
+            return replace(claim, holder=user) if trusted and (active or holder) else claim
         if holder is None or holder.kind not in self.facts.known or self.is_open(claim):
             return claim
-        if self.now < self._believed_until(claim, holder) or not self._is_newer(claim):
+        if self.now < self._grace_ends(claim, holder) or not self._is_newer(claim):
             return claim
         # The kubelet has no call to release a device. A pod that it has dropped is that call.
         dropped = (
@@ -122,9 +122,8 @@ class ClaimReconciler:
 
     def _if_active(self, claim: Claim) -> Claim:
         if claim.closing and not claim.holder:
-            return (
-                claim if claim.state is State.FAILED else replace(claim, state=State.DEACTIVATING)
-            )
+            has_failed = claim.state is State.FAILED
+            return claim if has_failed else replace(claim, state=State.DEACTIVATING)
         state = State.ALLOCATED if claim.holder else State.ACTIVE
         return Claim(
             state, claim.modules, claim.since, claim.holder, claim.own, left_by=claim.left_by
@@ -151,7 +150,7 @@ class ClaimReconciler:
         named = claim.holder.id if claim.holder else None
         return next((each for each in users if each.id == named), next(iter(users), None))
 
-    def _believed_until(self, claim: Claim, holder: PartitionHolder) -> float:
+    def _grace_ends(self, claim: Claim, holder: PartitionHolder) -> float:
         was_listed = holder.kind == POD and holder.id
         seconds = _HANDOVER_SECONDS if was_listed else min(_START_SECONDS, self.idle_timeout)
         return claim.since + seconds

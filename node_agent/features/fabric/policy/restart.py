@@ -38,21 +38,21 @@ def active_claims(
     up = (State.ACTIVE, State.ALLOCATED)
     claims = {n: claim for n, claim in ledger.claims.items() if claim.state in up} | held
     explained = board.gpus(ledger.unserved.union(*(claim.modules for claim in claims.values())))
-    on_board = board.modules.keys() | (
-        set() if ledger.listed else modules.unmapped(board, facts.gpus)
-    )
-    if strangers := facts.opened.intersection(on_board).difference(explained):
-        raise _unproved(f"an unknown process has {listed(sorted(strangers))} open")
+    on_board = set(board.modules)
+    if not ledger.listed:
+        on_board |= modules.unmapped(board, facts.gpus)
+    if unexplained := facts.opened.intersection(on_board).difference(explained):
+        raise _unproved(f"an unknown process has {listed(sorted(unexplained))} open")
     return claims
 
 
-def lists(claims: dict[int, Claim], board: Board, facts: Facts) -> Iterator[set[int]]:
+def candidate_lists(claims: dict[int, Claim], board: Board, facts: Facts) -> Iterator[set[int]]:
     """Those to try in turn. One partition that it has dropped may make it refuse them all."""
     known = {number for number in claims if number in board.table or not board.table}
     yield known
     lost = board.modules_of(board.modules.keys() - facts.gpus.keys() | facts.dead)
-    if (sound := {number for number in known if not claims[number].modules & lost}) != known:
-        yield sound
+    if (healthy := {number for number in known if not claims[number].modules & lost}) != known:
+        yield healthy
 
 
 def _unproved(why: str) -> AgentError:

@@ -19,7 +19,7 @@ def ranked(
     topology: Callable[[], Topology] = Topology,
 ) -> list[int]:
     """The best first. `free` has the free partitions of every size."""
-    rank: _Rank
+    fitting = sorted(number for number in free if len(board.table[number]) == size)
     if strategy is Strategy.BEST_FIT:
         rank = _least_lost(board, free)
     elif strategy is Strategy.TOPOLOGY_AWARE:
@@ -27,9 +27,8 @@ def ranked(
     elif strategy is Strategy.LOAD_BALANCED:
         rank = _least_loaded(board, free)
     else:
-        return sorted(number for number in free if len(board.table[number]) == size)
-    fitting = (number for number in free if len(board.table[number]) == size)
-    return sorted(fitting, key=lambda number: (rank(board.table[number]), number))
+        return fitting
+    return sorted(fitting, key=lambda number: rank(board.table[number]))
 
 
 def _least_lost(board: Board, free: Collection[int]) -> _Rank:
@@ -57,7 +56,7 @@ def _closest(board: Board, topology: Topology) -> _Rank:
 
 def _least_loaded(board: Board, free: Collection[int]) -> _Rank:
     """The GPUs that are taken in the partitions around it, the widest weighing most."""
-    idle = frozenset[int]().union(*(board.table[each] for each in free))
+    idle = board.modules_in(free)
     sizes = board.sizes[::-1]
 
     def rank(modules: frozenset[int]) -> tuple[int, ...]:

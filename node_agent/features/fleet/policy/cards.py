@@ -4,45 +4,49 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from node_agent.features.fleet.policy.room import Amounts, Room
+from node_agent.features.fleet.policy.capacity import Amounts, Capacity
 
 
-class Tally(NamedTuple):
+class CardShortage(NamedTuple):
     kind: int
     """Any of the model's kinds, by its place in `Amounts`."""
     needed: int
     available: int
 
 
-def short(rooms: Sequence[Room], demand: Amounts) -> Iterator[Tally]:
+def short(capacities: Sequence[Capacity], demands: Iterable[Amounts]) -> Iterator[CardShortage]:
     """A count of slots would have an empty card once for every type that it could carry."""
-    cards = [card for room in rooms for card in room.undecided]
+    demand = tuple(map(sum, zip(*demands, strict=True)))
+    cards = [card for capacity in capacities for card in capacity.flexible]
     layouts = {
-        (frozenset(kind for kind, _ in limits), min(room, sum(most for _, most in limits)))
+        (frozenset(kind for kind, _ in limits), min(total, sum(most for _, most in limits)))
         for card in set(cards)
-        for limits, room in card
-        if limits and room
+        for limits, total in card
+        if limits and total
     }
-    families = _joined(kinds for kinds, _ in layouts)
+    families = _merge_overlapping(kinds for kinds, _ in layouts)
     kinds_of = {card: frozenset(k for limits, _ in card for k, _ in limits) for card in set(cards)}
-    for model in _joined(kinds_of.values()):
+    for model in _merge_overlapping(kinds_of.values()):
         needed = 0
         for family in (each for each in families if each <= model):
             per_card = max(most for kinds, most in layouts if kinds <= family)
-            lacking = sum(max(0, demand[k] - sum(room.free[k] for room in rooms)) for k in family)
-            begun = (sum(max(0, -room.free[kind]) for kind in family) for room in rooms)
+            lacking = sum(
+                max(0, demand[k] - sum(capacity.free[k] for capacity in capacities)) for k in family
+            )
+            committed = (
+                sum(max(0, -capacity.free[kind]) for kind in family) for capacity in capacities
+            )
             needed += max(
-                math.ceil(lacking / per_card), sum(math.ceil(n / per_card) for n in begun)
+                math.ceil(lacking / per_card), sum(math.ceil(n / per_card) for n in committed)
             )
         available = sum(bool(kinds_of[card] & model) for card in cards)
         if needed > available:
-            yield Tally(min(model), needed, available)
+            yield CardShortage(min(model), needed, available)
 
 
-def _joined(sets: Iterable[frozenset[int]]) -> list[frozenset[int]]:
+def _merge_overlapping(sets: Iterable[frozenset[int]]) -> list[frozenset[int]]:
     groups: list[frozenset[int]] = []
     for each in filter(None, sets):
-        groups = [g for g in groups if not g & each] + [
-            each.union(*(g for g in groups if g & each))
-        ]
+        merged = each.union(*(g for g in groups if g & each))
+        groups = [*(g for g in groups if not g & each), merged]
     return groups

@@ -3,55 +3,61 @@
 import random
 from collections.abc import Iterable, Sequence
 
-from node_agent.features.fleet.policy.room import SIZES, Room
-from node_agent.features.fleet.policy.search import Budget, Party, Places, hardest_first
+from node_agent.features.fleet.policy.capacity import FIRST_KIND, Capacity
+from node_agent.features.fleet.policy.search import Assignment, Budget, Group, hardest_first
 
 
-def first_fit(parties: Iterable[Party], rooms: list[Room]) -> Places:
+def first_fit(groups: Iterable[Group], capacities: list[Capacity]) -> Assignment:
     """As many as fit, in this order. It uses up `rooms`."""
-    places: Places = {}
-    for party in parties:
-        hosts = places.setdefault(party, [])
-        for host in (*party.live, *party.cold):
-            while len(hosts) < party.size and (after := rooms[host].take(party.demand)):
-                rooms[host] = after
+    assignment: Assignment = {}
+    for group in groups:
+        hosts = assignment.setdefault(group, [])
+        for host in group.hosts:
+            while len(hosts) < group.size and (after := capacities[host].take(group.demand)):
+                capacities[host] = after
                 hosts.append(host)
-    return places
+    return assignment
 
 
-def most_placed(parties: Sequence[Party], rooms: Sequence[Room], budget: Budget) -> Places:
+def most_placed(
+    groups: Sequence[Group], capacities: Sequence[Capacity], budget: Budget
+) -> Assignment:
     """The best of many tries. Whoever was left over in one goes first in the next."""
-    hardest = hardest_first(parties)
-    best = max((first_fit(order, list(rooms)) for order in (hardest, hardest[::-1])), key=_count)
-    order = [party for party in hardest for _ in range(party.size)]
-    chance = random.Random(0)
+    hardest = hardest_first(groups)
+    best = max(
+        (first_fit(order, list(capacities)) for order in (hardest, hardest[::-1])), key=_count
+    )
+    order = [group for group in hardest for _ in range(group.size)]
+    rng = random.Random(0)
     while budget.steps > 0 and _count(best) < len(order):
-        left = {host: rooms[host] for party in parties for host in (*party.live, *party.cold)}
-        places: Places = {party: [] for party in parties}
-        placed, stranded = list[Party](), list[Party]()
-        for party in order:
-            host = _place(party, left, chance, budget)
-            (stranded if host is None else placed).append(party)
-            places[party] += [] if host is None else [host]
-        best, order = max(best, places, key=_count), stranded + placed
+        left = {host: capacities[host] for group in groups for host in group.hosts}
+        assignment: Assignment = {group: [] for group in groups}
+        placed, stranded = list[Group](), list[Group]()
+        for group in order:
+            if (host := _place(group, left, rng, budget)) is None:
+                stranded.append(group)
+            else:
+                placed.append(group)
+                assignment[group].append(host)
+        best, order = max(best, assignment, key=_count), stranded + placed
     return best
 
 
 def _place(
-    party: Party, left: dict[int, Room], chance: random.Random, budget: Budget
+    group: Group, left: dict[int, Capacity], rng: random.Random, budget: Budget
 ) -> int | None:
     """Mostly on a host whose card already carries its type, which leaves the empty ones."""
-    budget.steps -= 1 + len(party.live) + len(party.cold)
-    kinds = [index for index, want in enumerate(party.demand) if want and index >= SIZES]
-    for hosts in (party.live, party.cold):
-        fitting = {host: after for host in hosts if (after := left[host].take(party.demand))}
-        begun = [host for host in fitting if any(left[host].free[index] < 0 for index in kinds)]
+    budget.steps -= 1 + len(group.hosts)
+    kinds = [index for index, want in enumerate(group.demand) if want and index >= FIRST_KIND]
+    for hosts in (group.live, group.cold):
+        fitting = {host: after for host in hosts if (after := left[host].take(group.demand))}
+        same_type = [host for host in fitting if any(left[host].free[index] < 0 for index in kinds)]
         if fitting:
-            host = chance.choice(begun if begun and chance.random() < 0.95 else list(fitting))
+            host = rng.choice(same_type if same_type and rng.random() < 0.95 else list(fitting))
             left[host] = fitting[host]
             return host
     return None
 
 
-def _count(places: Places) -> int:
-    return sum(map(len, places.values()))
+def _count(assignment: Assignment) -> int:
+    return sum(map(len, assignment.values()))

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from node_agent.features.fleet import model
-from node_agent.features.fleet.model import Member, Tenant
+from node_agent.features.fleet.model import FleetHost, Instance
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import versions
 
 
-def own_obstacles(guest: Tenant, source: Member) -> list[str]:
+def own_obstacles(guest: Instance, source: FleetHost) -> list[str]:
     """Those that no destination can help."""
     if not guest.running:
         return ["it is shut off, so it is moved cold, with no downtime"]
@@ -18,7 +18,7 @@ def own_obstacles(guest: Tenant, source: Member) -> list[str]:
     return list(dict.fromkeys(found or host_obstacles(guest, source)))
 
 
-def destination_obstacles(guest: Tenant, destination: Member) -> Iterator[str]:
+def destination_obstacles(guest: Instance, destination: FleetHost) -> Iterator[str]:
     yield from host_obstacles(guest, destination)
     kinds = {need.kind for need in guest.needs if need.kind.form != model.MDEV}
     offered = (
@@ -28,7 +28,7 @@ def destination_obstacles(guest: Tenant, destination: Member) -> Iterator[str]:
         yield f"the devices of {destination.name} are not marked live_migratable"
 
 
-def host_obstacles(guest: Tenant, host: Member) -> Iterator[str]:
+def host_obstacles(guest: Instance, host: FleetHost) -> Iterator[str]:
     forms = {need.kind.form for need in guest.needs}
     if forms and host.backend == CLOUD_HYPERVISOR:
         yield f"{host.name} runs Cloud Hypervisor, which moves no guest with a GPU live"

@@ -54,10 +54,10 @@ def _card(subject: Subject, verdict: GpuHealth) -> Json:
         inPlugin=bool(card.plugin and not card.fences) or None,
     )
     offered = subject.libvirt and not (unsure or usage.LEAVING in card.fences)
-    return described | (_stock(subject, gpu, taken) if gpu and offered else {})
+    return described | (_slots_and_layouts(subject, gpu, taken) if gpu and offered else {})
 
 
-def _stock(subject: Subject, gpu: Gpu, taken: Sequence[Holding]) -> Json:
+def _slots_and_layouts(subject: Subject, gpu: Gpu, taken: Sequence[Holding]) -> Json:
     whole_is_held = any(each.whole for each in taken)
     slots = list(_pci_slots(subject, gpu, taken, whole_is_held))
     creatable: dict[MdevType, int] = {}
@@ -66,13 +66,13 @@ def _stock(subject: Subject, gpu: Gpu, taken: Sequence[Holding]) -> Json:
         offers = [each for each in subject.mdev_offers(gpu) if each.mdev_type == kind.name]
         if offers and not whole_is_held:
             used = sum(each.mdev_type == kind.name for each in taken)
-            idle, creatable[kind] = _mdev_room(gpu, kind, offers, held_mdevs, used)
+            idle, creatable[kind] = _free_mdevs(gpu, kind, offers, held_mdevs, used)
             free = idle + creatable[kind]
             slots.append(known(form=MDEV, type=kind.name, used=used, free=free, idle=idle or None))
     return known(slots=slots or None, layouts=_layouts(gpu, creatable))
 
 
-def _mdev_room(
+def _free_mdevs(
     gpu: Gpu, kind: MdevType, offers: Sequence[Offer], held: set[str | None], used: int
 ) -> tuple[int, int]:
     """How many idle mdevs it has, and how many more it can create for Placement to give out."""

@@ -5,47 +5,55 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from node_agent.features.fleet.model import COLD, LIVE, Drain, Member, Move, Shortfall, Tenant
+from node_agent.features.fleet.model import (
+    Drain,
+    FleetHost,
+    Instance,
+    InstanceMove,
+    Shortfall,
+    Strategy,
+)
 from node_agent.features.fleet.policy import greedy, live, shortfalls
-from node_agent.features.fleet.policy.room import SIZES, Amounts, Measure, Room
-from node_agent.features.fleet.policy.search import Budget, Party, Places, Search, hardest_first
+from node_agent.features.fleet.policy.capacity import FIRST_KIND, Amounts, Capacity, Dimensions
+from node_agent.features.fleet.policy.search import Assignment, Budget, Group, Search, hardest_first
 from node_agent.model.text import counted, listed
 from node_agent.policy import versions
 
 STEPS = 300_000
-_STEPS_WITHOUT_HOPE = 20_000
+_STEPS_IF_IMPOSSIBLE = 20_000
 
 
 @dataclass(frozen=True, slots=True)
 class _Solution:
-    places: Places
+    assignment: Assignment
+    complete: bool
     undecided: bool
     best: bool
 
 
 def plan(
-    source: Member, guests: Sequence[Tenant], fleet: Iterable[Member], steps: int = STEPS
+    source: FleetHost, guests: Sequence[Instance], fleet: Iterable[FleetHost], steps: int = STEPS
 ) -> Drain:
     hosts, left_out = _destinations(source, fleet)
-    measure = Measure(guests)
-    rooms = [measure.room(host) for host in hosts]
-    groups: dict[tuple[Amounts, bool], list[Tenant]] = {}
+    dimensions = Dimensions(guests)
+    capacities = [dimensions.capacity(host) for host in hosts]
+    alike: dict[tuple[Amounts, bool], list[Instance]] = {}
     for guest in (each for each in guests if not each.unknown_devices):
         may_be_live = not live.own_obstacles(guest, source)
-        groups.setdefault((measure.demand(guest), may_be_live), []).append(guest)
-    parties = {
-        _party(demand, members, may_be_live, hosts, rooms, len(guests)): members
-        for (demand, may_be_live), members in groups.items()
+        alike.setdefault((dimensions.demand(guest), may_be_live), []).append(guest)
+    groups = {
+        _group(demand, instances, may_be_live, hosts, capacities, len(guests)): instances
+        for (demand, may_be_live), instances in alike.items()
     }
-    solution = _solve(list(parties), rooms, len(guests), steps)
+    solution = _solve(list(groups), capacities, len(guests), steps)
     destinations = {
         guest.id: hosts[host]
-        for party, members in parties.items()
-        for guest, host in zip(members, solution.places[party], strict=False)
+        for group, instances in groups.items()
+        for guest, host in zip(instances, solution.assignment[group], strict=False)
     }
     missing: tuple[Shortfall, ...] = ()
     if len(destinations) < len(guests) and not solution.undecided:
-        missing = shortfalls.find(guests, destinations.keys(), measure, rooms)
+        missing = shortfalls.find(guests, destinations.keys(), dimensions, capacities)
     undecided = solution.undecided and not any(guest.unknown_devices for guest in guests)
     return Drain(
         source.name,
@@ -57,7 +65,9 @@ def plan(
     )
 
 
-def _destinations(source: Member, fleet: Iterable[Member]) -> tuple[list[Member], Counter[str]]:
+def _destinations(
+    source: FleetHost, fleet: Iterable[FleetHost]
+) -> tuple[list[FleetHost], Counter[str]]:
     """The roomiest first, and last those that do not say."""
     hosts, left_out = [], Counter[str]()
     for host in fleet:
@@ -71,7 +81,7 @@ def _destinations(source: Member, fleet: Iterable[Member]) -> tuple[list[Member]
     return hosts, left_out
 
 
-def _mismatch(source: Member, host: Member) -> str | None:
+def _mismatch(source: FleetHost, host: FleetHost) -> str | None:
     if host.zone != source.zone:
         return "in another zone"
     if host.backend is None:
@@ -79,36 +89,37 @@ def _mismatch(source: Member, host: Member) -> str | None:
     return "on another backend" if host.backend != source.backend else None
 
 
-def _party(
+def _group(
     demand: Amounts,
-    members: Sequence[Tenant],
+    instances: Sequence[Instance],
     may_be_live: bool,
-    hosts: Sequence[Member],
-    rooms: Sequence[Room],
+    hosts: Sequence[FleetHost],
+    capacities: Sequence[Capacity],
     enough: int,
-) -> Party:
+) -> Group:
     """As many candidates as there are guests are enough: the others cannot touch them all."""
-    alive: list[int] = []
-    cold: list[int] = []
-    verdicts: dict[tuple[int, int], bool] = {}
+    live_hosts: list[int] = []
+    cold_hosts: list[int] = []
+    is_live_on: dict[tuple[int, int], bool] = {}
     wanted = [(index, want) for index, want in enumerate(demand) if want][::-1]
-    for index, (host, room) in enumerate(zip(hosts, rooms, strict=True)):
-        if room.undecided:
-            if not room.take(demand):
+    for index, (host, capacity) in enumerate(zip(hosts, capacities, strict=True)):
+        if capacity.flexible:
+            if not capacity.take(demand):
                 continue
-        elif not _has(room.free, wanted):
+        elif not _has(capacity.free, wanted):
             continue
         key = id(host.versions), id(host.cards)
-        if (is_live := verdicts.get(key)) is None:
-            is_live = may_be_live and not any(live.destination_obstacles(members[0], host))
-            verdicts[key] = is_live
+        if (is_live := is_live_on.get(key)) is None:
+            is_live = may_be_live and not any(live.destination_obstacles(instances[0], host))
+            is_live_on[key] = is_live
         if is_live:
-            alive.append(index)
-        elif len(cold) < enough:
-            cold.append(index)
-        if len(alive if may_be_live else cold) == enough:
-            return Party(demand, len(members), tuple(alive), () if may_be_live else tuple(cold))
-    return Party(demand, len(members), tuple(alive), tuple(cold))
+            live_hosts.append(index)
+        elif len(cold_hosts) < enough:
+            cold_hosts.append(index)
+        if len(live_hosts if may_be_live else cold_hosts) == enough:
+            break
+    cold = () if len(live_hosts) == enough else tuple(cold_hosts)
+    return Group(demand, len(instances), tuple(live_hosts), cold)
 
 
 def _has(free: Amounts, wanted: Sequence[tuple[int, float]]) -> bool:
@@ -118,55 +129,55 @@ def _has(free: Amounts, wanted: Sequence[tuple[int, float]]) -> bool:
     return True
 
 
-def _solve(parties: Sequence[Party], rooms: Sequence[Room], guests: int, steps: int) -> _Solution:
+def _solve(
+    groups: Sequence[Group], capacities: Sequence[Capacity], guests: int, steps: int
+) -> _Solution:
     """Parties that have a host to spare for every guest wait until the others are placed."""
-    easy = [
-        party
-        for party in parties
-        if guests in (len(party.live), not party.live and len(party.cold))
-    ]
-    contests = list(_contests([party for party in parties if party not in easy], rooms))
-    places: Places = {}
-    left, refuted, best = list(rooms), False, True
-    for number, contest in enumerate(sorted(contests, key=len)):
-        share = steps // (len(contests) - number)
+    easy = [group for group in groups if len(group.live or group.cold) == guests]
+    components = list(_components([group for group in groups if group not in easy], capacities))
+    assignment: Assignment = {}
+    left, impossible, best = list(capacities), False, True
+    for number, component in enumerate(sorted(components, key=len)):
+        share = steps // (len(components) - number)
         budget = Budget(share // 2)
-        found = Search(contest, rooms, budget).run()
+        found = Search(component, capacities, budget).run()
         budget.steps = max(0, budget.steps) + share // 2
-        refuted |= found.places is None and found.exhaustive
+        impossible |= found.assignment is None and found.exhaustive
         best &= found.exhaustive
         # A search that has gone wrong early seldom gets back there. Fresh starts do.
-        tries = Budget(min(budget.steps, _STEPS_WITHOUT_HOPE)) if refuted else budget
-        chosen = found.places or greedy.most_placed(contest, rooms, tries)
+        tries = Budget(min(budget.steps, _STEPS_IF_IMPOSSIBLE)) if impossible else budget
+        chosen = found.assignment or greedy.most_placed(component, capacities, tries)
         steps -= share - max(0, budget.steps)
-        places |= chosen
-        for party, hosts in chosen.items():
+        assignment |= chosen
+        for group, hosts in chosen.items():
             for host in hosts:
-                left[host] = left[host].take(party.demand) or left[host]
-    places |= greedy.first_fit(hardest_first(easy), left)
-    complete = all(len(places[party]) == party.size for party in parties)
-    return _Solution(places, not (complete or refuted), best)
+                left[host] = left[host].take(group.demand) or left[host]
+    assignment |= greedy.first_fit(hardest_first(easy), left)
+    complete = all(len(assignment[group]) == group.size for group in groups)
+    return _Solution(assignment, complete, not (complete or impossible), best)
 
 
-def _contests(parties: Sequence[Party], rooms: Sequence[Room]) -> Iterator[list[Party]]:
+def _components(groups: Sequence[Group], capacities: Sequence[Capacity]) -> Iterator[list[Group]]:
     """Groups that have no bearing on each other, and so can be searched one by one."""
-    groups: list[tuple[list[Party], set[tuple[int, int]]]] = []
-    for party in parties:
-        members = [party]
-        claims = {
-            (host, SIZES if index >= SIZES and rooms[host].undecided else index)
-            for host in (*party.live, *party.cold)
-            for index, want in enumerate(party.demand)
-            if want and rooms[host].free[index] != math.inf
+    components: list[tuple[list[Group], set[tuple[int, int]]]] = []
+    for group in groups:
+        joined = [group]
+        wanted = {
+            (host, FIRST_KIND if index >= FIRST_KIND and capacities[host].flexible else index)
+            for host in group.hosts
+            for index, want in enumerate(group.demand)
+            if want and capacities[host].free[index] != math.inf
         }
-        for rivals, theirs in [group for group in groups if not claims.isdisjoint(group[1])]:
-            groups.remove((rivals, theirs))
-            members, claims = rivals + members, claims | theirs
-        groups.append((members, claims))
-    return (members for members, _ in groups)
+        for others, theirs in [each for each in components if not wanted.isdisjoint(each[1])]:
+            components.remove((others, theirs))
+            joined, wanted = others + joined, wanted | theirs
+        components.append((joined, wanted))
+    return (joined for joined, _ in components)
 
 
-def _move(guest: Tenant, source: Member, destination: Member | None, undecided: bool) -> Move:
+def _move(
+    guest: Instance, source: FleetHost, destination: FleetHost | None, undecided: bool
+) -> InstanceMove:
     obstacles = live.own_obstacles(guest, source)
     if destination and not obstacles:
         obstacles = list(live.destination_obstacles(guest, destination))
@@ -187,17 +198,21 @@ def _move(guest: Tenant, source: Member, destination: Member | None, undecided: 
         reasons.append(f"Whether {destination.name} has its other devices was not checked.")
     if destination and not obstacles and _has_older_hypervisor(destination, source):
         reasons.append(f"Nova may refuse {destination.name}, whose hypervisor is older.")
-    strategy = COLD if obstacles else LIVE
-    return Move(guest, strategy, destination.name if destination else None, tuple(reasons))
+    strategy: Strategy = "cold" if obstacles else "live"
+    name = destination.name if destination else None
+    return InstanceMove(guest.id, guest.name, guest.running, strategy, name, reasons)
 
 
-def _has_older_hypervisor(host: Member, source: Member) -> bool:
+def _has_older_hypervisor(host: FleetHost, source: FleetHost) -> bool:
     theirs, ours = host.versions.qemu, source.versions.qemu
     return bool(theirs and ours and versions.is_older(theirs, ours))
 
 
 def _notes(
-    guests: Sequence[Tenant], hosts: Sequence[Member], chosen: Iterable[Member], solution: _Solution
+    guests: Sequence[Instance],
+    hosts: Sequence[FleetHost],
+    chosen: Iterable[FleetHost],
+    solution: _Solution,
 ) -> Iterator[str]:
     if unsized := sorted({h.name for h in chosen if None in (h.free_vcpus, h.free_memory_mib)}):
         yield f"vCPUs and memory were not checked on {listed(unsized)}: no capacity is given."
@@ -209,5 +224,5 @@ def _notes(
         )
     if solution.undecided:
         yield "The search reached its limit. A plan may exist, and none was found."
-    elif not solution.best and all(len(at) == party.size for party, at in solution.places.items()):
+    elif solution.complete and not solution.best:
         yield "The search reached its limit, so a plan with more live moves may exist."

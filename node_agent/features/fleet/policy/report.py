@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from node_agent.features.fleet.model import COLD, Drain, Move
+from node_agent.features.fleet.model import Drain, InstanceMove
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
 
@@ -31,10 +31,10 @@ def stop_and_start(drain: Drain) -> Verdict:
     moves = _stopping(drain.moves)
     if not moves:
         return Verdict(False, "NoneNeeded", "No running guest needs a stop and start.")
-    ids = ", ".join(move.guest.id for move in moves)
-    reasons = " ".join(f"{move.guest.name}: {move.reasons[1]}" for move in moves[:20])
+    ids = ", ".join(move.id for move in moves)
+    reasons = " ".join(f"{move.name}: {move.reasons[1]}" for move in moves[:20])
     return Verdict(True, "StopStartRequired", f"These guests must be stopped: {ids}. {reasons}")
 
 
-def _stopping(moves: Iterable[Move]) -> list[Move]:
-    return [move for move in moves if move.strategy == COLD and move.guest.running]
+def _stopping(moves: Iterable[InstanceMove]) -> list[InstanceMove]:
+    return [move for move in moves if move.strategy == "cold" and move.running]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from node_agent.features.fleet import model
-from node_agent.features.fleet.model import Need, Shortfall, Tenant
+from node_agent.features.fleet.model import Instance, Need, Shortfall
 from node_agent.features.fleet.policy import cards
-from node_agent.features.fleet.policy.room import SIZES, Measure, Room
+from node_agent.features.fleet.policy.capacity import FIRST_KIND, Capacity, Dimensions
 from node_agent.model.text import counted, listed
 
 
@@ -20,13 +20,16 @@ def label(need: Need) -> str:
 
 
 def find(
-    guests: Sequence[Tenant], placed: Collection[str], measure: Measure, rooms: Sequence[Room]
+    guests: Sequence[Instance],
+    placed: Collection[str],
+    dimensions: Dimensions,
+    capacities: Sequence[Capacity],
 ) -> tuple[Shortfall, ...]:
     labels = {need.kind: label(need) for guest in guests for need in guest.needs}
-    names = ["vCPUs", "MiB of memory", *(labels[kind] for kind in measure.kinds)]
+    names = ["vCPUs", "MiB of memory", *(labels[kind] for kind in dimensions.kinds)]
     stranded = [guest for guest in guests if guest.id not in placed]
     found = [
-        Shortfall(
+        Shortfall.of(
             "unknown device",
             len(guest.unknown_devices),
             0,
@@ -36,34 +39,40 @@ def find(
         if guest.unknown_devices
     ]
     stranded = [guest for guest in stranded if not guest.unknown_devices]
-    if not rooms:
-        found.append(Shortfall("hosts", 1, 0, "No other host can be a destination."))
-    demands = [measure.demand(guest) for guest in guests]
+    if not capacities:
+        found.append(Shortfall.of("hosts", 1, 0, "No other host can be a destination."))
+    demands = [dimensions.demand(guest) for guest in guests]
     for index, name in enumerate(names):
-        if any(measure.demand(guest)[index] for guest in stranded) and (rooms or index >= SIZES):
+        if any(dimensions.demand(guest)[index] for guest in stranded) and (
+            capacities or index >= FIRST_KIND
+        ):
             wants = [int(demand[index]) for demand in demands if demand[index]]
-            found += _of_one(name, wants, [room.most(index) for room in rooms])
+            found += _of_one_resource(
+                name, wants, [capacity.most(index) for capacity in capacities]
+            )
     if stranded and not found:
         models = {need.kind: need.model for guest in guests for need in guest.needs}
-        for kind, needed, free in cards.short(rooms, tuple(map(sum, zip(*demands, strict=True)))):
-            name = f"{models[measure.kinds[kind - SIZES]]} cards"
+        for kind, needed, free in cards.short(capacities, demands):
+            name = f"{models[dimensions.kinds[kind - FIRST_KIND]]} cards"
             message = (
                 f"{name}: {needed} needed, since each carries vGPUs of one size, and {free} free, "
                 f"so {needed - free} short."
             )
-            found.append(Shortfall(name, needed, free, message))
+            found.append(Shortfall.of(name, needed, free, message))
     if stranded and not found:
-        found += _together(stranded, guests, measure, names)
+        found += _of_combination(stranded, guests, dimensions, names)
     return tuple(found)
 
 
-def _of_one(name: str, wants: Sequence[int], supplies: Sequence[float]) -> Iterator[Shortfall]:
+def _of_one_resource(
+    name: str, wants: Sequence[int], supplies: Sequence[float]
+) -> Iterator[Shortfall]:
     if math.inf in supplies:
         return
     needed, free = sum(wants), int(sum(supplies))
     if needed > free:
         message = f"{name}: {needed} needed and {free} free, so {needed - free} short."
-        yield Shortfall(name, needed, free, message)
+        yield Shortfall.of(name, needed, free, message)
         return
     for size in sorted(set(wants), reverse=True):
         needed, free = sum(want >= size for want in wants), int(sum(n // size for n in supplies))
@@ -72,16 +81,19 @@ def _of_one(name: str, wants: Sequence[int], supplies: Sequence[float]) -> Itera
                 f"{name}: {counted(needed, 'guest')} with {size} or more on one host, and places "
                 f"for {free}, so {needed - free} short. The most on a host is {max(supplies):.0f}."
             )
-            yield Shortfall(f"places for {size} {name}", needed, free, message)
+            yield Shortfall.of(f"places for {size} {name}", needed, free, message)
             return
 
 
-def _together(
-    stranded: Sequence[Tenant], guests: Sequence[Tenant], measure: Measure, names: Sequence[str]
+def _of_combination(
+    stranded: Sequence[Instance],
+    guests: Sequence[Instance],
+    dimensions: Dimensions,
+    names: Sequence[str],
 ) -> Iterator[Shortfall]:
-    totals = map(sum, zip(*map(measure.demand, stranded), strict=True))
+    totals = map(sum, zip(*map(dimensions.demand, stranded), strict=True))
     wanted = ", ".join(f"{n:.0f} {name}" for n, name in zip(totals, names, strict=True) if n)
-    yield Shortfall(
+    yield Shortfall.of(
         "places",
         len(guests),
         len(guests) - len(stranded),

@@ -14,13 +14,13 @@ def rules(limits: HealthRules, max_memory_use: int, interval: float) -> dict[str
     """`interval` is the agent's between resyncs."""
     return {
         "groups": [
-            {"name": "node-agent", "rules": _of_the_agent(interval)},
-            {"name": "node-agent-dcgm", "rules": _of_dcgm(limits, max_memory_use)},
+            {"name": "node-agent", "rules": _agent_rules(interval)},
+            {"name": "node-agent-dcgm", "rules": _dcgm_rules(limits, max_memory_use)},
         ]
     }
 
 
-def _of_the_agent(interval: float) -> list[dict[str, Any]]:
+def _agent_rules(interval: float) -> list[dict[str, Any]]:
     window = f"{max(600, round(5 * interval))}s"
     return [
         _rule(
@@ -96,7 +96,7 @@ def _of_the_agent(interval: float) -> list[dict[str, Any]]:
     ]
 
 
-def _of_dcgm(limits: HealthRules, max_memory_use: int) -> list[dict[str, Any]]:
+def _dcgm_rules(limits: HealthRules, max_memory_use: int) -> list[dict[str, Any]]:
     def above(metric: str, limit: int) -> str:
         """Once for a card, however many MIG instances and pods repeat it. Never for a blank."""
         return f"max by (instance, gpu, UUID) ({metric} < {dcgm.BLANK}) > {limit}"

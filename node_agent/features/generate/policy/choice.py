@@ -16,15 +16,17 @@ Choice = dict[PciAddress, MdevType | VgpuType | None]
 def choose(gpus: Sequence[Gpu], passthrough: Sequence[str], vgpu: Sequence[str]) -> Choice:
     """A card's own address beats `all`, and `all` with a type that it has beats passthrough."""
     choice: Choice = {}
-    wishes = [_split(wish) for wish in vgpu] + [(address, None) for address in passthrough]
-    for address, wanted in wishes:
+    requests = [_split(argument) for argument in vgpu] + [
+        (address, None) for address in passthrough
+    ]
+    for address, wanted in requests:
         if address != ALL:
             gpu = _card(gpus, address)
             kind = None if wanted is None else _require_type(gpu, wanted)
             if choice.setdefault(gpu.address, kind) != kind:
                 cause = f"{gpu.address} is named twice, in different ways"
                 raise BadInput("BadChoice", cause, "A card is offered in one way only.")
-    for address, wanted in wishes:
+    for address, wanted in requests:
         if address == ALL:
             for gpu, kind in _all(gpus, wanted):
                 choice.setdefault(gpu.address, kind)
@@ -34,11 +36,11 @@ def choose(gpus: Sequence[Gpu], passthrough: Sequence[str], vgpu: Sequence[str])
     return choice
 
 
-def _split(wish: str) -> tuple[str, str | None]:
-    address, _, kind = wish.partition("=")
+def _split(argument: str) -> tuple[str, str | None]:
+    address, _, kind = argument.partition("=")
     if not kind.strip():
         remedy = "Write --vgpu ADDRESS=TYPE, with the type's id or name."
-        raise BadInput("BadChoice", f"--vgpu {one_line(wish)} names no type", remedy)
+        raise BadInput("BadChoice", f"--vgpu {one_line(argument)} names no type", remedy)
     return address.strip(), kind.strip()
 
 

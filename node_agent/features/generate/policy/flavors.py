@@ -63,16 +63,15 @@ def _pci(cards: list[PciCard]) -> Iterator[Flavor]:
         return Flavor(f"gpu.{kind}.{card.alias}", label, *size, properties)
 
     if card.device_type == TYPE_VF:
-        yield flavor(
-            "small", f"One {'' if card.vgpu_type else 'VF of an '}{card.label}", _SHARED, 1
-        )
+        label = f"One {card.label}" if card.vgpu_type else f"One VF of an {card.label}"
+        yield flavor("small", label, _SHARED, 1)
         return
-    if card.guest_takes and card.resource_class:
-        size = (_DEDICATED[0] * card.guest_takes, _DEDICATED[1] * card.guest_takes)
-        yield flavor("partition", card.label, size, card.guest_takes)
+    if card.gpus_per_guest and card.resource_class:
+        size = (_DEDICATED[0] * card.gpus_per_guest, _DEDICATED[1] * card.gpus_per_guest)
+        yield flavor("partition", card.label, size, card.gpus_per_guest)
         return
     yield flavor("dedicated", f"One whole {card.label}", _DEDICATED, 1)
-    if len(cards) > 1 and not card.guest_takes:
+    if len(cards) > 1 and not card.gpus_per_guest:
         yield flavor("multi", f"Two whole {card.label}", _MULTI, 2)
 
 

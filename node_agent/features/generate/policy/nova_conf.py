@@ -91,6 +91,6 @@ def _alias(card: PciCard) -> Json:
         resource_class=card.resource_class,
         traits=card.model_trait,
         # A partition may span NUMA nodes, and its guest must have all of it.
-        numa_policy="preferred" if (card.guest_takes or 0) > 1 else None,
+        numa_policy="preferred" if (card.gpus_per_guest or 0) > 1 else None,
         live_migratable="yes" if card.live_migratable else None,
     )

@@ -17,12 +17,10 @@ def fix_partitions(
     loose = []
     for index, card in enumerate(plan.pci_cards):
         address = card.gpu.address
-        if address in numbers:
-            plan.pci_cards[index] = _member(
-                card, numbers[address], len(partitions[numbers[address]])
-            )
+        if (number := numbers.get(address)) is not None:
+            plan.pci_cards[index] = _in_partition(card, number, len(partitions[number]))
         elif address in board.modules and not card.vgpu_type:
-            plan.pci_cards[index] = replace(card, guest_takes=1)
+            plan.pci_cards[index] = replace(card, gpus_per_guest=1)
             loose.append(address)
     if len(loose) > 1:
         plan.warnings.append(
@@ -31,7 +29,7 @@ def fix_partitions(
         )
 
 
-def _member(card: PciCard, number: int, size: int) -> PciCard:
+def _in_partition(card: PciCard, number: int, size: int) -> PciCard:
     """The names are the whole cloud's. Boards of one model number their partitions alike."""
     words = (card.gpu.model, f"{size}x", f"p{number}")
     return replace(
@@ -39,5 +37,5 @@ def _member(card: PciCard, number: int, size: int) -> PciCard:
         alias=slug(card.alias, *words[1:]),
         resource_class=traits.custom_name(card.gpu.vendor, *words),
         label=f"NVSwitch partition {number}, of {counted(size, card.label)}",
-        guest_takes=size,
+        gpus_per_guest=size,
     )

@@ -35,7 +35,7 @@ class PciCard:
     resource_class: str | None = None
     managed: bool = True
     live_migratable: bool = False
-    guest_takes: int | None = None
+    gpus_per_guest: int | None = None
     """For a GPU of an NVSwitch board: how many a guest must have, all of the same alias."""
 
 

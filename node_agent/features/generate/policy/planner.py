@@ -174,20 +174,16 @@ class _Planner:
 
     def _may_migrate(self, gpu: Gpu) -> bool:
         """With a libvirt or QEMU that is too old, the tag stops nova-compute from starting."""
-        wish, view = self._settings.live_migration, self._snapshot.host.libvirt.view
+        requested, view = self._settings.live_migration, self._snapshot.host.libvirt.view
         lacking = versions.lacks_for_vfio_migration(self._snapshot.backend, view)
-        if wish and lacking:
+        if requested and lacking:
             raise Refused("CannotMigrate", f"Live migration needs {lacking}", "Upgrade first.")
-        if wish is not None:
-            return wish
+        if requested is not None:
+            return requested
         if not lacking and self._settings.release and view and view.backend == QEMU:
             return True
-        cause = (
-            f"needs {lacking}"
-            if lacking
-            else "needs [nova] version and libvirt, or --live-migration"
-        )
-        self._warn(gpu, f"is not tagged live_migratable, which {cause}")
+        needed = lacking or "[nova] version and libvirt, or --live-migration"
+        self._warn(gpu, f"is not tagged live_migratable, which needs {needed}")
         return False
 
     def _warn(self, gpu: Gpu, text: str) -> None:

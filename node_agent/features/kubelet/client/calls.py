@@ -14,8 +14,8 @@ from node_agent.model.errors import Unreachable
 from node_agent.model.text import one_line
 
 REGISTRY = "kubelet.sock"
-_SECONDS = 10.0
-_CHANNEL = (
+_TIMEOUT_SECONDS = 10.0
+_CHANNEL_OPTIONS = (
     ("grpc.default_authority", "localhost"),
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", 16 << 20),
@@ -33,7 +33,7 @@ def register(directory: str, endpoint: str, resource: str, options: Mapping[str,
 
 
 def read_pods(path: str) -> PodReading:
-    before = run_behind(path)
+    before = socket_identity(path)
     reply = _call(
         path, "/v1.PodResourcesLister/List", MESSAGES["Empty"](), "ListPodResourcesResponse"
     )
@@ -43,14 +43,14 @@ def read_pods(path: str) -> PodReading:
             for each in container.devices:  # Once for each NUMA node.
                 key = pod.namespace, pod.name, container.name, each.resource_name
                 held.setdefault(key, set()).update(each.ids)
-    if run_behind(path) != before:
+    if socket_identity(path) != before:
         raise _unreachable(path, "it has just restarted")
     return PodReading(
         tuple(sorted(PodDevices(*k, tuple(sorted(v))) for k, v in held.items())), before
     )
 
 
-def run_behind(socket: str) -> str | None:
+def socket_identity(socket: str) -> str | None:
     """Changes whenever the socket is made anew."""
     try:
         status = os.stat(socket)
@@ -61,7 +61,10 @@ def run_behind(socket: str) -> str | None:
 
 @contextlib.contextmanager
 def channel(path: str) -> Iterator[grpc.Channel]:
-    with short_path(path) as short, grpc.insecure_channel(f"unix:{short}", _CHANNEL) as opened:
+    with (
+        short_path(path) as short,
+        grpc.insecure_channel(f"unix:{short}", _CHANNEL_OPTIONS) as opened,
+    ):
         yield opened
 
 
@@ -72,15 +75,14 @@ def _call(path: str, method: str, request: Any, reply: str) -> Any:
             call = opened.unary_unary(
                 method, type(request).SerializeToString, MESSAGES[reply].FromString
             )
-            return call(request, timeout=_SECONDS)
+            return call(request, timeout=_TIMEOUT_SECONDS)
     except OSError as error:
         raise _unreachable(path, error.strerror or "") from None
     except grpc.RpcError as error:
         # These words come from gRPC itself, and differ each time.
         silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-        raise _unreachable(
-            path, "no answer" if silent else one_line(error.details() or "")
-        ) from None
+        cause = "no answer" if silent else one_line(error.details() or "")
+        raise _unreachable(path, cause) from None
 
 
 def _unreachable(path: str, cause: str) -> Unreachable:

@@ -37,7 +37,7 @@ def units(
         return
     for gpu, module in sorted(board.modules.items()):
         around = [n for n, modules in board.table.items() if module in modules]
-        usable = any(reasons[n] is None or _is_a_pods(view, n) for n in around)
+        usable = any(reasons[n] is None or _is_held_by_pod(view, n) for n in around)
         problem = None if usable else reasons[around[-1]] if around else "it is in no partition"
         unit = _unit(checker, stem, str(gpu), [gpu], problem)
         yield stem, replace(unit, selector=str(board.model))
@@ -52,10 +52,10 @@ def obstacle(view: FabricView, facts: Facts, number: int) -> str | None:
         and claim.left_by == POD
         and not view.is_open(number)
     )
-    if claim and not (idle or _is_a_pods(view, number)):
-        return offer.standing(claim)
-    is_its_pods = offer.exactly_on(view.board, facts, number, HolderKind.POD)
-    return offer.obstacle(view, facts, number, replace(_CHOOSER, ignores=is_its_pods))
+    if claim and not (idle or _is_held_by_pod(view, number)):
+        return offer.describe_claim(claim)
+    is_own_holding = offer.exactly_on(view.board, facts, number, HolderKind.POD)
+    return offer.obstacle(view, facts, number, replace(_CHOOSER, ignores=is_own_holding))
 
 
 def without_pods_on(
@@ -66,7 +66,7 @@ def without_pods_on(
     claims = {
         number: claim
         for number, claim in view.claims.items()
-        if not (_is_a_pods(view, number) and claim.modules <= modules)
+        if not (_is_held_by_pod(view, number) and claim.modules <= modules)
     }
     holdings = (h for h in facts.usage.holdings if h.holder.kind != POD or h.card not in gpus)
     found = replace(facts.usage, holdings=tuple(holdings))
@@ -75,12 +75,12 @@ def without_pods_on(
 
 
 def _why_not(view: FabricView, facts: Facts, number: int) -> str | None:
-    if _is_a_pods(view, number):
+    if _is_held_by_pod(view, number):
         return offer.obstacle(view, facts, number, replace(_CHOOSER, has_it=True))
     return view.problem[1] if view.problem else obstacle(view, facts, number)
 
 
-def _is_a_pods(view: FabricView, number: int) -> bool:
+def _is_held_by_pod(view: FabricView, number: int) -> bool:
     claim = view.claims.get(number)
     return bool(claim and claim.holder and claim.holder.kind == POD)
 
@@ -110,5 +110,5 @@ def _unit(
         fault or of_fabric or (found.cause if found else None),
         tuple(node for gpu in gpus for node in vfio.nodes(gpu.physical, present)),
         tuple(map(str, cards)),
-        is_spoken_for=bool(problem) and not fault,
+        blocked_by_fabric=bool(problem) and not fault,
     )

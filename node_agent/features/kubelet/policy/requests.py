@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from node_agent.features.fabric.model import Board, Strategy
 from node_agent.features.fabric.policy import strategies
 from node_agent.features.kubelet.model import ContainerAllocation, Resource, Unit
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.pci import PciAddress
 from node_agent.model.text import counted, listed, one_line
 from node_agent.model.topology import Topology
 from node_agent.policy.topology import picker
@@ -27,8 +27,8 @@ def allocation(resource: Resource, units: Sequence[Unit]) -> ContainerAllocation
     suffix = resource.name.upper().replace("/", "_").replace(".", "_")
     addresses: dict[str, list[str]] = {}
     for unit in units:
-        name = f"{'MDEV_' * unit.is_mdev}PCI_RESOURCE_{suffix}"
-        addresses.setdefault(name, []).extend(unit.addresses)
+        prefix = "MDEV_PCI_RESOURCE" if unit.is_mdev else "PCI_RESOURCE"
+        addresses.setdefault(f"{prefix}_{suffix}", []).extend(unit.addresses)
     nodes = dict.fromkeys(node for unit in units for node in unit.nodes)
     return ContainerAllocation(
         {name: ",".join(each) for name, each in addresses.items()}, tuple(nodes)
@@ -48,25 +48,23 @@ def closest(
     return [by_place[place] for place in picker.pick(scores, by_place, size, needed).gpus]
 
 
-class Partitioner:
+@dataclass(frozen=True, slots=True)
+class PartitionChooser:
     """Chooses among the partitions that are `free`, which has every size."""
 
-    def __init__(
-        self, board: Board, free: Sequence[int], strategy: Strategy, topology: Topology
-    ) -> None:
-        self._board = board
-        self._free = free
-        self._strategy = strategy
-        self._topology = topology
+    board: Board
+    free: Sequence[int]
+    strategy: Strategy
+    topology: Topology
 
-    def apart(self, units: Sequence[Unit], required: Sequence[Unit], size: int) -> list[Unit]:
+    def disjoint(self, units: Sequence[Unit], required: Sequence[Unit], size: int) -> list[Unit]:
         """Partitions that do not overlap each other."""
-        table, chosen = self._board.table, list(required)
+        table, chosen = self.board.table, list(required)
         by_number = {unit.partition: unit for unit in units}
         width = len(table[units[0].partition or 0])
         while len(chosen) < size:
-            taken = frozenset[int]().union(*(table[unit.partition or 0] for unit in chosen))
-            free = [n for n in {*self._free, *by_number} if n is not None and not table[n] & taken]
+            taken = self.board.modules_in(unit.partition or 0 for unit in chosen)
+            free = [n for n in {*self.free, *by_number} if n is not None and not table[n] & taken]
             found = [by_number[n] for n in self._ranked(free, width) if n in by_number]
             if not found:
                 cause = f"No {size} of the free partitions of {counted(width, 'GPU')} lie apart"
@@ -74,11 +72,11 @@ class Partitioner:
             chosen.append(found[0])
         return chosen
 
-    def whole(self, units: Sequence[Unit], required: Sequence[Unit], size: int) -> list[Unit]:
+    def gpus_of_one(self, units: Sequence[Unit], required: Sequence[Unit], size: int) -> list[Unit]:
         """The GPUs of one partition."""
-        board = self._board
-        by_gpu: dict[PciAddress, Unit] = {unit.cards[0]: unit for unit in units}
-        within = [n for n in self._free if board.table[n] <= board.modules_of(by_gpu)]
+        board = self.board
+        by_gpu = {unit.cards[0]: unit for unit in units}
+        within = [n for n in self.free if board.table[n] <= board.modules_of(by_gpu)]
         needed = board.modules_of(unit.cards[0] for unit in required)
         for number in self._ranked(within, size):
             if needed <= board.table[number]:
@@ -87,4 +85,4 @@ class Partitioner:
         raise Refused("NoPartitionFree", cause, f"The board's sizes are {listed(board.sizes, 16)}.")
 
     def _ranked(self, free: Sequence[int], size: int) -> list[int]:
-        return strategies.ranked(self._strategy, self._board, free, size, lambda: self._topology)
+        return strategies.ranked(self.strategy, self.board, free, size, lambda: self.topology)

@@ -1,6 +1,5 @@
 """All that the plugins offer, and KubeVirt's configuration for it."""
 
-import itertools
 from collections.abc import Iterable
 
 from node_agent.features.fabric.model import FabricView
@@ -25,8 +24,11 @@ def resources(
         by_plugin[FABRIC] = fabric.units(checker, rules, view, facts.of(snapshot))
     found: dict[str, Resource] = {}
     for plugin, units in by_plugin.items():
-        for name, group in itertools.groupby(sorted(units, key=_name), key=_name):
-            found.setdefault(name, Resource(name, plugin, {unit.id: unit for _, unit in group}))
+        by_name: dict[str, dict[str, Unit]] = {}
+        for name, unit in units:
+            by_name.setdefault(name, {})[unit.id] = unit
+        for name in sorted(by_name):
+            found.setdefault(name, Resource(name, plugin, by_name[name]))
     return found
 
 
@@ -56,7 +58,3 @@ def permitted_host_devices(offered: Iterable[Resource]) -> Json:
             "mediatedDevices": entries(True, "mdevNameSelector"),
         }
     }
-
-
-def _name(pair: tuple[str, Unit]) -> str:
-    return pair[0]

@@ -25,6 +25,7 @@ class Summary:
 
 MISSING = Summary(problem=f"the node has no {TOPOLOGY_RESOURCE} annotation")
 _GARBLED = Summary(problem=f"the node's {TOPOLOGY_RESOURCE} annotation is garbled")
+_OTHER_VERSION = Summary(problem=f"the node's {TOPOLOGY_RESOURCE} annotation is of another version")
 
 
 def of_node(node: Any) -> Summary:
@@ -36,9 +37,7 @@ def parse(text: str) -> Summary:
     try:
         document = json.loads(text)
         if document["version"] != ANNOTATION_VERSION:
-            return Summary(
-                problem=f"the node's {TOPOLOGY_RESOURCE} annotation is of another version"
-            )
+            return _OTHER_VERSION
         best, loss = tuple(document["bestScores"]), tuple(document["singleLoss"])
         whole = len(best) == len(document["free"]) and len(loss) == 2
     except (KeyError, TypeError, ValueError, RecursionError):
@@ -48,11 +47,12 @@ def parse(text: str) -> Summary:
 
 def gpus_wanted(pod: Any) -> int:
     """As Kubernetes adds them up: an init container runs alone, beside the sidecars before it."""
-    spec, beside, peak = pod.get("spec") or {}, 0, 0
+    spec, sidecars, peak = pod.get("spec") or {}, 0, 0
     for container in spec.get("initContainers") or ():
-        peak = max(peak, beside + _count(container))
-        beside += _count(container) if container.get("restartPolicy") == "Always" else 0
-    return max(peak, beside + sum(map(_count, spec.get("containers") or ())))
+        peak = max(peak, sidecars + _count(container))
+        if container.get("restartPolicy") == "Always":
+            sidecars += _count(container)
+    return max(peak, sidecars + sum(map(_count, spec.get("containers") or ())))
 
 
 def shortage(summary: Summary, wanted: int) -> str | None:

@@ -35,6 +35,7 @@ def kinds(gpu: Gpu) -> Iterator[tuple[Function | Mdev, Kind]]:
 def units(checker: UnitChecker, rules: KubeletRules) -> Iterator[tuple[str, Unit]]:
     """Yield (resource name, unit) pairs."""
     snapshot, groups = checker.snapshot, set()
+    present = snapshot.host.hardware.vfio_nodes
     for gpu in checker.gpus_of(VFIO):
         for device, kind in kinds(gpu):
             name = device.uuid if isinstance(device, Mdev) else str(device.address)
@@ -42,27 +43,22 @@ def units(checker: UnitChecker, rules: KubeletRules) -> Iterator[tuple[str, Unit
                 continue
             if device.iommu_group is not None:
                 groups.add(device.iommu_group)
-            resource = rules.names.get(kind.key) or f"{rules.prefix}/{_fit(kind.name)}"
+            resource = rules.names.get(kind.key) or f"{rules.prefix}/{_sanitised(kind.name)}"
             unit = usage.Unit((gpu.address,), part=name)
             if device is gpu.physical:
                 unit = usage.group_of(snapshot.usage, gpu)
             cards, found = unit.cards, checker.obstacle(VFIO, resource, name, unit)
-            problem = (
-                found.cause if found else obstacle(gpu, device, snapshot.host.hardware.vfio_nodes)
+            offered = Unit(
+                name,
+                cards,
+                checker.numa_nodes(cards),
+                found.cause if found else obstacle(gpu, device, present),
+                nodes(device, present),
+                addresses=(name,),
+                is_mdev=isinstance(device, Mdev),
+                selector=kind.selector,
             )
-            yield (
-                resource,
-                Unit(
-                    name,
-                    cards,
-                    checker.numa_nodes(cards),
-                    problem,
-                    nodes(device, snapshot.host.hardware.vfio_nodes),
-                    addresses=(name,),
-                    is_mdev=isinstance(device, Mdev),
-                    selector=kind.selector,
-                ),
-            )
+            yield resource, offered
 
 
 def obstacle(gpu: Gpu, device: Function | Mdev, present: Collection[str]) -> str | None:
@@ -88,5 +84,5 @@ def nodes(device: Function | Mdev, present: Collection[str]) -> tuple[str, ...]:
     return found
 
 
-def _fit(name: str) -> str:
+def _sanitised(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:63].strip("_.-")

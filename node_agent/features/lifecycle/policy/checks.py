@@ -25,6 +25,8 @@ _GROUP_FINDINGS = (
 )
 _MEMORY_FAULTS = ("DoubleBitEcc", "RowRemapFailed", "Xid48", "Xid64", "Xid95", "Xid140")
 _SERVICE = "Reset the card, replace it if they return, and run `node-agent unfence`."
+_RESEAT = "Check the cards and their slots, or correct [lifecycle]."
+_CHECK_NUMA = "Check the firmware's NUMA settings."
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,7 @@ class Expected:
     numa_nodes: Mapping[PciAddress, int] = field(default_factory=dict)
 
 
-class Inspection:
+class PassiveChecks:
     def __init__(self, subject: Subject, rules: HealthRules, expected: Expected) -> None:
         self._subject = subject
         self._host = subject.host
@@ -52,7 +54,7 @@ class Inspection:
                 yield Check("health", address, *_health(verdict))
         if expected.count is not None:
             message = f"The host has {counted(found, 'GPU')}, and should have {expected.count}."
-            yield Check("gpu_count", None, *_judged(found == expected.count, message, _RESEAT))
+            yield Check("gpu_count", None, *_outcome(found == expected.count, message, _RESEAT))
         for address in sorted(expected.numa_nodes.keys() - {g.address for g in self._host.gpus}):
             yield Check("numa_layout", address, Result.FAIL, f"No GPU is there. {_RESEAT}")
 
@@ -117,9 +119,8 @@ class Inspection:
             "single-bit": (values.single_bit_errors, self._rules.max_single_bit_errors),
         }
         known = {name: (n, most) for name, (n, most) in counts.items() if n is not None}
-        message = (
-            f"DCGM counts {' and '.join(f'{n} {name}' for name, (n, _) in known.items())} errors."
-        )
+        errors = " and ".join(f"{n} {name}" for name, (n, _) in known.items())
+        message = f"DCGM counts {errors} errors."
         if any(count > most for count, most in known.values()):
             return Result.FAIL, f"{message} {_SERVICE}"
         if "double-bit" not in known:
@@ -151,7 +152,7 @@ class Inspection:
             message = f"It is on NUMA node {node}, and libvirt has it on {theirs}."
             return Result.FAIL, f"{message} Restart libvirt's node device daemon."
         message = f"It is on NUMA node {node}, and libvirt's cells are {listed(cells, 16)}."
-        return _judged(node in cells, message, "Check the firmware's NUMA settings.")
+        return _outcome(node in cells, message, _CHECK_NUMA)
 
     def _numa_layout(self, gpu: Gpu) -> Outcome | None:
         if not (layout := self._expected.numa_nodes):
@@ -160,22 +161,17 @@ class Inspection:
             return Result.FAIL, f"The expected layout has no GPU there. {_RESEAT}"
         found = "no NUMA node" if gpu.numa_node is None else f"NUMA node {gpu.numa_node}"
         message = f"It is on {found}, and should be on {layout[gpu.address]}."
-        return _judged(
-            gpu.numa_node == layout[gpu.address], message, "Check the firmware's NUMA settings."
-        )
+        return _outcome(gpu.numa_node == layout[gpu.address], message, _CHECK_NUMA)
 
     def _model(self, gpu: Gpu) -> Outcome | None:
         if not (models := self._expected.models):
             return None
         names = {each.lower() for each in (str(gpu.id), gpu.model, f"{gpu.vendor} {gpu.model}")}
         message = f"It is {gpu.vendor} {gpu.model} ({gpu.id}); expected: {listed(models, 8)}."
-        return _judged(any(each.lower() in names for each in models), message, _RESEAT)
+        return _outcome(any(each.lower() in names for each in models), message, _RESEAT)
 
 
-_RESEAT = "Check the cards and their slots, or correct [lifecycle]."
-
-
-def _judged(passed: bool, message: str, remedy: str) -> Outcome:
+def _outcome(passed: bool, message: str, remedy: str) -> Outcome:
     return (Result.PASS, message) if passed else (Result.FAIL, f"{message} {remedy}")
 
 

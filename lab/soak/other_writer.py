@@ -11,7 +11,7 @@ from lab.cloud import Cloud
 VGPU_PROVIDER = "pci_0000_3b_00_0"
 
 
-class Rival:
+class OtherWriter:
     def __init__(self, cloud: Cloud, name: str, chance: random.Random) -> None:
         self._kubernetes, self._placement = cloud.kubernetes, cloud.placement
         self._cloud = cloud
@@ -43,10 +43,10 @@ class Rival:
 
     def reserve_again(self) -> None:
         """After `unfence --force`."""
-        self._placement.put(self._card, "inventories", self._stock(self._reserved))
+        self._placement.put(self._card, "inventories", self._inventories(self._reserved))
 
     def _pick(self) -> str:
-        name = f"CUSTOM_RIVAL_{self._chance.randrange(20)}"
+        name = f"CUSTOM_OTHER_{self._chance.randrange(20)}"
         self._placement.call("PUT", f"/traits/{name}")
         return name
 
@@ -83,8 +83,8 @@ class Rival:
 
     def _reserve(self) -> None:
         amount = self._chance.randrange(8)
-        self._placement.put(self._card, "inventories", self._stock(amount))
+        self._placement.put(self._card, "inventories", self._inventories(amount))
         self._reserved = amount
 
-    def _stock(self, reserved: int) -> dict[str, dict[str, int]]:
+    def _inventories(self, reserved: int) -> dict[str, dict[str, int]]:
         return {"VGPU": {"total": 16, "max_unit": 16, "reserved": reserved}}

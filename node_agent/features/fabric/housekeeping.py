@@ -9,23 +9,24 @@ from node_agent.model.errors import AgentError
 from node_agent.model.text import listed
 
 
-def tend(session: Session, urgently: bool = False) -> list[AgentError]:
+def run(session: Session, recovering: bool = False) -> list[AgentError]:
     """`urgently` waits for no backoff, and also serves guests that run without a partition."""
     errors = []
     for number, claim in list(session.claims.items()):
         failed = claim.state is PartitionState.FAILED
-        if session.reconciler.is_due(claim) or (urgently and failed):
+        if session.reconciler.is_due(claim) or (recovering and failed):
             try:
-                _attend(session, number, claim)
+                _retry_or_deactivate(session, number, claim)
             except AgentError as error:
                 errors.append(error)
-    for holder, partition in list(session.reconciler.unserved(session.claims)) if urgently else ():
-        try:
-            if partition is not None:
-                session.activate(partition, holder)
-        except AgentError as error:
-            errors.append(error)
-    session.notes += unserved(session)
+    if recovering:
+        for holder, partition in list(session.reconciler.unserved(session.claims)):
+            try:
+                if partition is not None:
+                    session.activate(partition, holder)
+            except AgentError as error:
+                errors.append(error)
+    session.notes += unserved_warnings(session)
     idle = [n for n, c in session.claims.items() if not c.holder and session.reconciler.is_due(c)]
     if idle and session.facts.obstacle:
         session.notes.append(
@@ -35,7 +36,7 @@ def tend(session: Session, urgently: bool = False) -> list[AgentError]:
     return errors
 
 
-def unserved(session: Session) -> Iterator[str]:
+def unserved_warnings(session: Session) -> Iterator[str]:
     for holder, number in session.reconciler.unserved(session.claims):
         remedy = (
             "Its GPUs are no partition."
@@ -45,7 +46,7 @@ def unserved(session: Session) -> Iterator[str]:
         yield f"T{str(holder)[1:]} runs without an active partition. {remedy}"
 
 
-def _attend(session: Session, number: int, claim: Claim) -> None:
+def _retry_or_deactivate(session: Session, number: int, claim: Claim) -> None:
     reconciler = session.reconciler
     if claim.closing:
         if not reconciler.is_open(claim):

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from node_agent.features.fleet.model import (
+    Card,
+    FleetHost,
+    Instance,
     Kind,
     Layout,
-    Member,
     Need,
     Slots,
-    Stock,
-    Tenant,
     Versions,
 )
 from node_agent.model.text import one_line
@@ -31,21 +31,21 @@ _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 _Object = Mapping[str, Any]
 
 
-class Reducer:
+class HostParser:
     """A fleet has few different cards and versions, so its members share them."""
 
     def __init__(self) -> None:
         self._shared: dict[object, Any] = {}
 
-    def member(self, document: _Object) -> Member:
+    def parse(self, document: _Object) -> FleetHost:
         """Another writer's slip costs that host alone."""
         name = one_line(document["metadata"]["name"], 253)
         try:
-            return self._member(name, document)
+            return self._parse(name, document)
         except _MALFORMED:
-            return Member(name, unavailable=UNREADABLE)
+            return FleetHost(name, unavailable=UNREADABLE)
 
-    def _member(self, name: str, document: _Object) -> Member:
+    def _parse(self, name: str, document: _Object) -> FleetHost:
         status = document.get("status") or {}
         details = status.get("gpu") or {}
         mobility, libvirt = details.get("mobility") or {}, details.get("libvirt") or {}
@@ -58,8 +58,8 @@ class Reducer:
             _text(details.get("kernel")),
             _text(mobility.get("novaVersion")),
         )
-        cards = tuple(self._share(_stock(card)) for card in mobility.get("cards", ()))
-        return Member(
+        cards = tuple(self._share(_card(card)) for card in mobility.get("cards", ()))
+        return FleetHost(
             name,
             zone=_text((document["metadata"].get("labels") or {}).get(ZONE_LABEL)),
             backend=QEMU if backend == "kvm" else _text(backend),
@@ -75,10 +75,10 @@ class Reducer:
         return self._shared.setdefault(value, value)
 
 
-def tenants(document: _Object) -> tuple[Tenant, ...] | None:
+def instances(document: _Object) -> tuple[Instance, ...] | None:
     """None when the object does not say, or cannot be understood."""
     try:
-        return tuple(map(_tenant, document["status"]["gpu"]["mobility"]["guests"]))
+        return tuple(map(_instance, document["status"]["gpu"]["mobility"]["guests"]))
     except _MALFORMED:
         return None
 
@@ -90,8 +90,8 @@ def quantity(value: object) -> float:
     return float(f"{found[1]}e{found[2] or 0}") * _FACTORS[found[3] or " "]
 
 
-def _tenant(guest: _Object) -> Tenant:
-    return Tenant(
+def _instance(guest: _Object) -> Instance:
+    return Instance(
         one_line(guest["id"]),
         one_line(guest["name"]),
         bool(guest["running"]),
@@ -106,8 +106,8 @@ def _tenant(guest: _Object) -> Tenant:
     )
 
 
-def _stock(card: _Object) -> Stock:
-    return Stock(
+def _card(card: _Object) -> Card:
+    return Card(
         one_line(card["id"]),
         one_line(card["model"]),
         fenced=bool(card.get("fenced")),
