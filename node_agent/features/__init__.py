@@ -1,1 +1,1 @@
-"""Everything optional. Each folder is one feature, and service.py lists them."""
+"""The agent's optional parts. Each folder is one feature, and service.py lists them."""

@@ -12,7 +12,7 @@ from node_agent.features.fabric.settings import READY, FabricOptions
 
 
 class FabricFeature(Feature):
-    """The remembered board, the partitions' controller, and the `fabric` command."""
+    """The feature that adds the board as a source, the partition controller and `fabric`."""
 
     options = (FabricOptions,)
     commands = ("fabric",)

@@ -1,4 +1,4 @@
-"""The fabric's operations. While it is switched off, each answers that it is."""
+"""The fabric's API routes. While the feature is switched off, each one answers FabricOff."""
 
 import re
 from typing import TYPE_CHECKING, Annotated
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
 
 _PARTITIONS = "/v1/fabric/partitions"
 _SLOT_SECONDS = 2.0
-"""Several guests may be started at once. This is less than a probe waits."""
+"""How long to wait for a request slot, as guests may start at once. A probe waits longer."""
 
 
 class SizeArguments(ChangeArguments):
-    """Which kind of partition is wanted."""
+    """A request for any free partition of a size."""
 
     size: Annotated[int, Meta(ge=1, le=16)]
     strategy: Strategy | None = None
 
 
 class PartitionArguments(ChangeArguments):
-    """The partition that an operation is for."""
+    """A request that names one partition."""
 
     partition: Annotated[
         str,
@@ -40,19 +40,19 @@ class PartitionArguments(ChangeArguments):
     @property
     def number(self) -> int:
         if not re.fullmatch(r"[0-9]{1,9}", self.partition):
-            cause = f"{one_line(self.partition, 40)!r} is no partition's id"
+            cause = f"{one_line(self.partition, 40)!r} is not a partition id"
             raise BadInput("NoSuchPartition", cause, "See `node-agent fabric list`.")
         return int(self.partition)
 
 
 class DeactivateArguments(PartitionArguments):
-    """Whether the partition's holder is to be overridden."""
+    """A request to deactivate a partition, by force if it has a holder."""
 
-    force: Annotated[bool, Meta(description="Even if it is in use.")] = False
+    force: Annotated[bool, Meta(description="Deactivate it even if it is in use.")] = False
 
 
 class HookArguments(Arguments):
-    """What libvirt gives its hook."""
+    """The operation and the guest's XML that libvirt passes to its hook."""
 
     operation: str
     xml: str
@@ -74,7 +74,7 @@ def partitions(agent: Agent, arguments: Arguments) -> Partitions:
 
 @route("POST", _PARTITIONS, _SLOT_SECONDS)
 def activate(agent: Agent, arguments: SizeArguments) -> Activation:
-    """Activate a free partition of a size."""
+    """Activate a free partition of the given size."""
     commands = controller(agent).commands
     if agent.settings.placement_login:  # A guest that is being built has only an allocation.
         agent.reread(allocations=True)
@@ -83,7 +83,7 @@ def activate(agent: Agent, arguments: SizeArguments) -> Activation:
 
 @route("PUT", _PARTITIONS + "/{partition}", _SLOT_SECONDS)
 def activate_named(agent: Agent, arguments: PartitionArguments) -> Activation:
-    """Activate this partition."""
+    """Activate a partition by its id."""
     return controller(agent).commands.activate(None, arguments.number, None)
 
 
@@ -95,13 +95,13 @@ def deactivate(agent: Agent, arguments: DeactivateArguments) -> Deactivation:
 
 @route("POST", "/v1/fabric/recover", _SLOT_SECONDS)
 def recover(agent: Agent, arguments: ChangeArguments) -> Recovery:
-    """Send the active list, and retry what has failed."""
+    """Send Fabric Manager the active list, and retry failed partitions."""
     return controller(agent).commands.recover()
 
 
 @route("POST", "/v1/fabric/hook/{operation}", slot_seconds=0, raw_body="xml")
 def hook(agent: Agent, arguments: HookArguments) -> Document:
-    """Run libvirt's hook in the service, which saves it the start of a process."""
+    """Run libvirt's hook in the service, which is faster than starting a process."""
     controller(agent).run_hook(arguments.operation, arguments.xml)
     return Document()
 

@@ -20,6 +20,7 @@ _Entry = tuple[str, object, PciId | None]
 
 
 def read_modules(path: str) -> ModuleFile:
+    """Read a JSON map or `nvidia-smi -q -x`. A failure is returned in `problem`, not raised."""
     try:
         return _parse(path, files.read_bytes(path))
     except OSError as error:
@@ -34,7 +35,7 @@ def read_listing(path: str) -> Listing:
         return fmpm_documents.parse_listing(files.read_text(path))
     except (OSError, ValueError) as error:
         cause = f"Cannot read [fabric] table_file {path}: {getattr(error, 'strerror', error)}"
-        raise BadInput("BadTableFile", cause, "Save `fmpm -l` in it.") from None
+        raise BadInput("BadTableFile", cause, "Save the output of `fmpm -l` there.") from None
 
 
 def _parse(path: str, raw: bytes) -> ModuleFile:
@@ -63,7 +64,7 @@ def _unzipped(raw: bytes) -> bytes:
 
 def _from_json(text: str) -> Iterator[_Entry]:
     try:
-        # As pairs, since a dictionary would hide an address that is given twice.
+        # Objects are read as pairs, since a dict would hide an address that is given twice.
         pairs = json.loads(text, object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON, at line {error.lineno}") from None
@@ -75,9 +76,9 @@ def _from_json(text: str) -> Iterator[_Entry]:
 
 
 def _from_xml(text: str) -> Iterator[_Entry]:
-    """The root element alone is parsed, so no entity can be declared."""
+    """Yield each GPU's entry. Only the root element is parsed, so no entity can be declared."""
     if not (found := _LOG.search(text)):
-        raise ValueError("it is cut short")
+        raise ValueError("it is truncated")
     try:
         log = ElementTree.fromstring("\n" * text.count("\n", 0, found.start()) + found[0])
     except ElementTree.ParseError as error:

@@ -1,4 +1,4 @@
-"""`fabric`."""
+"""The `fabric` command."""
 
 import os
 import sys
@@ -21,24 +21,24 @@ def add_commands(commands: CommandLine) -> None:
     actions.add("list", "list the partitions", partitions)
     command = actions.add("activate", "activate a free partition", activate, dry_run=True)
     which = command.add_mutually_exclusive_group(required=True)
-    which.add_argument("--size", metavar="N", type=int, help="one of this many GPUs")
-    which.add_argument("--partition", metavar="ID", type=int, help="this one")
+    which.add_argument("--size", metavar="N", type=int, help="any free partition of this many GPUs")
+    which.add_argument("--partition", metavar="ID", type=int, help="the partition with this id")
     command.add_argument(
-        "--strategy", choices=list(map(str, Strategy)), help="in place of [fabric] strategy"
+        "--strategy", choices=list(map(str, Strategy)), help="override [fabric] strategy"
     )
     command = actions.add("deactivate", "deactivate a partition", deactivate, dry_run=True)
     command.add_argument("id", metavar="ID", type=int)
     command.add_argument("--force", action="store_true", help="even if it is in use")
     summary = "send the active list after a restart, and retry what failed"
     actions.add("recover", summary, recover, dry_run=True)
-    command = actions.add("hook", "for libvirt, with a guest's XML on standard input", libvirt_hook)
+    command = actions.add("hook", "run libvirt's hook; it reads the XML from stdin", libvirt_hook)
     command.add_argument("guest", metavar="GUEST")
     command.add_argument("operation", metavar="OPERATION")
     command.add_argument("rest", metavar="DETAIL", nargs="*")
 
 
 def partitions(call: Invocation) -> int:
-    # Whoever may write the state makes the agent remember the module ids.
+    # If this user may write the state, listing also saves the module ids.
     folder = call.settings.state_path
     may_write = os.access(folder if os.path.exists(folder) else os.path.dirname(folder), os.W_OK)
     result = api.partitions.run(call.agent(dry_run=not may_write), Arguments())
@@ -81,9 +81,9 @@ def recover(call: Invocation) -> int:
 
 
 def libvirt_hook(call: Invocation) -> int:
-    """Run the hook in this process. It prints no result: libvirt could take that for the XML.
+    """Run the hook in this process. It prints no result, which libvirt could take for the XML.
 
-    It takes the fabric's lock alone, since the holder of any other may be waiting for libvirt.
+    It takes only the fabric's lock, since the holder of any other may be waiting for libvirt.
     """
     if not (step := hook.STEPS.get(call.arguments.operation)):
         return 0
@@ -91,7 +91,7 @@ def libvirt_hook(call: Invocation) -> int:
     try:
         is_enabled = call.settings.of(FabricOptions).enabled
     except AgentError:
-        # A broken file must not keep a guest from starting that has only a network card.
+        # A broken configuration must not block a guest that has only a network card.
         plain = Configuration(Origin([os.devnull], sysroot=call.arguments.sysroot)).settings
         if hook.facts_if_on_board(Agent(plain, dry_run=True).sources.read_hardware(), None, guest):
             raise

@@ -1,4 +1,4 @@
-"""Works the fabric for an Agent. In the service it also asks Fabric Manager at intervals."""
+"""Manages the fabric for an Agent. In the service it also polls Fabric Manager."""
 
 import logging
 import math
@@ -35,11 +35,11 @@ from node_agent.threads import Latest, Trigger, spawn
 LOG = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
-"""A Fabric Manager that comes back is deaf to guests until it has its list."""
+"""The pause after a failure. A restarted Fabric Manager serves no guest until it has its list."""
 
 
 class FabricController(Reconciler):
-    """Keeps the latest view of the fabric, ends idle partitions, and retries failed ones."""
+    """Keeps the latest view of the fabric, deactivates idle partitions and retries failed ones."""
 
     def __init__(self, agent: Agent) -> None:
         self.view: Latest[FabricView] = Latest()
@@ -68,21 +68,21 @@ class FabricController(Reconciler):
         return PartitionCommands(self._agent, self.manager, self.facts)
 
     def facts(self, anew: bool = False) -> Facts:
-        """Return the facts. Only those that are read anew can show that a holder has gone."""
+        """Return the host's facts. Only those read `anew` can prove that a holder has gone."""
         began = time.time()
         if anew or self._agent.current is None:
             return replace(fabric_facts.of(self._agent.reread(holders=True)), read_at=began)
         return fabric_facts.of(self._agent.snapshot())
 
     def partitions(self) -> Partitions:
-        """List the partitions. The service answers from its view while that is sound."""
+        """List the partitions. The service answers from its view unless that has a problem."""
         view = self.view.value
         if view and view.listing and not view.problem:
             return partitions.describe(view, self.facts())
         return self.commands.partitions()
 
     def read_board(self) -> Board:
-        """Ask Fabric Manager for the board. The remembered one serves if it cannot say."""
+        """Ask Fabric Manager for the board, or return the saved one if it does not answer."""
         with self.manager.session(self.facts(), self._agent.report) as session:
             try:
                 session.connect(may_resume=False)
@@ -92,7 +92,7 @@ class FabricController(Reconciler):
         return session.board
 
     def run_hook(self, operation: str, xml: str) -> None:
-        """Run it from the current snapshot, since a scan could wait for libvirt."""
+        """Run libvirt's hook on the current snapshot, since a scan could wait for libvirt."""
         if operation not in hook.STEPS:
             raise BadInput("NotFound", f"The hook has no operation {one_line(operation, 40)}", "")
         guest = hook.parse(xml)
@@ -102,7 +102,7 @@ class FabricController(Reconciler):
             hook.STEPS[operation](self.manager, facts, guest, self._agent.report)
 
     def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
-        """What the object says stands until Fabric Manager has been asked."""
+        """Return the partitions' status. The published one stays until Fabric Manager is asked."""
         if (view := self.view.value) is None:
             return StatusPart(known(partitions=published.get("partitions")), {READY: None})
         facts = fabric_facts.of(snapshot)
@@ -152,7 +152,7 @@ class FabricController(Reconciler):
             self._agent.wake.pull()
 
     def _after_session(self, session: Session) -> None:
-        """Take over the outcome of every session. The API's and the kubelet's may set a timer."""
+        """Update the view from a session. One from the API or the kubelet may also set a timer."""
         view, last = session.view, self.view.value
         in_own_thread = self._thread in (None, threading.current_thread())
         if last and not in_own_thread:
@@ -170,7 +170,7 @@ class FabricController(Reconciler):
             self._due = min([self._due, *(time.monotonic() + each for each in waits)])
 
     def _is_due(self) -> bool:
-        """Most writes to the ledger are the service's own, and no news."""
+        """Whether the timer has expired, or another process has changed the ledger's claims."""
         if time.monotonic() >= self._due:
             return True
         claims, view = self.manager.recorded_claims(), self.view.value
@@ -183,7 +183,7 @@ class FabricController(Reconciler):
             try:
                 if self._last_facts and self._is_due():
                     self._due = math.inf
-                    self._reconcile(self.facts())  # Its failures are in the claims.
+                    self._reconcile(self.facts())  # The claims record any failures.
                     self._report_verdict(
                         report.verdict(self.view.wait(), self.facts()), reachable=True
                     )
@@ -201,7 +201,7 @@ class FabricController(Reconciler):
         reconciler = session.reconciler
         if reconciler.wants_reading(session.claims):
             return errors + self._reconcile(self.facts(anew=True))
-        # What is overdue waits for something else, such as a process to close a GPU.
+        # An overdue claim sets no timer: it waits for an event, such as a process closing a GPU.
         waits = (at - reconciler.now for at in _due_times(session) if at > reconciler.now)
         self._schedule([self._options.interval, *waits])
         return errors

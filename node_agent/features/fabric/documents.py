@@ -20,25 +20,25 @@ class PartitionStatus(Document, omit_defaults=True):
 
 
 class Partitions(Document):
-    """The board's partitions."""
+    """A list of the board's partitions."""
 
     partitions: list[PartitionStatus]
     warnings: list[str]
 
 
 class Deactivation(Changes):
-    """The changes to one partition."""
+    """The result of changing one partition."""
 
     partition_id: int
 
 
 class Activation(Deactivation):
-    """The partition that is active now, and its GPUs."""
+    """The result of an activation: the partition and its GPUs."""
 
     gpus: list[str]
 
 
 class Recovery(Changes):
-    """The partitions that are active after a recovery."""
+    """The result of a recovery, with the partitions that are active after it."""
 
     active: list[int]

@@ -1,4 +1,4 @@
-"""Fabric Manager, through its client program fmpm."""
+"""A client of Fabric Manager that runs NVIDIA's program fmpm."""
 
 import contextlib
 import os
@@ -43,16 +43,18 @@ _SEE_LOG = "See /var/log/fabricmanager.log."
 
 
 class FabricManager(Protocol):
+    """The operations that the agent needs from Fabric Manager."""
+
     def listing(self) -> Listing: ...
 
     def activate(self, partition: int) -> None:
-        """It is no error if the partition is active already."""
+        """Activate a partition. It is not an error if it is active already."""
 
     def deactivate(self, partition: int) -> None:
-        """It is no error if the partition is not active."""
+        """Deactivate a partition. It is not an error if it is inactive already."""
 
     def set_active(self, partitions: Collection[int]) -> None:
-        """Only a Fabric Manager that has just restarted takes this."""
+        """Send the active list. Fabric Manager accepts it only right after a restart."""
 
 
 class _ExitStatusError(Exception):
@@ -62,6 +64,8 @@ class _ExitStatusError(Exception):
 
 
 class Fmpm:
+    """A FabricManager that runs fmpm, and retries transient failures until a timeout."""
+
     def __init__(
         self,
         program: str,
@@ -69,7 +73,7 @@ class Fmpm:
         timeout: float,
         observe: Callable[[str, bool, float], None] = lambda *_: None,
     ) -> None:
-        """`observe` gets each run's flag, whether it worked, and its seconds."""
+        """`observe` is called after each run with its flag, its success and its duration."""
         # Some versions take --unix-domain-socket, and then use TCP all the same.
         self._command = [program, *(("--hostname", address) if address else ())]
         self._timeout = timeout
@@ -104,7 +108,10 @@ class Fmpm:
             return fmpm_documents.parse_listing(text)
 
     def _switch(self, flag: str, partition: int, wanted: bool) -> None:
-        """One status stands for "it is so already" and for a refusal. A listing tells which."""
+        """Activate or deactivate a partition.
+
+        fmpm has one exit status for "already done" and for a refusal, so a listing decides.
+        """
         try:
             self._run(flag, str(partition))
         except Refused:

@@ -1,4 +1,4 @@
-"""Parses fmpm's JSON. A document that makes no sense raises ValueError."""
+"""Parses fmpm's JSON. A malformed or inconsistent document raises ValueError."""
 
 import contextlib
 import json
@@ -36,7 +36,7 @@ def parse_listing(text: str) -> Listing:
 
 
 def parse_failed(text: str) -> tuple[frozenset[PciAddress], bool]:
-    """The GPUs that have a failed link, and whether any switch has one."""
+    """Return the GPUs that have a failed link, and whether any switch has one."""
     with _document(text) as document:
         gpus = map(_address, _list(document, "gpuInfo", "numGpus"))
         return frozenset(filter(None, gpus)), bool(_list(document, "switchInfo", "numSwitches"))
@@ -45,14 +45,14 @@ def parse_failed(text: str) -> tuple[frozenset[PciAddress], bool]:
 @contextlib.contextmanager
 def _document(text: str) -> Iterator[Any]:
     try:
-        # The library, a wrapper or a pasted prompt may come before and after it.
+        # Output of the library or a wrapper, or a pasted prompt, may surround the JSON.
         yield json.JSONDecoder().raw_decode(text, max(text.find("{"), 0))[0]
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON, at line {error.lineno}") from None
     except KeyError as error:
         raise ValueError(f"it lacks {error}") from None
     except (TypeError, AttributeError, RecursionError):
-        raise ValueError("a field is of the wrong kind") from None
+        raise ValueError("a field has the wrong type") from None
 
 
 def _list(parent: Any, name: str, count: str) -> list[Any]:
@@ -69,6 +69,6 @@ def _number(value: Any) -> int:
 
 
 def _address(gpu: Any) -> PciAddress | None:
-    """From the H100 on it is empty, or all zeros."""
+    """Return the GPU's address, or None. From the H100 on, fmpm gives it empty or as zeros."""
     address = PciAddress.parse(gpu["pciBusId"]) if gpu["pciBusId"] else None
     return None if address == _NOWHERE else address

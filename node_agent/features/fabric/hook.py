@@ -1,4 +1,4 @@
-"""What libvirt's hook does. libvirt waits for it, so it asks libvirt nothing."""
+"""The steps of libvirt's hook. libvirt waits for the hook, so they must never call libvirt."""
 
 from node_agent.features.fabric.manager import Manager
 from node_agent.features.fabric.model import GUEST, Board, PartitionHolder
@@ -19,18 +19,18 @@ def parse(xml: str) -> Guest:
     try:
         return documents.parse_guest([xml], running=True)
     except ValueError as error:
-        cause = f"The input is no guest's definition: {error}"
-        raise BadInput("BadGuest", cause, "It is libvirt's to give; see `generate hook`.") from None
+        cause = f"The input is not a guest's XML: {error}"
+        raise BadInput("BadGuest", cause, "libvirt runs this; see `generate hook`.") from None
 
 
 def facts_if_on_board(host: Host, board: Board | None, guest: Guest) -> Facts | None:
-    """None for a guest that has no whole GPU of the board."""
+    """Return the host's facts, or None if the guest has no whole GPU of the board."""
     facts = fabric_facts.of_hardware(host)
     return facts if guest.pci_devices & modules.possibly_on(board, facts.gpus) else None
 
 
 def prepare(manager: Manager, facts: Facts, guest: Guest, report: Report) -> None:
-    """Health is not asked: the guest has these GPUs, and must be able to start on them again."""
+    """Activate the guest's partition. Health is ignored: a guest may always restart on its GPUs."""
     with manager.session(facts, report) as session:
         session.connect()
         board = session.board
@@ -51,7 +51,10 @@ def prepare(manager: Manager, facts: Facts, guest: Guest, report: Report) -> Non
 
 
 def release(manager: Manager, facts: Facts, guest: Guest, report: Report) -> None:
-    """libvirt also calls this for a guest that could not start, since another has its GPUs."""
+    """Release the guest's partition, if it holds one.
+
+    libvirt also calls this for a guest that failed to start because another has its GPUs.
+    """
     with manager.session(facts, report) as session:
         if not session.ledger.listed:
             session.connect()
@@ -77,4 +80,4 @@ def _held_by(session: Session, guest: str, gpus: frozenset[PciAddress]) -> int |
 
 
 STEPS = {"prepare": prepare, "stopped": release, "release": release}
-"""By libvirt's operation. It resets the GPUs between `stopped` and `release`."""
+"""The step for each of libvirt's operations. It resets the GPUs between `stopped` and `release`."""

@@ -1,4 +1,4 @@
-"""libvirt's hook for NVSwitch partitions."""
+"""The shell script that is installed as libvirt's hook for NVSwitch partitions."""
 
 import shlex
 from collections.abc import Sequence

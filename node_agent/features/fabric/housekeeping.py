@@ -1,4 +1,4 @@
-"""Ends idle partitions and retries failed ones."""
+"""Deactivates idle partitions and retries failed ones."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,10 @@ from node_agent.model.text import listed
 
 
 def run(session: Session, recovering: bool = False) -> list[AgentError]:
-    """`urgently` waits for no backoff, and also serves guests that run without a partition."""
+    """Act on each claim that is due, and return the errors.
+
+    `recovering` skips the backoff, and also activates partitions for guests that run without one.
+    """
     errors = []
     for number, claim in list(session.claims.items()):
         failed = claim.state is PartitionState.FAILED
@@ -37,9 +40,10 @@ def run(session: Session, recovering: bool = False) -> list[AgentError]:
 
 
 def unserved_warnings(session: Session) -> Iterator[str]:
+    """Yield a warning for each guest or pod that runs without an active partition."""
     for holder, number in session.reconciler.unserved(session.claims):
         remedy = (
-            "Its GPUs are no partition."
+            "Its GPUs do not form a partition."
             if number is None
             else f"`node-agent fabric recover` activates partition {number} for it."
         )

@@ -25,16 +25,17 @@ FABRIC = Lock(
     60.0,
     lambda: Refused(
         "FabricBusy",
-        "Others have been changing the NVSwitch partitions for 60 s",
+        "Another operation has held the lock on the NVSwitch partitions for 60 s",
         "Find the holder of settings.lock with `lslocks`, and try again.",
     ),
 )
 
 
 def program(settings: Settings) -> str:
+    """Return the fmpm program to run. Under a sysroot it must be named in the configuration."""
     named = settings.of(FabricOptions).fmpm
     if settings.discovery.sysroot and not named:
-        cause = "This machine's Fabric Manager has nothing to do with a sysroot"
+        cause = "A sysroot is set, so the agent will not use this machine's Fabric Manager"
         raise BadInput("BadConfiguration", cause, "Name the program to use in [fabric] fmpm.")
     return named or "fmpm"
 
@@ -63,10 +64,13 @@ class Manager:
 
     @contextlib.contextmanager
     def session(self, facts: Facts, report: Report) -> Iterator[Session]:
-        """Ask libvirt nothing inside it: libvirt may be waiting for its hook, and that for this."""
+        """Open a session under the fabric's lock.
+
+        Never call libvirt inside it: libvirt may be waiting for its hook, which waits for the lock.
+        """
         agent = self._agent
         if not self._has_checked_state:
-            agent.store.read()  # It refuses another sysroot's state.
+            agent.store.read()  # This raises if the state is another sysroot's.
             self._has_checked_state = True
         options, source = agent.settings.of(FabricOptions), agent.part(BoardSource)
         dependencies = Dependencies(options, self._fabric_manager, self._files, report, self._clock)
@@ -82,7 +86,7 @@ class Manager:
 
 
 class _ReadOnly:
-    """Reads Fabric Manager, and changes nothing."""
+    """A FabricManager for dry runs, which reads the real one and changes nothing."""
 
     def __init__(self, real: FabricManager) -> None:
         self._real = real

@@ -1,4 +1,4 @@
-"""The fabric's metrics. The counts come from the ledger, to which libvirt's hook adds too."""
+"""The fabric's metrics. The counts come from the ledger, so they include libvirt's hook."""
 
 import contextlib
 import itertools
@@ -20,6 +20,8 @@ _NAME = "node_agent_fabric"
 
 
 class FabricMetrics(Collector):
+    """A Prometheus collector for the partitions and for the runs of fmpm."""
+
     def __init__(
         self,
         registry: CollectorRegistry,

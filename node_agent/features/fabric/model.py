@@ -1,4 +1,4 @@
-"""NVSwitch partitions: the board's table, and the agent's record of who has which."""
+"""NVSwitch partitions: the board's table, and the agent's record of who holds each."""
 
 import bisect
 import enum
@@ -14,6 +14,8 @@ GUEST, POD = "guest", "pod"
 
 
 class PartitionState(enum.StrEnum):
+    """The states of a partition. An Active one has no holder, and an Allocated one has."""
+
     AVAILABLE = "Available"
     ACTIVATING = "Activating"
     ACTIVE = "Active"
@@ -23,6 +25,8 @@ class PartitionState(enum.StrEnum):
 
 
 class Strategy(enum.StrEnum):
+    """A rule for choosing among the free partitions of a size."""
+
     FIRST_FIT = "first_fit"
     BEST_FIT = "best_fit"
     TOPOLOGY_AWARE = "topology_aware"
@@ -35,22 +39,24 @@ Table = Mapping[int, frozenset[int]]
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """What Fabric Manager says at one moment."""
+    """The partitions as Fabric Manager reports them at one moment."""
 
     table: Table
     active: frozenset[int] = frozenset()
     bus_ids: Mapping[PciAddress, int] = field(default_factory=dict)
-    """Module ids. Only boards before the H100 have them here."""
+    """The module id at each PCI address. Only boards before the H100 report these."""
     short_of_links: frozenset[int] = frozenset()
-    """Partitions."""
+    """The partitions in which a GPU has fewer NVLinks than it should."""
     failed_gpus: frozenset[PciAddress] = frozenset()
     failed_switches: bool = False
     note: str | None = None
-    """Why the failed devices are unknown."""
+    """Why the failed devices could not be read, if so."""
 
 
 @dataclass(frozen=True, slots=True)
 class ModuleFile:
+    """The module ids from one source, or the reason that it could not be read."""
+
     path: str
     modules: Mapping[PciAddress, int] = field(default_factory=dict)
     ids: Mapping[PciAddress, PciId] = field(default_factory=dict)
@@ -59,14 +65,14 @@ class ModuleFile:
 
 @dataclass(frozen=True, slots=True)
 class Board:
-    """The table, and where its modules are on the PCI bus. It may span two baseboards."""
+    """The partition table and each module's PCI address. It may span two baseboards."""
 
     table: Table = field(default_factory=dict)
     modules: Mapping[PciAddress, int] = field(default_factory=dict)
     model: PciId | None = None
 
     def gpus(self, modules: Iterable[int]) -> list[PciAddress]:
-        """Without those whose address is unknown."""
+        """Return the modules' addresses in order, leaving out those that are unknown."""
         wanted = set(modules)
         return sorted(address for address, module in self.modules.items() if module in wanted)
 
@@ -77,12 +83,13 @@ class Board:
         return frozenset[int]().union(*(self.table[number] for number in partitions))
 
     def partition_of(self, gpus: Iterable[PciAddress]) -> int | None:
-        """The one that has exactly those of these GPUs that are on the board."""
+        """Return the partition of exactly these GPUs. Any that are off the board are ignored."""
         modules = self.modules_of(gpus)
         return next((number for number, each in self.table.items() if each == modules), None)
 
     @property
     def unplaced(self) -> frozenset[int]:
+        """The modules whose PCI address is unknown."""
         return self.modules_in(self.table).difference(self.modules.values())
 
     @property
@@ -92,12 +99,14 @@ class Board:
 
 @dataclass(frozen=True, slots=True)
 class PartitionHolder:
+    """The guest or pod that holds a partition."""
+
     kind: str
     id: str
-    """Empty for a pod that the kubelet has not yet named."""
+    """This is empty for a pod that the kubelet has not listed yet."""
     name: str
     kubelet: str | None = None
-    """The run of the kubelet that last vouched for a pod."""
+    """For a pod, the run of the kubelet that last listed it."""
 
     def __str__(self) -> str:
         return f"the {self.kind} {self.name}" if self.id else "a pod that is starting"
@@ -105,39 +114,44 @@ class PartitionHolder:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """A partition that is anything but Available."""
+    """The agent's record of a partition in any state but Available."""
 
     state: PartitionState
     modules: frozenset[int]
     since: float
     holder: PartitionHolder | None = None
     own: bool | None = True
-    """The agent never ends another's by itself. None while a lost ledger leaves that open."""
+    """Whether the agent activated it, or None if a lost ledger leaves that unknown.
+
+    The agent never deactivates someone else's partition unasked.
+    """
     closing: bool = False
-    """It is on its way out. Tells what a Failed one has failed at."""
+    """Whether it is to be deactivated. For a Failed one, this tells which operation failed."""
     failures: int = 0
     problem: str | None = None
     left_by: str | None = None
-    """The kind of its last holder. One that has had none is promised to whoever activated it."""
+    """The kind of its last holder. If it has had none, it is kept for whoever activated it."""
 
     @property
     def blocks(self) -> bool:
-        """Only one that never came up, and that nobody waits for, leaves its GPUs to others."""
+        """Whether it keeps its GPUs from others. All do but a failed activation with no holder."""
         return self.state is not PartitionState.FAILED or self.closing or self.holder is not None
 
 
 @dataclass(slots=True)
 class Ledger:
+    """The stored claims and operation counts of one boot."""
+
     boot: str | None = None
     listed: bool = False
-    """It has been compared with Fabric Manager's listing, so it is known to lack nothing."""
+    """Whether it has been compared with Fabric Manager's listing, and so is complete."""
     claims: dict[int, Claim] = field(default_factory=dict)
     unserved: frozenset[int] = frozenset()
-    """Modules that were in use without an active partition, and so belong in no active list."""
+    """The modules that were in use without an active partition, and so belong in no active list."""
     operations: dict[str, int] = field(default_factory=dict)
-    """Counts by "operation size status". Hooks and commands run outside the service."""
+    """Counts by "operation size status". They are stored since hooks run outside the service."""
     durations: dict[int, list[float]] = field(default_factory=dict)
-    """By size: how many activations fell into each of DURATION_BUCKETS, then their sum."""
+    """For each size, the activations in each of DURATION_BUCKETS, and then their total seconds."""
 
     def count(self, operation: str, size: int, status: str) -> None:
         key = f"{operation} {size} {status}"
@@ -151,13 +165,13 @@ class Ledger:
 
 @dataclass(frozen=True, slots=True)
 class FabricView:
-    """The fabric as the last turn at it left it."""
+    """The state of the fabric at the end of the last session."""
 
     board: Board
     claims: Mapping[int, Claim]
     listing: Listing | None
     problem: tuple[str, str] | None = None
-    """A reason and a message, while nothing can be activated."""
+    """The reason code and the message of a failure that prevents every activation."""
     notes: tuple[str, ...] = ()
     opened: frozenset[PciAddress] = frozenset()
 

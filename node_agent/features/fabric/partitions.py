@@ -1,4 +1,4 @@
-"""What a person or a controller asks of the fabric."""
+"""The operations on partitions that the commands and the API offer."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ class PartitionCommands:
     """Lists, activates and deactivates partitions, each in one session."""
 
     def __init__(self, agent: Agent, manager: Manager, facts: Callable[[bool], Facts]) -> None:
-        """`facts` is told whether the holders must be read anew."""
+        """`facts` returns the host's facts. Its argument says whether to read the holders anew."""
         self._agent = agent
         self._manager = manager
         self._facts = facts
@@ -86,7 +86,7 @@ class PartitionCommands:
         return Recovery(*result.fields(), sorted(active))
 
     def release_all(self) -> None:
-        """Deactivate the partitions that the agent has activated, for a host that leaves."""
+        """Deactivate the partitions that the agent has activated, to decommission the host."""
         with self._session(anew=True) as (session, _):
             if session.claims:
                 session.connect()
@@ -130,7 +130,10 @@ def choose(session: Session, strategy: Strategy, size: int) -> int:
 
 
 def _check_named(session: Session, number: int) -> None:
-    """It may be a guest's: that is how one gets its partition where libvirt runs no hook."""
+    """Raise unless the partition may be activated.
+
+    A guest on exactly its GPUs is no obstacle: without libvirt's hook, this is how it gets NVLink.
+    """
     board, facts = session.board, session.facts
     if number not in board.table:
         raise offer.no_such_partition(board, number)

@@ -1,4 +1,4 @@
-"""One turn at the fabric. Each change is recorded before Fabric Manager is asked to make it."""
+"""One locked session with Fabric Manager. Each change is recorded before it is requested."""
 
 import contextlib
 import copy
@@ -31,11 +31,13 @@ LOG = logging.getLogger(__name__)
 
 _SYSTEM = "fabric"
 _NO_RESTART = (fmpm.DOWN, fmpm.SILENT, "FmpmMissing", "FmpmGarbled")
-"""The status of a Fabric Manager that waits for its list is not documented. It is none of these."""
+"""The errors that rule out a wait for the active list, whose own status is not documented."""
 
 
 @dataclass(frozen=True, slots=True)
 class Dependencies:
+    """What a session needs from outside: options, Fabric Manager, the state files and a clock."""
+
     options: FabricOptions
     fabric_manager: fmpm.FabricManager
     files: FabricFiles
@@ -44,8 +46,10 @@ class Dependencies:
 
 
 class Session:
+    """The board and the ledger while the fabric's lock is held, and the changes to them."""
+
     def __init__(self, dependencies: Dependencies, facts: Facts, known: Board | None) -> None:
-        """`known` is the board as this process last saw it, in case its file is lost."""
+        """`known` is the board as this process last saw it, which is used if its file is lost."""
         self.facts = facts
         self._dependencies = dependencies
         self._began = time.monotonic()
@@ -82,7 +86,10 @@ class Session:
         )
 
     def connect(self, may_resume: bool = True) -> None:
-        """Reads Fabric Manager, and brings the board and the claims up to date."""
+        """List the partitions, and bring the board and the claims up to date.
+
+        With `may_resume`, it sends the active list if Fabric Manager rejects the listing.
+        """
         try:
             self.listing = self._list(may_resume)
             self._sync(self.listing)
@@ -91,7 +98,7 @@ class Session:
             raise
 
     def activate(self, number: int, holder: PartitionHolder | None) -> None:
-        """The caller has seen to it that nobody else holds it."""
+        """Activate a partition for a holder. The caller must ensure that nobody else holds it."""
         assert self.listing
         before, wanted = self.claims.get(number), self.board.table[number]
         state, now = State.ALLOCATED if holder else State.ACTIVE, self._dependencies.clock()
@@ -110,7 +117,10 @@ class Session:
         self._changed("activate", number, wanted)
 
     def mark_closing(self, number: int) -> None:
-        """Holds even while Fabric Manager is down, which then does not get it in its list."""
+        """Record that a partition is to be deactivated.
+
+        This works while Fabric Manager is down, and keeps the partition out of its active list.
+        """
         claim = self.claims[number]
         self._record(number, replace(claim, state=State.DEACTIVATING, holder=None, closing=True))
 
@@ -126,7 +136,7 @@ class Session:
         self._changed("deactivate", number, before.modules)
 
     def clear_holder(self, number: int) -> None:
-        """Of one that stays active."""
+        """Clear the holder but leave the partition active."""
         self._record(
             number, replace(self.claims[number], state=State.ACTIVE, holder=None, left_by=GUEST)
         )
@@ -148,6 +158,7 @@ class Session:
         return listing
 
     def _resume(self, refusal: AgentError) -> None:
+        """Send the active list, which a restarted Fabric Manager needs before it answers."""
         if not self.board.table and (saved := self._dependencies.options.table_file):
             self._resolve_board(board_files.read_listing(saved))
         now = self._dependencies.clock()
@@ -155,7 +166,7 @@ class Session:
             claims = restart.active_claims(self.ledger, self.board, self.facts, self._rebooted, now)
         except Refused as error:
             raise Refused(error.reason, str(refusal), str(error)) from None
-        # Recorded first, so that after a crash none of them looks like someone else's.
+        # Record them first, so that after a crash none of them looks like someone else's.
         for number, claim in claims.items():
             self._record(number, claim)
         sent = self._send(claims, refusal)
@@ -172,9 +183,9 @@ class Session:
                 failure = error
             else:
                 return numbers
-        # Most likely it was not waiting after all.
+        # Most likely Fabric Manager was not waiting for a list after all.
         raise type(refusal)(
-            refusal.reason, str(refusal), f"It took no active list either: {failure}"
+            refusal.reason, str(refusal), f"It also refused the active list: {failure}"
         )
 
     def _sync(self, listing: Listing) -> None:
@@ -215,7 +226,7 @@ class Session:
                 claim,
                 state=State.FAILED,
                 since=self._dependencies.clock(),
-                # Whoever has just asked is refused. One that was running on it still needs it.
+                # A new holder is refused, but one that was already running on it still needs it.
                 holder=before.holder if before else None,
                 failures=(before.failures if before else 0) + 1,
                 problem=str(error),

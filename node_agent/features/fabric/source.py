@@ -7,7 +7,7 @@ from node_agent.model.errors import AgentError
 
 
 class BoardSource(Source):
-    """The board as this process last saw it, or else as the state directory remembers it."""
+    """A source of the board as this process last saw it, or else as it is stored."""
 
     def __init__(self, state_path: str) -> None:
         self.seen: Board | None = None

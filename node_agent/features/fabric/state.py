@@ -1,4 +1,4 @@
-"""The fabric's two files. The board is apart, since it is needed to rebuild a lost ledger."""
+"""The fabric's two state files. The board has its own, since it serves to rebuild a lost ledger."""
 
 import contextlib
 from pathlib import Path
@@ -56,8 +56,10 @@ class _Board(Document):
 
 
 class FabricFiles:
+    """Reads and writes the stored ledger and board."""
+
     def __init__(self, folder: str, writes: bool = False) -> None:
-        """One that writes is used only in the fabric's turn."""
+        """With `writes`, it may be used only under the fabric's lock."""
         self._folder = Path(folder)
         self._writes = writes
         self._ledger = StateFile(self._folder / LEDGER_FILE, Ledger, {1: _Ledger})

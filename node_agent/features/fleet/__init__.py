@@ -10,7 +10,7 @@ from node_agent.agent.routes import Route
 
 
 class FleetFeature(Feature):
-    """`preflight`, `fleet`, and this host's `status.gpu.mobility`."""
+    """The feature that adds `preflight`, `fleet` and this host's `status.gpu.mobility`."""
 
     commands = ("preflight", "fleet")
 

@@ -1,4 +1,4 @@
-"""`preflight` and `fleet`."""
+"""The `preflight` and `fleet` commands."""
 
 from typing import Any
 
@@ -18,14 +18,14 @@ _COUNTS = (
 
 def add_commands(commands: CommandLine) -> None:
     planning = commands.add("preflight", "plan a host's eviction", preflight)
-    planning.add_argument("--host", metavar="NAME", type=not_empty, help="another than this one")
+    planning.add_argument("--host", metavar="NAME", type=not_empty, help="by default, this host")
     counting = commands.add("fleet", "count the GPUs that are free, used and fenced", fleet)
     for command in (planning, counting):
         command.add_argument(
             "--fleet",
             metavar="FILE",
             type=not_empty,
-            help="the output of `kubectl get hypervisors -o json`, in place of the cluster",
+            help="the output of `kubectl get hypervisors -o json`, to read instead of the cluster",
         )
 
 

@@ -13,7 +13,7 @@ _REMEDY = "Save it with `kubectl get hypervisors -o json > FILE`."
 
 
 class _List(msgspec.Struct):
-    """Its items stay unparsed: parsed all at once, they take ten times the size of the file."""
+    """A Kubernetes List. Its items stay raw: all parsed, they take ten times the file's size."""
 
     items: list[msgspec.Raw] | None = None
 

@@ -9,25 +9,27 @@ Strategy = Literal["live", "cold"]
 
 
 class Kind(NamedTuple):
-    """Devices of one kind can stand in for each other."""
+    """A class of interchangeable devices."""
 
     form: str
     card: str
-    """The card's vendor:product."""
+    """The card's vendor:product id."""
     type: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Need:
+    """One device that a guest holds, and so needs on its destination."""
+
     kind: Kind
     model: str
     obstacle: str | None = None
-    """What about this device prevents a live migration."""
+    """Why this device prevents a live migration, if it does."""
 
 
 @dataclass(frozen=True, slots=True)
 class Instance:
-    """A guest, as far as moving it goes."""
+    """A guest, with what matters for moving it."""
 
     id: str
     name: str
@@ -36,23 +38,25 @@ class Instance:
     memory_mib: int = 0
     needs: tuple[Need, ...] = ()
     other_devices: tuple[str, ...] = ()
-    """Passed through, and no GPU."""
+    """The passed-through devices that are not GPUs."""
     unknown_devices: tuple[str, ...] = ()
-    """mdevs of which nothing is known, so that nothing can be said to replace them."""
+    """The mdevs of an unknown type, for which no destination can be found."""
 
 
 @dataclass(frozen=True, slots=True)
 class Slots:
+    """How many devices of one kind a card has in use and free."""
+
     kind: Kind
     used: int
     free: int
     idle: int = 0
-    """Of the free ones, mdevs that exist already, and so take no more of the card."""
+    """How many of the free ones are existing mdevs, which take no more of the card."""
     live_migratable: bool = False
 
 
 class Layout(NamedTuple):
-    """mdev types that can be created side by side, and how many in all."""
+    """A set of mdev types that a card can carry together, and how many mdevs in all."""
 
     types: tuple[str, ...]
     limit: int
@@ -60,18 +64,18 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    """One card. One with `layouts` can take on only one of them."""
+    """One GPU of a host. If it has `layouts`, it can take on only one of them."""
 
     id: str
     model: str
     fenced: bool = False
     held: bool = False
     unhealthy: bool = False
-    """It is Unhealthy but not fenced, so it is still schedulable, and no drain should use it."""
+    """Whether it is Unhealthy but not fenced: it is schedulable, but no drain should use it."""
     unknown: bool = False
-    """Its host cannot tell whether it may be given out."""
+    """Whether its host cannot tell if it may be given out."""
     in_plugin: bool = False
-    """A device plugin offers it to pods, and so it has no slots for guests."""
+    """Whether a device plugin offers it to pods, so that it has no slots for guests."""
     slots: tuple[Slots, ...] = ()
     layouts: tuple[Layout, ...] = ()
 
@@ -81,6 +85,8 @@ class Card:
 
 
 class Versions(NamedTuple):
+    """The versions on a host that decide whether a live migration can work."""
+
     libvirt: str | None = None
     qemu: str | None = None
     kernel: str | None = None
@@ -89,6 +95,8 @@ class Versions(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FleetHost:
+    """A host of the fleet, as the source or a destination of a drain."""
+
     name: str
     zone: str | None = None
     backend: str | None = None
@@ -97,13 +105,13 @@ class FleetHost:
     free_vcpus: int | None = None
     free_memory_mib: int | None = None
     cards: tuple[Card, ...] | None = None
-    """None when the host says nothing of GPUs."""
+    """Its GPUs, or None if the host publishes nothing about them."""
     guests_known: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class InstanceMove:
-    """Where one guest would go, and how."""
+    """The planned move of one guest: its destination, live or cold, and why."""
 
     id: str
     name: str
@@ -115,6 +123,8 @@ class InstanceMove:
 
 @dataclass(frozen=True, slots=True)
 class Shortfall:
+    """A resource of which the other hosts have too little for a drain."""
+
     resource: str
     needed: int
     available: int
@@ -128,13 +138,15 @@ class Shortfall:
 
 @dataclass(frozen=True, slots=True)
 class Drain:
+    """The plan for moving every guest off a host."""
+
     host: str
     moves: tuple[InstanceMove, ...] = ()
     undecided: bool = False
-    """The search reached its limit with neither a plan nor a proof that there is none."""
+    """Whether the search reached its limit with neither a plan nor a proof that there is none."""
     shortfalls: tuple[Shortfall, ...] = ()
     left_out: Mapping[str, int] = field(default_factory=dict)
-    """How many hosts were no destination, by the reason."""
+    """How many hosts were ruled out as destinations, by reason."""
     notes: tuple[str, ...] = ()
 
     @property

@@ -1,4 +1,4 @@
-"""Can this host be drained? And what has the fleet free? Neither changes anything."""
+"""Plans a host's drain, and counts the fleet's GPUs. Neither changes anything."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -24,18 +24,18 @@ from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe
 
 _planning = threading.Lock()
-"""The service never holds two fleets in memory."""
+"""Held while planning, so that the service never has two fleets in memory."""
 _HostName = Annotated[str, Meta(min_length=1, max_length=253, description="By default, this host.")]
 
 
 class PreflightArguments(Arguments):
-    """The host whose drain is planned."""
+    """A request to plan a host's drain."""
 
     host: _HostName | None = None
 
 
 class DrainPlan(Document):
-    """Whether every guest of a host has a place to go."""
+    """The plan for a drain, which says whether every guest of the host has a destination."""
 
     host: str
     evictable: bool
@@ -73,7 +73,11 @@ def plan_drain(
     host: str | None = None,
     path: str | None = None,
 ) -> Drain:
-    """Plan for this host as `read` finds it. Another, or one in a file, is taken at its word."""
+    """Plan a drain of `host`, or by default of this one, from the cluster or the file `path`.
+
+    This host's guests come from `read`. Those of another, or of a host that is named together with
+    a file, come from its Hypervisor object.
+    """
     name, local = host or settings.host, None
     if host is None or (host == settings.host and path is None):
         snapshot = read()
@@ -91,7 +95,7 @@ def plan_drain(
 
 
 def plan(name: str, documents: Iterable[Json], local: Json | None = None) -> Drain:
-    """`local` stands in for the host's own `status.gpu`."""
+    """Plan a drain of the Hypervisor `name`. `local` replaces its published `status.gpu`."""
     parser, own, fleet = hypervisors.HostParser(), None, dict[str, FleetHost]()
     for document in documents:
         if document["metadata"]["name"] == name:

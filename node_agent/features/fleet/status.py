@@ -12,7 +12,7 @@ from node_agent.policy.doctor.subject import offering_subject
 
 
 class MobilityStatus(Reconciler):
-    """Adds `mobility` to `status.gpu`."""
+    """A reconciler that adds `mobility` to `status.gpu`."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

@@ -4,7 +4,7 @@ from node_agent.agent.feature import CommandLine, Feature
 
 
 class GenerateFeature(Feature):
-    """The `generate` command."""
+    """The feature that adds the `generate` command."""
 
     commands = ("generate",)
 

@@ -1,4 +1,4 @@
-"""`generate`: files for the cluster, Nova, libvirt and KubeVirt."""
+"""The `generate` command, which prints files for the cluster, Nova, libvirt and KubeVirt."""
 
 import argparse
 import os

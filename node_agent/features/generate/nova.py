@@ -1,4 +1,4 @@
-"""Plans Nova's side for this host."""
+"""Plans Nova's configuration for this host."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def plan(
     sizes: str | None = None,
     named: Sequence[str] = (),
 ) -> Plan:
-    """`sizes` and `named` are the fixed NVSwitch partitions."""
+    """Make the plan. `sizes` and `named` choose fixed NVSwitch partitions, as for `lay_out`."""
     snapshot, configured = agent.snapshot(), agent.settings
     board, partitions = snapshot.host.reading(Board), {}
     if sizes or named:

@@ -10,7 +10,7 @@ SYNCED = "GPUKoordinatorSynced"
 
 
 class KoordinatorFeature(Feature):
-    """One more publisher, and its condition."""
+    """The feature that adds the Device object's publisher and its condition."""
 
     options = (KoordinatorOptions,)
     conditions = (SYNCED,)

@@ -31,6 +31,8 @@ _SCHEDULER = usage.Asker(
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
+    """The desired content of the Device object, and notes on what was left out."""
+
     labels: dict[str, str]
     annotations: dict[str, str]
     devices: list[Json]
@@ -38,7 +40,7 @@ class Wanted:
 
 
 def wanted(snapshot: Snapshot, earlier: Sequence[Json], now: str) -> Wanted:
-    """`earlier` are the object's devices, whose conditions keep their times."""
+    """Return the desired object. Conditions keep their times from the `earlier` devices."""
     notes: list[str] = []
     devices = list(_numbered(_all_devices(snapshot), notes))
     labels, annotations = {}, {}
@@ -73,7 +75,7 @@ def _all_devices(snapshot: Snapshot) -> list[VendorDevice]:
 
 
 def _numbered(devices: Sequence[VendorDevice], notes: list[str]) -> Iterator[VendorDevice]:
-    """The scheduler knows a device by its minor alone."""
+    """Yield the devices with unique minors, since the scheduler knows a device by nothing else."""
     stated, taken = {each.minor for each in devices}, set[int | None]()
     unused = (minor for minor in itertools.count() if minor not in stated)
     for device in devices:
@@ -95,14 +97,14 @@ def _partitions(devices: Sequence[VendorDevice]) -> dict[str, list[Json]]:
             groups.setdefault(tuple(sorted({device.minor or 0, *link.minors})), link.type)
     table: dict[str, list[Json]] = {}
     for minors in sorted(groups, key=lambda each: (len(each), each)):
-        # A number: with a string for the score, the scheduler drops the whole table.
+        # The score must be a number: with a string, the scheduler drops the whole table.
         entry = known(minors=list(minors), gpuLinkType=groups[minors] or None, allocationScore=1)
         table.setdefault(str(len(minors)), []).append(entry)
     return table
 
 
 def _verdict(device: VendorDevice, snapshot: Snapshot) -> Verdict:
-    """Say whether Koordinator may schedule the device. It keeps track of its own pods."""
+    """Say whether Koordinator may schedule the device. Pods are ignored: it tracks those itself."""
     if device.healthy is False:
         return Verdict(False, _reason(device.error_code), device.complaint)
     if device.address is None:

@@ -1,4 +1,4 @@
-"""Keeps this node's Koordinator Device object true, unless another already writes it."""
+"""Keeps this node's Koordinator Device object in sync, unless someone else writes it."""
 
 import time
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class KoordinatorPublisher:
         self._report = agent.report
         self._dry_run = agent.dry_run
         self._known: Json | None = None
-        """Empty when there is no such object."""
+        """The object as last seen. It is empty if there is none, and None until it is read."""
 
     def refresh(self) -> None:
         self._known = None
@@ -116,7 +116,7 @@ class KoordinatorPublisher:
             "labels": wanted.labels,
             "annotations": wanted.annotations,
         }
-        if current:  # Under a lock, in case koordlet has just taken it.
+        if current:  # The resourceVersion makes this fail if koordlet has just taken it over.
             metadata["resourceVersion"] = current["metadata"]["resourceVersion"]
         if uid := self._nodes.node_metadata().get("uid"):
             owner = {"apiVersion": "v1", "kind": "Node", "name": self._host, "uid": uid}

@@ -8,7 +8,7 @@ from node_agent.features.kubelet.settings import ExtenderOptions, KubeletOptions
 
 
 class KubeletFeature(Feature):
-    """The pods as holders of GPUs, the plugins, their annotations, and the `extender` command."""
+    """The feature that adds pods as GPU holders, the plugins, their annotations and `extender`."""
 
     options = (KubeletOptions, ExtenderOptions)
     commands = ("extender",)

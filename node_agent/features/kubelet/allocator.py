@@ -24,6 +24,8 @@ LOG = logging.getLogger(__name__)
 
 
 class DeviceAllocator:
+    """Answers the kubelet's requests for every plugin, from the latest snapshot and fabric view."""
+
     def __init__(self, agent: Agent, fabric: FabricController | None) -> None:
         self.resources: Latest[dict[str, Resource]] = Latest()
         self._agent = agent
@@ -40,19 +42,20 @@ class DeviceAllocator:
             self._update()
 
     def resource(self, name: str) -> Resource:
-        """One whose last unit has gone stays, empty."""
+        """Return a resource by name. One whose last unit has gone still exists, empty."""
         return (self.resources.value or {})[name]
 
     def prefer(
         self, name: str, available: Sequence[str], required: Sequence[str], size: int
     ) -> list[str]:
+        """Return the ids of the best `size` of the available units, with all the required ones."""
         resource, snapshot = self.resource(name), self._snapshot
         needed = requests.look_up(resource, required)
         units = list(dict.fromkeys((*needed, *requests.look_up(resource, available))))
         if not max(len(needed), 1) <= size <= len(units):
-            cause = f"{size} devices cannot be chosen among {len(units)}, with {len(needed)} given"
+            cause = f"{size} devices cannot be chosen from {len(units)}, {len(needed)} required"
             raise BadInput("BadSize", cause, "")
-        # The kubelet may not have heard yet of one that has just failed.
+        # The kubelet may not have heard yet that a unit has just failed.
         if len(healthy := [each for each in units if not each.problem or each in needed]) >= size:
             units = healthy
         assert snapshot
@@ -70,7 +73,7 @@ class DeviceAllocator:
         return [each.id for each in choose(units, needed, size)]
 
     def allocate(self, name: str, containers: Sequence[Sequence[str]]) -> list[ContainerAllocation]:
-        """All of them or none."""
+        """Allocate the units of all the containers, or raise and allocate none."""
         resource = self.resource(name)
         if self._agent.current is None:
             raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
@@ -89,7 +92,7 @@ class DeviceAllocator:
         return allocations
 
     def prepare(self, name: str, ids: Sequence[str]) -> None:
-        """Before each start of a container. After a reboot the kubelet calls no Allocate."""
+        """Activate a starting container's partition, since no Allocate follows a reboot."""
         resource = self.resource(name)
         units = requests.look_up(resource, ids)
         if resource.plugin == FABRIC and self._fabric and units:
@@ -109,9 +112,9 @@ class DeviceAllocator:
             if snapshot is None:
                 return
             board = snapshot.host.reading(Board)
-            if board is None:  # Until a look has seen it, its GPUs would seem to be no plugin's.
+            if board is None:  # Until a scan has it, the board's GPUs would seem to have no plugin.
                 view = None
-            elif view and not view.board.modules:  # Its units stay, as Unhealthy.
+            elif view and not view.board.modules:  # Keep the board's units, as Unhealthy.
                 view = replace(view, board=board)
             earlier = self.resources.value or {}
             emptied = {name: replace(each, units={}) for name, each in earlier.items()}

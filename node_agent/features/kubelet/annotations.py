@@ -1,4 +1,4 @@
-"""Keeps the topology plugin's annotations true: the node's, and its pods'."""
+"""Keeps the topology plugin's annotations on the node and its pods in sync."""
 
 from urllib.parse import quote
 
@@ -13,6 +13,8 @@ from node_agent.model.snapshot import Snapshot
 
 
 class AnnotationPublisher:
+    """A publisher that patches the node's and the pods' annotations where they differ."""
+
     name = "annotations"
 
     def __init__(self, agent: Agent) -> None:
@@ -42,7 +44,7 @@ class AnnotationPublisher:
         return Verdict(True, "Synced", "The node's and the pods' annotations are in sync.")
 
     def withdraw(self) -> list[str]:
-        """A pod's annotation stays true for as long as the pod lives."""
+        """Remove the node's annotation. A pod's stays, since it is correct while the pod lives."""
         self._set(self._node, None)
         return []
 
@@ -50,7 +52,7 @@ class AnnotationPublisher:
         self._api.close()
 
     def _set(self, path: str, value: str | None) -> bool:
-        """False if there is no such object."""
+        """Set or clear an object's annotation. Return False if there is no such object."""
         if path not in self._known:
             reply = self._api.request("GET", f"/api/v1/{path}", None, METADATA_ONLY, (404,))
             if reply.status == 404:

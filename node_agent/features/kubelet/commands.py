@@ -1,4 +1,4 @@
-"""`extender`."""
+"""The `extender` command."""
 
 import gc
 import logging
@@ -17,7 +17,7 @@ LOG = logging.getLogger(__name__)
 
 def add_commands(commands: CommandLine) -> None:
     command = commands.add("extender", "run the scheduler extender", extender)
-    command.add_argument("--listen", metavar="HOST:PORT", help="in place of [extender] listen")
+    command.add_argument("--listen", metavar="HOST:PORT", help="override [extender] listen")
 
 
 def extender(call: Invocation) -> int:
@@ -32,5 +32,5 @@ def extender(call: Invocation) -> int:
     start(call.settings, address)
     logging.getLogger("node_agent").setLevel(logging.DEBUG if call.settings.debug else logging.INFO)
     LOG.info("The extender listens on %s", address)
-    gc.enable()  # It is off while a command starts.
+    gc.enable()  # The garbage collector is off while a command starts.
     signals.wait_for_ever()

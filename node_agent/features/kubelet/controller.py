@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class KubeletController(Reconciler):
-    """Imports gRPC only when the plugins are served, which a command or a dry run never does."""
+    """Starts and stops the plugins. It imports gRPC only then, so commands and dry runs do not."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

@@ -29,6 +29,8 @@ _CODES = {
 
 
 class Endpoint:
+    """The gRPC server of the device plugin API for one resource."""
+
     def __init__(
         self,
         resource: str,
@@ -54,7 +56,7 @@ class Endpoint:
 
     @property
     def is_served(self) -> bool:
-        """A kubelet that starts deletes the plugins' sockets."""
+        """Whether its socket is still in place. A starting kubelet deletes the plugins' sockets."""
         return self._socket is not None and calls.socket_identity(self._path) == self._socket
 
     def start(self) -> None:
@@ -67,10 +69,10 @@ class Endpoint:
             server.add_insecure_port(f"unix:{short}")
             os.chmod(self._path, 0o600)
         except (OSError, RuntimeError) as error:
-            cause = f"Cannot serve {self._path}: {getattr(error, 'strerror', 'it cannot be made')}"
+            cause = f"Cannot serve {self._path}: {getattr(error, 'strerror', 'binding it failed')}"
             remedy = (
                 "Check [kubelet] directory, and that the agent may write there. "
-                "If the folder was made anew, as after a reset of the node, restart the service."
+                "If the folder was recreated, as after a reset of the node, restart the service."
             )
             raise Unreachable("KubeletUnreachable", cause, remedy) from None
         server.start()

@@ -31,6 +31,8 @@ def start(settings: Settings, address: str) -> None:
 
 
 class Extender:
+    """The HTTP resource that filters and scores nodes for kube-scheduler."""
+
     def __init__(self, kubernetes: KubernetesOptions) -> None:
         self._informer = None
         if kubernetes.enabled:

@@ -13,17 +13,19 @@ OWNERS = {
     FABRIC: Owner("the fabric plugin"),
 }
 TOPOLOGY_RESOURCE = "nvidia.com/gpu-topo"
-"""Also the name of the node's and the pods' annotation."""
+"""The topology plugin's resource, and the name of the node's and the pods' annotation."""
 
 
 @dataclass(frozen=True, slots=True)
 class KubeletRules:
+    """The [kubelet] options that decide what the plugins offer."""
+
     plugins: frozenset[str] = frozenset()
     prefix: str = ""
     names: Mapping[str, str] = field(default_factory=dict)
-    """Whole resource names, in place of those that are made with the prefix."""
+    """Full resource names that override those made with the prefix."""
     gpus: Mapping[str, frozenset[PciAddress]] = field(default_factory=dict)
-    """For the plugins that are limited to some."""
+    """The cards of each plugin that is limited to a list."""
     per_gpu: bool = False
 
 
@@ -35,21 +37,23 @@ class Unit:
     cards: tuple[PciAddress, ...]
     numa_nodes: tuple[int, ...]
     problem: str | None = None
-    """Why it is Unhealthy."""
+    """Why it is Unhealthy, or None if it is Healthy."""
     nodes: tuple[str, ...] = ()
-    """Paths under /dev."""
+    """Its device nodes under /dev."""
     addresses: tuple[str, ...] = ()
-    """What KubeVirt is told: PCI addresses, or an mdev's UUID."""
+    """The PCI addresses, or the mdev's UUID, that KubeVirt is given."""
     is_mdev: bool = False
     selector: str = ""
-    """How KubeVirt's configuration names its kind."""
+    """The name of its kind in KubeVirt's configuration."""
     partition: int | None = None
     blocked_by_fabric: bool = False
-    """Its problem is only the fabric's, which has its own reports."""
+    """Whether its only problem is its partition's state, which the fabric reports itself."""
 
 
 @dataclass(frozen=True, slots=True)
 class Resource:
+    """One Kubernetes extended resource, and its units by id."""
+
     name: str
     plugin: str
     units: Mapping[str, Unit]
@@ -57,13 +61,15 @@ class Resource:
 
 @dataclass(frozen=True, slots=True)
 class ContainerAllocation:
+    """The environment variables and device nodes that one container is given."""
+
     environment: Mapping[str, str]
     nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, order=True, slots=True)
 class PodDevices:
-    """What one container has of one resource."""
+    """The devices of one resource that one container has."""
 
     namespace: str
     name: str
@@ -78,8 +84,10 @@ class PodDevices:
 
 @dataclass(frozen=True, slots=True)
 class PodReading:
+    """The kubelet's list of the devices that pods have."""
+
     devices: tuple[PodDevices, ...] = ()
-    """The last good answer."""
+    """The last good answer, which is kept while there is a `problem`."""
     kubelet: str | None = None
     """Tells one run of the kubelet from the next. A new one lists no pods until it has synced."""
     problem: str | None = None

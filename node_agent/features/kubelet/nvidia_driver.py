@@ -1,4 +1,4 @@
-"""How NVIDIA's container runtime names a GPU, read without opening it."""
+"""Finds a GPU's name for NVIDIA's container runtime, without opening the GPU."""
 
 import re
 
@@ -11,7 +11,7 @@ _UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{1
 
 
 def visible_name(root: Sysroot, gpu: PciAddress) -> str:
-    """Never an index: those shift when a card drops out, onto another tenant's GPU."""
+    """Return the UUID, or else the bus id. An index could shift onto another tenant's GPU."""
     path = f"proc/driver/nvidia/gpus/{gpu}/information"
     try:
         text = timeouts.read((root.origin, gpu), lambda: Attributes(root).text(path))

@@ -21,10 +21,11 @@ LOG = logging.getLogger(__name__)
 
 
 def check_setup(agent: Agent) -> None:
+    """Raise if the plugins cannot be served, and warn of options that match no device."""
     if directory(agent.settings) is None:
-        cause = "This machine's kubelet has nothing to do with a sysroot"
+        cause = "A sysroot is set, so the agent will not use this machine's kubelet"
         raise BadInput("BadConfiguration", cause, "Name the one to use in [kubelet] directory.")
-    from node_agent.features.kubelet import client  # noqa: F401  It names a missing extra.
+    from node_agent.features.kubelet import client  # noqa: F401  It raises without the extra.
 
     snapshot, configured = _checked_snapshot(agent, board_needed=False), rules(agent.settings)
     # These are only warnings: the card may come later, and one file may serve a whole fleet.
@@ -33,7 +34,7 @@ def check_setup(agent: Agent) -> None:
             LOG.warning("[kubelet] %s_gpus names %s, which is no GPU here", plugin, listed(unknown))
     kinds = {kind.key for gpu in snapshot.host.gpus for _, kind in vfio.kinds(gpu)}
     if unused := sorted(configured.names.keys() - kinds):
-        LOG.warning("[kubelet] resource_names has %s, which no device here is now", listed(unused))
+        LOG.warning("[kubelet] resource_names has %s, which matches no device here", listed(unused))
 
 
 def with_a_plugin(settings: Settings) -> Settings:
@@ -65,7 +66,7 @@ def _checked_snapshot(agent: Agent, board_needed: bool) -> Snapshot:
         try:
             controller.read_board()
         except AgentError:
-            # The service waits for Fabric Manager, and then withholds whatever is contested.
+            # The service waits for Fabric Manager, and then withholds any GPU with two owners.
             if board_needed:
                 raise
     snapshot = agent.reread()

@@ -18,12 +18,13 @@ from node_agent.model.outcome import Report
 def claim(
     controller: FabricController, report: Report, board: Board, containers: Sequence[Sequence[Unit]]
 ) -> None:
+    """Activate the partitions of all the containers. A failure undoes the new activations."""
     numbers = [number for units in containers for number in _partitions(board, units)]
     modules = [module for number in numbers for module in board.table[number]]
     if len(modules) != len(set(modules)):
         cause = f"The partitions {', '.join(map(str, numbers))} overlap each other"
         raise Refused("PartitionOverlap", cause, "Ask for fewer.")
-    # The kubelet may know before the agent that the last pod has ended.
+    # The kubelet may know before the agent that the previous pod has ended, so try twice.
     for anew in (False, True):
         with controller.manager.session(controller.facts(anew), report) as session:
             session.connect()
@@ -39,7 +40,7 @@ def claim(
 def ensure(
     controller: FabricController, report: Report, view: FabricView, units: Sequence[Unit]
 ) -> None:
-    """For a pod that has these units already, whatever their health."""
+    """Activate the partitions of a pod that has these units already, whatever their health."""
 
     def lacking(claims: Mapping[int, Claim]) -> list[int]:
         numbers = _partitions(view.board, units)
@@ -75,7 +76,7 @@ def _activate(session: Session, numbers: Sequence[int]) -> None:
     try:
         for number in numbers:
             is_fresh = number not in session.claims
-            # No request says whose it is. The kubelet's list will.
+            # The request does not name the pod. The kubelet's list will, later.
             session.activate(number, PartitionHolder(POD, "", "", session.facts.usage.kubelet_run))
             if is_fresh:
                 fresh.append(number)

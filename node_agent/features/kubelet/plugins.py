@@ -1,4 +1,4 @@
-"""Keeps every resource served and registered, whenever it appears and the kubelet restarts."""
+"""Keeps every resource served and registered, as resources appear and the kubelet restarts."""
 
 import logging
 import os
@@ -22,10 +22,12 @@ LOG = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _WATCH_SECONDS = 5.0
-"""A kubelet that has taken a registration starts to watch within this time."""
+"""A kubelet that has accepted a registration starts to watch within this time."""
 
 
 class Plugins(Collector):
+    """The endpoints of all resources, the thread that registers them, and their metric."""
+
     def __init__(self, directory: str, allocator: DeviceAllocator, metrics: Metrics) -> None:
         self._directory = directory
         self.allocator = allocator
@@ -35,7 +37,7 @@ class Plugins(Collector):
         self._stopping = False
         self._endpoints: dict[str, Endpoint] = {}
         self._registered: dict[str, tuple[str | None, float]] = {}
-        """With which run of the kubelet, and when."""
+        """For each resource, the run of the kubelet that it was registered with, and when."""
         self._logged: set[str] = set()
         allocator.resources.subscribe(self._on_resources)
         metrics.registry.register(self)
@@ -50,7 +52,7 @@ class Plugins(Collector):
         self._trigger.pull()
 
     def stop(self) -> None:
-        """Pods keep their devices. The kubelet gives out no more until the agent is back."""
+        """Stop serving. Pods keep their devices, but new pods get none until the agent is back."""
         with self._lock:
             self._stopping = True
             for endpoint in self._endpoints.values():
@@ -79,7 +81,7 @@ class Plugins(Collector):
             self._metrics.count_source("kubelet", not problems)
             unwatched = not all(each.watchers for each in self._endpoints.values())
             pause = _RETRY_SECONDS if problems or unwatched else None
-            # Partitions overlap all day, and `fabric list` says which.
+            # Overlapping partitions are normal and are not logged. `fabric list` shows them.
             problems |= {
                 f"{unit.id} of {name} is Unhealthy: {unit.problem}."
                 for name, resource in resources.items()
@@ -91,7 +93,7 @@ class Plugins(Collector):
             self._logged = problems
 
     def _serve_and_register(self, name: str) -> str | None:
-        """Returns what stands in the way."""
+        """Serve and register a resource if it needs that. Return the problem, or None."""
         with self._lock:
             if self._stopping:
                 return None

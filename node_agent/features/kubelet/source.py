@@ -1,4 +1,4 @@
-"""Asks the kubelet which pod has which device. It has no way to announce a change."""
+"""Polls the kubelet for which pod has which device, since it cannot announce a change."""
 
 import threading
 import time
@@ -33,7 +33,7 @@ def rules(settings: Settings) -> KubeletRules:
 
 
 class PodSource(Source):
-    """The pods that hold GPUs, and the GPUs that the plugins own."""
+    """A source of the pods that hold GPUs, and of the GPUs that the plugins own."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

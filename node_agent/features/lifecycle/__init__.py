@@ -1,4 +1,4 @@
-"""Answers the lifecycle controller: is this host fit to join, and is it clean to leave?"""
+"""Checks for the lifecycle operator that a host is fit to join, or clean to leave."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from node_agent.features.lifecycle.settings import LifecycleOptions
 
 
 class LifecycleFeature(Feature):
-    """`onboard` and `decommission`, by command, by the API and for the operator."""
+    """The feature that adds `onboard` and `decommission`, as commands, routes and conditions."""
 
     options = (LifecycleOptions,)
     commands = ("onboard", "decommission")

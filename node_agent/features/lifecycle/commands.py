@@ -1,4 +1,4 @@
-"""`onboard` and `decommission`.
+"""The `onboard` and `decommission` commands.
 
 Both run in the command's own process: the service is confined, and may lack the right to create
 and remove vGPUs.

@@ -1,5 +1,5 @@
-"""The conditions that answer the operator."""
+"""The types of the conditions that the operator waits for."""
 
 ONBOARDED, EVICTABLE, DECOMMISSIONED = "GPUOnboarded", "GPUEvictable", "GPUDecommissioned"
 STOP_START = "GPUStopStartRequired"
-"""This one is set on an Eviction alone."""
+"""This condition is set only on an Eviction."""

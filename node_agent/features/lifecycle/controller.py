@@ -36,7 +36,10 @@ _RETRY_SECONDS = 10.0
 
 
 class OperatorController:
-    """A step is taken again when what it rests on has changed, or its time has come."""
+    """Runs the lifecycle steps that the operator asks for.
+
+    A step runs again when its inputs have changed, or its timer has expired.
+    """
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -98,6 +101,7 @@ class OperatorController:
             step(facts, state.lifecycle, snapshot)
 
     def _is_due(self, name: str, inputs: object, again_in: float = math.inf) -> bool:
+        """Whether a step should run. If so, record its inputs and when it is due again."""
         last, at = self._last_runs.get(name, (None, 0.0))
         if last == inputs and time.monotonic() < at:
             return False
@@ -106,7 +110,7 @@ class OperatorController:
 
     def _onboard(self, facts: HypervisorFacts, lifecycle: Lifecycle, _: Snapshot) -> None:
         wanted = facts.onboarding not in (None, lifecycle.onboarding) and not facts.terminating
-        # Not at every scan: the test mdev itself causes one.
+        # It is retried at each resync and not at each scan, since the test mdev causes a scan.
         if wanted and self._is_due("onboard", (facts.onboarding, self._resyncs)):
             before = lifecycle.verdicts.get(conditions.ONBOARDED)
             result = onboard.run(self._agent, ChangeArguments())
@@ -161,7 +165,7 @@ class OperatorController:
         if not (facts.terminating or lifecycle.decommission):
             self._record(conditions.DECOMMISSIONED, None)
             return
-        # While the host itself says no, the servers need not be asked.
+        # While the host itself shows a holder, the servers need not be asked.
         if obstacles := leaving.in_use(snapshot, leaving.HOST_ALONE):
             self._last_runs.pop("decommission", None)
             self._record(conditions.DECOMMISSIONED, Verdict.from_error(obstacles[0]))
@@ -171,14 +175,17 @@ class OperatorController:
             self._record(conditions.DECOMMISSIONED, decommission_verdict(result), lifecycle)
 
     def _is_still_wanted(self) -> bool:
-        """A command's decommission looks like one that was cut short, until it has ended."""
+        """Whether to decommission now.
+
+        It waits for the lock, since a command's decommission looks interrupted until it has ended.
+        """
         with self._store.exclusively(OPERATION):
             stage = self._store.read().lifecycle.decommission
         terminating = bool(self._facts.value and self._facts.value.terminating)
         return stage is Decommission.STARTED or (stage is None and terminating)
 
     def _record(self, name: str, verdict: Verdict | None, before: Lifecycle | None = None) -> None:
-        """The Hypervisor's publisher takes it from the state."""
+        """Store or clear a condition's verdict. The Hypervisor's publisher reads it from there."""
         verdicts = self._store.read().lifecycle.verdicts
         if verdict:
             _log(name, (before.verdicts if before else verdicts).get(name), verdict)

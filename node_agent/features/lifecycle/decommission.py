@@ -1,4 +1,4 @@
-"""Is this host clean to leave? If nothing stands in the way, `decommission` makes it so."""
+"""Removes the host's vGPUs and the agent's traits and providers, if no GPU is in use."""
 
 import functools
 
@@ -40,7 +40,7 @@ def decommission(agent: Agent, arguments: ChangeArguments) -> Changes:
             state.lifecycle.decommission = state.lifecycle.decommission or Decommission.STARTED
             state.lifecycle.verdicts.pop(conditions.ONBOARDED, None)
             state.lifecycle.onboarding = current.onboarding if current else None
-        # The cloud comes first, so that no allocation can land on a card that is being cleared.
+        # Withdraw first, so that no allocation can land on a card that is being cleared.
         steps = (_withdraw, _clear_cards, _verify)
         with agent.collecting() as result:
             for step in steps[:2] if agent.dry_run else steps:
@@ -98,7 +98,7 @@ def _withdraw(agent: Agent, result: Changes) -> None:
 
 
 def _clear_cards(agent: Agent, result: Changes) -> None:
-    # The servers have taken their time, and a guest may have been defined meanwhile.
+    # Withdrawing takes time, and a guest may have been defined meanwhile.
     snapshot = agent.reread(holders=True, cards=True)
     if obstacles := leaving.in_use(snapshot, leaving.HOST_ALONE):
         raise obstacles[0]

@@ -1,4 +1,4 @@
-"""This host's Eviction objects."""
+"""Reads and updates this host's Eviction objects."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +11,15 @@ from node_agent.features.lifecycle.model import Eviction
 
 
 class EvictionClient:
+    """Watches this host's Evictions, and writes the agent's conditions to them."""
+
     def __init__(
         self, api: KubernetesApi, host: str, group: Callable[[], str], on_change: Callable[[], None]
     ) -> None:
         self._api = api
         self._host = host
         self._group = group
-        # The deployed CRD has no selectable field, so there every Eviction passes by.
+        # The deployed CRD has no selectable field, so the fallback watches every Eviction.
         selectors = (f"spec.hypervisor={host}", None)
         self._informer = Informer(api, self._path, selectors, self._parse, on_change)
 
@@ -26,7 +28,7 @@ class EvictionClient:
 
     @property
     def known(self) -> list[Eviction] | None:
-        """None until they have been listed."""
+        """This host's Evictions, or None until they have been listed."""
         objects = self._informer.objects
         return None if objects is None else list(objects.values())
 

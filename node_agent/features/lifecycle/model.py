@@ -9,6 +9,8 @@ from node_agent.model.pci import PciAddress
 
 
 class Result(enum.StrEnum):
+    """The result of one onboarding check."""
+
     PASS = "pass"
     FAIL = "fail"
     SKIP = "skip"
@@ -16,15 +18,19 @@ class Result(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """One onboarding check of a GPU, or of the host if `device` is None."""
+
     name: str
     device: PciAddress | None
     result: Result
     message: str
-    """A failure's ends with the remedy."""
+    """What was found. After a failure, it ends with the remedy."""
 
 
 @dataclass(frozen=True, slots=True)
 class Eviction:
+    """An Eviction object of this host, with its conditions by type."""
+
     name: str
     conditions: Mapping[str, dict[str, Any]]
 

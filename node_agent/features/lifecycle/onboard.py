@@ -1,4 +1,4 @@
-"""Is this host fit to join? It publishes first, and then checks each GPU and what has arrived."""
+"""Checks that this host is fit to join. It publishes, and then checks each GPU and the result."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ class Onboarding(Document):
     dry_run: bool
     warnings: list[str]
     unreachable: bool
-    """Whether a check has failed for want of a server's answer."""
+    """Whether a check has failed because a server did not answer."""
 
     @property
     def tally(self) -> str:
@@ -96,10 +96,10 @@ def _end_decommission(agent: Agent) -> None:
 
 
 class _Checker:
-    """Reads both servers back, and makes the checks."""
+    """Reads the Hypervisor and Placement back, and runs the checks."""
 
     def __init__(self, agent: Agent, snapshot: Snapshot, failed: Mapping[str, AgentError]) -> None:
-        """`failed` has the errors of the pass. A server that it found down is not asked again."""
+        """`failed` has the sync's errors by reason. A server that was down is not asked again."""
         self._agent = agent
         self.hypervisor: Hypervisor | None = None
         self._hypervisor_error = failed.get("KubernetesUnreachable")

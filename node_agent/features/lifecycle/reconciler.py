@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class LifecycleReconciler(Reconciler):
-    """Clearing up is always on. The controller needs Kubernetes and `[lifecycle] enabled`."""
+    """A reconciler that always removes leftover test mdevs, and can run the controller.
+
+    The controller needs Kubernetes and `[lifecycle] enabled`.
+    """
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -58,7 +61,7 @@ class LifecycleReconciler(Reconciler):
         return bool(snapshot and snapshot.lifecycle.test_mdevs) and not self._agent.dry_run
 
     def _clean_up(self) -> bool:
-        """Return whether any was removed."""
+        """Remove the recorded test mdevs, and return whether any was removed."""
         if not self._has_test_mdevs():
             return False
         with self._agent.store.exclusively(OPERATION):
@@ -68,6 +71,6 @@ class LifecycleReconciler(Reconciler):
         return bool(removed)
 
     def _clean_up_later(self) -> None:
-        """Use a thread of its own, since the kernel or another operation can keep it waiting."""
+        """Clean up in a new thread, since the kernel or another operation can block it."""
         if self._has_test_mdevs():
             spawn("test-mdevs", lambda: Changes.none(False).attempt(self._clean_up))

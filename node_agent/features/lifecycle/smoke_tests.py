@@ -1,4 +1,4 @@
-"""The two onboarding tests that touch a card, and the clearing up after one that was cut short."""
+"""The two onboarding tests that touch a card, and the cleanup after an interrupted one."""
 
 import logging
 import uuid
@@ -22,6 +22,7 @@ LOG = logging.getLogger(__name__)
 
 
 def try_mdev(agent: Agent, snapshot: Snapshot, gpu: Gpu) -> Outcome:
+    """Create a test mdev on the card, and remove it again."""
     mdevs, mdev = Mdevs(agent.machine), _choose(snapshot, gpu)
     if mdev is None:
         return Result.SKIP, "It has no room for one more mdev of the type that it offers."
@@ -33,7 +34,7 @@ def try_mdev(agent: Agent, snapshot: Snapshot, gpu: Gpu) -> Outcome:
         try:
             created = mdevs.create(mdev)
         except Refused as error:
-            if error.reason != "DeviceBusy":  # Else it may yet appear, and stays on record.
+            if error.reason != "DeviceBusy":  # After DeviceBusy it may still appear.
                 _remove(agent, mdev)
             raise
         _remove(agent, mdev)
@@ -47,7 +48,7 @@ def try_mdev(agent: Agent, snapshot: Snapshot, gpu: Gpu) -> Outcome:
 
 
 def try_groups(agent: Agent, subject: Subject, gpu: Gpu) -> Outcome | None:
-    """None if it has no group that can be opened."""
+    """Open the card's VFIO groups to see if they are viable. Return None if that shows nothing."""
     host = agent.machine
     bound = (
         f for f in subject.passed_through(gpu) if is_passthrough_driver(f.driver) or f.vendor_vfio
@@ -80,7 +81,7 @@ def clean_up(agent: Agent) -> list[str]:
 
 
 def _choose(snapshot: Snapshot, gpu: Gpu) -> Mdev | None:
-    """Of the offered type: another could take that one's room, and with it Nova's provider."""
+    """Pick an mdev of an offered type: another could displace that, and with it Nova's provider."""
     offered = [(o.function, o.mdev_type) for o in snapshot.offering.offers if o.gpu == gpu.address]
     options = (
         (parent.address, kind)

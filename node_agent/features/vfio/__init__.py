@@ -8,7 +8,7 @@ from node_agent.features.vfio.settings import VfioOptions
 
 
 class VfioFeature(Feature):
-    """The `vfio` command, and the bindings of `[vfio] bind`."""
+    """The feature that adds the `vfio` command, and binds the GPUs in `[vfio] bind`."""
 
     options = (VfioOptions,)
     commands = ("vfio",)

@@ -23,7 +23,7 @@ from node_agent.state.locks import OPERATION
 
 
 class Rebinding(Document):
-    """One function's move from a driver to another. None stands for no driver."""
+    """One function's move from one driver to another. None stands for no driver."""
 
     device: PciAddress
     old: str | None = msgspec.field(name="from")
@@ -34,7 +34,7 @@ class Rebinding(Document):
 
 
 class Rebindings(Document):
-    """What `bind` or `restore` has changed."""
+    """The result of `bind` or `restore`."""
 
     changes: list[Rebinding]
     dry_run: bool
@@ -42,14 +42,14 @@ class Rebindings(Document):
 
 
 def bind(agent: Agent, address: PciAddress, at_boot: bool = False) -> Rebindings:
-    """Move all of the group or none of it: after a failure, what had been moved is put back."""
+    """Bind a GPU's whole IOMMU group to VFIO. After a failure, what was moved is put back."""
     with agent.store.exclusively(OPERATION):
         snapshot = agent.scan()
         gpu, members = _read_group(agent, snapshot, address)
         moving = [member for member in members if not is_vfio_driver(member.driver)]
         if not moving:
             return Rebindings([], agent.dry_run, [])
-        # At boot, a shut-off guest that is to get the card whole is waiting for just this.
+        # At boot, a shut-off guest that has the whole card is no obstacle: it needs this binding.
         _refuse((*_in_use(agent, gpu, Asker(restores=at_boot)), *rules.needed_by_host(moving)))
         root, kernel = agent.sources.root, snapshot.host.hardware.kernel
         targets = {each.address: vfio_driver(root, kernel, each) for each in moving}
@@ -130,6 +130,7 @@ def _other_members(gpu: Gpu) -> list[GroupMember]:
 
 
 def _refuse(errors: Iterable[AgentError]) -> None:
+    """Raise one error that joins all of these, if there are any."""
     if found := list(errors):
         worst = max(found, key=lambda error: error.exit_status)
         raise type(worst)(worst.reason, " ".join(map(str, found)), "")
@@ -144,7 +145,7 @@ def _bind(
     targets = {address: drivers.load(module) for address, module in modules.items()}
     with agent.store.update() as state:
         for member in moving:
-            # After a crash it may be between two drivers, and the record knows the first.
+            # After a crash it may be between two drivers, so keep the recorded one.
             if member.address not in state.bindings or not is_vfio_driver(member.override):
                 state.bindings[member.address] = Binding(member.driver, member.override)
         former = {member.address: state.bindings[member.address] for member in moving}
@@ -165,7 +166,10 @@ def _bind(
 
 
 def _put_back(agent: Agent, former: Mapping[PciAddress, Binding]) -> list[AgentError]:
-    """All leave VFIO first: the kernel gives no host driver a member of a group that VFIO uses."""
+    """Restore the former drivers, and return the failures.
+
+    All members leave VFIO first: the kernel binds no host driver in a group that VFIO uses.
+    """
     drivers, failures = Drivers(agent.machine), {}
     for address, binding in former.items():
         try:

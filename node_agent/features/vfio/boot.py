@@ -17,7 +17,7 @@ _FIRST_PAUSE = 1.0
 
 
 class BootBinder(Reconciler):
-    """Keeps trying, since libvirt may come up later than the agent, and a guest may leave."""
+    """Binds the configured GPUs, and retries, since libvirt may start late or a guest leave."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -37,7 +37,7 @@ class BootBinder(Reconciler):
             pause = min(2 * pause, self._agent.settings.discovery.interval)
 
     def _bind(self, address: PciAddress, logged: str) -> str | None:
-        """Return what stands in the way."""
+        """Try to bind one GPU. Return the problem, or None on success."""
         try:
             changes = binding.bind(self._agent, address, at_boot=True).changes
         except AgentError as error:

@@ -1,4 +1,4 @@
-"""`vfio`."""
+"""The `vfio` command."""
 
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output

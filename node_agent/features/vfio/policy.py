@@ -1,4 +1,4 @@
-"""What the host itself needs of an IOMMU group, and a function's libvirt XML."""
+"""Checks whether the host needs an IOMMU group's members, and renders a function's libvirt XML."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +9,7 @@ from node_agent.model.text import counted
 
 
 def needed_by_host(members: Sequence[Member]) -> Iterator[AgentError]:
+    """Yield a refusal for each reason that a member must stay on its driver."""
     for member in members:
         address, kind = member.address, use_to_host(member.pci_class)
         if member.pci_class is None:
@@ -30,7 +31,7 @@ def needed_by_host(members: Sequence[Member]) -> Iterator[AgentError]:
 
 
 def hostdev(address: PciAddress, managed: bool) -> str:
-    """`managed` has libvirt bind it to VFIO while the guest runs."""
+    """Return the XML. With `managed`, libvirt binds the device to VFIO while the guest runs."""
     names = ("domain", "bus", "slot", "function")
     place = " ".join(f"{name}='0x{part}'" for name, part in zip(names, address.fields, strict=True))
     return (

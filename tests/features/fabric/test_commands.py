@@ -100,7 +100,7 @@ def test_a_set_up_that_cannot_work_names_its_remedy(bench):
     assert "Start nvidia-fabricmanager" in bench.refusal("activate", "--size", 1, status=3)
     for setting, remedy in (
         ({"fmpm": "/nowhere"}, "Build NVIDIA's"),
-        ({"fmpm": None}, "nothing to do with a sysroot"),
+        ({"fmpm": None}, "A sysroot is set"),
         ({"enabled": False}, "enabled = true"),
     ):
         bench.agent.configure(fabric=setting)

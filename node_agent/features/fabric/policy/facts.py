@@ -25,33 +25,33 @@ class User:
     gpus: frozenset[PciAddress]
     running: bool = True
     whole: bool = True
-    """False if it has a vGPU of one, which needs a call that fmpm lacks."""
+    """False if it has a vGPU, whose partition needs a call that fmpm lacks."""
 
 
 @dataclass(frozen=True, slots=True)
 class Facts:
-    """The GPUs and their usage, and the same grouped as the partitions need it."""
+    """The host's GPUs and who uses them, as the decisions about partitions need them."""
 
     gpus: Mapping[PciAddress, PciId]
-    """NVIDIA's, that are on the bus."""
+    """The NVIDIA GPUs that are on the bus."""
     boot: str | None = None
     usage: Usage = field(default_factory=Usage)
     dead: frozenset[PciAddress] = frozenset()
-    """GPUs that are Unhealthy or do not answer."""
+    """The GPUs that are Unhealthy or do not answer."""
     users: tuple[User, ...] = ()
     known: frozenset[str] = frozenset()
-    """The kinds of holder of which `users` lacks none."""
+    """The kinds of holder for which `users` is complete."""
     obstacle: AgentError | None = field(default=None, compare=False)
     """Why a source of holders cannot be read."""
     opened: frozenset[PciAddress] = frozenset()
-    """GPUs on VFIO that some process has open."""
+    """The GPUs on VFIO that some process has open."""
     read_at: float | None = field(default=None, compare=False)
-    """When the reading of the holders began. None if it is an old one, which ends no hold."""
+    """When the holders began to be read. It is None for a cached reading, which ends no hold."""
     topology: Callable[[], Topology] = field(default=Topology, compare=False)
 
 
 def of_hardware(host: Host) -> Facts:
-    """Return the facts for libvirt's hook, which may ask nobody and so knows no holder."""
+    """Return the facts without any holders, for libvirt's hook, which must not ask for them."""
     dead = frozenset(gpu.address for gpu in host.gpus if gpu.health is Health.UNHEALTHY)
     return Facts(_nvidia(host), host.signals.boot, dead=dead)
 
@@ -64,7 +64,7 @@ def of(snapshot: Snapshot) -> Facts:
 
 def of_usage(gpus: Mapping[PciAddress, PciId], usage: Usage) -> Facts:
     unknown = {kind: usage.unknown[t] for kind, t in _TOPICS.items() if t in usage.unknown}
-    # A replay has no libvirt to ask, and may still try things out.
+    # A replay has no libvirt to ask, which must not keep it from changing partitions.
     away = (each for each in unknown.values() if each.has_last_value or not each.excused)
     users = [
         User(

@@ -11,7 +11,10 @@ from node_agent.model.text import listed, one_line
 
 
 def lay_out(board: Board, sizes: str | None, named: Sequence[str]) -> list[int]:
-    """`sizes` is such as 4+2+1+1. Each of `named` is a partition's id, or its GPUs' addresses."""
+    """Return disjoint partitions: the `named` ones, and then one for each of `sizes`.
+
+    `sizes` has the form 4+2+1+1. Each of `named` is a partition's id, or its GPUs' addresses.
+    """
     chosen: list[int] = []
     for number in dict.fromkeys(_named(board, each) for each in named):
         if other := [each for each in chosen if board.table[each] & board.table[number]]:
@@ -29,14 +32,14 @@ def lay_out(board: Board, sizes: str | None, named: Sequence[str]) -> list[int]:
 
 
 def _fit(board: Board, free: list[int], sizes: list[int]) -> list[int] | None:
-    """The table need not be a tree, so the first choice can be a dead end."""
+    """Find a partition of each size. It backtracks, since the table need not be a tree."""
     if not sizes:
         return []
     for number in strategies.ranked(Strategy.BEST_FIT, board, free, sizes[0]):
         left = [each for each in free if not board.table[each] & board.table[number]]
         if (rest := _fit(board, left, sizes[1:])) is not None:
             return [number, *rest]
-        # No layout has this one, in whatever order.
+        # No layout contains this partition, in any order, so it need not be tried again.
         free = [each for each in free if each != number]
     return None
 
@@ -66,7 +69,7 @@ def _named(board: Board, text: str) -> int:
         remedy = "Give --partition an id, or addresses with commas between them."
         raise BadInput("BadChoice", one_line(str(error)), remedy) from None
     if unknown := gpus - board.modules.keys():
-        cause = f"{listed(sorted(unknown))} is no GPU of the board"
+        cause = f"{listed(sorted(unknown))} is not a GPU of the board"
         raise BadInput("BadChoice", cause, f"It has {listed(sorted(board.modules), 16)}.")
     if (number := board.partition_of(gpus)) is None:
         raise offer.not_a_partition(board, gpus)

@@ -1,4 +1,4 @@
-"""Which PCI address each module of the board has. A wrong answer would join two tenants' GPUs."""
+"""Maps the board's modules to PCI addresses. A wrong map would link two tenants' GPUs."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -24,7 +24,7 @@ def resolve(
     gpus: Mapping[PciAddress, PciId],
     held: Collection[int],
 ) -> tuple[Board, list[str]]:
-    """Also returns notes. Raises where the sources contradict each other or the host.
+    """Return the board and notes. Raise if the sources contradict each other or the host.
 
     `held` are the modules that are in use, and whose addresses therefore cannot change.
     """
@@ -58,9 +58,9 @@ def _remembered_if_valid(
     held: Collection[int],
     notes: list[str],
 ) -> dict[PciAddress, int]:
-    """All or nothing: where one entry has proved wrong, the others prove nothing."""
+    """Return all the remembered module ids, or none: one wrong entry discredits the rest."""
     ids = dict.fromkeys(remembered.modules, remembered.model) if remembered.model else {}
-    memory = ModuleFile("the agent's memory", remembered.modules, ids)
+    memory = ModuleFile("the agent's saved map", remembered.modules, ids)
     in_use = replace(memory, modules={a: n for a, n in memory.modules.items() if n in held})
     if cause := _contradiction([*sources, in_use]):
         remedy = "That partition is in use. Put the earlier ids back until it is not."
@@ -75,10 +75,10 @@ def _remembered_if_valid(
 
 
 def possibly_on(board: Board | None, gpus: Mapping[PciAddress, PciId]) -> set[PciAddress]:
-    """Without asking Fabric Manager."""
+    """Return the GPUs that may be on the board, without asking Fabric Manager."""
     if board and board.modules.keys() <= gpus.keys():
         return board.modules.keys() | unmapped(board, gpus)
-    # A GPU has died, or the buses are numbered anew, or the board has never been seen.
+    # A GPU has died, the buses were renumbered, or the board has never been seen.
     counts = Counter(gpus.values())
     known = board.model if board and board.model in counts else None
     return {
@@ -87,16 +87,17 @@ def possibly_on(board: Board | None, gpus: Mapping[PciAddress, PciId]) -> set[Pc
 
 
 def unmapped(board: Board, gpus: Mapping[PciAddress, PciId]) -> set[PciAddress]:
-    """GPUs that may be on the board, at an unknown place."""
+    """Return the GPUs that may be on the board but have no known module id."""
     if board.table and not board.unplaced:
         return set()
     return {a for a, kind in gpus.items() if a not in board.modules and board.model in (None, kind)}
 
 
 def _mismatch(source: ModuleFile, listing: Listing, gpus: Mapping[PciAddress, PciId]) -> str | None:
+    """Return why a source's module ids cannot be this host's, or None if they fit."""
     here = {address: gpus[address] for address in source.modules if address in gpus}
     absent = sorted(source.modules.keys() - here.keys())
-    # A GPU may have died. But if another of its model is not named, the buses are numbered anew.
+    # A GPU may have died. But if another of its model is not named, the buses were renumbered.
     unnamed = any(a not in here and kind in here.values() for a, kind in gpus.items())
     if absent and (unnamed or not here):
         return f"there is no NVIDIA GPU at {listed(absent)}"

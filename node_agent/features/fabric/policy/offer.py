@@ -1,4 +1,4 @@
-"""Which partitions can be had, and why the others cannot."""
+"""Decides which partitions are free, and explains why the others are not."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -18,22 +18,22 @@ from node_agent.model.usage import HolderKind, Holding, Topic
 from node_agent.policy import usage
 from node_agent.policy.usage import Asker
 
-# A listing need not change while Placement is down. Choosing a partition asks strictly.
+# Listing tolerates unknown allocations, so it is stable while Placement is down. Choosing does not.
 LISTER = Asker(chooses=True, does_without=frozenset({Topic.ALLOCATIONS}))
 
 
 def why_not(view: FabricView, facts: Facts, number: int) -> str | None:
-    """Return None for a partition that is free and sound."""
+    """Return why a partition is not offered, or None if it is free and healthy."""
     claim = view.claims.get(number)
     return describe_claim(claim) if claim else obstacle(view, facts, number, LISTER)
 
 
 def obstacle(view: FabricView, facts: Facts, number: int, asker: Asker) -> str | None:
-    """Say what keeps the partition from this asker, apart from a claim on the partition itself."""
+    """Return what keeps the partition from this asker, apart from a claim on it, or None."""
     modules = view.board.table[number]
     if unplaced := modules & view.board.unplaced:
         return f"no address is known for module {min(unplaced)}"
-    # Which GPUs are open was read under the fabric's lock, later than the snapshot.
+    # The view's open GPUs were read under the fabric's lock, and so are newer than the snapshot's.
     others = tuple(each for each in facts.usage.holdings if not asker.ignores(each))
     opened = () if number in view.claims else view.opened
     now = usage.with_open(replace(facts.usage, holdings=others), opened)
@@ -53,7 +53,7 @@ def describe_claim(claim: Claim) -> str:
 def exactly_on(
     board: Board, facts: Facts, number: int, *kinds: HolderKind
 ) -> Callable[[Holding], bool]:
-    """Return a test for the holdings of whoever has exactly this partition's GPUs."""
+    """Return a predicate for the holdings of any holder that has exactly this partition's GPUs."""
     theirs = {
         key
         for key, held in requests(facts.usage).items()
@@ -70,7 +70,7 @@ def _failed_link(view: FabricView, number: int) -> str | None:
         return f"{min(failed)} has a failed NVLink"
     if number in listing.short_of_links:
         return "it has a failed NVLink"
-    # A link that has failed at no GPU's end is one between the two baseboards.
+    # A failed link that ends at no GPU must be between the two baseboards.
     if listing.failed_switches and not listing.failed_gpus and len(baseboards(modules)) > 1:
         return "a link between the baseboards has failed"
     return None

@@ -1,4 +1,4 @@
-"""Brings the claims into line with Fabric Manager and with who holds the GPUs."""
+"""Brings the claims in sync with Fabric Manager and with who holds the GPUs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,12 +19,14 @@ from node_agent.features.fabric.policy.facts import Facts
 _START_SECONDS = 30.0
 """A guest or pod that has just claimed a partition may take this long to be listed."""
 _HANDOVER_SECONDS = 3.0
-"""Right after a claim, the pod that is listed may still be the last one."""
+"""For this long after a claim, the kubelet may still list the previous pod."""
 _FIRST_BACKOFF, _MAX_BACKOFF = 2.0, 300.0
 
 
 @dataclass(frozen=True, slots=True)
 class ClaimReconciler:
+    """Compares the claims with one listing and one reading of the holders."""
+
     board: Board
     listing: Listing
     facts: Facts
@@ -32,7 +34,10 @@ class ClaimReconciler:
     idle_timeout: float
 
     def claims(self, ledger: Ledger) -> dict[int, Claim]:
-        """Only in the fabric's turn, when whoever left a change half done has died."""
+        """Return the updated claims.
+
+        Call this only under the fabric's lock: it takes a half-done change for a dead process's.
+        """
         found = {}
         for number in sorted(ledger.claims.keys() | self.listing.active):
             claim = ledger.claims.get(number) or Claim(
@@ -48,7 +53,7 @@ class ClaimReconciler:
         return found
 
     def due_at(self, claim: Claim) -> float | None:
-        """When time alone next calls for something."""
+        """Return when the claim's backoff, grace period or idle timeout ends, if it has one."""
         if claim.state is State.FAILED:
             backoff = _FIRST_BACKOFF * 2 ** min(claim.failures - 1, 16) if claim.failures else 0
             return claim.since + min(backoff, _MAX_BACKOFF)
@@ -64,7 +69,7 @@ class ClaimReconciler:
         return at is not None and at <= self.now
 
     def is_unused(self, claim: Claim) -> bool:
-        """For certain: by a reading of all that could hold it, which is newer than the claim."""
+        """Whether it is certainly unused, by a reading of all holders that is newer than it."""
         return self._is_newer(claim) and not (
             self.facts.obstacle or claim.holder or self._user(claim) or self.is_open(claim)
         )
@@ -73,7 +78,7 @@ class ClaimReconciler:
         return bool(self.board.modules_of(self.facts.opened) & claim.modules)
 
     def wants_reading(self, claims: dict[int, Claim]) -> bool:
-        """Whether a new reading of the holders could settle something."""
+        """Whether a new reading of the holders could resolve a claim that is due."""
         return self.facts.read_at is None and any(
             self.is_due(claim)
             and not (self.is_open(claim) or self._user(claim))
@@ -82,7 +87,7 @@ class ClaimReconciler:
         )
 
     def unserved(self, claims: dict[int, Claim]) -> Iterator[tuple[PartitionHolder, int | None]]:
-        """Whoever runs on the board without a partition, and the one that it would need."""
+        """Yield (holder, partition that it needs) for each one that runs without a partition."""
         for user in self.facts.users:
             modules = self.board.modules_of(user.gpus)
             covered = any(claim.blocks and modules <= claim.modules for claim in claims.values())
@@ -96,7 +101,7 @@ class ClaimReconciler:
         return self.board.modules_of(used).union(earlier).difference(*served)
 
     def _with_owner(self, claim: Claim) -> Claim:
-        """With the ledger lost, a partition that is exactly a guest's is taken for the agent's."""
+        """Decide a lost claim's owner. It is the agent if a guest or pod has exactly its GPUs."""
         if claim.own is not None:
             return claim
         if any(self.board.modules_of(user.gpus) == claim.modules for user in self.facts.users):
@@ -106,14 +111,14 @@ class ClaimReconciler:
     def _with_holder(self, claim: Claim, active: bool) -> Claim:
         holder, user = claim.holder, self._user(claim)
         if user:
-            # An old reading may show the last guest, when the hook has already named the next.
+            # An old reading may show the previous guest, when the hook has already named the next.
             trusted = holder is None or holder.kind == POD or self._is_newer(claim)
             return replace(claim, holder=user) if trusted and (active or holder) else claim
         if holder is None or holder.kind not in self.facts.known or self.is_open(claim):
             return claim
         if self.now < self._grace_ends(claim, holder) or not self._is_newer(claim):
             return claim
-        # The kubelet has no call to release a device. A pod that it has dropped is that call.
+        # The kubelet has no call to release a device, so dropping a pod from its list means that.
         dropped = (
             holder.kind == POD and holder.id and holder.kubelet == self.facts.usage.kubelet_run
         )
@@ -135,8 +140,8 @@ class ClaimReconciler:
         if number not in self.listing.table:
             return claim if claim.holder else None
         if claim.state is State.ACTIVATING:
-            # Its fmpm may outlive the process that ran it, and succeed yet.
-            problem = "Its activation was cut short."
+            # Its fmpm may outlive the process that ran it, and still succeed.
+            problem = "Its activation was interrupted."
             return Claim(State.FAILED, claim.modules, self.now, failures=1, problem=problem)
         if claim.state is State.FAILED:
             return claim

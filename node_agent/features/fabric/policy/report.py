@@ -15,7 +15,7 @@ _HOLDER = Asker(chooses=True, has_it=True)
 
 
 def partitions(view: FabricView, facts: Facts) -> list[Json]:
-    """With those in use that have dropped out of the table."""
+    """Describe every partition, including those in use that have dropped out of the table."""
     table = {n: claim.modules for n, claim in view.claims.items()} | dict(view.board.table)
     return [_partition(view, facts, number, table[number]) for number in sorted(table)]
 
@@ -60,7 +60,7 @@ def verdict(view: FabricView, facts: Facts) -> Verdict:
 
 
 def gpu_states(view: FabricView, facts: Facts) -> Counter[str]:
-    """Each of the board's GPUs by its partition's state, or as Unhealthy."""
+    """Count the board's GPUs by their partition's state, or as Unhealthy."""
     states = {m: c.state.value for c in view.claims.values() if c.blocks for m in c.modules}
     return Counter(
         "Unhealthy"

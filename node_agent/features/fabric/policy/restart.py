@@ -1,4 +1,4 @@
-"""The active list that Fabric Manager needs after a restart. It routes no other partition."""
+"""Works out the active list. After a restart, Fabric Manager routes only the partitions in it."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,10 @@ from node_agent.model.text import listed
 def active_claims(
     ledger: Ledger, board: Board, facts: Facts, rebooted: bool, now: float
 ) -> dict[int, Claim]:
-    """Raises unless it can be proved: by a whole ledger, or else by every guest's devices."""
+    """Return the claims that belong in the active list.
+
+    It raises Refused unless a complete ledger, or else every guest's devices, prove the list.
+    """
     if not (ledger.listed or rebooted or facts.known == {GUEST, POD}):
         raise _unproved(f"who holds the GPUs is unknown. {facts.obstacle or ''}".rstrip(". "))
     held = {
@@ -47,7 +50,7 @@ def active_claims(
 
 
 def candidate_lists(claims: dict[int, Claim], board: Board, facts: Facts) -> Iterator[set[int]]:
-    """Those to try in turn. One partition that it has dropped may make it refuse them all."""
+    """Yield the lists to try in order: one dropped partition may get a whole list refused."""
     known = {number for number in claims if number in board.table or not board.table}
     yield known
     lost = board.modules_of(board.modules.keys() - facts.gpus.keys() | facts.dead)
@@ -59,6 +62,6 @@ def _unproved(why: str) -> AgentError:
     return Refused(
         "ActiveListUnproved",
         f"It may be waiting for its active list, which the agent cannot prove: {why}",
-        "No list is sent, since a wrong one would cut guests' NVLinks. Mend that and restart "
+        "No list is sent, since a wrong one would cut guests' NVLinks. Fix that and restart "
         "Fabric Manager, or send the list yourself with `fmpm --set-activated-list`.",
     )

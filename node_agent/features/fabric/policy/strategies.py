@@ -18,7 +18,7 @@ def ranked(
     size: int,
     topology: Callable[[], Topology] = Topology,
 ) -> list[int]:
-    """The best first. `free` has the free partitions of every size."""
+    """Return the free partitions of `size`, best first. `free` has those of every size."""
     fitting = sorted(number for number in free if len(board.table[number]) == size)
     if strategy is Strategy.BEST_FIT:
         rank = _least_lost(board, free)
@@ -32,7 +32,7 @@ def ranked(
 
 
 def _least_lost(board: Board, free: Collection[int]) -> _Rank:
-    """The free partitions that it would break up, the largest weighing most."""
+    """Rank by the free partitions that a choice would break up, the largest weighing most."""
     sizes = board.sizes[::-1]
 
     def rank(modules: frozenset[int]) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ def _least_lost(board: Board, free: Collection[int]) -> _Rank:
 
 
 def _closest(board: Board, topology: Topology) -> _Rank:
-    """On one baseboard's switches, and then by the PCIe paths between its GPUs."""
+    """Rank by the number of baseboards, and then by the PCIe paths between the GPUs."""
     index = {address: position for position, address in enumerate(topology.gpus)}
 
     def rank(modules: frozenset[int]) -> tuple[int, ...]:
@@ -55,7 +55,7 @@ def _closest(board: Board, topology: Topology) -> _Rank:
 
 
 def _least_loaded(board: Board, free: Collection[int]) -> _Rank:
-    """The GPUs that are taken in the partitions around it, the widest weighing most."""
+    """Rank by the busy GPUs in the enclosing partitions, the largest weighing most."""
     idle = board.modules_in(free)
     sizes = board.sizes[::-1]
 

@@ -1,4 +1,4 @@
-"""What a destination can still take, in a form that the search can add to and compare."""
+"""A destination's free capacity, in a form that the search can subtract from and compare."""
 
 import functools
 import math
@@ -9,20 +9,23 @@ from typing import NamedTuple
 from node_agent.features.fleet.model import Card, FleetHost, Instance, Kind
 
 Amounts = tuple[float, ...]
-"""vCPUs, MiB, and then a count for each of a drain's kinds."""
+"""A vector of vCPUs, MiB of memory, and then a count for each kind of device in the drain."""
 FIRST_KIND = 2
 
 _Layout = tuple[tuple[tuple[int, int], ...], int]
-"""A layout: the most of each kind by its place in `Amounts`, and the most in all."""
+"""The (index in `Amounts`, maximum) pair for each kind in a layout, and its total maximum."""
 
 
 class Capacity(NamedTuple):
+    """What one host can still take."""
+
     free: Amounts
-    """Below zero for a kind, by as much as the `undecided` cards have to supply."""
+    """The free amounts. A negative one is how many the `flexible` cards have to supply."""
     flexible: tuple[tuple[_Layout, ...], ...] = ()
-    """The cards that can still go one of several ways."""
+    """The layouts of each card that can still take on any of several."""
 
     def take(self, demand: Amounts) -> "Capacity | None":
+        """Return what is left after this demand, or None if it does not fit."""
         left = tuple(have - want for have, want in zip(self.free, demand, strict=True))
         if min(left) < 0:
             lacking = tuple(int(-each) if each < 0 else 0 for each in left)
@@ -31,7 +34,7 @@ class Capacity(NamedTuple):
         return Capacity(left, self.flexible)
 
     def most(self, index: int) -> float:
-        """Of one resource, if no other were wanted."""
+        """Return how much of one resource is available if no other is needed."""
         best = (
             max(min(dict(limits).get(index, 0), total) for limits, total in card)
             for card in self.flexible
@@ -39,12 +42,13 @@ class Capacity(NamedTuple):
         return self.free[index] + sum(best)
 
     def copies(self, demand: Amounts, enough: int) -> int:
+        """Return an upper bound, at most `enough`, on how often the demand fits."""
         counts = (self.most(index) / want for index, want in enumerate(demand) if want)
         return int(min(enough, min(counts, default=enough)))
 
 
 class Dimensions:
-    """Turns guests and hosts into amounts of the kinds that one drain needs."""
+    """Converts guests and hosts into `Amounts` of the kinds of device that one drain needs."""
 
     def __init__(self, guests: Sequence[Instance]) -> None:
         self.kinds: list[Kind] = sorted({need.kind for guest in guests for need in guest.needs})
@@ -57,7 +61,7 @@ class Dimensions:
 
     def capacity(self, host: FleetHost) -> Capacity:
         cards = (host.cards or ()) if host.guests_known else ()
-        # Members share equal tuples of cards, so their identity saves hashing them.
+        # Hosts share equal tuples of cards, so their identity saves hashing them.
         if (devices := self._devices.get(id(cards))) is None:
             devices = self._devices[id(cards)] = self._of_cards(cards)
         sizes = (math.inf if n is None else n for n in (host.free_vcpus, host.free_memory_mib))
@@ -98,7 +102,7 @@ def _can_supply(cards: tuple[tuple[_Layout, ...], ...], lacking: tuple[int, ...]
 def _after(
     lacking: tuple[int, ...], limits: tuple[tuple[int, int], ...], total: int
 ) -> Iterator[tuple[int, ...]]:
-    """What can be left lacking once a card has given what one layout allows."""
+    """Yield each shortage that can remain once a card has supplied what one layout allows."""
     if not limits:
         yield lacking
         return

@@ -1,4 +1,4 @@
-"""How many cards a drain needs at least, where each can take on only one of its layouts."""
+"""A lower bound on the cards that a drain needs, where each can take on only one layout."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,14 +8,19 @@ from node_agent.features.fleet.policy.capacity import Amounts, Capacity
 
 
 class CardShortage(NamedTuple):
+    """How many cards of one model a drain needs, and how many are available."""
+
     kind: int
-    """Any of the model's kinds, by its place in `Amounts`."""
+    """The index in `Amounts` of any one of the model's kinds."""
     needed: int
     available: int
 
 
 def short(capacities: Sequence[Capacity], demands: Iterable[Amounts]) -> Iterator[CardShortage]:
-    """A count of slots would have an empty card once for every type that it could carry."""
+    """Yield the card models that are short.
+
+    Counting slots would miss these, since it counts an empty card once for each of its types.
+    """
     demand = tuple(map(sum, zip(*demands, strict=True)))
     cards = [card for capacity in capacities for card in capacity.flexible]
     layouts = {

@@ -1,4 +1,4 @@
-"""The fleet's GPUs and vGPU slots: free, used and fenced."""
+"""Counts the fleet's GPUs and vGPU slots: free, used and fenced."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ def count(fleet: Iterable[FleetHost]) -> Json:
 
 
 def _tally(card: Card, guests_known: bool) -> Counter[str]:
-    """Each card counts once: fenced before used, and used if anyone has any part of it."""
+    """Count a card in one state: fenced comes before used, and a partly used card is used."""
     if card.fenced:
         state = "fenced"
     elif card.unknown or not (guests_known or card.in_plugin):
@@ -49,7 +49,7 @@ def _tally(card: Card, guests_known: bool) -> Counter[str]:
     shared = [slots for slots in card.slots if slots.kind.form != model.WHOLE]
     creatable = {slots.kind.type: slots.free - slots.idle for slots in shared}
     free = sum(slots.free for slots in shared)
-    if card.layouts:  # Only one of them can be had.
+    if card.layouts:  # The card can take on only one of them.
         competing = [[creatable.get(name, 0) for name in each.types] for each in card.layouts]
         best = max(min(sum(n), each.limit) for n, each in zip(competing, card.layouts, strict=True))
         free += best - sum(map(sum, competing))

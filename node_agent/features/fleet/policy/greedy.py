@@ -1,4 +1,4 @@
-"""Places guests without second thoughts: quick, and able to prove nothing."""
+"""Places guests without backtracking. This is quick, but cannot prove that no plan exists."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from node_agent.features.fleet.policy.search import Assignment, Budget, Group, h
 
 
 def first_fit(groups: Iterable[Group], capacities: list[Capacity]) -> Assignment:
-    """As many as fit, in this order. It uses up `rooms`."""
+    """Place as many guests as fit, in this order. It updates `capacities` in place."""
     assignment: Assignment = {}
     for group in groups:
         hosts = assignment.setdefault(group, [])
@@ -22,7 +22,7 @@ def first_fit(groups: Iterable[Group], capacities: list[Capacity]) -> Assignment
 def most_placed(
     groups: Sequence[Group], capacities: Sequence[Capacity], budget: Budget
 ) -> Assignment:
-    """The best of many tries. Whoever was left over in one goes first in the next."""
+    """Return the best of many tries. The guests that one try leaves over go first in the next."""
     hardest = hardest_first(groups)
     best = max(
         (first_fit(order, list(capacities)) for order in (hardest, hardest[::-1])), key=_count
@@ -46,7 +46,7 @@ def most_placed(
 def _place(
     group: Group, left: dict[int, Capacity], rng: random.Random, budget: Budget
 ) -> int | None:
-    """Mostly on a host whose card already carries its type, which leaves the empty ones."""
+    """Pick a host at random. It favours cards that carry the type, to keep the empty ones free."""
     budget.steps -= 1 + len(group.hosts)
     kinds = [index for index, want in enumerate(group.demand) if want and index >= FIRST_KIND]
     for hosts in (group.live, group.cold):

@@ -1,4 +1,4 @@
-"""Reduces a Hypervisor object to the little that a drain needs of it."""
+"""Parses a Hypervisor object into the little that a drain needs of it."""
 
 import re
 import sys
@@ -32,13 +32,13 @@ _Object = Mapping[str, Any]
 
 
 class HostParser:
-    """A fleet has few different cards and versions, so its members share them."""
+    """A parser of Hypervisor objects. Its hosts share equal cards and versions, to save memory."""
 
     def __init__(self) -> None:
         self._shared: dict[object, Any] = {}
 
     def parse(self, document: _Object) -> FleetHost:
-        """Another writer's slip costs that host alone."""
+        """Parse one object. A malformed one makes only that host unavailable."""
         name = one_line(document["metadata"]["name"], 253)
         try:
             return self._parse(name, document)
@@ -76,7 +76,7 @@ class HostParser:
 
 
 def instances(document: _Object) -> tuple[Instance, ...] | None:
-    """None when the object does not say, or cannot be understood."""
+    """Return the host's guests, or None if the object lacks them or is malformed."""
     try:
         return tuple(map(_instance, document["status"]["gpu"]["mobility"]["guests"]))
     except _MALFORMED:
@@ -84,9 +84,10 @@ def instances(document: _Object) -> tuple[Instance, ...] | None:
 
 
 def quantity(value: object) -> float:
+    """Parse a Kubernetes quantity, such as 1500m or 2Gi."""
     found = _QUANTITY.fullmatch(str(value))
     if not found:
-        raise ValueError(f"{value!r} is no quantity")
+        raise ValueError(f"{value!r} is not a quantity")
     return float(f"{found[1]}e{found[2] or 0}") * _FACTORS[found[3] or " "]
 
 
@@ -146,7 +147,7 @@ def _unavailable(spec: _Object, status: _Object, mobility: _Object) -> str | Non
 
 
 def _free(status: _Object, resource: str, unit: int) -> int | None:
-    """The effective capacity is the one with the overcommit."""
+    """Return what is free of a resource. effectiveCapacity is preferred: it includes overcommit."""
     capacities = (status.get(name) or {} for name in ("effectiveCapacity", "capacity"))
     capacity = next((each[resource] for each in capacities if resource in each), None)
     if capacity is None:

@@ -1,4 +1,4 @@
-"""What prevents a live migration. Whatever is unknown does."""
+"""Finds what prevents a live migration. Anything unknown counts as an obstacle."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,11 @@ from node_agent.policy import versions
 
 
 def own_obstacles(guest: Instance, source: FleetHost) -> list[str]:
-    """Those that no destination can help."""
+    """Return the obstacles of the guest and its source host, which no destination can remove."""
     if not guest.running:
         return ["it is shut off, so it is moved cold, with no downtime"]
     found = [need.obstacle for need in guest.needs if need.obstacle]
-    found += (f"it holds {device}, which is no GPU" for device in guest.other_devices)
+    found += (f"it holds {device}, which is not a GPU" for device in guest.other_devices)
     found += (f"nothing is known of its mdev {uuid}" for uuid in guest.unknown_devices)
     return list(dict.fromkeys(found or host_obstacles(guest, source)))
 

@@ -1,4 +1,4 @@
-"""`status.gpu.mobility`: what this host publishes for its own drain and for others'."""
+"""Builds `status.gpu.mobility`, which this host publishes for its own drain and for others'."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -21,13 +21,13 @@ from node_agent.policy.usage import Asker
 _MIG_BACKED = re.compile(r"-[0-9]+-[0-9]+[A-Z]+$")
 
 
-# The slots count the holders themselves. And Placement refuses what is allocated, so its outage
-# need not rewrite every host's status.
+# Holders are ignored, since the slots count them. Allocations may be unknown: Placement itself
+# refuses what is allocated, so its outage need not rewrite every host's status.
 _ASKER = Asker(does_without=frozenset({Topic.ALLOCATIONS}), ignores=lambda _: True)
 
 
 def describe(subject: Subject, nova_version: str | None) -> Json:
-    """Return the cards and the guests. While the guests are unknown, so is what is free."""
+    """Return the cards and the guests. While the guests are unknown, the cards have no slots."""
     snapshot, view = subject.snapshot, subject.libvirt
     held = {guest.id: each for guest, each in snapshot.usage.held_by(HolderKind.GUEST).items()}
     return known(
@@ -75,18 +75,18 @@ def _slots_and_layouts(subject: Subject, gpu: Gpu, taken: Sequence[Holding]) -> 
 def _free_mdevs(
     gpu: Gpu, kind: MdevType, offers: Sequence[Offer], held: set[str | None], used: int
 ) -> tuple[int, int]:
-    """How many idle mdevs it has, and how many more it can create for Placement to give out."""
+    """Return the card's idle mdevs of a type, and how many more it can create for Placement."""
     parents = {offer.function for offer in offers}
     existing = [mdev for mdev in gpu.mdevs if mdev.type == kind.name and mdev.parent in parents]
     idle = sum(mdev.uuid not in held for mdev in existing)
-    # A shut-off guest's mdev may be only defined, and will want its room back.
+    # A shut-off guest's mdev may be defined but not running, and still needs its capacity.
     promised = max(0, used - sum(m.uuid in held for m in gpu.mdevs if m.type == kind.name))
     unmade = sum(offer.total for offer in offers) - len(existing)
     return idle, max(0, min(unmade, available_instances(gpu, kind) or 0) - promised)
 
 
 def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[Json] | None:
-    """A card carries types of one size, unless each has a MIG instance of its own."""
+    """Return the competing layouts. Without MIG, a card carries types of only one size."""
     competing = [kind for kind, count in creatable.items() if count]
     if len(competing) < 2 or all(_MIG_BACKED.search(k.description or "") for k in competing):
         return None
@@ -153,7 +153,7 @@ def _guest(subject: Subject, guest: Guest, held: Sequence[Holding]) -> Json:
 
 
 def _need(subject: Subject, held: Holding) -> Json | None:
-    """None for what comes along with a card, such as its audio function."""
+    """Describe a held device. Return None for a card's other functions, such as audio."""
     verdict = subject.snapshot.health.gpus.get(held.card) if held.card else None
     if verdict is None or held.function is None or (held.mdev and not held.mdev_type):
         return None

@@ -68,7 +68,10 @@ def plan(
 def _destinations(
     source: FleetHost, fleet: Iterable[FleetHost]
 ) -> tuple[list[FleetHost], Counter[str]]:
-    """The roomiest first, and last those that do not say."""
+    """Return the candidate hosts, and a count of the others by reason.
+
+    Those with the most free memory come first, and those that do not publish it come last.
+    """
     hosts, left_out = [], Counter[str]()
     for host in fleet:
         if host.name == source.name:
@@ -97,7 +100,10 @@ def _group(
     capacities: Sequence[Capacity],
     enough: int,
 ) -> Group:
-    """As many candidates as there are guests are enough: the others cannot touch them all."""
+    """Find candidate hosts for identical guests.
+
+    It stops at `enough`, the drain's number of guests, since the others cannot fill that many.
+    """
     live_hosts: list[int] = []
     cold_hosts: list[int] = []
     is_live_on: dict[tuple[int, int], bool] = {}
@@ -123,7 +129,7 @@ def _group(
 
 
 def _has(free: Amounts, wanted: Sequence[tuple[int, float]]) -> bool:
-    for index, want in wanted:  # noqa: SIM110 - a generator takes thrice as long, for every host
+    for index, want in wanted:  # noqa: SIM110 - any() is three times slower, on every host
         if free[index] < want:
             return False
     return True
@@ -132,7 +138,7 @@ def _has(free: Amounts, wanted: Sequence[tuple[int, float]]) -> bool:
 def _solve(
     groups: Sequence[Group], capacities: Sequence[Capacity], guests: int, steps: int
 ) -> _Solution:
-    """Parties that have a host to spare for every guest wait until the others are placed."""
+    """Place all groups. Those with a candidate host for every guest of the drain go last."""
     easy = [group for group in groups if len(group.live or group.cold) == guests]
     components = list(_components([group for group in groups if group not in easy], capacities))
     assignment: Assignment = {}
@@ -144,7 +150,7 @@ def _solve(
         budget.steps = max(0, budget.steps) + share // 2
         impossible |= found.assignment is None and found.exhaustive
         best &= found.exhaustive
-        # A search that has gone wrong early seldom gets back there. Fresh starts do.
+        # A depth-first search seldom undoes an early mistake in time, but random restarts do.
         tries = Budget(min(budget.steps, _STEPS_IF_IMPOSSIBLE)) if impossible else budget
         chosen = found.assignment or greedy.most_placed(component, capacities, tries)
         steps -= share - max(0, budget.steps)
@@ -158,7 +164,7 @@ def _solve(
 
 
 def _components(groups: Sequence[Group], capacities: Sequence[Capacity]) -> Iterator[list[Group]]:
-    """Groups that have no bearing on each other, and so can be searched one by one."""
+    """Split the groups into sets that share no resource, and so can be searched separately."""
     components: list[tuple[list[Group], set[tuple[int, int]]]] = []
     for group in groups:
         joined = [group]
@@ -189,9 +195,9 @@ def _move(
         opening = "It cannot move live, and needs a stop and start" if guest.running else "Not live"
         reasons.append(f"{opening}: {'; '.join(obstacles)}.")
     elif guest.needs and destination:
-        reasons.append("Both hosts have that device, and the versions to move it live.")
+        reasons.append("Both hosts have that device, and versions that can move it live.")
     if guest.unknown_devices:
-        reasons.append("No host can be said to have a device like it.")
+        reasons.append("Its mdev's type is unknown, so no destination can be found.")
     elif destination is None:
         reasons.append("The search ended undecided." if undecided else "No host has room for it.")
     elif guest.other_devices:
@@ -219,7 +225,7 @@ def _notes(
     silent = [host.name for host in hosts if host.cards is None or not host.guests_known]
     if silent and any(guest.needs for guest in guests):
         yield (
-            f"{counted(len(silent), 'host')} took no guest with a GPU, since what is free there is "
+            f"{counted(len(silent), 'host')} got no guest with a GPU, since their free GPUs are "
             f"unknown: {listed(sorted(silent))}."
         )
     if solution.undecided:

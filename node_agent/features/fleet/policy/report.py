@@ -1,4 +1,4 @@
-"""A drain's plan, as conditions."""
+"""Turns a drain's plan into conditions."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from node_agent.model.text import counted
 
 
 def verdict(drain: Drain) -> Verdict:
-    """It names no destination, since those change with every build in the fleet."""
+    """Say whether the host can be drained. It names no destination: any build can change those."""
     if not drain.moves:
         return Verdict(True, "NoGuests", f"{drain.host} has no guests.")
     stranded = sum(move.destination is None for move in drain.moves)
@@ -27,7 +27,7 @@ def verdict(drain: Drain) -> Verdict:
 
 
 def stop_and_start(drain: Drain) -> Verdict:
-    """The operator would try to move these live for ever."""
+    """Say which guests need a stop and start. The operator would retry them live for ever."""
     moves = _stopping(drain.moves)
     if not moves:
         return Verdict(False, "NoneNeeded", "No running guest needs a stop and start.")

@@ -1,7 +1,7 @@
-"""Finds places for guests that compete for the same hosts, with as many live moves as can be.
+"""Places guests that compete for the same hosts, with as many live moves as possible.
 
-It is a depth-first search with bounds. Guests that are alike are placed in one order only, and
-of hosts that are alike only one is tried, so that the usual fleet leaves it little to try.
+It is a depth-first branch and bound. Identical guests are placed in one order only, and only one of
+several identical hosts is tried, so a usual fleet leaves few branches.
 """
 
 import math
@@ -17,7 +17,7 @@ _MAX_MEMO_ENTRIES = 50_000
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Group:
-    """Guests that are alike, and the hosts that could take one of them."""
+    """A number of identical guests, and the indexes of the hosts that could take one of them."""
 
     demand: Amounts
     size: int
@@ -30,10 +30,13 @@ class Group:
 
 
 Assignment = dict[Group, list[int]]
+"""For each group, the host of each of its guests that has been placed."""
 
 
 @dataclass(frozen=True, slots=True)
 class SearchResult:
+    """The best assignment that a search has found, if any."""
+
     assignment: Assignment | None
     exhaustive: bool
     """Whether it is certain that there is no better plan, or none at all."""
@@ -41,12 +44,14 @@ class SearchResult:
 
 @dataclass(slots=True)
 class Budget:
-    """Counted in syncs and not in seconds, so that the same fleet gives the same answer."""
+    """The work that is left. It counts steps, not seconds, so a fleet always gets one answer."""
 
     steps: int
 
 
 class Search:
+    """One search for the assignment of some groups that has the most live moves."""
+
     def __init__(
         self, groups: Sequence[Group], capacities: Sequence[Capacity], budget: Budget
     ) -> None:
@@ -64,7 +69,7 @@ class Search:
             host: numbers.setdefault(tuple(r), len(numbers)) for host, r in roles.items()
         }
         self._path: list[tuple[int, int]] = []
-        """For each guest so far, its host and that host's place among its candidates."""
+        """For each guest that is placed, its host and that host's position among its candidates."""
         self._live = 0
         self._best: tuple[int, Assignment] | None = None
         self._tried: dict[object, int] = {}
@@ -87,7 +92,7 @@ class Search:
         return SearchResult(self._best[1] if self._best else None, exhaustive=True)
 
     def _options(self, depth: int) -> Iterator[bool]:
-        """Each puts the guest at this depth somewhere, until the next is asked for."""
+        """Yield once for each host of the guest at this depth, with the guest placed there."""
         group = self._guests[depth]
         first = self._path[-1][1] if depth and self._guests[depth - 1] is group else 0
         candidates, seen = group.hosts, set()
@@ -111,7 +116,7 @@ class Search:
         if self._guests[depth] is self._guests[depth - 1]:
             group, position = self._guests[depth], self._path[-1][1]
             may_be_live = (g for g in self._guests[depth:] if g.live)
-            # Once one of a party has gone cold, the rest of it follow.
+            # Once one guest of a group moves cold, so does the rest of the group.
             more = sum(g is not group or position < len(group.live) for g in may_be_live)
             return self._live + more > best
         self._budget.steps -= len(self._capacities)
@@ -130,7 +135,7 @@ class Search:
         return most is not None and self._live + most > best
 
     def _most_live(self, depth: int) -> int | None:
-        """No more of the guests from here on can move live. None if they cannot all be placed."""
+        """Return an upper bound on the remaining live moves, or None if some guest cannot fit."""
         groups = list(dict.fromkeys(self._guests[depth:]))
         for group in groups:
             if self._copies(group, group.hosts) < group.size:
@@ -162,7 +167,7 @@ class Search:
         return total
 
     def _served(self, guests: dict[Group, int], hosts: set[int], index: int) -> int:
-        """At most this many of them get their share of one resource from these hosts."""
+        """Return an upper bound on how many guests these hosts can supply with one resource."""
         supplies = [self._capacities[host].most(index) for host in hosts]
         self._budget.steps -= len(supplies)
         total, served, most = sum(supplies), 0, sum(guests.values())

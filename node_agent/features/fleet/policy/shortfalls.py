@@ -33,7 +33,7 @@ def find(
             "unknown device",
             len(guest.unknown_devices),
             0,
-            f"{guest.name} holds an mdev of an unknown type, which no host can be said to have.",
+            f"{guest.name} holds an mdev of an unknown type, so no destination can be found.",
         )
         for guest in stranded
         if guest.unknown_devices
@@ -97,7 +97,7 @@ def _of_combination(
         "places",
         len(guests),
         len(guests) - len(stranded),
-        "There is enough of each thing, but not together on the same hosts and cards. The plan "
+        "There is enough of each resource, but not together on the same hosts and cards. The plan "
         f"shown is short of {counted(len(stranded), 'place')}, for "
         f"{listed(guest.name for guest in stranded)}: {wanted}.",
     )

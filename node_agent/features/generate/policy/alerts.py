@@ -11,7 +11,7 @@ _DOCTOR = "Run `node-agent doctor` on the host."
 
 
 def rules(limits: HealthRules, max_memory_use: int, interval: float) -> dict[str, Any]:
-    """`interval` is the agent's between resyncs."""
+    """Return the rule groups. `interval` is the agent's resync interval in seconds."""
     return {
         "groups": [
             {"name": "node-agent", "rules": _agent_rules(interval)},
@@ -98,7 +98,7 @@ def _agent_rules(interval: float) -> list[dict[str, Any]]:
 
 def _dcgm_rules(limits: HealthRules, max_memory_use: int) -> list[dict[str, Any]]:
     def above(metric: str, limit: int) -> str:
-        """Once for a card, however many MIG instances and pods repeat it. Never for a blank."""
+        """Match once per card, however many MIG instances and pods repeat it, and skip blanks."""
         return f"max by (instance, gpu, UUID) ({metric} < {dcgm.BLANK}) > {limit}"
 
     licence = f'{dcgm.LICENCE}{{modelName=~"{dcgm.VGPU_MODEL}"}}'

@@ -1,4 +1,4 @@
-"""Which card is to be offered how, from the operator's words."""
+"""Parses --passthrough and --vgpu into how each card is to be offered."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from node_agent.model.text import listed, one_line
 ALL = "all"
 
 Choice = dict[PciAddress, MdevType | VgpuType | None]
-"""None passes the card through."""
+"""Each chosen card's vGPU type, or None to pass it through."""
 
 
 def choose(gpus: Sequence[Gpu], passthrough: Sequence[str], vgpu: Sequence[str]) -> Choice:
-    """A card's own address beats `all`, and `all` with a type that it has beats passthrough."""
+    """Resolve the arguments. An address overrides `all`, and `all=TYPE` overrides plain `all`."""
     choice: Choice = {}
     requests = [_split(argument) for argument in vgpu] + [
         (address, None) for address in passthrough
@@ -79,7 +79,7 @@ def _require_type(gpu: Gpu, wanted: str) -> MdevType | VgpuType:
 
 
 def _find_type(gpu: Gpu, wanted: str) -> MdevType | VgpuType | None:
-    """By id, or by name with or without its first word: nvidia-746, NVIDIA A2-4Q or A2-4Q."""
+    """Find a type by id, by name or by short name: nvidia-746, NVIDIA A2-4Q or A2-4Q."""
     found = [
         (name, kind)
         for name, label, kind in _types(gpu)

@@ -80,13 +80,13 @@ def eviction_crd() -> Schema:
         conditions=_conditions(),
     )
     definition = _definition("Eviction", "evi", spec, status, columns)
-    # So that each agent's watch carries its own host's alone.
+    # This lets each agent watch only its own host's Evictions.
     definition["spec"]["versions"][0]["selectableFields"] = [{"jsonPath": ".spec.hypervisor"}]
     return definition
 
 
 def deployed_patch() -> list[Schema]:
-    """A JSON patch for hypervisors.kvm.cloud.sap. Applying it twice changes nothing more."""
+    """Return an idempotent JSON patch that adds the GPU fields to hypervisors.kvm.cloud.sap."""
     version = "/spec/versions/0"
     status = f"{version}/schema/openAPIV3Schema/properties/status/properties"
     return [

@@ -15,6 +15,8 @@ _SHARED, _DEDICATED, _MULTI = (4, 8192), (16, 65536), (32, 131072)
 
 @dataclass(frozen=True, slots=True)
 class Flavor:
+    """A Nova flavor, with its extra specs in `properties`."""
+
     name: str
     label: str
     vcpus: int
@@ -30,9 +32,10 @@ def flavors(plan: Plan) -> list[Flavor]:
 
 
 def _vgpu(card: MdevCard, mixed: bool) -> Flavor:
-    """The root has every model's trait, so on a mixed host only a numbered group picks the card.
+    """Return the flavor for one vGPU.
 
-    The unnumbered traits stay, since they are all that Cortex reads.
+    The root provider has every model's trait, so on a mixed host only a numbered group picks the
+    card. The unnumbered traits stay, since they are all that Cortex reads.
     """
     group = "1" if mixed else ""
     properties = {
@@ -42,7 +45,7 @@ def _vgpu(card: MdevCard, mixed: bool) -> Flavor:
         f"trait{group}:{card.model_trait}": "required",
         f"trait{group}:{UNHEALTHY}": "forbidden",
     }
-    # Flavors are the whole cloud's. One name for two forms would add up to two vGPUs.
+    # Flavors are cloud-wide. If two forms shared a name, their properties would ask for two vGPUs.
     form = "" if card.resource_class == VGPU else "class"
     name = f"gpu.small.{slug(card.gpu.model, card.type, form, 'mixed' if mixed else '')}"
     return Flavor(name, f"One {card.label}", *_SHARED, properties)

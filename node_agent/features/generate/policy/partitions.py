@@ -30,7 +30,10 @@ def fix_partitions(
 
 
 def _in_partition(card: PciCard, number: int, size: int) -> PciCard:
-    """The names are the whole cloud's. Boards of one model number their partitions alike."""
+    """Return the card with its partition's alias and resource class.
+
+    These names are cloud-wide, which works since boards of one model number their partitions alike.
+    """
     words = (card.gpu.model, f"{size}x", f"p{number}")
     return replace(
         card,

@@ -1,4 +1,4 @@
-"""What the generated files are made from."""
+"""The plan from which Nova's files and flavors are generated."""
 
 from dataclasses import dataclass, field
 
@@ -8,20 +8,24 @@ from node_agent.model.pci import PciAddress, PciId
 
 @dataclass(frozen=True, slots=True)
 class MdevCard:
+    """A card that is offered as mdevs of one type."""
+
     gpu: Gpu
     traits: frozenset[str]
     model_trait: str
     type: str
     label: str
-    """The type's name for people, such as NVIDIA A2-4Q."""
+    """The type's display name, such as NVIDIA A2-4Q."""
     parents: tuple[PciAddress, ...]
     capacity: int | None
-    """Set where the parents together would claim more than the card can carry."""
+    """The card's limit, where its parents together would claim more than it can carry."""
     resource_class: str
 
 
 @dataclass(frozen=True, slots=True)
 class PciCard:
+    """A card that is offered as PCI devices: whole, or as its VFs."""
+
     gpu: Gpu
     traits: frozenset[str]
     model_trait: str
@@ -31,16 +35,18 @@ class PciCard:
     alias: str
     label: str
     vgpu_type: int | None = None
-    """For vendor VFIO."""
+    """The vGPU type of its VFs, if it uses vendor VFIO."""
     resource_class: str | None = None
     managed: bool = True
     live_migratable: bool = False
     gpus_per_guest: int | None = None
-    """For a GPU of an NVSwitch board: how many a guest must have, all of the same alias."""
+    """For a GPU of an NVSwitch board, how many of this alias a guest must take."""
 
 
 @dataclass(slots=True)
 class Plan:
+    """The cards that Nova is to offer on one host, and how."""
+
     root_name: str
     root_traits: frozenset[str]
     mixed: bool

@@ -1,4 +1,4 @@
-"""From the operator's choice to the functions, classes and aliases that carry it out."""
+"""Turns the operator's choice into the PCI functions, resource classes and aliases to configure."""
 
 import re
 from collections.abc import Mapping
@@ -22,12 +22,14 @@ _PROFILE_GIGABYTES = re.compile(r"-([0-9]+)[A-Z]+$")
 
 @dataclass(frozen=True, slots=True)
 class PlanOptions:
+    """The settings and command-line flags that shape a plan."""
+
     root_name: str
     model_traits: Mapping[PciId, str]
     release: Release | None = None
     mixed_fleet: bool = False
     live_migration: bool | None = None
-    """None is wherever the versions are known to allow it."""
+    """Whether to configure it. None does so wherever the versions are known to allow it."""
 
     def predates(self, release: Release) -> bool:
         return self.release is not None and self.release < release
@@ -75,8 +77,8 @@ class _Planner:
         parents = [each for each in gpu.mdev_parents if kind.name in each.mdev_available]
         on_vfs = gpu.physical not in parents
         if on_vfs and kind.max_instances:
-            # A VF with another type's mdev offers nothing until that has gone, and so keeps the
-            # count right both before and after.
+            # Prefer VFs that carry an mdev. One with another type's offers nothing until that has
+            # gone, and so keeps the count right both before and after.
             parents.sort(key=lambda vf: (not vf.count_mdevs(kind.name), not vf.mdevs))
             parents = parents[: kind.max_instances]
         if others := [mdev.uuid for mdev in gpu.mdevs if mdev.type != kind.name]:
@@ -93,7 +95,7 @@ class _Planner:
         )
 
     def _separate_types(self) -> None:
-        """Placement knows nothing of mdev types. Two on one model need a class each."""
+        """Give two types on one model a resource class each, since Placement cannot see types."""
         cards = self._plan.mdev_cards
         shared = {a.type for a in cards for b in cards if a.traits == b.traits and a.type != b.type}
         cards[:] = [
@@ -104,7 +106,7 @@ class _Planner:
         ]
 
     def _passthrough(self, gpu: Gpu) -> PciCard:
-        # NVIDIA's VFs are nothing without a vGPU. Intel's and AMD's are GPUs in themselves.
+        # NVIDIA's VFs are useless without a vGPU. Intel's and AMD's are GPUs in themselves.
         if gpu.vfs and gpu.id.vendor != NVIDIA:
             return self._pci_card(gpu, gpu.vfs, TYPE_VF, "vf")
         if gpu.vfs:
@@ -156,13 +158,13 @@ class _Planner:
             functions=tuple(each.address for each in functions),
             id=pci_id,
             device_type=device_type,
-            # An alias is defined once for the whole cloud, so its name says all that it fixes.
+            # An alias is defined once for the whole cloud, so its name holds all that it matches.
             alias=slug(gpu.model, pci_id.product, suffix),
             label=f"{gpu.vendor} {gpu.model}",
         )
 
     def _with_driver_tags(self, card: PciCard) -> PciCard:
-        """libvirt must leave a device on a VFIO variant driver where it is."""
+        """Tag a device on a VFIO variant driver, so that libvirt leaves it on that driver."""
         drivers = [f.driver or "" for f in card.gpu.functions if f.address in card.functions]
         variant = all(each.replace("_", "-").endswith("-vfio-pci") for each in drivers)
         if not (variant or card.vgpu_type) or self._settings.predates(versions.NOVA_VFIO_VARIANTS):
@@ -173,7 +175,10 @@ class _Planner:
         return replace(card, managed=False, live_migratable=migratable, alias=alias)
 
     def _may_migrate(self, gpu: Gpu) -> bool:
-        """With a libvirt or QEMU that is too old, the tag stops nova-compute from starting."""
+        """Whether to tag the card live_migratable.
+
+        With a libvirt or QEMU that is too old, the tag stops nova-compute from starting.
+        """
         requested, view = self._settings.live_migration, self._snapshot.host.libvirt.view
         lacking = versions.lacks_for_vfio_migration(self._snapshot.backend, view)
         if requested and lacking:
@@ -191,7 +196,7 @@ class _Planner:
 
 
 def _capacity(gpu: Gpu, kind: VgpuType) -> int | None:
-    """Vendor VFIO states no counts. But a type's name ends in its gigabytes, as in L40S-4Q."""
+    """Infer a card's capacity from the gigabytes in names like L40S-4Q. Vendor VFIO states none."""
     found = {each: _PROFILE_GIGABYTES.search(each.description) for each in gpu.vgpu_types}
     sizes = {each: int(size[1]) for each, size in found.items() if size and int(size[1])}
     return max(sizes.values()) // sizes[kind] if kind in sizes else None

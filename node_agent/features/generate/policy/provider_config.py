@@ -1,4 +1,4 @@
-"""A provider.yaml, with which Nova keeps the GPU traits itself, even on a provider made anew."""
+"""A provider.yaml, with which Nova keeps the GPU traits itself, even on a recreated provider."""
 
 from collections.abc import Iterable
 

@@ -4,8 +4,8 @@ import os
 
 from node_agent.model.errors import BadInput
 
-# gRPC reads these once. Its own log says nothing that the agent's errors do not, and a child
-# that runs fmpm has no use for it.
+# gRPC reads these once, on import. Its log adds nothing to the agent's errors, and a child that
+# runs fmpm needs no fork support.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 

@@ -1,4 +1,4 @@
-"""What the agent asks of the kubelet."""
+"""The agent's gRPC calls to the kubelet."""
 
 import contextlib
 import os
@@ -19,13 +19,13 @@ _CHANNEL_OPTIONS = (
     ("grpc.default_authority", "localhost"),
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", 16 << 20),
-    # Else a new channel would inherit the last one's backoff.
+    # Otherwise a new channel would inherit the last one's backoff.
     ("grpc.use_local_subchannel_pool", 1),
 )
 
 
 def register(directory: str, endpoint: str, resource: str, options: Mapping[str, bool]) -> None:
-    """The endpoint must be served already: the kubelet calls it before it answers."""
+    """Register an endpoint. It must be served already: the kubelet calls it before it answers."""
     request = MESSAGES["RegisterRequest"](
         version="v1beta1", endpoint=endpoint, resource_name=resource, options=options
     )
@@ -40,7 +40,7 @@ def read_pods(path: str) -> PodReading:
     held: dict[tuple[str, str, str, str], set[str]] = {}
     for pod in reply.pods:
         for container in pod.containers:
-            for each in container.devices:  # Once for each NUMA node.
+            for each in container.devices:  # A resource is listed once for each NUMA node.
                 key = pod.namespace, pod.name, container.name, each.resource_name
                 held.setdefault(key, set()).update(each.ids)
     if socket_identity(path) != before:
@@ -51,7 +51,7 @@ def read_pods(path: str) -> PodReading:
 
 
 def socket_identity(socket: str) -> str | None:
-    """Changes whenever the socket is made anew."""
+    """Return a value that changes whenever the socket is recreated, or None if it is missing."""
     try:
         status = os.stat(socket)
     except OSError:
@@ -79,7 +79,7 @@ def _call(path: str, method: str, request: Any, reply: str) -> Any:
     except OSError as error:
         raise _unreachable(path, error.strerror or "") from None
     except grpc.RpcError as error:
-        # These words come from gRPC itself, and differ each time.
+        # For these codes the details come from gRPC itself, and differ each time.
         silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
         cause = "no answer" if silent else one_line(error.details() or "")
         raise _unreachable(path, cause) from None

@@ -27,7 +27,7 @@ def claims(snapshot: Snapshot, rules: KubeletRules) -> Iterator[tuple[PciAddress
             named = rules.gpus.get(plugin)
             if plugin in rules.plugins and (usually if named is None else gpu.address in named):
                 yield gpu.address, OWNERS[plugin]
-    # Without Nova, a card that has vanished was a plugin's, and is in no plugin's list now.
+    # Without Nova, a card that has vanished must be a plugin's, though no plugin lists it.
     for address, verdict in snapshot.health.gpus.items():
         if snapshot.host.nova.absent and not verdict.present:
             yield address, _ANY_PLUGIN

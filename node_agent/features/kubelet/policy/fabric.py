@@ -25,7 +25,7 @@ def units(
     board = view.board
     if board.model is None:
         return
-    # From the table or the id, and never from pci.ids: the name must be the same on every node.
+    # The name must be the same on every node, so it comes from the catalogue, not from pci.ids.
     model = re.sub(r" [0-9]+GB$", "", catalogue.model_name(board.model) or board.model.product)
     stem = f"nvidia.com/gpu-{slug(model)}"
     reasons = {number: _why_not(view, facts, number) for number in board.table}
@@ -44,7 +44,10 @@ def units(
 
 
 def obstacle(view: FabricView, facts: Facts, number: int) -> str | None:
-    """Why a pod cannot have it. The kubelet itself never gives the same devices out twice."""
+    """Return why a pod cannot have a partition, or None.
+
+    A pod on exactly its GPUs is no obstacle: the kubelet never gives the same devices out twice.
+    """
     claim = view.claims.get(number)
     idle = (
         claim
@@ -61,7 +64,7 @@ def obstacle(view: FabricView, facts: Facts, number: int) -> str | None:
 def without_pods_on(
     view: FabricView, facts: Facts, gpus: Collection[PciAddress]
 ) -> tuple[FabricView, Facts]:
-    """The kubelet knows before the agent that these GPUs' pods have ended."""
+    """Return the view and facts without the pods on these GPUs, which the kubelet knows ended."""
     modules = view.board.modules_of(gpus)
     claims = {
         number: claim
@@ -91,7 +94,7 @@ def _unit(
     present = checker.snapshot.host.hardware.vfio_nodes
     gpus = [checker.gpus[card] for card in cards if card in checker.gpus]
     unbound = (vfio.obstacle(gpu, gpu.physical, present) for gpu in gpus)
-    # A group goes to a pod whole, and so must have no GPU of another unit.
+    # An IOMMU group goes to a pod whole, and so must have no GPU of another unit.
     shared = (
         f"{gpu.address} shares its IOMMU group with {member.address}"
         for gpu in gpus

@@ -23,7 +23,10 @@ def look_up(resource: Resource, ids: Sequence[str]) -> list[Unit]:
 
 
 def allocation(resource: Resource, units: Sequence[Unit]) -> ContainerAllocation:
-    """Only the addresses that were asked for: KubeVirt would give a sibling another's slot."""
+    """Return what a container gets for these units.
+
+    It names only the requested addresses: KubeVirt would give a sibling function another's slot.
+    """
     suffix = resource.name.upper().replace("/", "_").replace(".", "_")
     addresses: dict[str, list[str]] = {}
     for unit in units:
@@ -38,7 +41,7 @@ def allocation(resource: Resource, units: Sequence[Unit]) -> ContainerAllocation
 def closest(
     units: Sequence[Unit], required: Sequence[Unit], size: int, topology: Topology
 ) -> list[Unit]:
-    """Whole cards by their links. vGPUs fill the card that has fewest left."""
+    """Pick the best linked whole cards, or vGPUs from the card that has the fewest left."""
     if any(unit.id != str(unit.cards[0]) for unit in units):
         left = Counter(unit.cards for unit in units)
         return sorted(units, key=lambda u: (u not in required, left[u.cards], u.cards, u.id))[:size]
@@ -50,7 +53,7 @@ def closest(
 
 @dataclass(frozen=True, slots=True)
 class PartitionChooser:
-    """Chooses among the partitions that are `free`, which has every size."""
+    """Chooses units by the fabric's strategy. `free` has the free partitions of every size."""
 
     board: Board
     free: Sequence[int]
@@ -58,7 +61,7 @@ class PartitionChooser:
     topology: Topology
 
     def disjoint(self, units: Sequence[Unit], required: Sequence[Unit], size: int) -> list[Unit]:
-        """Partitions that do not overlap each other."""
+        """Choose `size` partitions that do not overlap each other."""
         table, chosen = self.board.table, list(required)
         by_number = {unit.partition: unit for unit in units}
         width = len(table[units[0].partition or 0])
@@ -67,13 +70,13 @@ class PartitionChooser:
             free = [n for n in {*self.free, *by_number} if n is not None and not table[n] & taken]
             found = [by_number[n] for n in self._ranked(free, width) if n in by_number]
             if not found:
-                cause = f"No {size} of the free partitions of {counted(width, 'GPU')} lie apart"
+                cause = f"There are no {size} disjoint free partitions of {counted(width, 'GPU')}"
                 raise Refused("NoPartitionFree", cause, "See `node-agent fabric list`.")
             chosen.append(found[0])
         return chosen
 
     def gpus_of_one(self, units: Sequence[Unit], required: Sequence[Unit], size: int) -> list[Unit]:
-        """The GPUs of one partition."""
+        """Choose `size` GPUs that form one partition."""
         board = self.board
         by_gpu = {unit.cards[0]: unit for unit in units}
         within = [n for n in self.free if board.table[n] <= board.modules_of(by_gpu)]

@@ -33,7 +33,7 @@ def resources(
 
 
 def permitted_host_devices(offered: Iterable[Resource]) -> Json:
-    """KubeVirt takes one address from each unit, so a partition of several GPUs is left out."""
+    """Return KubeVirt's configuration, without multi-GPU units: it takes one address from each."""
     kinds = dict.fromkeys(
         (unit.is_mdev, unit.selector, resource.name)
         for resource in offered

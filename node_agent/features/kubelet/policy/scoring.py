@@ -11,14 +11,16 @@ from node_agent.features.kubelet.model import TOPOLOGY_RESOURCE
 from node_agent.model.text import counted
 
 ANNOTATION_VERSION = 1
-"""Fields may be added within a version."""
+"""The version of the node annotation's format. Fields may be added within a version."""
 TOP_SCORE = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """The part of a node's annotation that scoring needs, or the reason that it is unusable."""
+
     best_scores: tuple[int, ...] = ()
-    """For 1, 2, ... of the free GPUs."""
+    """The best link score for a set of 1, 2, ... of the free GPUs."""
     single_loss: tuple[int, ...] = ()
     problem: str | None = None
 
@@ -46,7 +48,7 @@ def parse(text: str) -> Summary:
 
 
 def gpus_wanted(pod: Any) -> int:
-    """As Kubernetes adds them up: an init container runs alone, beside the sidecars before it."""
+    """Return the pod's effective request: an init container runs beside earlier sidecars only."""
     spec, sidecars, peak = pod.get("spec") or {}, 0, 0
     for container in spec.get("initContainers") or ():
         peak = max(peak, sidecars + _count(container))
@@ -61,7 +63,7 @@ def shortage(summary: Summary, wanted: int) -> str | None:
 
 
 def scores(nodes: Mapping[str, Summary], wanted: int) -> dict[str, int]:
-    """By rank, so that only the best have the top score. One that cannot take the pod has 0."""
+    """Score nodes by rank, so only the best get the top score. One without enough GPUs gets 0."""
     costs = {
         name: summary.single_loss if wanted == 1 else (-summary.best_scores[wanted - 1],)
         for name, summary in nodes.items()
@@ -82,5 +84,5 @@ def _count(container: Any) -> int:
     except InvalidOperation:
         count = Decimal("NaN")
     if not (count.is_finite() and 0 <= count <= 1 << 20):
-        raise ValueError(f"{text[:20]!r} is no number of GPUs")
+        raise ValueError(f"{text[:20]!r} is not a number of GPUs")
     return math.ceil(count)

@@ -1,4 +1,4 @@
-"""The topology plugin's units, and the annotations that tell the cluster of them."""
+"""The topology plugin's units, and the annotations that describe them to the cluster."""
 
 import functools
 import json
@@ -48,7 +48,7 @@ def node_annotation(snapshot: Snapshot) -> str:
 def summarise(
     scores: tuple[tuple[int, ...], ...], free: tuple[int, ...]
 ) -> tuple[list[int], list[int]]:
-    """The best score for 1, 2, ... GPUs; and the links that giving out one GPU would break.
+    """Return the best score for 1, 2, ... GPUs, and the links lost by giving out one GPU.
 
     The node works these out, since it changes far less often than pods are scheduled.
     """
@@ -58,7 +58,7 @@ def summarise(
 
 
 def pod_annotations(reading: PodReading) -> dict[tuple[str, str], str]:
-    """By namespace and name."""
+    """Return each pod's annotation, by its namespace and name."""
     held: dict[tuple[str, str], set[str]] = {}
     for each in reading.devices:
         if each.resource == TOPOLOGY_RESOURCE:

@@ -20,7 +20,7 @@ KUBELET = Asker(
 
 
 class UnitChecker:
-    """Answers for the units of one snapshot."""
+    """Decides the health of units from one snapshot."""
 
     def __init__(self, snapshot: Snapshot, joined: Collection[PciAddress] = ()) -> None:
         """`joined` are the GPUs that an active NVSwitch partition links to others."""

@@ -13,13 +13,16 @@ from node_agent.policy import usage
 
 @dataclass(frozen=True, slots=True)
 class Kind:
+    """A kind of VFIO device, whose units make up one resource."""
+
     key: str
-    """As [kubelet] resource_names has it."""
+    """Its key in [kubelet] resource_names."""
     name: str
     selector: str
 
 
 def kinds(gpu: Gpu) -> Iterator[tuple[Function | Mdev, Kind]]:
+    """Yield (device, kind) pairs for the card's functions and mdevs that VFIO can give out."""
     labels = {kind.name: kind.description for kind in gpu.mdev_types}
     for function in gpu.functions:
         pci_id = f"{gpu.id.vendor}:{function.product_id or gpu.id.product}"
@@ -75,7 +78,10 @@ def obstacle(gpu: Gpu, device: Function | Mdev, present: Collection[str]) -> str
 
 
 def nodes(device: Function | Mdev, present: Collection[str]) -> tuple[str, ...]:
-    """A kernel may have groups, iommufd or both. If /dev/vfio cannot be seen, it is groups."""
+    """Return the device nodes for VFIO groups, iommufd or both, whichever the kernel has.
+
+    If /dev/vfio cannot be seen, it assumes groups.
+    """
     found: tuple[str, ...] = ()
     if str(device.iommu_group) in present or not present:
         found += ("/dev/vfio/vfio", f"/dev/vfio/{device.iommu_group}")

@@ -1,4 +1,4 @@
-"""The onboarding checks that only look. One that cannot be made is skipped, and never passes."""
+"""The read-only onboarding checks. One that cannot be made is skipped, and never passes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,12 +31,16 @@ _CHECK_NUMA = "Check the firmware's NUMA settings."
 
 @dataclass(frozen=True, slots=True)
 class Expected:
+    """The GPUs that the configuration says the host must have."""
+
     count: int | None = None
     models: tuple[str, ...] = ()
     numa_nodes: Mapping[PciAddress, int] = field(default_factory=dict)
 
 
 class PassiveChecks:
+    """The checks of the host and of each GPU that need only the snapshot."""
+
     def __init__(self, subject: Subject, rules: HealthRules, expected: Expected) -> None:
         self._subject = subject
         self._host = subject.host
@@ -72,6 +76,7 @@ class PassiveChecks:
         return (Check(name, gpu.address, *each) for name, each in outcomes.items() if each)
 
     def vfio_by_members(self, gpu: Gpu) -> Outcome:
+        """Check the card's IOMMU group by its members' drivers, without opening it."""
         functions = self._subject.passed_through(gpu)
         if finding := self._finding(gpu, _GROUP_FINDINGS):
             return Result.FAIL, f"{finding.message} {finding.remedy}"

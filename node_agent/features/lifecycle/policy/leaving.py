@@ -20,7 +20,7 @@ HOST_ALONE = Asker(
     does_without=frozenset({Topic.ALLOCATIONS}),
     ignores=lambda holding: holding.holder.kind is HolderKind.ALLOCATION,
 )
-"""Asks only what the host can tell without Placement."""
+"""An asker that ignores allocations, and so needs no answer from Placement."""
 
 
 class Leftovers(NamedTuple):
@@ -43,7 +43,7 @@ def nova_could_schedule(root: Provider, builds: bool) -> bool:
 def in_placement(
     snapshot: Snapshot, builds: bool, ledgers: Mapping[str, TreeLedger], root_was_known: bool
 ) -> Iterator[AgentError]:
-    """Yield what Placement has against it, apart from allocations."""
+    """Yield the obstacles to decommissioning in Placement, apart from allocations."""
     tree = snapshot.placement.tree if snapshot.placement else None
     has_nova = not (builds or snapshot.host.nova.absent)
     if tree is None:
@@ -83,11 +83,11 @@ def leftovers(snapshot: Snapshot) -> Leftovers:
 def _reserved_by_others(
     children: Iterable[Provider], ledger: TreeLedger | None
 ) -> Iterator[AgentError]:
-    """Deleting one of the agent's own providers would drop such a reservation."""
+    """Yield a refusal for each own provider whose deletion would drop another's reservation."""
     for child in filter(providers.is_own, children):
         before = ledger.reserved_before.get(child.uuid, {}) if ledger else {}
         if any(each.reserved for each in reopened(child.inventories, before).values()):
             cause = f"Someone else has a reservation on {one_line(child.name)}"
             yield Refused(
-                "ProviderReserved", cause, "End it, as `node-agent unfence --force` does."
+                "ProviderReserved", cause, "Release it with `node-agent unfence --force`."
             )

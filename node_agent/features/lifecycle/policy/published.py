@@ -1,4 +1,4 @@
-"""The onboarding checks of what has arrived in the Hypervisor and in Placement."""
+"""The onboarding checks of what has been published to the Hypervisor and to Placement."""
 
 from node_agent.features.lifecycle.model import Result
 from node_agent.features.lifecycle.policy.checks import Outcome
