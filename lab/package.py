@@ -110,11 +110,8 @@ def _lay_out_runtime(home: Path, source: Path) -> None:
     _run(python, "-Bm", "compileall", *options, home / _LIBRARY)
     sample = paths.PROJECT / "etc/node-agent.conf.sample"
     _run(python, "-IBm", "node_agent", "--config-file", sample, "generate", "alerts")
-    _run(
-        python,
-        "-IBc",
-        "import libvirt, node_agent.serve.daemon, node_agent.features.kubelet.plugins",
-    )
+    modules = "libvirt, node_agent.serve.daemon, node_agent.features.kubelet.plugins"
+    _run(python, "-IBc", f"import {modules}")
 
 
 def _lay_out_system(tree: Path) -> None:

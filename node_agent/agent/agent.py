@@ -273,7 +273,10 @@ class Agent:
             scan, lifecycle = self._last_scan, self.store.read().lifecycle
             assert scan
             built = self.current.placement if self.current else None
-            if (lifecycle, _gist(self._placement)) != (scan.state.lifecycle, _gist(built)):
+            if (lifecycle, _allocations_in(self._placement)) != (
+                scan.state.lifecycle,
+                _allocations_in(built),
+            ):
                 self._last_scan = replace(scan, state=replace(scan.state, lifecycle=lifecycle))
                 self._rebuild(self._last_scan, self._placement)
 
@@ -291,13 +294,13 @@ class Agent:
             return TreeReading(self._placement.tree, error)
 
     def _on_tree(self) -> None:
-        """Take the allocations that the publisher has read, and scan if they are news."""
+        """Take the allocations that the publisher has read, and scan if they have changed."""
         earlier, self._placement = self._placement, self.observed.tree.value
-        if _gist(earlier) != _gist(self._placement):
+        if _allocations_in(earlier) != _allocations_in(self._placement):
             self.wake.pull()
 
 
-def _gist(reading: TreeReading | None) -> object:
+def _allocations_in(reading: TreeReading | None) -> object:
     allocations = reading.tree.allocations if reading and reading.tree else {}
     return reading and str(reading.error), {
         uuid: each for uuid, each in allocations.items() if each

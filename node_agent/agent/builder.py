@@ -19,7 +19,7 @@ from node_agent.model.usage import Contribution, Obstacle, Topic, Unknown, Usage
 from node_agent.model.virt import backend_of_uri
 from node_agent.policy import holders, memory, owners, usage
 from node_agent.policy.doctor import audit
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import assess, verdicts
 from node_agent.policy.health.annotation import Annotation
 from node_agent.policy.snapshot import build_snapshot
@@ -141,7 +141,7 @@ class SnapshotBuilder:
             placement=placement,
         )
         snapshot = owners.leave_to_plugins(snapshot)
-        found = audit.audit_host(Subject(snapshot, builds, settings.nova.other_aliases))
+        found = audit.audit_host(AuditContext(snapshot, builds, settings.nova.other_aliases))
         findings = ordered((*found, *(f for each in contributions for f in each.findings)))
         return replace(snapshot, findings=findings, all_findings=findings)
 

@@ -12,7 +12,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.policy import describe
 from node_agent.policy.doctor import audit
 from node_agent.policy.doctor import placement as tree_rules
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 
 
 class MdevTypeStatus(Document, omit_defaults=True):
@@ -110,8 +110,8 @@ def _in_placement(agent: Agent, snapshot: Snapshot) -> Iterable[Finding]:
         return _not_checked("[placement] auth_type is not set.", "Give it the credentials.")
     if reading.error or reading.tree is None:
         return _not_checked(str(reading.error), "Then run doctor again.")
-    subject = Subject(snapshot, settings.placement.builds_tree, settings.nova.other_aliases)
-    return tree_rules.check(subject, reading.tree)
+    context = AuditContext(snapshot, settings.placement.builds_tree, settings.nova.other_aliases)
+    return tree_rules.check(context, reading.tree)
 
 
 def _not_checked(cause: str, remedy: str) -> list[Finding]:

@@ -7,7 +7,7 @@ from node_agent.model.finding import Code, Finding, Severity
 from node_agent.model.outcome import Change
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.doctor import audit
-from node_agent.policy.health import news
+from node_agent.policy.health import transitions
 from node_agent.policy.status import discovery_verdict
 
 LOG = logging.getLogger(__name__)
@@ -30,10 +30,10 @@ class ServiceLog:
         verdict = discovery_verdict(snapshot)
         clean = verdict.reason == "Discovered"
         self.summary(f"Found {verdict.message}", logging.INFO if clean else logging.WARNING)
-        for each in news.since(self._announced, snapshot.health):
-            news.note(self._announced, each.topic, each.gist)
+        for each in transitions.since(self._announced, snapshot.health):
+            transitions.note(self._announced, each.topic, each.summary)
             if each.reason:
-                level = logging.WARNING if each.gist else logging.INFO
+                level = logging.WARNING if each.summary else logging.INFO
                 fields = {"pci_address": each.address, "event": each.reason}
                 LOG.log(level, "%s", each.message, extra={"extra": fields})  # As oslo.log wants it.
         notes = {note: (logging.WARNING, f"Cleared: {note}") for note in snapshot.health.notes}

@@ -1,4 +1,4 @@
-"""The agent's publishers, each with its worker, and what one's news means to another."""
+"""The agent's publishers, each with its worker, and the values that they share."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -95,13 +95,13 @@ class Publishing:
     ) -> None:
         """Publish in the background from now on. Call it once there is a snapshot."""
         if hypervisor := self._hypervisor:
-            for news in (
+            for shared in (
                 observed.trait_names,
                 observed.tree_findings,
                 observed.effects,
                 observed.placement,
             ):
-                news.subscribe(self.status_has_changed)
+                shared.subscribe(self.status_has_changed)
             if self._placement:
                 observed.hypervisor.subscribe(self._workers[self._placement].nudge)
             hypervisor.follow(self._workers[hypervisor].check)

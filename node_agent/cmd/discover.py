@@ -30,7 +30,7 @@ def discover(call: Invocation) -> int:
     agent = call.agent()
     result = inventory.gpus.run(agent, Arguments())
     output.print_warnings(result.warnings)
-    if call.for_people:
+    if call.wants_table:
         _print_tables(agent.snapshot())
         _print_vendor_devices(agent.snapshot().host)
     else:
@@ -45,7 +45,7 @@ def capture(call: Invocation) -> int:
     gpus = scan(root, gpu_rules(call.settings)).gpus
     saved = recorder.capture(root, Path(target), (gpu.id for gpu in gpus))
     output.print_warnings(saved.warnings)
-    if call.for_people:
+    if call.wants_table:
         print(
             f"Saved {counted(saved.functions, 'PCI function')}, {counted(len(gpus), 'GPU')} among "
             f"them, to {target} ({saved.size / 1024:.0f} KiB)."
@@ -99,7 +99,7 @@ def _print_tables(snapshot: Snapshot) -> None:
 
 def _print_vendor_devices(host: Host) -> None:
     """Print the devices that only a vendor file describes."""
-    if devices := vendors.standing_alone(host):
+    if devices := vendors.without_address(host):
         print()
         health = {True: Health.HEALTHY, False: Health.UNHEALTHY, None: Health.UNKNOWN}
         rows = (

@@ -16,7 +16,7 @@ def add_commands(commands: CommandLine) -> None:
 def doctor(call: Invocation) -> int:
     result = inventory.findings.run(call.agent(), Arguments())
     severities = [each.severity for each in result.findings]
-    if call.for_people:
+    if call.wants_table:
         for each in result.findings:
             print(f"{each.severity.upper()} {each.code} {each.device or ''}".rstrip())
             print(*map(output.indented, (each.message, f"Remedy: {each.remedy}")), "", sep="\n")

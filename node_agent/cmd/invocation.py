@@ -90,13 +90,13 @@ class Invocation:
         return route.run(self.writer(publishes), arguments)
 
     @property
-    def for_people(self) -> bool:
+    def wants_table(self) -> bool:
         """Whether the output is text and tables, rather than JSON or YAML."""
         return self.arguments.format in (None, "table")
 
     def show(self, document: object, default_format: str = "json") -> None:
         """Print a document as JSON or YAML, as --format says."""
-        chosen = default_format if self.for_people else self.arguments.format
+        chosen = default_format if self.wants_table else self.arguments.format
         if chosen == "yaml":
             output.print_yaml([to_json(document)])
         else:
@@ -106,7 +106,7 @@ class Invocation:
         self, result: Changes, summary: str | None = None, nothing: str | None = None
     ) -> int:
         """Print an operation's changes, warnings and errors, and return the exit status."""
-        if self.for_people:
+        if self.wants_table:
             lines = [*result.changes, *filter(None, [summary])]
             output.print_changes(lines, result.dry_run, None if result.errors else nothing)
         else:

@@ -37,7 +37,7 @@ def topology(call: Invocation) -> int:
     busy, included = (_addresses(each) for each in (arguments.busy, arguments.include))
     agent = call.agent(settings=settings)
     view = operation.topology(agent, arguments.pick, busy, included, bool(arguments.nvlink))
-    branches, states = tree.grow(view.snapshot.host.gpus), _with_health(view)
+    branches, states = tree.build(view.snapshot.host.gpus), _with_health(view)
     if arguments.svg:
         from node_agent.policy.topology import picture
 
@@ -46,7 +46,7 @@ def topology(call: Invocation) -> int:
             picture.draw(f"The GPUs of {settings.host}", branches, view.topology, states),
         )
     output.print_warnings(view.warnings)
-    if call.for_people:
+    if call.wants_table:
         _print(view, branches, states)
     else:
         document = {

@@ -46,7 +46,7 @@ class Group:
 
     def __init_subclass__(cls, section: str) -> None:
         cls.section = section
-        dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclass(frozen=True, repr=False)(cls)
 
     @classmethod
     def options(cls) -> list[cfg.Opt]:

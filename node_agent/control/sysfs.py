@@ -72,6 +72,7 @@ class Machine:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            env={**os.environ, "LC_ALL": "C"},
         )
         try:
             _, errors = self.with_timeout(what, lambda: writer.communicate(text.encode()))
@@ -79,7 +80,9 @@ class Machine:
             writer.kill()
         if writer.returncode:
             cause = one_line(errors.decode(errors="replace").rpartition(": ")[2])
-            raise _failure(what, OSError(0, cause))
+            # tee gives the error only in words.
+            number = next((each for each in errno.errorcode if os.strerror(each) == cause), 0)
+            raise _failure(what, OSError(number, cause))
 
     def run(self, *command: str) -> subprocess.CompletedProcess[bytes]:
         what = f"run {os.path.basename(command[0])}"

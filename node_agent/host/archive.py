@@ -140,7 +140,7 @@ def _check_version(path: str, manifest: object) -> None:
         return  # A plain tarball of sys/ has no manifest.
     try:
         version = int(json.loads(manifest)["version"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise BadInput("ArchiveCorrupt", f"{MANIFEST} in {path} is corrupt", _RECAPTURE) from None
     if version > FORMAT_VERSION:
         raise BadInput(

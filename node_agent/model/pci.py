@@ -148,9 +148,13 @@ def is_vfio_driver(driver: str | None) -> bool:
 
 def is_passthrough_driver(driver: str | None) -> bool:
     """Whether the driver is a VFIO driver, or pci-stub, which parks a device for VFIO."""
-    return is_vfio_driver(driver) or driver in ("pci-stub", "pci_stub")
+    return is_vfio_driver(driver) or is_stub_driver(driver)
 
 
-def use_to_host(pci_class: int | None) -> str | None:
+def is_stub_driver(driver: str | None) -> bool:
+    return driver in ("pci-stub", "pci_stub")
+
+
+def host_device_kind(pci_class: int | None) -> str | None:
     """Name the kind of device if it is one that the host may need, and so must not go to VFIO."""
     return {0x01: "disk controller", 0x02: "network card"}.get((pci_class or 0) >> 8)

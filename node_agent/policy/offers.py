@@ -23,7 +23,11 @@ def by_default(
             why_not[card] = "it is set up for mdevs, which Cloud Hypervisor cannot attach"
         elif gpu.mdev_types:
             if (kind := _card_type(gpu, mdev_types)) is None:
-                why_not[card] = "it has no mdev yet, and none of [placement] mdev_types fits it"
+                why_not[card] = (
+                    "its mdevs are of a type that its driver does not list"
+                    if any(mdev.type for mdev in gpu.mdevs)
+                    else "it has no mdev yet, and none of [placement] mdev_types fits it"
+                )
             elif found := _as_vgpu(gpu, kind, mdev_types):
                 offers += found
             else:

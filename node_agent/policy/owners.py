@@ -6,7 +6,7 @@ from dataclasses import replace
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import AGENT, NOVA, Owner
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.inventory import configured_parents
 
 
@@ -17,10 +17,10 @@ def of_cards(
     owners: dict[PciAddress, tuple[Owner, ...]] = {}
     for card, owner in claims:
         owners[card] = (*owners.get(card, ()), owner)
-    subject = Subject(snapshot, builds=False)
+    context = AuditContext(snapshot, builds=False)
     for gpu in snapshot.host.gpus:
         if gpu.address in owners and (
-            configured_parents(subject.config, gpu) or subject.passed_through(gpu)
+            configured_parents(context.config, gpu) or context.passed_through(gpu)
         ):
             owners[gpu.address] += (NOVA,)
     for offer in snapshot.offering.offers:

@@ -42,7 +42,7 @@ def build_snapshot(
     }
     offered = tuple(offer for offer in offering.offers if offer.gpu not in testing)
     unsure = offering.unsure.union(doubtful, testing, host.hardware.unidentified, health.silent)
-    alone = map(vendors.trait, vendors.standing_alone(host))
+    alone = map(vendors.trait, vendors.without_address(host))
     return Snapshot(
         host=host,
         gpus=gpus,

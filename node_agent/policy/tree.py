@@ -117,25 +117,27 @@ def _traits(card: SeenGpu | None) -> frozenset[str]:
     return card.traits if card else frozenset()
 
 
-def stocked(total: int, reserved: int) -> Inventory:
+def inventory_of(total: int, reserved: int) -> Inventory:
     """Return an inventory that keeps others' reservation, even if that exceeds `total`."""
     return Inventory(max(total, reserved), max(total, reserved), reserved)
 
 
-def has_room(stock: Mapping[str, Inventory]) -> bool:
-    return any(each.reserved < each.total for each in stock.values())
+def has_room(inventories: Mapping[str, Inventory]) -> bool:
+    return any(each.reserved < each.total for each in inventories.values())
 
 
-def closed(stock: Mapping[str, Inventory]) -> dict[str, Inventory]:
+def fully_reserved(inventories: Mapping[str, Inventory]) -> dict[str, Inventory]:
     """Return the inventories with everything reserved."""
-    return {name: replace(each, reserved=each.total) for name, each in stock.items()}
+    return {name: replace(each, reserved=each.total) for name, each in inventories.items()}
 
 
-def reopened(stock: Mapping[str, Inventory], before: Mapping[str, int]) -> dict[str, Inventory]:
-    """Undo `closed`, except where someone has changed the reservation since."""
+def released(
+    inventories: Mapping[str, Inventory], before: Mapping[str, int]
+) -> dict[str, Inventory]:
+    """Undo `fully_reserved`, except where someone has changed the reservation since."""
     return {
         name: replace(each, reserved=min(before[name], each.total))
         if name in before and each.reserved == each.total
         else each
-        for name, each in stock.items()
+        for name, each in inventories.items()
     }

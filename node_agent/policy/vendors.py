@@ -36,7 +36,7 @@ def trait(device: VendorDevice) -> str | None:
     return None if reserved or name == "CUSTOM" else name
 
 
-def standing_alone(host: Host) -> list[VendorDevice]:
+def without_address(host: Host) -> list[VendorDevice]:
     """Return the vendors' devices that have no PCI address."""
     return [each for each in host.vendor.devices if each.address is None]
 

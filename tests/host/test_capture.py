@@ -156,6 +156,12 @@ def test_a_capture_from_a_newer_agent_is_refused(cli, tmp_path):
     assert_refused(cli("discover", "--sysroot", newer), "newer agent")
 
 
+@pytest.mark.parametrize("text", [b"{", b'{"version": Infinity}', b"[" * 100_000], ids=len)
+def test_a_capture_with_a_spoilt_manifest_is_refused(cli, tmp_path, text):
+    spoilt = tarball(tmp_path / "spoilt.tar.gz", ("capture.json", tarfile.REGTYPE, text))
+    assert_refused(cli("discover", "--sysroot", spoilt), "is corrupt")
+
+
 def test_a_missing_or_empty_sysroot_is_not_a_host_without_gpus(cli, tmp_path):
     assert_refused(cli("discover", "--sysroot", tmp_path / "absent"), "does not exist")
     assert_refused(cli("discover", "--sysroot", tmp_path), "sys/bus/pci/devices")

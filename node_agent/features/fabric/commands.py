@@ -43,7 +43,7 @@ def partitions(call: Invocation) -> int:
     may_write = os.access(folder if os.path.exists(folder) else os.path.dirname(folder), os.W_OK)
     result = api.partitions.run(call.agent(dry_run=not may_write), Arguments())
     output.print_warnings(result.warnings)
-    if not call.for_people:
+    if not call.wants_table:
         call.show(result)
         return 0
     rows = (

@@ -33,7 +33,7 @@ def preflight(call: Invocation) -> int:
     drain = operations.plan_drain(
         call.settings, lambda: call.agent().snapshot(), call.arguments.host, call.arguments.fleet
     )
-    if not call.for_people:
+    if not call.wants_table:
         call.show(operations.document(drain))
         return int(not drain.evictable)
     for move in drain.moves:
@@ -48,7 +48,7 @@ def preflight(call: Invocation) -> int:
 
 def fleet(call: Invocation) -> int:
     document = operations.fleet(call.settings, call.arguments.fleet)
-    if not call.for_people:
+    if not call.wants_table:
         call.show(document)
         return 0
     if document["models"]:

@@ -8,7 +8,7 @@ from node_agent.model.hypervisor import StatusPart
 from node_agent.model.plain_json import Json
 from node_agent.model.provider import NOT_READ_YET
 from node_agent.model.snapshot import Snapshot
-from node_agent.policy.doctor.subject import offering_subject
+from node_agent.policy.doctor.context import offering_context
 
 
 class MobilityStatus(Reconciler):
@@ -25,5 +25,5 @@ class MobilityStatus(Reconciler):
 
 
 def describe_mobility(settings: Settings, snapshot: Snapshot) -> Json:
-    subject = offering_subject(snapshot, settings.placement.builds_tree)
-    return mobility.describe(subject, settings.nova.version)
+    context = offering_context(snapshot, settings.placement.builds_tree)
+    return mobility.describe(context, settings.nova.version)

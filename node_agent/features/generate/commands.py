@@ -127,7 +127,7 @@ def _for_nova(call: Invocation) -> None:
 
 
 def _print_text(call: Invocation, text: str, **fields: object) -> None:
-    if call.for_people:
+    if call.wants_table:
         print(text, end="")
     else:
         call.show({"text": text, **fields})

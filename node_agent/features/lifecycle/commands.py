@@ -21,7 +21,7 @@ def add_commands(commands: CommandLine) -> None:
 def onboard(call: Invocation) -> int:
     result = onboard_route.run(call.writer(publishes=True), ChangeArguments())
     output.print_warnings(result.warnings)
-    if not call.for_people:
+    if not call.wants_table:
         call.show(result)
     elif result.checks:
         rows = ((c.device, c.name, c.result.upper(), c.message) for c in result.checks)

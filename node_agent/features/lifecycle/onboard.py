@@ -21,7 +21,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.model.usage import HolderKind, Topic
 from node_agent.policy import usage
-from node_agent.policy.doctor.subject import offering_subject
+from node_agent.policy.doctor.context import offering_context
 from node_agent.state.locks import OPERATION
 
 _WHY_NOT_TOUCH = {
@@ -113,7 +113,7 @@ class _Checker:
         if latest.placement and not self._tree_error:
             self._tree_error = latest.placement.error
         self._snapshot = replace(snapshot, usage=latest.usage)
-        self._subject = offering_subject(
+        self._subject = offering_context(
             self._snapshot, agent.settings.placement.builds_tree, agent.settings.nova.other_aliases
         )
 

@@ -15,7 +15,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import Topic
 from node_agent.policy import usage
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.usage import Asker
 
 LOG = logging.getLogger(__name__)
@@ -47,11 +47,11 @@ def try_mdev(agent: Agent, snapshot: Snapshot, gpu: Gpu) -> Outcome:
     return Result.FAIL, f"No mdev of {mdev.type} appeared on {mdev.parent}. See the kernel log."
 
 
-def try_groups(agent: Agent, subject: Subject, gpu: Gpu) -> Outcome | None:
+def try_groups(agent: Agent, context: AuditContext, gpu: Gpu) -> Outcome | None:
     """Open the card's VFIO groups to see if they are viable. Return None if that shows nothing."""
     host = agent.machine
     bound = (
-        f for f in subject.passed_through(gpu) if is_passthrough_driver(f.driver) or f.vendor_vfio
+        f for f in context.passed_through(gpu) if is_passthrough_driver(f.driver) or f.vendor_vfio
     )
     numbers = sorted({each.iommu_group for each in bound if each.iommu_group is not None})
     groups = [number for number in numbers if vfio.can_open(host, number)]
@@ -59,7 +59,7 @@ def try_groups(agent: Agent, subject: Subject, gpu: Gpu) -> Outcome | None:
         blocked = [group for group in groups if not vfio.is_viable(host, group)]
     except AgentError as error:
         return None if error.reason == "NotPermitted" else (Result.FAIL, str(error))
-    if blocked and all(each.spec.managed for each in subject.matches.values()) and subject.matches:
+    if blocked and all(each.spec.managed for each in context.matches.values()) and context.matches:
         return None  # libvirt rebinds the other members when a guest starts.
     if blocked:
         message = f"The kernel says that VFIO group {listed(blocked)} is not viable."

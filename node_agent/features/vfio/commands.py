@@ -19,7 +19,7 @@ def vfio(call: Invocation) -> int:
     if action == "hostdev":
         xml, warnings = binding.hostdev(call.agent().snapshot(), address)
         output.print_warnings(warnings)
-        if call.for_people:
+        if call.wants_table:
             print(xml, end="")
         else:
             call.show({"xml": xml, "changes": [], "warnings": warnings})
@@ -28,7 +28,7 @@ def vfio(call: Invocation) -> int:
     agent = call.writer(publishes=False)
     result = binding.bind(agent, address) if action == "bind" else binding.restore(agent, address)
     output.print_warnings(result.warnings)
-    if call.for_people:
+    if call.wants_table:
         output.print_changes(result.changes, result.dry_run, "Nothing to change.")
     else:
         call.show(result)

@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 
 from node_agent.model.binding import Member
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.pci import ISOLATE, PciAddress, use_to_host
+from node_agent.model.pci import ISOLATE, PciAddress, host_device_kind, is_stub_driver
 from node_agent.model.text import counted
 
 
 def needed_by_host(members: Sequence[Member]) -> Iterator[AgentError]:
     """Yield a refusal for each reason that a member must stay on its driver."""
     for member in members:
-        address, kind = member.address, use_to_host(member.pci_class)
+        address, kind = member.address, host_device_kind(member.pci_class)
         if member.pci_class is None:
             yield Refused(
                 "DeviceUnreadable", f"The class of {address} cannot be read", "See the kernel log."
             )
-        if kind and member.driver and member.driver != "pci-stub":
+        if kind and member.driver and not is_stub_driver(member.driver):
             cause = f"The group has {address}, the host's {kind}, on {member.driver}"
             yield Refused("HostDevice", cause, ISOLATE)
         if member.is_console:

@@ -7,79 +7,79 @@ from node_agent.model.nova import Alias
 from node_agent.model.pci import PciFunction, PciId
 from node_agent.model.text import listed, one_line
 from node_agent.policy import catalogue
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova import matching
 from node_agent.policy.nova.matching import Match
 
 _OR_DECLARE = "If it is meant for other hosts, list it in [nova] other_aliases."
 
 
-def check(subject: Subject) -> Iterator[Finding]:
-    aliases = subject.config.aliases if subject.config_is_whole else ()
+def check(context: AuditContext) -> Iterator[Finding]:
+    aliases = context.config.aliases if context.config_is_whole else ()
     for name in dict.fromkeys(alias.name for alias in aliases):
-        yield from _alias(subject, [each for each in aliases if each.name == name])
+        yield from _alias(context, [each for each in aliases if each.name == name])
 
 
-def _alias(subject: Subject, alternatives: list[Alias]) -> Iterator[Finding]:
+def _alias(context: AuditContext, alternatives: list[Alias]) -> Iterator[Finding]:
     usable = [
         (alias, found)
         for alias in alternatives
-        for found in subject.matches.values()
-        if _can_ask(subject, alias, found)
+        for found in context.matches.values()
+        if _can_ask(context, alias, found)
     ]
     if not usable:
-        yield _unusable(subject, alternatives)
+        yield _unusable(context, alternatives)
     for alias, found in usable:
         if found.spec.live_migratable and alias.live_migratable is None:
             yield Finding(
                 Code.ALIAS_NOT_LIVE_MIGRATABLE,
-                subject.card_at(found.function.address),
+                context.card_at(found.function.address),
                 f"{alias.place}: the alias {_quoted(alias)} lacks the live_migratable of the "
                 f"device_spec at {found.spec.place}, so its guests can never migrate live.",
                 'Add "live_migratable": "yes" to the alias, on the API hosts too.',
             )
 
 
-def _objection(subject: Subject, alias: Alias, found: Match) -> str | None:
-    config = subject.config
+def _objection(context: AuditContext, alias: Alias, found: Match) -> str | None:
+    config = context.config
     if objection := matching.alias_objection(alias, found, config.pci_in_placement):
         return objection
     if config.pci_in_placement and not config.report_in_placement:
         return "pci_in_placement is on, but report_in_placement is off"
     # provider.yaml can add the GPU's own traits, and so can the agent to a tree that it owns.
-    own = (gpu.traits for gpu in subject.snapshot.gpus if gpu.address == found.card)
+    own = (gpu.traits for gpu in context.snapshot.gpus if gpu.address == found.card)
     lacking = alias.traits - found.traits.union(*own) - {matching.MANAGED_BY_NOVA}
     if config.pci_in_placement and lacking:
         return f"the device lacks the trait {listed(sorted(lacking))}"
     return None
 
 
-def _unusable(subject: Subject, alternatives: list[Alias]) -> Finding:
+def _unusable(context: AuditContext, alternatives: list[Alias]) -> Finding:
     alias = alternatives[0]
     start = f"{alias.place}: the alias {_quoted(alias)} can match nothing"
     named = [
-        (a, m) for a in alternatives for m in subject.matches.values() if matching.alias_names(a, m)
+        (a, m) for a in alternatives for m in context.matches.values() if matching.alias_names(a, m)
     ]
-    present = [f for f in subject.host.functions if f.id in map(_ids, alternatives)]
-    declared = alias.name in subject.other_aliases
-    if declared or _is_for_other_hosts(subject, alternatives, named, present):
+    present = [f for f in context.host.functions if f.id in map(_ids, alternatives)]
+    declared = alias.name in context.other_aliases
+    if declared or _is_for_other_hosts(context, alternatives, named, present):
         message = f"{start} on this host, and seems meant for others."
         return Finding(Code.ALIAS_FOR_OTHER_HOSTS, None, message, "If it is, do nothing.")
     if named:
         each, found = named[0]
-        message = f"{start}. For {found.function.address}, {_objection(subject, each, found)}."
+        message = f"{start}. For {found.function.address}, {_objection(context, each, found)}."
         remedy = f"Correct it here and on the API hosts. {_OR_DECLARE}"
-        return Finding(Code.ALIAS_UNMATCHED, subject.card_at(found.card), message, remedy)
+        return Finding(Code.ALIAS_UNMATCHED, context.card_at(found.card), message, remedy)
     card, cause = None, f"no device_spec offers {_ids(alias) or alias.resource_class}"
     if present:
-        card = subject.card_at(present[0].address)
+        card = context.card_at(present[0].address)
         cause = f"no device_spec matches {listed(each.address for each in present)}"
     remedy = f"Correct the alias or add a device_spec. {_OR_DECLARE}"
     return Finding(Code.ALIAS_UNMATCHED, card, f"{start}: {cause}.", remedy)
 
 
 def _is_for_other_hosts(
-    subject: Subject,
+    context: AuditContext,
     alternatives: list[Alias],
     named: list[tuple[Alias, Match]],
     present: list[PciFunction],
@@ -96,17 +96,17 @@ def _is_for_other_hosts(
         a.resource_class and m.spec.resource_class not in (None, a.resource_class) for a, m in named
     ):
         return False
-    matched = [each for each in subject.matches.values() if each.card in subject.cards]
-    offered = {each.gpu for each in subject.offers} | {each.card for each in matched}
+    matched = [each for each in context.matches.values() if each.card in context.cards]
+    offered = {each.gpu for each in context.offers} | {each.card for each in matched}
     return (
-        all(any(_can_ask(subject, a, each) for a in subject.config.aliases) for each in matched)
-        and all(subject.card_at(each.address) in offered for each in present)
-        and bool(offered or not subject.gpus)
+        all(any(_can_ask(context, a, each) for a in context.config.aliases) for each in matched)
+        and all(context.card_at(each.address) in offered for each in present)
+        and bool(offered or not context.gpus)
     )
 
 
-def _can_ask(subject: Subject, alias: Alias, found: Match) -> bool:
-    return matching.alias_names(alias, found) and not _objection(subject, alias, found)
+def _can_ask(context: AuditContext, alias: Alias, found: Match) -> bool:
+    return matching.alias_names(alias, found) and not _objection(context, alias, found)
 
 
 def _ids(alias: Alias) -> PciId | None:

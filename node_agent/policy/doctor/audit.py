@@ -10,7 +10,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy import vendors
 from node_agent.policy.doctor import aliases, guests, health, passthrough, specs, vendor_vfio, vgpu
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.topology import links
 
 # Two sources that are read one after the other disagree for a moment after every change.
@@ -24,7 +24,7 @@ _SETTLING_SECONDS = {
 }
 
 
-def audit_host(subject: Subject) -> tuple[Finding, ...]:
+def audit_host(context: AuditContext) -> tuple[Finding, ...]:
     """Run every rule that does not need Placement."""
     rules = (
         health.check,
@@ -38,18 +38,18 @@ def audit_host(subject: Subject) -> tuple[Finding, ...]:
         _two_owners,
         _unchecked,
     )
-    return ordered(finding for rule in rules for finding in rule(subject))
+    return ordered(finding for rule in rules for finding in rule(context))
 
 
-def _files(subject: Subject) -> Iterator[Finding]:
-    yield from vendors.findings(subject.host)
-    if subject.host.saved_links and (problem := links.of(subject.host).problem):
+def _files(context: AuditContext) -> Iterator[Finding]:
+    yield from vendors.findings(context.host)
+    if context.host.saved_links and (problem := links.of(context.host).problem):
         remedy = "Save `nvidia-smi topo -m` again while the driver has all the cards."
         yield Finding(Code.NVLINK_FILE_INVALID, None, problem, remedy)
 
 
-def _two_owners(subject: Subject) -> Iterator[Finding]:
-    for address, card in subject.snapshot.usage.cards.items():
+def _two_owners(context: AuditContext) -> Iterator[Finding]:
+    for address, card in context.snapshot.usage.cards.items():
         if len(card.owners) > 1:
             names = " and ".join(owner.name for owner in card.owners)
             remedies = ", or ".join(owner.remedy for owner in card.owners if owner.remedy)
@@ -61,16 +61,16 @@ def _two_owners(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _unchecked(subject: Subject) -> Iterator[Finding]:
-    if subject.host.nova.absent:
+def _unchecked(context: AuditContext) -> Iterator[Finding]:
+    if context.host.nova.absent:
         message = "No nova.conf was found, so Nova's configuration was not checked."
         yield Finding(
             Code.NOVA_NOT_CHECKED, None, message, "If Nova runs here, set [nova] config_files."
         )
-    if subject.builds or subject.config_is_whole:
-        for gpu in subject.gpus:
-            why_not = subject.snapshot.offering.why_not.get(gpu.address)
-            if why_not and not subject.passed_through(gpu):
+    if context.builds or context.config_is_whole:
+        for gpu in context.gpus:
+            why_not = context.snapshot.offering.why_not.get(gpu.address)
+            if why_not and not context.passed_through(gpu):
                 message = f"{gpu.address} is not offered: {why_not}."
                 remedy = "If that is not intended, see `node-agent generate nova-conf`."
                 yield Finding(Code.GPU_NOT_OFFERED, gpu.address, message, remedy)

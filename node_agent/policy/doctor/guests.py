@@ -7,57 +7,57 @@ from node_agent.model.gpu import Function, Gpu
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import counted, listed
 from node_agent.model.virt import Guest, LibvirtView, PciNodeDevice
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 
 _REFRESH = "Restart libvirt's node device daemon, and then nova-compute, which caches the list."
 
 
-def check(subject: Subject) -> Iterator[Finding]:
-    view = subject.libvirt
+def check(context: AuditContext) -> Iterator[Finding]:
+    view = context.libvirt
     if view is None:
-        cause = subject.host.libvirt.problem or "libvirt is not read under a sysroot."
+        cause = context.host.libvirt.problem or "libvirt is not read under a sysroot."
         message = f"Guests, allocations and node devices were not checked. {cause}"
         yield Finding(Code.LIBVIRT_NOT_CHECKED, None, message, "Set or check [libvirt] uri.")
         return
     for guest in view.guests:
-        yield from _devices(subject, guest)
-        yield from _mdevs(subject, guest)
+        yield from _devices(context, guest)
+        yield from _mdevs(context, guest)
     if view.pci_devices is None:
         message = "libvirt gives no node devices, so they were not compared with sysfs."
         yield Finding(Code.LIBVIRT_NOT_CHECKED, None, message, "Start its node device driver.")
     else:
-        yield from _node_devices(subject, view, {d.address: d for d in view.pci_devices})
+        yield from _node_devices(context, view, {d.address: d for d in view.pci_devices})
 
 
-def _devices(subject: Subject, guest: Guest) -> Iterator[Finding]:
+def _devices(context: AuditContext, guest: Guest) -> Iterator[Finding]:
     for address in sorted(guest.pci_devices):
-        if address not in subject.host.hardware.addresses:
+        if address not in context.host.hardware.addresses:
             yield Finding(
                 Code.GUEST_DEVICE_MISSING,
-                subject.card_at(address),
+                context.card_at(address),
                 f"The guest {guest} holds {address}, which is gone.",
                 "Bring the device back, or move the guest by cold migration.",
             )
-        elif subject.config_is_whole and address in subject.cards.keys() - subject.matches.keys():
+        elif context.config_is_whole and address in context.cards.keys() - context.matches.keys():
             yield Finding(
                 Code.GUEST_DEVICE_UNMATCHED,
-                subject.card_at(address),
+                context.card_at(address),
                 f"The guest {guest} holds {address}, which no device_spec matches.",
                 "Put its device_spec back until the guest has left.",
             )
 
 
-def _mdevs(subject: Subject, guest: Guest) -> Iterator[Finding]:
-    active = {mdev.uuid for gpu in subject.gpus for mdev in gpu.mdevs}
-    defined = subject.defined_mdevs
+def _mdevs(context: AuditContext, guest: Guest) -> Iterator[Finding]:
+    active = {mdev.uuid for gpu in context.gpus for mdev in gpu.mdevs}
+    defined = context.defined_mdevs
     for uuid in sorted(guest.mdevs - active):
         parent = defined.get(uuid)
-        startable = parent in subject.host.hardware.addresses and not guest.running
-        on_other_device = uuid in defined and not (parent and subject.card_at(parent))
+        startable = parent in context.host.hardware.addresses and not guest.running
+        on_other_device = uuid in defined and not (parent and context.card_at(parent))
         if not (startable or on_other_device):
             yield Finding(
                 Code.GUEST_MDEV_MISSING,
-                subject.card_at(parent) if parent else None,
+                context.card_at(parent) if parent else None,
                 f"The guest {guest} holds the mdev {uuid}, which does not exist.",
                 f"Create it again with mdevctl start -u {uuid} -p PARENT -t TYPE, on the parent "
                 "that the guest's allocation names.",
@@ -65,10 +65,10 @@ def _mdevs(subject: Subject, guest: Guest) -> Iterator[Finding]:
 
 
 def _node_devices(
-    subject: Subject, view: LibvirtView, devices: dict[PciAddress, PciNodeDevice]
+    context: AuditContext, view: LibvirtView, devices: dict[PciAddress, PciNodeDevice]
 ) -> Iterator[Finding]:
     known_mdevs = {mdev.uuid for mdev in view.mdevs}
-    for gpu in subject.gpus:
+    for gpu in context.gpus:
         differences = [
             f"{function.address} {difference}"
             for function in gpu.functions
@@ -83,9 +83,9 @@ def _node_devices(
                 f"{counted(len(differences), 'node device')}: {listed(differences)}."
             )
             yield Finding(Code.LIBVIRT_DIFFERS, gpu.address, message, _REFRESH)
-    if gone := sorted(devices.keys() - subject.host.hardware.addresses):
+    if gone := sorted(devices.keys() - context.host.hardware.addresses):
         message = f"libvirt still lists {listed(gone)}, which sysfs does not have."
-        yield Finding(Code.LIBVIRT_DIFFERS, subject.card_at(gone[0]), message, _REFRESH)
+        yield Finding(Code.LIBVIRT_DIFFERS, context.card_at(gone[0]), message, _REFRESH)
 
 
 def _difference(gpu: Gpu, function: Function, device: PciNodeDevice | None) -> str | None:

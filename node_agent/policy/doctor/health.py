@@ -6,11 +6,11 @@ from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Health
 from node_agent.model.history import OFF_BUS
 from node_agent.model.usage import Topic
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 
 
-def check(subject: Subject) -> Iterator[Finding]:
-    health = subject.snapshot.health
+def check(context: AuditContext) -> Iterator[Finding]:
+    health = context.snapshot.health
     for address, gpu in health.gpus.items():
         message = f"{address} is {gpu.health}. {gpu.message}"
         if gpu.health is Health.UNHEALTHY and gpu.reason != OFF_BUS:
@@ -25,8 +25,8 @@ def check(subject: Subject) -> Iterator[Finding]:
             yield Finding(
                 Code.GPU_FENCED, address, message, f"It stays fenced until {gpu.fence.until}."
             )
-    problems = subject.host.signals.problems
-    if unknown := subject.snapshot.usage.unknown.get(Topic.FENCES):
+    problems = context.host.signals.problems
+    if unknown := context.snapshot.usage.unknown.get(Topic.FENCES):
         problems = (unknown.obstacle.cause, *problems)
     for problem in problems:
         yield Finding(Code.HEALTH_NOT_CHECKED, None, problem, "Then run doctor again.")

@@ -4,16 +4,22 @@ from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
-from node_agent.model.pci import ISOLATE, GroupMember, is_passthrough_driver, use_to_host
+from node_agent.model.pci import (
+    ISOLATE,
+    GroupMember,
+    host_device_kind,
+    is_passthrough_driver,
+    is_vfio_driver,
+)
 from node_agent.model.text import counted, listed
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.doctor.vgpu import vfs_disabled
 
 
-def check(subject: Subject) -> Iterator[Finding]:
-    for warning in subject.host.hardware.warnings:
+def check(context: AuditContext) -> Iterator[Finding]:
+    for warning in context.host.hardware.warnings:
         yield Finding(Code.DEVICE_UNREADABLE, None, f"{warning}.", "Look in the kernel log.")
-    for gpu in subject.gpus:
+    for gpu in context.gpus:
         if gpu.health is Health.UNHEALTHY:
             yield Finding(
                 Code.GPU_OFF_BUS,
@@ -21,22 +27,21 @@ def check(subject: Subject) -> Iterator[Finding]:
                 f"The config space of {gpu.address} reads all ones: it has fallen off the bus.",
                 "Drain the host and power-cycle it. If it recurs, reseat or replace the card.",
             )
-        yield from _vfio_nodes(subject, gpu)
-        functions = subject.passed_through(gpu)
-        yield from _groups_exist(subject, gpu, functions)
-        yield from _unmanaged(subject, gpu, functions)
+        yield from _vfio_nodes(context, gpu)
+        functions = context.passed_through(gpu)
+        yield from _groups_exist(context, gpu, functions)
+        yield from _unmanaged(context, gpu, functions)
         yield from _vf_groups(gpu, functions)
         if gpu.physical in functions:
-            yield from _whole_card(subject, gpu)
+            yield from _whole_card(context, gpu)
 
 
-def _vfio_nodes(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
-    nodes = subject.host.hardware.vfio_nodes
+def _vfio_nodes(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
+    nodes = context.host.hardware.vfio_nodes
     lacking = [
         function
         for function in gpu.functions
-        if is_passthrough_driver(function.driver)
-        and function.driver != "pci-stub"
+        if is_vfio_driver(function.driver)
         and function.iommu_group is not None
         and not nodes & {str(function.iommu_group), f"devices/{function.vfio_device}"}
     ]
@@ -50,9 +55,9 @@ def _vfio_nodes(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
         )
 
 
-def _groups_exist(subject: Subject, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+def _groups_exist(context: AuditContext, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
     # An mdev has a group of its own, but one on a VF relies on the IOMMU for that VF.
-    parents = {offer.function for offer in subject.mdev_offers(gpu)}
+    parents = {offer.function for offer in context.mdev_offers(gpu)}
     offered = functions + [vf for vf in gpu.vfs if vf.address in parents]
     if gpu.complete and (lacking := [f.address for f in offered if f.iommu_group is None]):
         yield Finding(
@@ -77,18 +82,18 @@ def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
         )
 
 
-def _unmanaged(subject: Subject, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+def _unmanaged(context: AuditContext, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
     unbound = [
         function
         for function in functions
-        if (found := subject.matches.get(function.address))
+        if (found := context.matches.get(function.address))
         and not found.spec.managed
         and not function.vendor_vfio
         and not is_passthrough_driver(function.driver)
     ]
     if not unbound:
         return
-    place = subject.matches[unbound[0].address].spec.place
+    place = context.matches[unbound[0].address].spec.place
     if gpu.vfs_are_off and gpu.driver == "nvidia":
         yield vfs_disabled(gpu, place)
     else:
@@ -101,7 +106,7 @@ def _unmanaged(subject: Subject, gpu: Gpu, functions: list[Function]) -> Iterato
         )
 
 
-def _whole_card(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+def _whole_card(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
     if gpu.vfs:
         yield Finding(
             Code.PASSTHROUGH_PF_HAS_VFS,
@@ -113,9 +118,9 @@ def _whole_card(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
     for member in gpu.group_members:
         if member.is_bridge or member.address in (vf.address for vf in gpu.vfs):
             continue
-        if member.blocks_vfio and (finding := _member(subject, gpu, member)):
+        if member.blocks_vfio and (finding := _member(context, gpu, member)):
             yield finding
-        elif (other := subject.cards.get(member.address)) and subject.passed_through(other):
+        elif (other := context.cards.get(member.address)) and context.passed_through(other):
             message = f"{_shares(gpu, member)}, so they cannot go to different guests."
             yield Finding(Code.IOMMU_GROUP_SHARED, gpu.address, message, ISOLATE)
 
@@ -124,18 +129,18 @@ def _shares(gpu: Gpu, member: GroupMember) -> str:
     return f"{gpu.address} shares IOMMU group {gpu.physical.iommu_group} with {member.address}"
 
 
-def _member(subject: Subject, gpu: Gpu, member: GroupMember) -> Finding | None:
+def _member(context: AuditContext, gpu: Gpu, member: GroupMember) -> Finding | None:
     shares = _shares(gpu, member)
-    if kind := use_to_host(member.pci_class):
+    if kind := host_device_kind(member.pci_class):
         return Finding(
             Code.IOMMU_GROUP_HAS_HOST_DEVICE,
             gpu.address,
             f"{shares}, a {kind} that the host drives with {member.driver}.",
             ISOLATE,
         )
-    found = subject.matches.get(member.address)
+    found = context.matches.get(member.address)
     # libvirt rebinds only what the guest gets, and another GPU is given out on its own.
-    if found and found.spec.managed and member.address not in subject.cards:
+    if found and found.spec.managed and member.address not in context.cards:
         return None
     return Finding(
         Code.IOMMU_GROUP_NOT_VIABLE,

@@ -9,7 +9,7 @@ from node_agent.model.provider import Provider, ProviderTree
 from node_agent.model.text import listed, one_line
 from node_agent.model.usage import HolderKind
 from node_agent.policy import capacity, providers
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.matching import MANAGED_BY_NOVA
 from node_agent.policy.providers import Device
 
@@ -28,7 +28,7 @@ _Children = list[tuple[Provider, Device]]
 """The child providers that have inventory, each with the device that its name stands for."""
 
 
-def check(subject: Subject, tree: ProviderTree) -> Iterator[Finding]:
+def check(context: AuditContext, tree: ProviderTree) -> Iterator[Finding]:
     children = [
         (child, device)
         for child in tree.children
@@ -36,13 +36,13 @@ def check(subject: Subject, tree: ProviderTree) -> Iterator[Finding]:
         and child.inventories
         and (device := providers.device_of(tree.root.name, child.name))
     ]
-    yield from _gone(subject, children)
-    yield from _duplicates(subject, children)
-    yield from _overstocked(subject, children)
-    yield from _missing(subject, tree, [device for _, device in children])
-    yield from _allocations(subject, tree, children)
+    yield from _gone(context, children)
+    yield from _duplicates(context, children)
+    yield from _overstocked(context, children)
+    yield from _missing(context, tree, [device for _, device in children])
+    yield from _allocations(context, tree, children)
     reported = [c.name for c in tree.children if c.inventories and MANAGED_BY_NOVA in c.traits]
-    if reported and subject.config_is_whole and not subject.config.report_in_placement:
+    if reported and context.config_is_whole and not context.config.report_in_placement:
         yield Finding(
             Code.PCI_REPORTING_TURNED_OFF,
             None,
@@ -52,11 +52,11 @@ def check(subject: Subject, tree: ProviderTree) -> Iterator[Finding]:
         )
 
 
-def _gone(subject: Subject, children: _Children) -> Iterator[Finding]:
+def _gone(context: AuditContext, children: _Children) -> Iterator[Finding]:
     by_card: dict[PciAddress, list[str]] = {}
     for child, device in children:
-        if device.function not in subject.host.hardware.addresses:
-            card = subject.card_at(device.function) or device.function
+        if device.function not in context.host.hardware.addresses:
+            card = context.card_at(device.function) or device.function
             by_card.setdefault(card, []).append(child.name)
     for card, names in by_card.items():
         yield Finding(
@@ -68,9 +68,9 @@ def _gone(subject: Subject, children: _Children) -> Iterator[Finding]:
         )
 
 
-def _duplicates(subject: Subject, children: _Children) -> Iterator[Finding]:
-    for gpu in subject.gpus:
-        own = [(c.name, d) for c, d in children if subject.cards.get(d.function) is gpu]
+def _duplicates(context: AuditContext, children: _Children) -> Iterator[Finding]:
+    for gpu in context.gpus:
+        own = [(c.name, d) for c, d in children if context.cards.get(d.function) is gpu]
         # Each VF is an mdev parent of its own. Any other provider stands for the whole card.
         per_vf = [name for name, d in own if d.is_mdev_parent and d.function != gpu.address]
         whole = [name for name, _ in own if name not in per_vf]
@@ -84,17 +84,17 @@ def _duplicates(subject: Subject, children: _Children) -> Iterator[Finding]:
             )
 
 
-def _overstocked(subject: Subject, children: _Children) -> Iterator[Finding]:
+def _overstocked(context: AuditContext, children: _Children) -> Iterator[Finding]:
     """Report a card with more vGPUs in Placement than it can carry and than nova.conf explains."""
-    for gpu in subject.gpus:
-        offers = subject.mdev_offers(gpu)
+    for gpu in context.gpus:
+        offers = context.mdev_offers(gpu)
         kinds = [k for k in gpu.mdev_types if any(each.mdev_type == k.name for each in offers)]
         if len(kinds) != 1 or kinds[0].max_instances is None:
             continue
         offered = sum(
             inventory.total - inventory.reserved
             for child, device in children
-            if device.is_mdev_parent and subject.cards.get(device.function) is gpu
+            if device.is_mdev_parent and context.cards.get(device.function) is gpu
             for inventory in child.inventories.values()
         )
         existing = gpu.count_mdevs(kinds[0].name)
@@ -110,11 +110,11 @@ def _overstocked(subject: Subject, children: _Children) -> Iterator[Finding]:
             )
 
 
-def _missing(subject: Subject, tree: ProviderTree, devices: list[Device]) -> Iterator[Finding]:
+def _missing(context: AuditContext, tree: ProviderTree, devices: list[Device]) -> Iterator[Finding]:
     # Under max_instances, which VFs get a provider depends on libvirt's order. So compare by card.
-    present = {(subject.card_at(each.function), each.is_mdev_parent) for each in devices}
+    present = {(context.card_at(each.function), each.is_mdev_parent) for each in devices}
     wanted = {
-        (each.gpu, bool(each.mdev_type)) for each in subject.offers if each.gpu in subject.cards
+        (each.gpu, bool(each.mdev_type)) for each in context.offers if each.gpu in context.cards
     }
     where = f"under {one_line(tree.root.name)}" if tree.root else "and this host has no root"
     remedy = "Restart nova-compute, and read its log."
@@ -123,21 +123,23 @@ def _missing(subject: Subject, tree: ProviderTree, devices: list[Device]) -> Ite
             Code.PROVIDER_MISSING,
             card,
             f"{card} is offered {'as vGPU' if as_vgpu else 'by PCI'}, but has no provider {where}.",
-            "Run `node-agent sync`." if subject.builds else remedy,
+            "Run `node-agent sync`." if context.builds else remedy,
         )
 
 
-def _allocations(subject: Subject, tree: ProviderTree, children: _Children) -> Iterator[Finding]:
-    if subject.libvirt is None:
+def _allocations(
+    context: AuditContext, tree: ProviderTree, children: _Children
+) -> Iterator[Finding]:
+    if context.libvirt is None:
         return
     held: dict[Device, Counter[str]] = {}
-    for guest, devices in subject.snapshot.usage.held_by(HolderKind.GUEST).items():
+    for guest, devices in context.snapshot.usage.held_by(HolderKind.GUEST).items():
         for each in devices:
-            if each.card and each.function and each.function in subject.cards:
+            if each.card and each.function and each.function in context.cards:
                 device = Device(each.function, True) if each.mdev else Device(each.card, False)
                 held.setdefault(device, Counter())[guest.id] += 1
     for child, device in children:
-        gpu = subject.cards.get(device.function)
+        gpu = context.cards.get(device.function)
         booked, actual = Counter(tree.allocations.get(child.uuid, {})), held.get(device, Counter())
         differences = [
             f"{one_line(consumer, 40)} is allocated {booked[consumer]} and holds {actual[consumer]}"

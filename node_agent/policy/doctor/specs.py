@@ -6,30 +6,30 @@ from dataclasses import replace
 from node_agent.model.finding import Code, Finding
 from node_agent.model.nova import DeviceSpec
 from node_agent.policy import versions
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.doctor.vgpu import vfs_disabled
 from node_agent.policy.nova import inventory, matching
 
 
-def check(subject: Subject) -> Iterator[Finding]:
-    config = subject.config
-    yield from subject.host.nova.findings
-    _, refusals = inventory.pci_providers(config, subject.matches.values())
+def check(context: AuditContext) -> Iterator[Finding]:
+    config = context.config
+    yield from context.host.nova.findings
+    _, refusals = inventory.pci_providers(config, context.matches.values())
     for each in refusals:
-        yield each if each.device in subject.cards else replace(each, device=None)
+        yield each if each.device in context.cards else replace(each, device=None)
     for spec in config.specs:
-        yield from _unmatched(subject, spec)
-        yield from _live_migration(subject, spec)
-    yield from _cards(subject)
+        yield from _unmatched(context, spec)
+        yield from _live_migration(context, spec)
+    yield from _cards(context)
 
 
-def _unmatched(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
-    functions = subject.host.functions
+def _unmatched(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding]:
+    functions = context.host.functions
     if spec.address is None or any(matching.spec_matches(spec, each) for each in functions):
         return
     off = [
         gpu
-        for gpu in subject.gpus
+        for gpu in context.gpus
         if gpu.vfs_are_off and any(matching.spec_matches(spec, vf) for vf in gpu.possible_vfs())
     ]
     if off:
@@ -42,7 +42,7 @@ def _unmatched(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
     card, evidence = None, ""
     for hint, variant in hints.items():
         if near := next((f for f in functions if matching.spec_matches(variant, f)), None):
-            card, evidence = subject.card_at(near.address), f" {hint} {near.address} is {near.id}."
+            card, evidence = context.card_at(near.address), f" {hint} {near.address} is {near.id}."
             break
     yield Finding(
         Code.DEVICE_SPEC_UNMATCHED,
@@ -52,8 +52,8 @@ def _unmatched(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
     )
 
 
-def _live_migration(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
-    lacking = versions.lacks_for_vfio_migration(subject.snapshot.backend, subject.libvirt)
+def _live_migration(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding]:
+    lacking = versions.lacks_for_vfio_migration(context.snapshot.backend, context.libvirt)
     if spec.live_migratable is not None and lacking:
         yield Finding(
             Code.LIVE_MIGRATABLE_UNSUPPORTED,
@@ -63,14 +63,14 @@ def _live_migration(subject: Subject, spec: DeviceSpec) -> Iterator[Finding]:
         )
 
 
-def _cards(subject: Subject) -> Iterator[Finding]:
-    for gpu in subject.gpus:
-        found = [subject.matches[f.address] for f in gpu.functions if f.address in subject.matches]
+def _cards(context: AuditContext) -> Iterator[Finding]:
+    for gpu in context.gpus:
+        found = [context.matches[f.address] for f in gpu.functions if f.address in context.matches]
         if not found:
             continue
         place = found[0].spec.place
-        sections = [section for _, section in inventory.configured_parents(subject.config, gpu)]
-        sections += (s for s in subject.config.mdev_sections if str(gpu.address) in s.addresses)
+        sections = [section for _, section in inventory.configured_parents(context.config, gpu)]
+        sections += (s for s in context.config.mdev_sections if str(gpu.address) in s.addresses)
         if sections:
             yield Finding(
                 Code.GPU_OFFERED_TWICE,
@@ -79,7 +79,7 @@ def _cards(subject: Subject) -> Iterator[Finding]:
                 f"{sections[0].type} at {sections[0].place}, so two guests can be given it.",
                 "Offer each card in one way. A type without device_addresses takes every card.",
             )
-        if not subject.config.report_in_placement:
+        if not context.config.report_in_placement:
             yield Finding(
                 Code.PASSTHROUGH_NOT_IN_PLACEMENT,
                 gpu.address,

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.text import listed
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 
 _GENERATED_CLASS = re.compile(r"CUSTOM_VGPU_NVIDIA_([0-9]+)")
 _NARROW = "Offer only the VFs that carry the type: see `node-agent generate nova-conf`."
 
 
-def check(subject: Subject) -> Iterator[Finding]:
-    for gpu in subject.gpus:
-        states = {f.address: f.vendor_vfio for f in subject.passed_through(gpu) if f.vendor_vfio}
+def check(context: AuditContext) -> Iterator[Finding]:
+    for gpu in context.gpus:
+        states = {f.address: f.vendor_vfio for f in context.passed_through(gpu) if f.vendor_vfio}
         blank = [address for address, state in states.items() if state.current == 0]
         if useless := [address for address in blank if not states[address].creatable]:
             message = (
@@ -29,7 +29,7 @@ def check(subject: Subject) -> Iterator[Finding]:
             )
         by_class: dict[str, set[int]] = {}
         for address, state in states.items():
-            if state.current and (found := subject.matches.get(address)):
+            if state.current and (found := context.matches.get(address)):
                 by_class.setdefault(found.resource_class, set()).add(state.current)
         for name, types in by_class.items():
             promised = _GENERATED_CLASS.fullmatch(name)

@@ -12,30 +12,30 @@ from node_agent.model.text import listed
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import capacity
 from node_agent.policy.catalogue import NVIDIA
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.inventory import section_for
 
 _GENERATE = "`node-agent generate nova-conf` prints the right section."
 
 
-def check(subject: Subject) -> Iterator[Finding]:
-    for section in subject.config.mdev_sections:
-        if subject.snapshot.backend == CLOUD_HYPERVISOR:
+def check(context: AuditContext) -> Iterator[Finding]:
+    for section in context.config.mdev_sections:
+        if context.snapshot.backend == CLOUD_HYPERVISOR:
             message = (
                 f"{section.place}: {section.type} is enabled, but Cloud Hypervisor has no mdevs."
             )
             remedy = "Pass the cards through whole, or run QEMU on this host."
             yield Finding(Code.MDEV_ON_CLOUD_HYPERVISOR, None, message, remedy)
         elif section.addresses:
-            yield from _listed_parents(subject, section)
-        elif subject.config_is_whole:
-            yield from _default_type(subject, section)
-        yield from _limit(subject, section)
-    for gpu in subject.gpus:
-        yield from _vfs(subject, gpu)
-        yield from _overcommitment(subject, gpu)
-        yield from _unconfigured_mdevs(subject, gpu)
-    yield from _orphaned_definitions(subject)
+            yield from _listed_parents(context, section)
+        elif context.config_is_whole:
+            yield from _default_type(context, section)
+        yield from _limit(context, section)
+    for gpu in context.gpus:
+        yield from _vfs(context, gpu)
+        yield from _overcommitment(context, gpu)
+        yield from _unconfigured_mdevs(context, gpu)
+    yield from _orphaned_definitions(context)
 
 
 def vfs_disabled(gpu: Gpu, place: str) -> Finding:
@@ -54,23 +54,23 @@ def vfs_disabled(gpu: Gpu, place: str) -> Finding:
     )
 
 
-def _listed_parents(subject: Subject, section: MdevSection) -> Iterator[Finding]:
+def _listed_parents(context: AuditContext, section: MdevSection) -> Iterator[Finding]:
     unknown = []
     for text in section.addresses:
         with contextlib.suppress(ValueError):  # It is not PCI, or is reported elsewhere.
             address = PciAddress.parse(text)
-            card = subject.card_at(address)
-            gpu = subject.cards.get(card) if card else None
+            card = context.card_at(address)
+            gpu = context.cards.get(card) if card else None
             if text != str(address):
                 message = f"{section.place}: {text} is in upper case, and so matches no device."
                 yield Finding(Code.MDEV_ADDRESS_UNKNOWN, card, message, f"Write {address}.")
-            elif gpu and (address in subject.cards or gpu.vfs_are_off):
+            elif gpu and (address in context.cards or gpu.vfs_are_off):
                 yield from _parent(section, gpu, address)
-            elif address not in subject.host.hardware.mdev_parents:
+            elif address not in context.host.hardware.mdev_parents:
                 unknown.append(address)
     if unknown:
         message = f"{section.place}: there is no mdev parent at {listed(unknown)}."
-        yield Finding(Code.MDEV_ADDRESS_UNKNOWN, subject.card_at(unknown[0]), message, _GENERATE)
+        yield Finding(Code.MDEV_ADDRESS_UNKNOWN, context.card_at(unknown[0]), message, _GENERATE)
 
 
 def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Finding]:
@@ -94,15 +94,15 @@ def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Fin
         yield _unsupported(section, gpu)
 
 
-def _default_type(subject: Subject, section: MdevSection) -> Iterator[Finding]:
+def _default_type(context: AuditContext, section: MdevSection) -> Iterator[Finding]:
     """Check a type without addresses. It applies to any card that supports it, so one is enough."""
-    supporting = [g for g in subject.gpus if any(k.name == section.type for k in g.mdev_types)]
-    was_vgpu = {seen.address for seen in subject.snapshot.gpus if seen.vgpu}
+    supporting = [g for g in context.gpus if any(k.name == section.type for k in g.mdev_types)]
+    was_vgpu = {seen.address for seen in context.snapshot.gpus if seen.vgpu}
     candidates = [
         gpu
-        for gpu in subject.gpus
-        if section_for(subject.config, gpu.address) is section
-        and not (subject.passed_through(gpu) or is_passthrough_driver(gpu.driver))
+        for gpu in context.gpus
+        if section_for(context.config, gpu.address) is section
+        and not (context.passed_through(gpu) or is_passthrough_driver(gpu.driver))
     ]
     off = [
         gpu
@@ -114,26 +114,26 @@ def _default_type(subject: Subject, section: MdevSection) -> Iterator[Finding]:
     yield from (vfs_disabled(gpu, section.place) for gpu in off)
     if supporting or off:
         return
-    if vendor := [gpu for gpu in subject.gpus if gpu.has_vgpu and not gpu.mdev_types]:
+    if vendor := [gpu for gpu in context.gpus if gpu.has_vgpu and not gpu.mdev_types]:
         yield from (_on_vendor_vfio(section, gpu) for gpu in vendor)
-    elif cards := [gpu for gpu in subject.gpus if gpu.mdev_types] or candidates:
+    elif cards := [gpu for gpu in context.gpus if gpu.mdev_types] or candidates:
         yield from (_unsupported(section, gpu) for gpu in cards)
-    elif not subject.host.hardware.mdev_parents:  # Other kinds of device have mdevs too.
+    elif not context.host.hardware.mdev_parents:  # Other kinds of device have mdevs too.
         message = f"{section.place}: no GPU of this host has the type {section.type}."
         yield Finding(Code.MDEV_TYPE_UNSUPPORTED, None, message, "Remove it from nova.conf.")
 
 
-def _limit(subject: Subject, section: MdevSection) -> Iterator[Finding]:
+def _limit(context: AuditContext, section: MdevSection) -> Iterator[Finding]:
     """Report parents above max_instances, which Nova leaves out rather than trims."""
-    if not (section.max_instances and subject.config_is_whole):
+    if not (section.max_instances and context.config_is_whole):
         return
-    if any(offer.mdev_type == section.type for offer in subject.offers):
+    if any(offer.mdev_type == section.type for offer in context.offers):
         return
-    for gpu in subject.gpus:
+    for gpu in context.gpus:
         for parent in gpu.mdev_parents:
             available = parent.mdev_available.get(section.type) or 0
             total = available + parent.count_mdevs(section.type)
-            applies = section_for(subject.config, parent.address) is section
+            applies = section_for(context.config, parent.address) is section
             if applies and total > section.max_instances:
                 yield Finding(
                     Code.MAX_INSTANCES_TOO_LOW,
@@ -161,7 +161,7 @@ def _unsupported(section: MdevSection, gpu: Gpu) -> Finding:
     return Finding(Code.MDEV_TYPE_UNSUPPORTED, gpu.address, message, remedy)
 
 
-def _vfs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+def _vfs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
     """Report NVIDIA VFs without vGPU support. Intel's and AMD's are passed through as they are."""
     bare = [
         vf.address
@@ -178,10 +178,10 @@ def _vfs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
         )
 
 
-def _overcommitment(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
+def _overcommitment(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
     mdevs = Counter((mdev.parent, mdev.type) for mdev in gpu.mdevs)
     promised: Counter[str] = Counter()
-    for offer in subject.mdev_offers(gpu):
+    for offer in context.mdev_offers(gpu):
         promised[offer.mdev_type or ""] += offer.total - mdevs[offer.function, offer.mdev_type]
     if not capacity.can_create_all(gpu, promised):
         kinds = [kind for kind in gpu.mdev_types if promised[kind.name]]
@@ -199,9 +199,9 @@ def _overcommitment(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
         )
 
 
-def _unconfigured_mdevs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
-    for mdev in gpu.mdevs if subject.config_is_whole else ():
-        section = section_for(subject.config, mdev.parent)
+def _unconfigured_mdevs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
+    for mdev in gpu.mdevs if context.config_is_whole else ():
+        section = section_for(context.config, mdev.parent)
         if mdev.type and mdev.type != (section.type if section else None):
             yield Finding(
                 Code.MDEV_TYPE_UNCONFIGURED,
@@ -212,12 +212,12 @@ def _unconfigured_mdevs(subject: Subject, gpu: Gpu) -> Iterator[Finding]:
             )
 
 
-def _orphaned_definitions(subject: Subject) -> Iterator[Finding]:
-    for uuid, parent in subject.defined_mdevs.items():
-        if parent and parent not in subject.host.hardware.addresses:
+def _orphaned_definitions(context: AuditContext) -> Iterator[Finding]:
+    for uuid, parent in context.defined_mdevs.items():
+        if parent and parent not in context.host.hardware.addresses:
             yield Finding(
                 Code.MDEV_DEFINITION_ORPHANED,
-                subject.card_at(parent),
+                context.card_at(parent),
                 f"The mdev {uuid} is defined on {parent}, which is gone. nova-compute starts every "
                 "defined mdev when it starts, and stops if that fails.",
                 f"Bring the parent back, or run mdevctl undefine -u {uuid}.",

@@ -21,7 +21,7 @@ class Branch:
             yield from child.leaves()
 
 
-def grow(gpus: Sequence[Gpu]) -> list[Branch]:
+def build(gpus: Sequence[Gpu]) -> list[Branch]:
     """Build the tree, and return its NUMA nodes."""
     top = Branch("")
     for gpu in sorted(gpus, key=lambda gpu: (gpu.numa_node is None, gpu.numa_node or 0)):

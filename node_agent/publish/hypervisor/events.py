@@ -7,7 +7,7 @@ from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.health import HostHealth
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.outcome import Change, Report
-from node_agent.policy.health import news
+from node_agent.policy.health import transitions
 from node_agent.state.store import Store
 
 LOG = logging.getLogger(__name__)
@@ -30,20 +30,20 @@ class EventRecorder:
         state = self._store.read()
         if state.history.fenced != health.fenced:
             return  # A command has changed the fences since this snapshot. A newer one follows.
-        for each in news.since(state.announced, health):
+        for each in transitions.since(state.announced, health):
             with self._store.update() as state:
                 earlier = state.announced.get(each.topic)
-                news.note(state.announced, each.topic, each.gist)
-            if earlier != each.gist and each.reason:
+                transitions.note(state.announced, each.topic, each.summary)
+            if earlier != each.summary and each.reason:
                 self._send(current, each, earlier)
 
-    def _send(self, current: Hypervisor, each: news.News, earlier: str | None) -> None:
+    def _send(self, current: Hypervisor, each: transitions.Transition, earlier: str | None) -> None:
         try:
             if not self._dry_run:
-                self._client.record_event(current, each.reason, each.message, bool(each.gist))
+                self._client.record_event(current, each.reason, each.message, bool(each.summary))
         except Unreachable:
             with self._store.update() as state:
-                news.note(state.announced, each.topic, earlier)
+                transitions.note(state.announced, each.topic, earlier)
             raise
         except AgentError as error:
             if not self._refused:

@@ -21,7 +21,7 @@ from node_agent.model.usage import Topic
 from node_agent.policy import providers, traits
 from node_agent.policy.doctor import placement as tree_rules
 from node_agent.policy.doctor.audit import Settling
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health.effects import effects
 from node_agent.policy.tree import Reserve, Target, targets
 from node_agent.publish.placement.reader import AllocationCache
@@ -211,7 +211,7 @@ class PlacementPublisher:
         elif earlier := self._last_tree:  # New allocations are useless without the guests.
             tree = replace(tree, allocations=earlier.allocations)
         self._observed.tree.set(TreeReading(tree))
-        found = ordered(tree_rules.check(Subject(snapshot, self._builds), tree))
+        found = ordered(tree_rules.check(AuditContext(snapshot, self._builds), tree))
         self._observed.tree_findings.set(self._settling.filter(found, time.monotonic()))
 
     @property

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.provider import Inventory, Provider
 from node_agent.policy.nova.matching import ONE_TIME_USE
-from node_agent.policy.tree import closed, has_room, reopened
+from node_agent.policy.tree import fully_reserved, has_room, released
 from node_agent.publish.placement.ledger import Ledger
 from node_agent.publish.placement.tree import Tree
 
@@ -49,7 +49,7 @@ class Reservations:
     def without_own(self, provider: Provider) -> dict[str, Inventory]:
         """Return the provider's inventories with the agent's own reservation undone."""
         before = self._ledger.current.reserved_before.get(provider.uuid, {})
-        return reopened(provider.inventories, before)
+        return released(provider.inventories, before)
 
     def awaits_cleaning(self, provider: Provider) -> bool:
         """Whether the agent's reservation may hide Nova's on a used one-time-use device."""
@@ -83,7 +83,9 @@ class Reservations:
 
     def _close(self, changes: Sequence[tuple[Provider, Inventories]]) -> None:
         """Close the providers. One write to the ledger covers them all, such as a card's VFs."""
-        pending = [(each, wanted) for each, wanted in changes if closed(wanted) != each.inventories]
+        pending = [
+            (each, wanted) for each, wanted in changes if fully_reserved(wanted) != each.inventories
+        ]
         if not pending:
             return
         earlier = self._ledger.current.reserved_before
@@ -93,7 +95,7 @@ class Reservations:
                 ledger.reserved_before[provider.uuid] = before
         for index, (provider, wanted) in enumerate(pending):
             try:
-                self._tree.set_inventories(provider, closed(wanted))
+                self._tree.set_inventories(provider, fully_reserved(wanted))
             except AgentError as error:
                 unsent = pending[index:]
                 if isinstance(error, Unreachable):  # Without an answer, this one may have arrived.

@@ -8,7 +8,7 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Inventory, Provider, TreeLedger
 from node_agent.model.snapshot import VGPU, Offer
 from node_agent.policy import providers, traits
-from node_agent.policy.tree import Reserve, Target, stocked
+from node_agent.policy.tree import Reserve, Target, inventory_of
 from node_agent.publish.placement.ledger import Ledger
 from node_agent.publish.placement.reservations import Reservations
 from node_agent.publish.placement.tree import Tree
@@ -156,7 +156,7 @@ class TreeUpdate:
         replaced = (inventories[each] for each in (name, *outdated) if each in inventories)
         reserved = max((each.reserved for each in replaced), default=0)
         inventories = {n: each for n, each in inventories.items() if n not in outdated}
-        inventories[name] = stocked(offer.total, reserved)
+        inventories[name] = inventory_of(offer.total, reserved)
         if fenced:
             self._reservations.set_closed(provider, inventories)
         else:

@@ -13,7 +13,7 @@ from node_agent.model.usage import HolderKind, Holding, Topic
 from node_agent.model.virt import Guest
 from node_agent.policy import usage
 from node_agent.policy.capacity import available_instances
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova import matching
 from node_agent.policy.traits import is_partition_class
 from node_agent.policy.usage import Asker
@@ -26,21 +26,21 @@ _MIG_BACKED = re.compile(r"-[0-9]+-[0-9]+[A-Z]+$")
 _ASKER = Asker(does_without=frozenset({Topic.ALLOCATIONS}), ignores=lambda _: True)
 
 
-def describe(subject: Subject, nova_version: str | None) -> Json:
+def describe(context: AuditContext, nova_version: str | None) -> Json:
     """Return the cards and the guests. While the guests are unknown, the cards have no slots."""
-    snapshot, view = subject.snapshot, subject.libvirt
+    snapshot, view = context.snapshot, context.libvirt
     held = {guest.id: each for guest, each in snapshot.usage.held_by(HolderKind.GUEST).items()}
     return known(
         novaVersion=nova_version or None,
         decommissioned=bool(snapshot.lifecycle.decommission) or None,
-        cards=[_card(subject, verdict) for verdict in snapshot.health.gpus.values()],
-        guests=[_guest(subject, g, held.get(g.id, [])) for g in view.guests] if view else None,
+        cards=[_card(context, verdict) for verdict in snapshot.health.gpus.values()],
+        guests=[_guest(context, g, held.get(g.id, [])) for g in view.guests] if view else None,
     )
 
 
-def _card(subject: Subject, verdict: GpuHealth) -> Json:
-    found, address = subject.snapshot.usage, verdict.address
-    card, gpu = found.cards[address], subject.cards.get(address)
+def _card(context: AuditContext, verdict: GpuHealth) -> Json:
+    found, address = context.snapshot.usage, verdict.address
+    card, gpu = found.cards[address], context.cards.get(address)
     taken = [each for each in found.holdings if each.card == address]
     unsure = usage.why_not_give_out(found, usage.Unit((address,)), _ASKER) and not card.fences
     described = known(
@@ -50,20 +50,20 @@ def _card(subject: Subject, verdict: GpuHealth) -> Json:
         fenced=verdict.is_fenced or None,
         held=bool(taken) or None,
         unhealthy=(card.unhealthy and card.answers and not card.fences) or None,
-        unknown=bool(unsure and (subject.libvirt or card.plugin)) or None,
+        unknown=bool(unsure and (context.libvirt or card.plugin)) or None,
         inPlugin=bool(card.plugin and not card.fences) or None,
     )
-    offered = subject.libvirt and not (unsure or usage.LEAVING in card.fences)
-    return described | (_slots_and_layouts(subject, gpu, taken) if gpu and offered else {})
+    offered = context.libvirt and not (unsure or usage.LEAVING in card.fences)
+    return described | (_slots_and_layouts(context, gpu, taken) if gpu and offered else {})
 
 
-def _slots_and_layouts(subject: Subject, gpu: Gpu, taken: Sequence[Holding]) -> Json:
+def _slots_and_layouts(context: AuditContext, gpu: Gpu, taken: Sequence[Holding]) -> Json:
     whole_is_held = any(each.whole for each in taken)
-    slots = list(_pci_slots(subject, gpu, taken, whole_is_held))
+    slots = list(_pci_slots(context, gpu, taken, whole_is_held))
     creatable: dict[MdevType, int] = {}
     held_mdevs = {each.mdev for each in taken}
     for kind in gpu.mdev_types:
-        offers = [each for each in subject.mdev_offers(gpu) if each.mdev_type == kind.name]
+        offers = [each for each in context.mdev_offers(gpu) if each.mdev_type == kind.name]
         if offers and not whole_is_held:
             used = sum(each.mdev_type == kind.name for each in taken)
             idle, creatable[kind] = _free_mdevs(gpu, kind, offers, held_mdevs, used)
@@ -103,12 +103,12 @@ def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[Json] | None:
 
 
 def _pci_slots(
-    subject: Subject, gpu: Gpu, taken: Sequence[Holding], whole_is_held: bool
+    context: AuditContext, gpu: Gpu, taken: Sequence[Holding], whole_is_held: bool
 ) -> Iterator[Json]:
     by_kind: dict[tuple[str, str | None], list[Function]] = {}
-    for function in subject.passed_through(gpu):
+    for function in context.passed_through(gpu):
         if not (function.vendor_vfio and not function.vendor_vfio.current):
-            by_kind.setdefault(_pci_kind(subject, gpu, function), []).append(function)
+            by_kind.setdefault(_pci_kind(context, gpu, function), []).append(function)
     held = {each.function for each in taken}
     for (form, kind), functions in by_kind.items():
         if form == WHOLE:
@@ -117,16 +117,16 @@ def _pci_slots(
             used = sum(whole_is_held or each.address in held for each in functions)
             # An allocation does not say which of the card's VFs it will get.
             used = min(len(functions), used + sum(each.function is None for each in taken))
-        matches = (subject.matches.get(each.address) for each in functions)
+        matches = (context.matches.get(each.address) for each in functions)
         tagged = all(each and each.spec.live_migratable for each in matches)
         free = len(functions) - used
         yield known(form=form, type=kind, used=used, free=free, liveMigratable=tagged or None)
 
 
-def _pci_kind(subject: Subject, gpu: Gpu, function: Function) -> tuple[str, str | None]:
+def _pci_kind(context: AuditContext, gpu: Gpu, function: Function) -> tuple[str, str | None]:
     if function is gpu.physical:
         # A fixed NVSwitch partition's guest can go only to the same partition.
-        found = subject.matches.get(function.address)
+        found = context.matches.get(function.address)
         fixed = found and is_partition_class(found.resource_class)
         return WHOLE, found.resource_class if found and fixed else None
     if function.vendor_vfio and function.vendor_vfio.current:
@@ -134,8 +134,8 @@ def _pci_kind(subject: Subject, gpu: Gpu, function: Function) -> tuple[str, str 
     return VF, None
 
 
-def _guest(subject: Subject, guest: Guest, held: Sequence[Holding]) -> Json:
-    needs = [need for each in held if (need := _need(subject, each))]
+def _guest(context: AuditContext, guest: Guest, held: Sequence[Holding]) -> Json:
+    needs = [need for each in held if (need := _need(context, each))]
     on_cards = {each.function for each in held if each.card}
     others = [str(each) for each in sorted(guest.pci_devices - guest.ports - on_cards)]
     others += (f"the mdev {each.mdev}" for each in held if each.function and not each.card)
@@ -152,21 +152,21 @@ def _guest(subject: Subject, guest: Guest, held: Sequence[Holding]) -> Json:
     )
 
 
-def _need(subject: Subject, held: Holding) -> Json | None:
+def _need(context: AuditContext, held: Holding) -> Json | None:
     """Describe a held device. Return None for a card's other functions, such as audio."""
-    verdict = subject.snapshot.health.gpus.get(held.card) if held.card else None
+    verdict = context.snapshot.health.gpus.get(held.card) if held.card else None
     if verdict is None or held.function is None or (held.mdev and not held.mdev_type):
         return None
-    gpu = subject.cards.get(verdict.address)
+    gpu = context.cards.get(verdict.address)
     function = next((f for f in gpu.functions if f.address == held.function), None) if gpu else None
     obstacle = None if function else f"its device {held.function} is gone"
     if held.mdev:
         form, kind = MDEV, held.mdev_type
     elif gpu and function:
-        form, kind = _pci_kind(subject, gpu, function)
-        obstacle = _pci_obstacle(subject, function)
-    elif subject.snapshot.card_of(held.function) or (
-        gpu and _is_switched_off(subject, held.function)
+        form, kind = _pci_kind(context, gpu, function)
+        obstacle = _pci_obstacle(context, function)
+    elif context.snapshot.card_of(held.function) or (
+        gpu and _is_switched_off(context, held.function)
     ):
         form, kind = WHOLE if held.function == verdict.address else VF, None
     else:
@@ -177,19 +177,19 @@ def _need(subject: Subject, held: Holding) -> Json | None:
     return known(form=form, card=str(verdict.id), type=kind, model=model, obstacle=obstacle)
 
 
-def _is_switched_off(subject: Subject, function: PciAddress) -> bool:
-    return function not in subject.host.hardware.addresses and bool(subject.card_at(function))
+def _is_switched_off(context: AuditContext, function: PciAddress) -> bool:
+    return function not in context.host.hardware.addresses and bool(context.card_at(function))
 
 
-def _pci_obstacle(subject: Subject, function: Function) -> str | None:
+def _pci_obstacle(context: AuditContext, function: Function) -> str | None:
     driver = (function.driver or "no driver").replace("_", "-")
     variant = is_passthrough_driver(driver) and driver not in ("vfio-pci", "pci-stub")
     if not (variant or function.vendor_vfio):
         return f"{function.address} is passed through on {driver}, which is no VFIO variant driver"
-    found = subject.matches.get(function.address)
+    found = context.matches.get(function.address)
     if not (found and found.spec.live_migratable):
         return f"no device_spec marks {function.address} as live_migratable"
-    aliases = subject.config.aliases
+    aliases = context.config.aliases
     if not any(each.live_migratable and matching.alias_names(each, found) for each in aliases):
         return f"no alias for {function.address} has live_migratable"
     return None

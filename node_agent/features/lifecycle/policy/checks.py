@@ -11,7 +11,7 @@ from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.text import counted, listed
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy.doctor import audit
-from node_agent.policy.doctor.subject import Subject
+from node_agent.policy.doctor.context import AuditContext
 
 Outcome = tuple[Result, str]
 
@@ -41,12 +41,12 @@ class Expected:
 class PassiveChecks:
     """The checks of the host and of each GPU that need only the snapshot."""
 
-    def __init__(self, subject: Subject, rules: HealthRules, expected: Expected) -> None:
-        self._subject = subject
-        self._host = subject.host
+    def __init__(self, context: AuditContext, rules: HealthRules, expected: Expected) -> None:
+        self._subject = context
+        self._host = context.host
         self._rules = rules
         self._expected = expected
-        self._findings = audit.audit_host(subject)
+        self._findings = audit.audit_host(context)
 
     def of_host(self) -> Iterator[Check]:
         expected, found = self._expected, len(self._host.gpus)

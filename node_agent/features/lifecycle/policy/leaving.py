@@ -11,8 +11,8 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import one_line
 from node_agent.model.usage import HolderKind, Topic
 from node_agent.policy import providers, usage
-from node_agent.policy.doctor.subject import Subject
-from node_agent.policy.tree import reopened
+from node_agent.policy.doctor.context import AuditContext
+from node_agent.policy.tree import released
 from node_agent.policy.usage import Asker
 
 DISABLED = "COMPUTE_STATUS_DISABLED"
@@ -71,7 +71,7 @@ def in_placement(
 
 
 def leftovers(snapshot: Snapshot) -> Leftovers:
-    host, card_at = snapshot.host, Subject(snapshot, builds=False).card_at
+    host, card_at = snapshot.host, AuditContext(snapshot, builds=False).card_at
     functions = [function for gpu in host.gpus for function in gpu.functions]
     return Leftovers(
         [m for m in host.defined_mdevs if card_at(m.parent) or m.parent in snapshot.vacated],
@@ -86,7 +86,7 @@ def _reserved_by_others(
     """Yield a refusal for each own provider whose deletion would drop another's reservation."""
     for child in filter(providers.is_own, children):
         before = ledger.reserved_before.get(child.uuid, {}) if ledger else {}
-        if any(each.reserved for each in reopened(child.inventories, before).values()):
+        if any(each.reserved for each in released(child.inventories, before).values()):
             cause = f"Someone else has a reservation on {one_line(child.name)}"
             yield Refused(
                 "ProviderReserved", cause, "Release it with `node-agent unfence --force`."

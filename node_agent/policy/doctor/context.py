@@ -12,7 +12,7 @@ from node_agent.policy.nova import matching
 from node_agent.policy.nova.matching import Match
 
 
-class Subject:
+class AuditContext:
     """A snapshot under audit, with the lookups that the rules share."""
 
     def __init__(
@@ -73,8 +73,8 @@ class Subject:
         return next(earlier, None) or next(possible, None)
 
 
-def offering_subject(
+def offering_context(
     snapshot: Snapshot, builds_tree: bool, other_aliases: Collection[str] = ()
-) -> Subject:
-    """Return a subject that assumes the default offers on a host without a nova.conf."""
-    return Subject(snapshot, builds_tree or snapshot.host.nova.absent, other_aliases)
+) -> AuditContext:
+    """Return a context that assumes the default offers on a host without a nova.conf."""
+    return AuditContext(snapshot, builds_tree or snapshot.host.nova.absent, other_aliases)
