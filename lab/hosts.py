@@ -56,17 +56,18 @@ def add_a100(host: Sysfs, address: str, plugged: bool = True) -> Path:
     return host.add(address, "10de:20f1", driver="vfio-pci", numa=1, plugged=plugged)
 
 
+def add_ports(host: Sysfs, *bridges: str, ids: str = "10b5:8747") -> Path:
+    """A root port and the bridges below it, each as bus:device. Returns the last one's folder."""
+    folder = host.root / "sys/devices" / f"pci0000:{bridges[0][:2]}"
+    for bridge in (f"0000:{each}.0" for each in bridges):
+        if not (folder / bridge).exists():
+            host.add(bridge, ids, "060400", driver="pcieport", under=folder)
+        folder /= bridge
+    return folder
+
+
 def add_switched_cards(host: Sysfs, driver: str = "vfio-pci") -> Sysfs:
     """Six A100s, with every kind of PCIe link from the first to the others."""
-
-    def under(*bridges: str) -> Path:
-        folder = host.root / "sys/devices" / f"pci0000:{bridges[0][:2]}"
-        for bridge in (f"0000:{each}.0" for each in bridges):
-            if not (folder / bridge).exists():
-                host.add(bridge, "10b5:8747", "060400", driver="pcieport", under=folder)
-            folder /= bridge
-        return folder
-
     for bus, way in {
         "13": ("10:01", "11:00", "12:00"),
         "14": ("10:01", "11:00", "12:01"),
@@ -80,7 +81,7 @@ def add_switched_cards(host: Sysfs, driver: str = "vfio-pci") -> Sysfs:
             "10de:20f1",
             driver=driver,
             numa=int(bus == "81"),
-            under=under(*way),
+            under=add_ports(host, *way),
         )
     return host
 

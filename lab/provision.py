@@ -88,6 +88,7 @@ def main() -> None:
     recipe = " ".join(_KUBERNETES_PACKAGES)
     jobs: list[Callable[[], None]] = [
         from_pip("Placement and Keystone", paths.OPENSTACK),
+        from_pip("Placement 2024.1", paths.OLD_PLACEMENT),
         partial(ensure, "etcd and Kubernetes", paths.KUBERNETES, recipe, install_kubernetes),
     ]
     if "--system" in sys.argv:

@@ -14,6 +14,7 @@ from lab.inifile import write_ini
 from lab.servers.exporter import Exporter
 from lab.servers.kubernetes import CRDS
 from lab.servers.libvirtd import Libvirtd
+from lab.servers.placement import OldPlacement
 from lab.servers.proxy import Proxy
 from lab.sysfs import Sysfs
 from lab.waiting import until
@@ -55,6 +56,12 @@ def mixed(tmp_path):
 def cloud(tmp_path_factory):
     """Real servers, shared by the whole run. One that is missing is a failure."""
     with running_cloud(tmp_path_factory.mktemp("cloud")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def old_placement(tmp_path_factory):
+    with OldPlacement(tmp_path_factory.mktemp("old-placement")) as running:
         yield running
 
 
@@ -185,10 +192,10 @@ class Scans:
         with contextlib.closing(Sources(lambda: self.settings, (), keeps_copies=False)) as sources:
             return sources.read(sources.scrape())
 
-    def unfence(self, address):
+    def clear_faults(self, address):
         def change(state, _):
             card = state.history.card(PciAddress.parse(address))
-            return manual.unfence(state.history, card, card.faults)
+            return manual.clear_faults(state.history, card.address, card.faults)
 
         return self(change=change)
 

@@ -167,6 +167,7 @@ def test_every_component_is_accepted_and_configures_the_agent(cluster, tmp_path,
     groups = [group for feature in FEATURES for group in feature.options]
     conf = Configuration(Origin(folders=[str(DEPLOY / "base")], groups=groups)).settings
     assert (conf.host, conf.health.kernel_log) == ("from-the-node", True)
+    assert "SYSLOG" in container["securityContext"]["capabilities"]["add"]
     assert (conf.of(KoordinatorOptions).enabled, conf.of(FabricOptions).enabled) == (True, True)
     assert conf.of(KubeletOptions).plugins == ("vfio", "topology")
     assert conf.api.metrics_listen.endswith(f":{container['ports'][0]['containerPort']}")

@@ -62,7 +62,8 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             capabilities:
               drop: [ALL]
-              add: [DAC_READ_SEARCH]
+              # To read nova.conf, whoever owns it, and the kernel log.
+              add: [DAC_READ_SEARCH, SYSLOG]
           volumeMounts:
             - {name: settings, mountPath: /etc/node-agent/settings, readOnly: true}
             - {name: credentials, mountPath: /etc/node-agent/credentials, readOnly: true}

@@ -13,7 +13,6 @@ from lab.cloud import Cloud, running_cloud
 from lab.servers.placement import Placement
 from lab.sysfs import Profile, Sysfs
 from lab.waiting import until
-from node_agent.policy.traits import UNHEALTHY
 
 ROUNDS = 30
 _CARD = "0000:17:00.0"
@@ -33,7 +32,7 @@ class _Case:
 _CASES = (
     _Case("a whole card", "agent", 0),
     _Case("4 VFs, reserved", "agent", 4),
-    _Case("4 VFs of Nova's, by trait", "nova", 4),
+    _Case("4 VFs of Nova's, by allocation", "nova", 4),
     _Case("16 VFs, reserved", "agent", 16),
 )
 
@@ -79,7 +78,7 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
     placement = cloud.placement
 
     def candidates() -> list[str]:
-        return placement.candidates(service.name, case.resources, required=f"!{UNHEALTHY}")
+        return placement.candidates(service.name, case.resources)
 
     providers = case.vfs or 1
     until(lambda: len(candidates()) == providers, pause=0.2)
@@ -89,7 +88,10 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
         start, written = time.perf_counter(), 0
         faults.fall_off_bus(host, _CARD)
         service.announce_change()
-        while written < providers and time.perf_counter() < start + 30:
+        while (
+            written < (1 if case.owner == "nova" else providers)
+            and time.perf_counter() < start + 30
+        ):
             written += sum(line.startswith("PUT") for line in log.readlines())
             time.sleep(0.001)
         elapsed = time.perf_counter() - start

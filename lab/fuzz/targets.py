@@ -22,7 +22,7 @@ from node_agent.features.fleet.policy import counts, hypervisors
 from node_agent.features.fleet.status import describe_mobility
 from node_agent.features.koordinator import policy
 from node_agent.features.kubelet.policy import scoring
-from node_agent.host import dcgm, kernel_log, topo_matrix
+from node_agent.host import dcgm, kernel_messages, topo_matrix
 from node_agent.host.archive import load_archive
 from node_agent.host.functions import read_functions
 from node_agent.host.libvirt import documents
@@ -80,7 +80,7 @@ class _Bench:
     def evaluate(self, host: Host, store: Store | None = None) -> None:
         builder = SnapshotBuilder(lambda: self.settings)
         snapshot = builder.build(builder.record(store or MemoryStore(State("/")), lambda: host))
-        listed = health_report.fences(snapshot.health, {}, True)
+        listed = health_report.fences(snapshot.health)
         json.dumps(
             [
                 [*describe.gpu_devices(host, snapshot.health).values()],
@@ -163,6 +163,11 @@ def _state(data: bytes) -> None:
         bench.evaluate(Host(bench.hardware), DiskStore(str(bench.folder), "/").copy_for_dry_run())
 
 
+def _dcgm(data: bytes) -> None:
+    with contextlib.suppress(dcgm.UselessPageError):
+        dcgm.parse(data.decode(errors="replace"), 0, _bench().root)
+
+
 def _fmpm(data: bytes) -> None:
     for parse in (fmpm_documents.parse_listing, fmpm_documents.parse_failed):
         with contextlib.suppress(ValueError):
@@ -232,14 +237,17 @@ TARGETS = {
         )(),
     ),
     "kernel-log": Target(
-        lambda data: kernel_log.parse(data.decode(errors="replace"), 0, 1.0),
+        lambda data: kernel_messages.parse(data.decode(errors="replace"), 0, 1.0),
         _seeds(
             "4,1,2,-;NVRM: Xid (PCI:0000:17:00): 149, NETIR Fatal XC0",
             "[1.0] pcieport 0000:16:02.0: AER: Uncorrected (Fatal) error received: 0000:17:00.0",
+            "<4>[    1.000000] pcieport 0000:16:02.0: DPC: containment event, status:0x000d",
+            "4,1,2,-;nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30",
+            "4,1,2,-;amdgpu 0000:17:00.0: amdgpu: {1}2 new uncorrectable hardware errors",
         ),
     ),
     "dcgm": Target(
-        lambda data: dcgm.parse(data.decode(errors="replace"), 0, _bench().root),
+        _dcgm,
         _seeds('DCGM_FI_DEV_GPU_TEMP{UUID="a\\"",pci_bus_id="00000000:17:00.0"} 3e1 1700000000000'),
     ),
     "annotation": Target(

@@ -57,16 +57,21 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         self.setUp()
         warnings.simplefilter("ignore")  # Nova's test set-up turns deprecations into errors.
         nova.virt.libvirt.host.Host.get_online_cpus.return_value = set(range(CPUS))
+        # The guests have no disks to copy.
+        driver = nova.virt.libvirt.driver.LibvirtDriver
+        mock.patch.object(driver, "migrate_disk_and_power_off", return_value="{}").start()
         self.errors = Errors()
         logging.getLogger().addHandler(self.errors)
 
     def compute_start(
-        self, name: str, files: list[str], documents: list[str], sysroot: str
+        self, name: str, files: list[str], documents: list[str], sysroot: str, beside: bool
     ) -> str | None:
-        """Options are global, so one compute runs at a time. Returns why it did not start."""
-        for running in self.computes.values():
-            running.stop()
-        self.computes.clear()
+        """Returns why it did not start.
+
+        Options are global, so the other computes stop, unless this one is to run `beside` them.
+        """
+        for other in () if beside else list(self.computes):
+            self.computes.pop(other).stop()
         self.errors.messages.clear()
         nova.pci.request.get_alias_from_config.cache_clear()
         nova.virt.libvirt.driver.LibvirtDriver._get_pci_passthrough_devices.cache_clear()
@@ -85,13 +90,25 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         )
         devices.install(self.connection, documents)
         try:
-            CONF.default_config_files = files
-            CONF._namespace = CONF._reload_config_files()
-            CONF.clear_override("debug")  # Any change of an override drops the cached values.
+            self._configure(files)
             self.start_compute(name, connection=self.connection)
         except Exception as error:
             return "\n".join((f"{type(error).__name__}: {error}", *self.errors.messages))
         return None
+
+    def compute_restart(self, name: str, files: list[str]) -> str | None:
+        """Start the same service again with other options. Returns why it did not start."""
+        try:
+            self._configure(files)
+            self.restart_compute_service(name)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def _configure(self, files: list[str]) -> None:
+        CONF.default_config_files = files
+        CONF._namespace = CONF._reload_config_files()
+        CONF.clear_override("debug")  # Any change of an override drops the cached values.
 
     def set_devices(self, documents: list[str]) -> None:
         devices.install(self.connection, documents)

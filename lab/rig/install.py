@@ -21,7 +21,6 @@ interval = 36000
 interval = 36000
 grace = 2
 hold_down = 5
-max_fenced = 100%
 [libvirt]
 timeout = 120
 [kubernetes]
@@ -41,7 +40,7 @@ cp /dev/vdb /var/lib/extensions/node-agent.raw
 systemd-sysext refresh
 cd /usr/share/hypervisor-node-agent
 cp node-agent-sysext.service /etc/systemd/system/
-ln -s "$PWD"/drop-ins/{kernel-log,lifecycle}.conf /etc/systemd/system/node-agent.service.d/
+ln -s "$PWD"/drop-ins/lifecycle.conf /etc/systemd/system/node-agent.service.d/
 printf '[Service]\\nTimeoutStartSec=300\\n' >/etc/systemd/system/node-agent.service.d/emulated.conf
 systemctl enable --now node-agent-sysext
 """

@@ -16,7 +16,13 @@ class Exporter(Loopback):
         super().__init__(Handler)
         self.url += "/metrics"
 
-    def show(self, address: str, model: str = "NVIDIA A100-PCIE-40GB", **values: object) -> None:
+    def show(
+        self,
+        address: str,
+        model: str = "NVIDIA A100-PCIE-40GB",
+        uuid: str = "GPU-0",
+        **values: object,
+    ) -> None:
         """Each keyword is a field's name after DCGM_FI_DEV_."""
-        labels = f'gpu="0",UUID="GPU-0",pci_bus_id="0000{address.upper()}",modelName="{model}"'
+        labels = f'gpu="0",UUID="{uuid}",pci_bus_id="0000{address.upper()}",modelName="{model}"'
         self.text = "".join(f"DCGM_FI_DEV_{name}{{{labels}}} {v}\n" for name, v in values.items())

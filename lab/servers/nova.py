@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ class Nova(Server):
         """Call a method of `lab.nova.main.Deployment`."""
         return self.call("POST", f"/lab/{method}", arguments)
 
-    def start_compute(self, name: str, host: Sysfs, files: Sequence[Path]) -> str | None:
+    def start_compute(
+        self, name: str, host: Sysfs, files: Sequence[Path], beside: bool = False
+    ) -> str | None:
         """Returns why nova-compute did not start, if it did not."""
         refusal: str | None = self.control(
             "compute_start",
@@ -41,6 +44,7 @@ class Nova(Server):
             files=[str(each) for each in files],
             documents=guests.node_devices(host),
             sysroot=str(host.root),
+            beside=beside,
         )
         return refusal
 
@@ -71,3 +75,14 @@ class Nova(Server):
         path = "/v2.1/servers/" + self.call("POST", "/v2.1/servers", body)["server"]["id"]
         until(lambda: self.get(path)["server"]["status"] != "BUILD", timeout=60, pause=0.2)
         return self.get(path)["server"]
+
+    def migrate(self, server: Any) -> Any:
+        """Move a server cold to any other host, and confirm that. Returns it afterwards."""
+        path = f"/v2.1/servers/{server['id']}"
+        for action, status in (("migrate", "VERIFY_RESIZE"), ("confirmResize", "ACTIVE")):
+            self.call("POST", f"{path}/action", {action: None})
+            until(partial(self._has_status, path, status), timeout=60, pause=0.2)
+        return self.get(path)["server"]
+
+    def _has_status(self, path: str, status: str) -> bool:
+        return bool(self.get(path)["server"]["status"] == status)

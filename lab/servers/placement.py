@@ -5,12 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from lab import paths
 from lab.inifile import Sections, write_ini
 from lab.servers.keystone import Keystone
 from lab.servers.wsgi import WsgiServer
 
 
 class Placement(WsgiServer):
+    application = "placement.wsgi.api:application"
+
     def __init__(self, folder: Path, keystone: Keystone | None = None) -> None:
         super().__init__(folder)
         self.http.headers["OpenStack-API-Version"] = "placement 1.39"
@@ -39,7 +42,7 @@ class Placement(WsgiServer):
         write_ini(folder / "placement.conf", settings)
 
     def start(self) -> None:
-        self._serve("placement.wsgi.api:application", {"OS_PLACEMENT_CONFIG_DIR": str(self.folder)})
+        self._serve(self.application, {"OS_PLACEMENT_CONFIG_DIR": str(self.folder)})
         self._wait_until_up(lambda: self.answers("/"))
 
     def find(self, name: str) -> Any:
@@ -108,6 +111,18 @@ class Placement(WsgiServer):
         self.call("PUT", path, body)
         return path
 
+    def move(self, path: str) -> str:
+        """Hand an allocation to a migration, as Nova does first. Returns the new path."""
+        held, migration = self.get(path), str(uuid.uuid4())
+        amounts = {key: {"resources": v["resources"]} for key, v in held["allocations"].items()}
+        new = {"allocations": amounts, "consumer_generation": None, "consumer_type": "MIGRATION"}
+        body = {path.rpartition("/")[2]: held | {"allocations": {}}, migration: held | new}
+        self.call("POST", "/allocations", body)
+        return f"/allocations/{migration}"
+
+    def consumers(self, name: str) -> set[str]:
+        return set(self.get(self.path(name, "allocations"))["allocations"])
+
     def candidates(self, root_name: str, resources: str, **params: str) -> list[str]:
         """The providers on which the scheduler could place this request."""
         root = self.find(root_name)["uuid"]
@@ -116,3 +131,10 @@ class Placement(WsgiServer):
             each for request in found["allocation_requests"] for each in request["allocations"]
         }
         return sorted(self.get(f"/resource_providers/{each}")["name"] for each in uuids)
+
+
+class OldPlacement(Placement):
+    """The release 2024.1."""
+
+    prefix = paths.OLD_PLACEMENT
+    application = "placement.wsgi:init_application()"

@@ -5,6 +5,8 @@ from lab.servers.base import Server
 
 
 class WsgiServer(Server):
+    prefix = paths.OPENSTACK
+
     def agent_requests(self) -> list[tuple[str, str]]:
         """Each request's method and path."""
         return [(method, path) for method, path, client in self._log() if "node-agent" in client]
@@ -32,4 +34,4 @@ class WsgiServer(Server):
         lines = (f"{name} = {value!r}\n" for name, value in settings.items())
         hide_arguments = "import sys\ndel sys.argv[1:]\n"
         (self.folder / "gunicorn.conf.py").write_text("".join(lines) + hide_arguments)
-        self._launch(paths.program(paths.OPENSTACK, "gunicorn"), application, env=env)
+        self._launch(paths.program(self.prefix, "gunicorn"), application, env=env)

@@ -138,8 +138,9 @@ class Trial:
             draft.unlink()
 
     def _corrupt_state(self) -> None:
-        path = self._agent.state_path / "state.json"
-        path.write_bytes(path.read_bytes()[: self._chance.randrange(200)])
+        for name in ("state.copy", "state.json")[self._chance.randrange(2) :]:
+            path = self._agent.state_path / name
+            path.write_bytes(path.read_bytes()[: self._chance.randrange(200)])
         self._report.faults["corrupt state"] += 1
         self._state_was_lost = self._ever_lost = True
 

@@ -17,6 +17,7 @@ from node_agent.conf.settings import Settings
 from node_agent.control.sysfs import Machine
 from node_agent.host.sysroot import origin_of
 from node_agent.model.errors import AgentError, Unreachable
+from node_agent.model.health import Effects
 from node_agent.model.outcome import Change, Report
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import NOT_READ_YET, TreeReading
@@ -70,11 +71,14 @@ class Agent:
         self._make_reconcilers = reconcilers
         self._conditions = conditions
         self._disk = DiskStore(settings.state_path, self.origin)
+        self._changes_made = 0
         self._scanning = threading.RLock()
         self._settling = audit.Settling()
         self._last_scan: Scan | None = None
+        self._effects_used: Effects | None = None
         self._placement = TreeReading(None, NOT_READ_YET) if settings.placement_login else None
         self.observed.tree.subscribe(self._on_tree)
+        self.observed.effects.subscribe(self._on_effects)
 
     @property
     def is_service(self) -> bool:
@@ -100,8 +104,13 @@ class Agent:
             store = self.store if save else self._disk.peek()
             requested = self.fence_annotation() if save else None
             read = functools.partial(self.sources.read, scrape)
-            self._last_scan = self.builder.record(store, read, requested, change, not save)
-            return self._rebuild(self._last_scan, self._placement)
+            self._last_scan = scan = self.builder.record(store, read, requested, change, not save)
+            snapshot = self._build(scan)
+            if save and (
+                fenced := self.builder.fence_findings(store, scan, snapshot, self.is_service)
+            ):
+                self._last_scan, snapshot = fenced, self._build(fenced)
+            return self._make_current(snapshot)
 
     def reread(
         self, holders: bool = False, allocations: bool = False, cards: bool = False
@@ -121,7 +130,7 @@ class Agent:
             host = self.sources.with_cards_read_again(host) if cards else host
             self._last_scan = replace(self._last_scan, host=host)
             self._placement = placement or self._placement
-            return self._rebuild(self._last_scan, self._placement)
+            return self._make_current(self._build(self._last_scan))
 
     def reconcile(
         self,
@@ -130,7 +139,7 @@ class Agent:
         anew: bool = True,
         with_features: bool = False,
     ) -> tuple[Snapshot, Changes]:
-        """Scan, apply the change, and bring every server in sync. Return that scan's snapshot too.
+        """Scan, apply the change, and bring every server in sync. Return the snapshot too.
 
         Every reservation on the GPUs in `release` ends, whoever made it.
         """
@@ -146,11 +155,11 @@ class Agent:
             for reconciler in self.reconcilers if with_features else ():
                 reconciler.sync(result)
             publishing.publish(result, release)
+            # The pass has read the allocations and judged the fences, which the status shows.
+            result.attempt(self._rebuild_last)
             if is_readable:
-                # The pass has read the allocations, which the status shows.
-                result.attempt(self._rebuild_last)
                 publishing.publish_status(result)
-        return snapshot, result
+        return self.current or snapshot, result
 
     def publish_lifecycle(self) -> list[str]:
         """Publish the lifecycle that an operation has just saved, and return warnings."""
@@ -164,6 +173,7 @@ class Agent:
 
     def report(self, change: Change) -> None:
         """Tell the log and the running operations of a change that has just been made."""
+        self._changes_made += 1
         for listener in list(self.on_change):
             listener(change)
 
@@ -221,7 +231,7 @@ class Agent:
     def metrics(self) -> "Metrics":
         from node_agent.publish.metrics import Metrics
 
-        return Metrics(lambda: self.current, self.observed, self.settings.placement.enabled)
+        return Metrics(lambda: self.current, self.observed)
 
     @cached_property
     def publishing(self) -> "Publishing":
@@ -233,7 +243,9 @@ class Agent:
         if settings.placement.enabled:
             from node_agent.publish.placement.publisher import PlacementPublisher
 
-            placement = PlacementPublisher(settings, self._placement_client, *shared)
+            placement = PlacementPublisher(
+                settings, lambda: self.settings.nova.release, self._placement_client, *shared
+            )
         if settings.kubernetes.enabled:
             from node_agent.publish.hypervisor.publisher import HypervisorPublisher
 
@@ -247,6 +259,7 @@ class Agent:
             self.store,
             self.snapshot,
             lambda: self.settings.discovery.interval,
+            lambda: self._changes_made,
         )
 
     @cached_property
@@ -257,8 +270,11 @@ class Agent:
         assert self.settings.placement_login, "the configuration was loaded without credentials"
         return PlacementClient(PlacementSession(self.settings.placement_login()))
 
-    def _rebuild(self, scan: Scan, placement: TreeReading | None) -> Snapshot:
-        snapshot = self.builder.build(scan, placement)
+    def _build(self, scan: Scan) -> Snapshot:
+        self._effects_used = self.observed.effects.value
+        return self.builder.build(scan, self._placement, self._effects_used)
+
+    def _make_current(self, snapshot: Snapshot) -> Snapshot:
         if self.is_service:
             settled = self._settling.filter(audit.past_grace(snapshot), time.monotonic())
             snapshot = replace(snapshot, findings=settled)
@@ -268,17 +284,18 @@ class Agent:
         return snapshot
 
     def _rebuild_last(self) -> None:
-        """Build the last scan's snapshot again, if the lifecycle or allocations have changed."""
+        """Build the last scan's snapshot again, if a pass or an operation has made it stale."""
         with self.scanning():
             scan, lifecycle = self._last_scan, self.store.read().lifecycle
             assert scan
             built = self.current.placement if self.current else None
-            if (lifecycle, _allocations_in(self._placement)) != (
-                scan.state.lifecycle,
-                _allocations_in(built),
+            if (
+                lifecycle != scan.state.lifecycle
+                or _allocations_in(self._placement) != _allocations_in(built)
+                or self.observed.effects.value != self._effects_used
             ):
                 self._last_scan = replace(scan, state=replace(scan.state, lifecycle=lifecycle))
-                self._rebuild(self._last_scan, self._placement)
+                self._make_current(self._build(self._last_scan))
 
     def _read_placement(self) -> TreeReading | None:
         if self._placement is None:
@@ -292,6 +309,12 @@ class Agent:
             return TreeReading(reader.read_tree(client, self.settings.root_provider, root))
         except AgentError as error:
             return TreeReading(self._placement.tree, error)
+
+    def _on_effects(self) -> None:
+        """Show what the fences do now. That needs no scan, which would delay the next event's."""
+        if self.is_service and self.current:
+            with contextlib.suppress(AgentError):  # The next scan takes them in.
+                self._rebuild_last()
 
     def _on_tree(self) -> None:
         """Take the allocations that the publisher has read, and scan if they have changed."""

@@ -10,17 +10,18 @@ from node_agent.agent.sources import gpu_rules
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError
 from node_agent.model.finding import ordered
-from node_agent.model.health import HealthRules
+from node_agent.model.health import PENDING, Effects, HealthRules
 from node_agent.model.history import History
 from node_agent.model.host import Host
-from node_agent.model.provider import TreeReading
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import NOT_READ_YET, TreeReading
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Contribution, Obstacle, Topic, Unknown, Usage
 from node_agent.model.virt import backend_of_uri
 from node_agent.policy import holders, memory, owners, usage
-from node_agent.policy.doctor import audit
+from node_agent.policy.doctor import audit, fencing
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.health import assess, verdicts
+from node_agent.policy.health import assess, effects, verdicts
 from node_agent.policy.health.annotation import Annotation
 from node_agent.policy.snapshot import build_snapshot
 from node_agent.state.record import State
@@ -28,6 +29,7 @@ from node_agent.state.store import Store, unreadable
 
 BRIEFLY_SECONDS = 30.0
 """While a source restarts, GPUs are still given out by its last value for this long."""
+_SETTLING_SECONDS = 5.0
 _ATTEMPTS = 4
 
 HistoryChange = Callable[[State, Host], History]
@@ -44,6 +46,7 @@ class Scan:
     annotation: Annotation | None = None
     fences_problem: str | None = None
     """Why the state may lack fences."""
+    state_warnings: tuple[str, ...] = ()
     not_saved: str | None = None
     """Why the state on disk is older than this one."""
 
@@ -58,11 +61,11 @@ class SnapshotBuilder:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.stored: State | None = None
-        """The state as the last scan left it on disk."""
+        """The state as the last scan left it."""
         self._settings = settings
         self._sources = sources
         self._clock = clock
-        self._unsaved: State | None = None
+        self._fence_at: dict[PciAddress, float] = {}
         self._away_since: dict[Topic, float] = {}
 
     def record(
@@ -75,8 +78,7 @@ class SnapshotBuilder:
     ) -> Scan:
         """Read the host, and count its evidence into the state.
 
-        A scan that cannot be saved is still returned, so that the truth is published. A person's
-        change must be saved, and raises if it cannot be.
+        On a full disk the store keeps the result in memory, so that fences are still made.
         """
         rules = self._settings().health.rules
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -88,32 +90,62 @@ class SnapshotBuilder:
                 stored, problem = self.stored, unreadable(error)
             if is_only_scan and not stored.gpus:
                 rules = replace(rules, grace=0)  # There will be no second scan to wait for.
-            scan = Scan(read(), stored, rules, annotation, problem)
+            scan = Scan(read(), stored, rules, annotation, problem, tuple(store.warnings()))
             scan = replace(scan, state=self._advance(scan, stored, change))
-            if scan.state == stored and not change:
+            if scan.state == stored and not (change or store.not_saved()):
                 break
             try:
-                with store.update() as state:
+                with store.update(urgent=True) as state:
                     # Another process has scanned meanwhile, and may have seen something newer.
                     if state.history != stored.history and attempts_left:
                         continue
                     scan = replace(scan, state=self._advance(scan, state, change))
                     state.gpus, state.backend = scan.state.gpus, scan.state.backend
                     state.history = scan.state.history
-                stored = scan.state
+                scan = replace(scan, not_saved=store.not_saved())
             except AgentError as error:
                 if change:
                     raise
                 scan = replace(scan, not_saved=str(error))
             break
-        self.stored, self._unsaved = stored, scan.state if scan.not_saved else None
+        self.stored = scan.state
         return scan
 
-    def build(self, scan: Scan, placement: TreeReading | None = None) -> Snapshot:
-        """Work out the snapshot. `placement` is None where Placement is not read."""
+    def fence_findings(
+        self, store: Store, scan: Scan, snapshot: Snapshot, may_wait: bool
+    ) -> Scan | None:
+        """Set and lift the findings' fences. Return the scan with them, if any has changed.
+
+        With `may_wait`, a new finding must last a moment, as those of a rebinding do not.
+        """
+        history, now = scan.state.history, self._clock()
+        reasons = {}
+        if scan.rules.enforce and not snapshot.lifecycle.decommission:
+            reasons = fencing.wanted(snapshot, history, self._settings().placement.builds_tree)
+        new = reasons.keys() - {card.address for card in history.cards if card.by_finding}
+        due = now + min(scan.rules.grace, _SETTLING_SECONDS) if may_wait else now
+        self._fence_at = {card: min(self._fence_at.get(card, due), due) for card in new}
+        reasons = {a: why for a, why in reasons.items() if self._fence_at.get(a, now) <= now}
+        if fencing.apply(history, reasons, now) == history:
+            return None
+        try:
+            with store.update(urgent=True) as state:
+                state.history = fencing.apply(state.history, reasons, now)
+        except AgentError as error:
+            return replace(scan, not_saved=str(error))
+        self.stored = replace(scan.state, history=state.history)
+        return replace(scan, state=self.stored, not_saved=store.not_saved())
+
+    def build(
+        self, scan: Scan, placement: TreeReading | None = None, seen: Effects | None = None
+    ) -> Snapshot:
+        """Work out the snapshot. `placement` is None where Placement is not read.
+
+        `seen` are the fences' effects, if this process has judged them. Else the stored ones count.
+        """
         settings, host, state = self._settings(), scan.host, scan.state
         health = verdicts.summarise(state.history, host, scan.rules)
-        notes = assess.annotation_notes(scan.annotation, state.gpus)
+        notes = assess.annotation_notes(scan.annotation, state.history, state.gpus)
         snapshot = build_snapshot(
             host,
             state.gpus,
@@ -135,20 +167,25 @@ class SnapshotBuilder:
         snapshot = replace(
             snapshot,
             usage=self._excusing(usage.work_out(snapshot, contributions, builds)),
-            warnings=(*warnings, *filter(None, [scan.not_saved])),
-            unsaved=bool(scan.not_saved),
+            warnings=(*warnings, *scan.state_warnings, *filter(None, [scan.not_saved])),
             vacated=state.history.vacated,
             placement=placement,
         )
         snapshot = owners.leave_to_plugins(snapshot)
+        reported, otherwise = seen.fences if seen else state.effects, PENDING
+        if not settings.placement.enabled:
+            reported, otherwise = {}, effects.PLACEMENT_OFF
+        elif placement and placement.error not in (None, NOT_READ_YET):
+            otherwise = effects.NOT_WRITTEN
+        snapshot = replace(snapshot, health=effects.attach(snapshot.health, reported, otherwise))
         found = audit.audit_host(AuditContext(snapshot, builds, settings.nova.other_aliases))
         findings = ordered((*found, *(f for each in contributions for f in each.findings)))
         return replace(snapshot, findings=findings, all_findings=findings)
 
-    def excuses_end_at(self) -> list[float]:
-        """Return the times at which a source that is away will no longer be excused."""
+    def timers(self) -> list[float]:
+        """Return the times at which a source will no longer be excused, or a finding will fence."""
         ends = (since + BRIEFLY_SECONDS for since in self._away_since.values())
-        return [at for at in ends if at > self._clock()]
+        return [at for at in (*ends, *self._fence_at.values()) if at > self._clock()]
 
     def _excusing(self, found: Usage) -> Usage:
         now, away = self._clock(), [t for t, each in found.unknown.items() if each.has_last_value]
@@ -162,9 +199,6 @@ class SnapshotBuilder:
 
     def _advance(self, scan: Scan, stored: State, change: HistoryChange | None) -> State:
         state, host = copy.copy(stored), scan.host
-        # On a full disk, the grace must still run out.
-        if self._unsaved and self.stored and self.stored.history == stored.history:
-            state.gpus, state.history = self._unsaved.gpus, self._unsaved.history
         view, now = host.libvirt.view, self._clock()
         named = backend_of_uri(self._settings().libvirt.uri)
         state.backend = view.backend if view else named or state.backend

@@ -10,10 +10,11 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.routes import Arguments, ChangeArguments, route
 from node_agent.documents import Document, convert
-from node_agent.model.errors import Refused
-from node_agent.model.health import Effects
+from node_agent.model.errors import BadInput, Refused
+from node_agent.model.health import BY_ANNOTATION, BY_FAULT, BY_FINDING, Effects, GpuHealth
 from node_agent.model.history import Card, History
 from node_agent.model.host import Host
+from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.health import manual, report
@@ -46,6 +47,7 @@ class UnfenceArguments(GpuArguments):
     """How much is to be released."""
 
     force: Annotated[bool, Meta(description="Release others' reservations too.")] = False
+    clear_faults: Annotated[bool, Meta(description="Clear its faults too.")] = False
 
 
 class FenceStatus(Document, omit_defaults=True):
@@ -80,7 +82,7 @@ class GpuChanges(Changes):
 @route("GET", "/v1/fences")
 def fences(agent: Agent, arguments: Arguments) -> Fences:
     """List the fences."""
-    return Fences(_fences(agent, agent.snapshot()))
+    return Fences(_fences(agent.snapshot()))
 
 
 @route("PUT", "/v1/fences/{address}")
@@ -93,43 +95,72 @@ def fence(agent: Agent, arguments: FenceArguments) -> GpuChanges:
 
     # Neither a hung libvirt nor DCGM may delay a fence.
     card, _, result = _apply(agent, arguments.address, change, anew=False)
-    assert result.fence
-    if result.fence.effective:
+    if result.fence is None:
+        cause = f"Someone has unfenced {card.address} meanwhile"
+        result.fail(Refused("FenceLifted", cause, "Agree with them, and fence it again."))
+    elif result.fence.effective:
         result.message = f"{card.address} is fenced. It depends on this: {result.fence.depends_on}"
     else:
         result.message = f"The fence on {card.address} is recorded."
-        cause = f"{card.address} can still be scheduled. {result.fence.depends_on}"
+        cause = f"{card.address} is still schedulable. {result.fence.depends_on}"
         result.fail(Refused("FenceIneffective", cause, "The fence works as soon as it can."))
     return result
 
 
 @route("DELETE", "/v1/fences/{address}")
 def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
-    """Unfence a GPU."""
-    on_record = agent.store.read().history
+    """Lift the fence that was made by hand, and on request clear the GPU's faults."""
+    on_record, address = agent.store.read().history, manual.parse_address(arguments.address)
+    if arguments.clear_faults and any(each.switch == address for each in on_record.switch_faults):
+        _, outcome = agent.reconcile(lambda state, _: manual.clear_switch(state.history, address))
+        message = f"The faults of the NVSwitch {address} are cleared."
+        return GpuChanges(*outcome.fields(), str(address), message, None)
 
     def change(state: State, card: Card, _: Host) -> History:
-        known = on_record.card(card.address)
-        return manual.unfence(state.history, card, known.faults if known else ())
+        history, known = manual.unfence(state.history, card), on_record.card(card.address)
+        if arguments.clear_faults:
+            return manual.clear_faults(history, card.address, known.faults if known else ())
+        return history
 
     card, snapshot, result = _apply(agent, arguments.address, change, release=arguments.force)
-    address, now = card.address, snapshot.health.gpus[card.address]
-    released = any(each.system == "placement" for each in result.changes)
-    if now.is_fenced:
-        cause = f"{address} stays fenced, for a fault that is new or still reported. {now.message}"
-        result.fail(Refused("NewFault", cause, "Once that has been seen to, unfence it again."))
+    address, now = card.address, snapshot.health.gpus.get(card.address)
+    left = (now.message or "") if now else ""
+    cleared = [f.reason for f in card.faults if arguments.clear_faults and f.message not in left]
+    lifted = card.by_command or cleared or (arguments.clear_faults and card.hold)
+    if now and now.is_fenced:
+        result.fail(_why_it_stays(now, arguments.clear_faults))
     elif address in (agent.observed.effects.value or Effects()).still_reserved:
         cause = f"{address} stays reserved, by someone else or until it has been cleaned"
         remedy = f"If it is fit for a guest, run `node-agent unfence --force {address}`."
         result.fail(Refused("StillReserved", cause, remedy))
-    elif not (card.hold or card.by_command or card.faults or released):
-        result.fail(Refused("NotFenced", f"{address} is not fenced", "Nothing has changed."))
-    cleared = [each.reason for each in card.faults if each.message not in (now.message or "")]
-    result.message = (
-        f"{address} is fenced." if now.is_fenced else f"The agent has no fence on {address}."
-    )
+    elif not (lifted or any(each.system == "placement" for each in result.changes)):
+        remedy = (
+            "To clear its faults, add --clear-faults." if card.faults else "Nothing has changed."
+        )
+        result.fail(Refused("NotFenced", f"{address} has no fence to lift", remedy))
+    result.message = f"The agent has no fence on {address}."
+    if now and now.is_fenced:
+        result.message = f"{address} is {report.standing(now)}."
+        result.message += " The fence by hand is lifted." if card.by_command else ""
     result.message += f" Cleared: {', '.join(cleared)}." if cleared else ""
+    _require_saved(agent, result)
     return result
+
+
+def _why_it_stays(gpu: GpuHealth, has_cleared: bool) -> Refused:
+    assert gpu.fence
+    start, sources = f"The fence on {gpu.address} stays", gpu.fence.sources
+    if BY_ANNOTATION in sources:
+        cause = f"{start}, for the Hypervisor's annotation {FENCE_ANNOTATION}"
+        return Refused("FencedByAnnotation", cause, "Remove it from the annotation.")
+    if BY_FINDING in sources:
+        cause = f"{start}, for a finding. {gpu.fence.reason}"
+        return Refused("FencedByFinding", cause, "See `node-agent doctor` for the remedy.")
+    if BY_FAULT in sources and has_cleared:
+        cause = f"{start}, for a fault that is new or still reported. {gpu.message}"
+        return Refused("NewFault", cause, "Once that has been seen to, clear its faults again.")
+    remedy = f"If it has been seen to, run `node-agent unfence {gpu.address} --clear-faults`."
+    return Refused("FencedByFault", f"{start} until {gpu.fence.until}. {gpu.fence.reason}", remedy)
 
 
 @route("DELETE", "/v1/gpus/{address}")
@@ -143,6 +174,7 @@ def forget(agent: Agent, arguments: GpuArguments) -> GpuChanges:
 
     card, _, result = _apply(agent, arguments.address, change)
     result.message = f"{card.address} ({card.vendor} {card.model}) is forgotten."
+    _require_saved(agent, result)
     return result
 
 
@@ -169,11 +201,15 @@ def _apply(
 
     snapshot, result = agent.reconcile(on_card, released, anew)
     name = str(found[-1].address)
-    standing = next((each for each in _fences(agent, snapshot) if each.pci_address == name), None)
+    standing = next((each for each in _fences(snapshot) if each.pci_address == name), None)
     return found[-1], snapshot, GpuChanges(*result.fields(), name, "", standing)
 
 
-def _fences(agent: Agent, snapshot: Snapshot) -> list[FenceStatus]:
-    effects = (agent.observed.effects.value or Effects()).fences
-    listed = report.fences(snapshot.health, effects, agent.settings.placement.enabled)
-    return convert(listed, list[FenceStatus])
+def _require_saved(agent: Agent, result: Changes) -> None:
+    if cause := agent.store.not_saved():
+        remedy = "Until it can be, a restart brings back what has just been removed."
+        result.fail(BadInput("StateUnusable", cause, remedy))
+
+
+def _fences(snapshot: Snapshot) -> list[FenceStatus]:
+    return convert(report.fences(snapshot.health), list[FenceStatus])

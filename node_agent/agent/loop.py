@@ -11,6 +11,7 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.log import ServiceLog
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
+from node_agent.model.health import Effects
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Topic
 from node_agent.policy.health.annotation import Annotation
@@ -22,6 +23,8 @@ LOG = logging.getLogger(__name__)
 _JITTER = 0.1
 _STUCK_SECONDS = 30.0
 _TIMER_SLACK = 0.01
+_WATCH_SECONDS = 3.0
+"""How often a fence is looked after, if something that sends no event could undo it."""
 
 
 class ReconcileLoop:
@@ -35,6 +38,8 @@ class ReconcileLoop:
         self._metrics = agent.metrics
         self._resync_asked = threading.Event()
         self._annotation_used: Annotation | None = None
+        self._timer_at = math.inf
+        self._watch_at = 0.0
         self._published: Snapshot | None = None
         self._expected_by = time.monotonic() + agent.settings.libvirt.timeout
         agent.on_snapshot = self._on_snapshot
@@ -75,7 +80,10 @@ class ReconcileLoop:
         # Hosts that start together would otherwise resync together for a long time.
         due = self._next_resync(spread=0.9)
         while True:
-            timer = self._seconds_to_timer()
+            self._watch_fences()
+            self._timer_at = math.inf  # A timer that another thread sets meanwhile must wake it.
+            self._timer_at = self._next_timer()
+            timer = max(self._timer_at - time.time(), 0) + _TIMER_SLACK
             pause = min(due - time.monotonic(), timer, agent.settings.health.interval)
             self._expected_by = time.monotonic() + pause
             pulled = agent.wake.wait(max(0, pause))
@@ -116,7 +124,7 @@ class ReconcileLoop:
         for reconciler in self._agent.reconcilers:
             reconciler.on_snapshot(snapshot)
         self._metrics.count_sources(snapshot.host)
-        if threading.current_thread().name != "scanner" and self._seconds_to_timer() < math.inf:
+        if threading.current_thread().name != "scanner" and self._next_timer() < self._timer_at:
             self._agent.wake.pull()  # An operation's scan has set a timer that the loop must know.
 
     def _on_hypervisor_change(self) -> None:
@@ -137,14 +145,26 @@ class ReconcileLoop:
             ):
                 agent.wake.pull()
 
-    def _seconds_to_timer(self) -> float:
-        """Return the time until a grace, a hold-down or the excuse for a source runs out."""
-        snapshot = self._agent.current
+    def _watch_fences(self) -> None:
+        """Have Placement read again, if a fence needs that and it is time."""
+        if not 0 < self._watch_at - time.time() <= _WATCH_SECONDS:
+            self._watch_at = time.time() + _WATCH_SECONDS
+            if self._effects.must_watch_tree:
+                self._publishing.check_placement()
+
+    @property
+    def _effects(self) -> Effects:
+        return self._agent.observed.effects.value or Effects()
+
+    def _next_timer(self) -> float:
+        """Return when a grace, a hold-down or another wait runs out, or a fence needs a scan."""
+        snapshot, effects = self._agent.current, self._effects
         times = (
             snapshot.health.next_change_at if snapshot else None,
-            *self._agent.builder.excuses_end_at(),
+            self._watch_at if effects.must_watch_host or effects.must_watch_tree else None,
+            *self._agent.builder.timers(),
         )
-        return max(min(filter(None, times), default=math.inf) - time.time(), 0) + _TIMER_SLACK
+        return min(filter(None, times), default=math.inf)
 
     def _next_resync(self, spread: float = _JITTER) -> float:
         interval = self._agent.settings.discovery.interval

@@ -1,5 +1,6 @@
 """The agent's publishers, each with its worker, and the values that they share."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -36,6 +37,7 @@ class Publishing:
         store: Store,
         snapshot: Callable[[], Snapshot],
         interval: Callable[[], float],
+        changes_made: Callable[[], int],
     ) -> None:
         self._hypervisor = hypervisor
         self._placement = placement
@@ -43,7 +45,7 @@ class Publishing:
         self._store = store
         self._snapshot = snapshot
         self._workers: dict[Publisher, Worker] = {
-            publisher: Worker(publisher, self._background_pass, interval)
+            publisher: Worker(publisher, self._background_pass, interval, changes_made)
             for publisher in (hypervisor, placement, *others)
             if publisher
         }
@@ -62,7 +64,8 @@ class Publishing:
     def publish(self, result: Changes, release: Collection[PciAddress] = ()) -> None:
         """Publish to all but the Hypervisor. Every reservation on the GPUs in `release` ends."""
         if placement := self._placement:
-            self._pass(result, placement, lambda snapshot: placement.publish(snapshot, release))
+            publish = functools.partial(placement.publish, release=release)
+            self._pass(result, placement, publish, may_share=not release)
         for other in self._others:
             self._pass(result, other, other.publish)
 
@@ -77,13 +80,19 @@ class Publishing:
             return None
         return self._call(publisher, lambda: publisher.remove_traits(only_check))
 
-    def withdraw(self, result: Changes, delete_providers: bool, with_status: bool = True) -> None:
+    def hand_over(self) -> None:
+        if self._placement:
+            self._call(self._placement, self._placement.hand_over)
+
+    def withdraw(
+        self, result: Changes, delete_providers: bool, lift_fences: bool, with_status: bool = True
+    ) -> None:
         # The Hypervisor comes first: its operator would copy spec.customTraits to Placement again.
         steps: list[tuple[Publisher, Callable[[], list[str]]]] = []
         if self._hypervisor and with_status:
             steps.append((self._hypervisor, self._hypervisor.withdraw))
         if placement := self._placement:
-            steps.append((placement, lambda: placement.withdraw(delete_providers)))
+            steps.append((placement, lambda: placement.withdraw(delete_providers, lift_fences)))
         for publisher, step in (*steps, *((other, other.withdraw) for other in self._others)):
             try:
                 result.warnings += self._call(publisher, step)
@@ -98,7 +107,6 @@ class Publishing:
             for shared in (
                 observed.trait_names,
                 observed.tree_findings,
-                observed.effects,
                 observed.placement,
             ):
                 shared.subscribe(self.status_has_changed)
@@ -115,6 +123,10 @@ class Publishing:
     def check(self) -> None:
         for worker in self._workers.values():
             worker.check()
+
+    def check_placement(self) -> None:
+        if self._placement:
+            self._workers[self._placement].check()
 
     def status_has_changed(self) -> None:
         if self._hypervisor:
@@ -133,14 +145,20 @@ class Publishing:
         publisher: Publisher,
         publish: Callable[[Snapshot], Verdict],
         refresh: bool = True,
+        may_share: bool = True,
     ) -> None:
-        def step() -> None:
+        def step() -> Verdict:
             if refresh:
                 publisher.refresh()
-            if (verdict := publish(self._snapshot())).reason != "Synced":
+            return publish(self._snapshot())
+
+        def make() -> None:
+            worker = self._workers[publisher]
+            verdict = worker.call_shared(step) if may_share else worker.call(step)
+            if verdict.reason != "Synced":
                 result.warnings.append(verdict.message)
 
-        result.attempt(lambda: self._call(publisher, step))
+        result.attempt(make)
 
     def _background_pass(self, publisher: Publisher) -> Verdict:
         if self._store.read().withdrawn:

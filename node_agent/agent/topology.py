@@ -72,10 +72,15 @@ def _obstacle(snapshot: Snapshot, gpu: Gpu) -> Obstacle | None:
 
 def _state(snapshot: Snapshot, card: PciAddress, obstacle: Obstacle | None, is_busy: bool) -> str:
     if obstacle and obstacle.reason == usage.NOT_SCHEDULABLE:
-        return FENCED if snapshot.usage.cards[card].fences else UNFIT
+        return FENCED if card in _fenced(snapshot) else UNFIT
     if is_busy or (obstacle and not usage.is_doubt(obstacle)):
         return BUSY
     return UNKNOWN if obstacle else FREE
+
+
+def _fenced(snapshot: Snapshot) -> set[PciAddress]:
+    leaving = snapshot.lifecycle.decommission
+    return {address for address, gpu in snapshot.health.gpus.items() if gpu.fence_holds or leaving}
 
 
 def _card(snapshot: Snapshot, text: str) -> PciAddress:

@@ -51,7 +51,10 @@ class KubernetesApi:
         self._kubeconfig = options.kubeconfig
         self._timeout = options.timeout
         # Keys that a kubeconfig holds inline are written out for the TLS library.
-        self._keys = tempfile.TemporaryDirectory(prefix="node-agent-")
+        try:
+            self._keys = tempfile.TemporaryDirectory(prefix="node-agent-")
+        except OSError:  # A full disk must not stop a fence.
+            self._keys = tempfile.TemporaryDirectory(prefix="node-agent-", dir="/dev/shm")
         self._session: tuple[Any, urllib3.PoolManager] | None = None
         self._connect()
 

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from node_agent.clients.placement_session import PlacementSession
-from node_agent.model.provider import Inventory, Provider
+from node_agent.model.provider import Consumer, Inventory, Provider
 
 _GENERATION = "resource_provider_generation"
 _INVENTORY_FIELDS = [field.name for field in dataclasses.fields(Inventory)]
@@ -59,16 +59,30 @@ class PlacementClient:
             },
         )
 
-    def usages(self, provider: Provider) -> dict[str, int]:
-        reply = self._session.request("GET", _path(provider.uuid, "usages"))
-        return {name: used for name, used in reply["usages"].items() if used}
-
-    def allocations(self, provider: Provider) -> dict[str, int]:
-        """Return the total amount that each consumer has allocated, by consumer UUID."""
+    def allocations(self, provider: Provider) -> dict[str, dict[str, int]]:
+        """Return the amount of each class that each consumer has, by consumer UUID."""
         reply = self._session.request("GET", _path(provider.uuid, "allocations"))
-        return {
-            uuid: sum(each["resources"].values()) for uuid, each in reply["allocations"].items()
+        return {uuid: each["resources"] for uuid, each in reply["allocations"].items()}
+
+    def consumer(self, uuid: str) -> Consumer:
+        reply = self._session.request("GET", f"/allocations/{uuid}")
+        amounts = {provider: each["resources"] for provider, each in reply["allocations"].items()}
+        return Consumer(uuid, reply.get("consumer_generation"), amounts)
+
+    def set_allocations(self, consumer: Consumer, amounts: Mapping[str, Mapping[str, int]]) -> None:
+        """Replace all that the agent's own consumer has. It belongs to no tenant's quota."""
+        path = f"/allocations/{consumer.uuid}"
+        if not amounts:
+            self._session.request("DELETE", path, allow=(404,))
+            return
+        body = {
+            "allocations": {uuid: {"resources": each} for uuid, each in amounts.items()},
+            "consumer_generation": consumer.generation,
+            "consumer_type": "GPU_FENCE",
+            "project_id": "node-agent",
+            "user_id": "node-agent",
         }
+        self._session.request("PUT", path, body)
 
     def existing_traits(self, names: Collection[str]) -> set[str]:
         params = {"name": "in:" + ",".join(sorted(names))}

@@ -18,6 +18,7 @@ from node_agent.model.text import counted
 from node_agent.model.usage import HolderKind, Topic
 from node_agent.policy import vendors
 from node_agent.policy.capacity import available_instances
+from node_agent.policy.health import report
 
 
 def add_commands(commands: CommandLine) -> None:
@@ -70,10 +71,8 @@ def _print_tables(snapshot: Snapshot) -> None:
     for each in health.gpus.values():
         if each.health in (Health.DEGRADED, Health.UNHEALTHY):
             print(f"\n{each.address} is {each.health}. {each.message}")
-        if each.fence and each.is_fenced:
-            print(
-                f"\n{each.address} is fenced until {each.fence.until}. Reason: {each.fence.reason}"
-            )
+        if each.fence:
+            print(f"\n{report.fence_sentence(each, each.address)}")
     creatable = [
         (gpu.address, kind.name, kind.description, f"{free} of {kind.max_instances or '?'}")
         for gpu in host.gpus
@@ -110,8 +109,8 @@ def _print_vendor_devices(host: Host) -> None:
 
 def _row(verdict: GpuHealth, gpu: Gpu | None, fences_known: bool) -> tuple[object, ...]:
     fence = "" if fences_known else ", fence unknown"
-    if verdict.is_fenced:
-        fence = ", fenced"
+    if verdict.fence:
+        fence = f", {report.standing(verdict)}"
     return (
         *(verdict.address, f"{verdict.vendor} {verdict.model}", verdict.id),
         *(gpu and gpu.driver, verdict.numa_node, gpu and gpu.physical.iommu_group),

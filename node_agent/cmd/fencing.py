@@ -19,7 +19,13 @@ def add_commands(commands: CommandLine) -> None:
     add(fence, "take a GPU out of scheduling").add_argument(
         "--reason", metavar="TEXT", required=True, help="why; it is shown with the fence"
     )
-    add(unfence, "return a GPU to scheduling, and clear its faults").add_argument(
+    lifting = add(unfence, "lift the fence that `fence` made")
+    lifting.add_argument(
+        "--clear-faults",
+        action="store_true",
+        help="also clear the GPU's faults, or those of the NVSwitch at that address",
+    )
+    lifting.add_argument(
         "--force",
         action="store_true",
         help="also release others' reservations, and one-time-use devices that await cleaning",
@@ -34,7 +40,8 @@ def fence(call: Invocation) -> int:
 
 
 def unfence(call: Invocation) -> int:
-    result = call.perform(fencing.unfence, UnfenceArguments(_address(call), call.arguments.force))
+    arguments = UnfenceArguments(_address(call), call.arguments.force, call.arguments.clear_faults)
+    result = call.perform(fencing.unfence, arguments)
     return call.report(result, result.message)
 
 

@@ -1,4 +1,4 @@
-"""`run`, `sync` and `withdraw`: the commands that write to the cloud."""
+"""`run`, `sync`, `withdraw` and `downgrade`: the commands that write to the cloud."""
 
 import signal
 import sys
@@ -8,18 +8,24 @@ from node_agent.agent.feature import CommandLine
 from node_agent.agent.routes import ChangeArguments
 from node_agent.agent.sync import WithdrawArguments
 from node_agent.cmd.invocation import Invocation
+from node_agent.model.errors import Refused
+from node_agent.state.instance import Instance
 
 
 def add_commands(commands: CommandLine) -> None:
     commands.add("run", "run the service", run, dry_run=True)
     commands.add("sync", "scan and publish once, then exit", sync, dry_run=True)
-    commands.add(
+    leaving = commands.add(
         "withdraw", "remove the agent's traits and status", withdraw, dry_run=True
-    ).add_argument(
+    )
+    leaving.add_argument("--force", action="store_true", help="also make fenced GPUs schedulable")
+    leaving.add_argument(
         "--providers",
         action="store_true",
         help="also delete the providers that the agent created, unless they have allocations",
     )
+    summary = "prepare for the previous release, keeping the traits and fences"
+    commands.add("downgrade", summary, downgrade, dry_run=True)
 
 
 def run(call: Invocation) -> int:
@@ -43,5 +49,13 @@ def sync(call: Invocation) -> int:
 
 
 def withdraw(call: Invocation) -> int:
-    result = call.perform(operations.withdraw, WithdrawArguments(call.arguments.providers))
-    return call.report(result, nothing="Nothing to withdraw.")
+    arguments = WithdrawArguments(call.arguments.providers, call.arguments.force)
+    return call.report(call.perform(operations.withdraw, arguments), nothing="Nothing to withdraw.")
+
+
+def downgrade(call: Invocation) -> int:
+    agent = call.writer(publishes=True)
+    if not agent.dry_run and (running := Instance(agent.settings.state_path).service()):
+        cause = f"The service with pid {running.pid} would write the newer format again"
+        raise Refused("AlreadyRunning", cause, "Stop it first.")
+    return call.report(operations.downgrade(agent))

@@ -13,12 +13,12 @@ class HealthOptions(Group, section="health"):
     """Which signals are read, what counts as a fault, and what a fault leads to."""
 
     fencing: str = text(
-        "What happens to a GPU that has a fault.",
+        "What happens to a GPU that has a fault, or on which no guest could start.",
         default="enforce",
         mutable=True,
         choices=[
-            ("enforce", "An Unhealthy GPU is taken out of scheduling."),
-            ("report", "An Unhealthy GPU is only reported. Manual fences still apply."),
+            ("enforce", "It is taken out of scheduling."),
+            ("report", "It is only reported. Manual fences still apply."),
         ],
     )
     grace: float = seconds(
@@ -37,9 +37,9 @@ class HealthOptions(Group, section="health"):
         mutable=True,
     )
     max_fenced: str = text(
-        "How many of a host's GPUs may be fenced because of error counters, the kernel log or "
-        "DCGM: a number, or a percentage that is rounded down but is at least one. A GPU that is "
-        "gone is always fenced.",
+        "How many of a host's GPUs unhealthy_xids and vendor files may fence: a number, or a "
+        "percentage that is rounded down but is at least one. A GPU that is gone, or that the "
+        "kernel or its driver calls broken, is always fenced.",
         default=f"{_DEFAULTS.max_fenced_percent}%",
         regex=r"^([0-9]{1,4}|(100|[0-9]{1,2}) ?%)$",
         mutable=True,
@@ -51,7 +51,9 @@ class HealthOptions(Group, section="health"):
         max=86400,
         mutable=True,
     )
-    kernel_log: bool = flag("Follow /dev/kmsg for Xids and fatal PCIe errors.", default=True)
+    kernel_log: bool = flag(
+        "Read the kernel log for Xids, PCIe errors and drivers' failures.", default=True
+    )
     ignored_xids: tuple[int, ...] = items(
         "Xids to ignore, in addition to those that applications cause.",
         item_type=_XID,

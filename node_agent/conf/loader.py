@@ -234,11 +234,11 @@ def _as_file(text: str) -> Iterator[str]:
 def _nameless_file() -> IO[bytes]:
     """Open an anonymous file.
 
-    One in memory works on a read-only system, but portable builds of Python lack memfd_create.
+    It is in memory, so that a full disk stops no fence. Portable Pythons lack memfd_create.
     """
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("configuration"), "wb")
-    return tempfile.TemporaryFile()
+    return tempfile.TemporaryFile(dir="/dev/shm")
 
 
 def _override(conf: cfg.ConfigOpts, origin: Origin) -> None:

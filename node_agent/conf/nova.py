@@ -22,7 +22,8 @@ class NovaOptions(Group, section="nova"):
         mutable=True,
     )
     version: str | None = text(
-        "Nova's release, such as 2025.1. `generate` omits whatever needs a newer release.",
+        "The release of Nova and Placement, such as 2025.1. `generate` omits whatever needs a "
+        "newer release. From 2025.2, a fence also reserves what guests are using.",
         regex=r"^(20[0-9]{2}\.[12])?$",
         mutable=True,
     )

@@ -20,7 +20,7 @@ from node_agent.host import archive, mdevctl, pci_names, scan, vgpu
 from node_agent.host.attributes import Attributes
 from node_agent.host.card import IOMMU_GROUPS
 from node_agent.host.memory_tree import Link
-from node_agent.host.power import is_suspended
+from node_agent.host.power import answers_asleep, is_suspended
 from node_agent.host.sysroot import ATTRIBUTE_LIMIT, PCI_DEVICES, Sysroot
 from node_agent.model.errors import BadInput
 from node_agent.model.pci import PciId
@@ -79,8 +79,10 @@ class _Recorder:
             return
         names = self.attributes.names(path)
         self._add_files(path, _FUNCTION_FILES)
-        if not is_suspended(self.attributes, path):
+        is_awake = not is_suspended(self.attributes, path)
+        if is_awake:
             self._add_files(path, _WAKING_FILES)
+        if is_awake or answers_asleep(self.attributes, path):
             self._add_files(path, ["config"], _CONFIG_HEADER_BYTES)
         virtual = (name for name in names if name.startswith("virtfn"))
         self._add_links(path, "driver", "iommu_group", "physfn", *virtual)

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,35 +20,39 @@ from node_agent.policy import dcgm as fields
 NVIDIA_GPUS = "proc/driver/nvidia/gpus"
 
 _WANTED = (
-    fields.DOUBLE_BIT,
-    fields.SINGLE_BIT,
-    fields.REMAP_FAILURE,
-    fields.TEMPERATURE,
-    fields.LICENCE,
+    *(fields.DOUBLE_BIT, fields.SINGLE_BIT, fields.LICENCE),
+    *(*fields.REMAP_FAILURE, *fields.TEMPERATURE),
 )
 _UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]+)\s*$", re.MULTILINE)
 
 
 def scrape(url: str, timeout: float, max_age: float, root: Sysroot) -> DcgmReading:
     try:
-        text = _fetch(url, timeout)
+        return DcgmReading(parse(_fetch(url, timeout), time.time() - max_age, root))
     except (urllib3.exceptions.HTTPError, OSError) as error:
         return _failed(url, network_cause(error))
-    if text.strip() and "DCGM_" not in text:
-        return _failed(url, "its answer has no DCGM metric")
-    return DcgmReading(parse(text, time.time() - max_age, root))
+    except UselessPageError as error:
+        return _failed(url, str(error))
+
+
+class UselessPageError(ValueError):
+    """An exporter's page says nothing about this host's GPUs."""
 
 
 def parse(text: str, oldest: float, root: Sysroot) -> dict[PciAddress, DcgmValues]:
     """Return each GPU's values. Of its series for MIG instances and pods, the worst counts."""
-    samples = [each for each in _samples(text) if _is_evidence(each, oldest)]
-    needs_uuids = any("pci_bus_id" not in each.labels for each in samples)
-    by_uuid = _addresses_by_uuid(root) if needs_uuids else {}
+    if not (samples := list(_samples(text))):
+        raise UselessPageError(f"it has none of the counters, such as {fields.TEMPERATURE[0]}")
+    address_of = _identifier(root)
     found: dict[PciAddress, dict[str, list[int]]] = {}
     for sample in samples:
-        if address := _address(sample, by_uuid):
-            found.setdefault(address, {}).setdefault(sample.name, []).append(int(sample.value))
-    return {address: _worst(values) for address, values in found.items()}
+        if address := address_of(sample.labels):
+            values = found.setdefault(address, {})
+            if _is_evidence(sample, oldest):
+                values.setdefault(sample.name, []).append(int(sample.value))
+    if not found:
+        raise UselessPageError("its GPUs' UUIDs are not this host's, so another node answers")
+    return {address: _worst(values) for address, values in found.items() if values}
 
 
 def _fetch(url: str, timeout: float) -> str:
@@ -68,7 +72,7 @@ def _samples(text: str) -> Iterator[Sample]:
         if line.startswith(_WANTED):
             with contextlib.suppress(ValueError, IndexError):
                 for family in text_string_to_metric_families(line):
-                    yield from family.samples
+                    yield from (each for each in family.samples if each.name in _WANTED)
 
 
 def _is_evidence(sample: Sample, oldest: float) -> bool:
@@ -79,10 +83,16 @@ def _is_evidence(sample: Sample, oldest: float) -> bool:
     return sample.name != fields.LICENCE or bool(re.fullmatch(fields.VGPU_MODEL, model))
 
 
-def _address(sample: Sample, by_uuid: Mapping[str, PciAddress]) -> PciAddress | None:
-    """Identify a sample's GPU. The `gpu` index is useless: it skips cards on other drivers."""
-    uuid = sample.labels.get("UUID") or sample.labels.get("uuid", "")
-    return parse_address(sample.labels.get("pci_bus_id", "")) or by_uuid.get(uuid)
+def _identifier(root: Sysroot) -> Callable[[Mapping[str, str]], PciAddress | None]:
+    """Return a function that finds the GPU which a sample's labels name.
+
+    Like servers share their bus ids, and the `gpu` index skips cards on other drivers, so only
+    the UUID tells a card. A capture has no UUIDs, and its replay goes by the bus id.
+    """
+    by_uuid = _addresses_by_uuid(root)
+    if by_uuid or root.origin == "/":
+        return lambda labels: by_uuid.get(labels.get("UUID") or labels.get("uuid", ""))
+    return lambda labels: parse_address(labels.get("pci_bus_id", ""))
 
 
 def _addresses_by_uuid(root: Sysroot) -> dict[str, PciAddress]:
@@ -96,14 +106,14 @@ def _addresses_by_uuid(root: Sysroot) -> dict[str, PciAddress]:
 
 
 def _worst(values: Mapping[str, list[int]]) -> DcgmValues:
-    def highest(name: str) -> int | None:
-        return max(values.get(name, ()), default=None)
+    def highest(*names: str) -> int | None:
+        return max((each for name in names for each in values.get(name, ())), default=None)
 
     return DcgmValues(
         double_bit_errors=highest(fields.DOUBLE_BIT),
         single_bit_errors=highest(fields.SINGLE_BIT),
-        remap_failures=highest(fields.REMAP_FAILURE),
-        temperature=highest(fields.TEMPERATURE),
+        remap_failures=highest(*fields.REMAP_FAILURE),
+        temperature=highest(*fields.TEMPERATURE),
         licensed=all(values[fields.LICENCE]) if fields.LICENCE in values else None,
     )
 

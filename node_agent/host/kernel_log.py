@@ -1,18 +1,16 @@
-"""Follows the kernel log for NVIDIA's Xids and for fatal PCIe errors."""
+"""Follows the kernel log, through /dev/kmsg or, in a container, the syslog call."""
 
 import logging
 import os
-import re
 import select
 import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
+from node_agent.host.kernel_messages import RECORD_BYTES, parse
 from node_agent.host.sysroot import Sysroot
-from node_agent.model.pci import PciAddress
-from node_agent.model.signals import LogEntry, Logged, LogReading
+from node_agent.model.signals import LogEntry, LogReading
 from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
@@ -20,48 +18,9 @@ LOG = logging.getLogger(__name__)
 KMSG = "dev/kmsg"
 SAVED_LOG_LIMIT = 8 << 20
 
-_RECORD_BYTES = 8192
 _MOST_ENTRIES = 4096
-_ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]"
-# This matches the prefix of a /dev/kmsg record, or of a line from dmesg or the journal.
-_PREFIX = re.compile(
-    r"[0-9]{1,4},(?P<position>[0-9]{1,19}),(?P<microseconds>[0-9]{1,19}),[^;]*;"
-    r"|(?:[^\[;]{0,80}? kernel: )?(?:\[[^\]]{1,40}\] )?"
-)
-# These match only at the start, since a message can end in a process name that anyone can choose.
-_XID = re.compile(
-    rf"NVRM: Xid \((?:PCI:)?({_ADDRESS})(?:\.([0-7]))?[^)]*\): ([0-9]{{1,4}})\b(.*)", re.I
-)
-_XID_DETAIL = re.compile(r"\s(Nonfatal|Fatal)\s+XC|changed from .* to 0x0 \((None)\)")
-_FATAL = r"Uncorrect(?:ed|able) \(Fatal\)"
-_FATAL_PCIE = re.compile(
-    rf"\S+ ({_ADDRESS}\.[0-7]): (?:AER: )?PCIe Bus Error: severity={_FATAL}"
-    rf"|pcieport \S+ AER: (?:Multiple )?{_FATAL} error (?:message )?received(?::| from) "
-    rf"({_ADDRESS}\.[0-7])"
-)
-_DRIVER_LOADED = "NVRM: loading NVIDIA"
-
-
-def parse(line: str, number: int, uptime: float | None = None) -> LogEntry | None:
-    """Parse a line, if it is of interest. `number` is its position if it has no sequence number."""
-    prefix = _PREFIX.match(line)
-    assert prefix
-    message = line[prefix.end() : _RECORD_BYTES]
-    position = int(prefix["position"] or number)
-    if found := _XID.match(message):
-        device = PciAddress.parse(f"{found[1]}.{found[2] or 0}")
-        word = _XID_DETAIL.search(found[4])
-        detail = (word[1] or word[2]) if word else ""
-        entry = LogEntry(position, Logged.XID, device, int(found[3]), detail)
-    elif found := _FATAL_PCIE.match(message):
-        entry = LogEntry(position, Logged.FATAL_PCIE_ERROR, PciAddress.parse(found[1] or found[2]))
-    elif message.startswith(_DRIVER_LOADED):
-        entry = LogEntry(position, Logged.DRIVER_LOADED)
-    else:
-        return None
-    if uptime and prefix["microseconds"]:
-        return replace(entry, age=max(0, uptime - int(prefix["microseconds"]) / 1e6))
-    return entry
+_SYSLOG_READ_ALL = 3
+_SYSLOG_TAIL_BYTES = 1 << 20
 
 
 class KernelLog:
@@ -76,6 +35,7 @@ class KernelLog:
         self._lock = threading.Lock()
         self._descriptor: int | None = None
         self._latest: dict[tuple[object, ...], LogEntry] = {}
+        self._last_syslog_line = b""
         self._on_entry: Callable[[LogEntry], None] | None = None
 
     def follow(self, on_entry: Callable[[LogEntry], None]) -> None:
@@ -91,11 +51,11 @@ class KernelLog:
                 if isinstance(error, FileNotFoundError) and self._root.origin != "/":
                     return None
                 problem = (
-                    f"The kernel log cannot be read ({error.strerror}), so Xids go unseen. Give "
-                    "the service the drop-in kernel-log.conf, or set [health] kernel_log = false."
+                    f"The kernel log cannot be read ({error.strerror}), so Xids go unseen. It "
+                    "needs root with CAP_SYSLOG, which the shipped unit and DaemonSet have."
                 )
                 return LogReading(problem=problem)
-            return LogReading(tuple(sorted(self._latest.values(), key=lambda e: e.position)))
+            return LogReading(tuple(self._latest.values()))
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -104,11 +64,13 @@ class KernelLog:
     def _catch_up(self) -> None:
         if self._descriptor is not None:
             self._drain(self._descriptor)
+        elif self._root.origin == "/":
+            try:
+                self._open()
+            except OSError:  # Only a privileged container may open the device.
+                self._read_syslog()
         elif _is_device(self._path):
-            self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
-            self._drain(self._descriptor, uptime=time.monotonic())
-            if self._on_entry:
-                spawn("kernel-log", self._follow)
+            self._open()
         else:
             self._latest = {}
             raw = self._root.read(KMSG, SAVED_LOG_LIMIT + 1)
@@ -117,6 +79,29 @@ class KernelLog:
             for number, line in enumerate(raw.decode("utf-8-sig", errors="replace").split("\n")):
                 self._keep(parse(line, number))
 
+    def _open(self) -> None:
+        descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            self._drain(descriptor, uptime=time.monotonic())
+        except OSError:
+            os.close(descriptor)
+            raise
+        self._descriptor = descriptor
+        if self._on_entry:
+            spawn("kernel-log", self._follow)
+
+    def _read_syslog(self) -> None:
+        """Read the lines that have come since the last call. Nothing announces a new one."""
+        last = self._last_syslog_line
+        text = _syslog(_SYSLOG_TAIL_BYTES if last else SAVED_LOG_LIMIT)
+        lines = (text.rpartition(last)[2] if last else text).splitlines()
+        if lines and b">[" not in lines[-1][:6] and lines[-1]:
+            raise OSError(0, "it has no timestamps; boot with printk.time=1")
+        uptime = None if last else time.monotonic()
+        for line in filter(None, lines):
+            self._keep(parse(line.decode(errors="replace"), None, uptime))
+            self._last_syslog_line = line
+
     def _drain(self, descriptor: int, uptime: float | None = None) -> list[LogEntry]:
         # Only a record's first line is the message. The rest are keys and values.
         lines = (each.decode(errors="replace").partition("\n")[0] for each in _records(descriptor))
@@ -124,7 +109,7 @@ class KernelLog:
 
     def _keep(self, entry: LogEntry | None) -> LogEntry | None:
         if entry:
-            key = entry.kind, entry.device, entry.xid, entry.detail
+            key = entry.kind, entry.device, entry.xid, entry.is_fatal, entry.action
             self._latest.pop(key, None)
             self._latest[key] = entry
             if len(self._latest) > _MOST_ENTRIES:
@@ -154,10 +139,23 @@ def _is_device(path: str) -> bool:
         return False
 
 
+def _syslog(size: int) -> bytes:
+    """Return the end of the kernel's ring buffer, and leave it as it is."""
+    import ctypes
+    import mmap
+
+    with mmap.mmap(-1, size) as memory:  # Only the pages that the kernel fills take up memory.
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+        length = ctypes.CDLL(None, use_errno=True).klogctl(_SYSLOG_READ_ALL, start, size)
+        if length < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return memory[:length]
+
+
 def _records(descriptor: int) -> Iterator[bytes]:
     while True:
         try:
-            record = os.read(descriptor, _RECORD_BYTES)
+            record = os.read(descriptor, RECORD_BYTES)
         except BlockingIOError:
             return
         except BrokenPipeError:

@@ -1,18 +1,22 @@
 """Reads a card's health signals from sysfs, without waking it."""
 
 import contextlib
+import itertools
 import re
 import struct
+from dataclasses import replace
 
-from node_agent.host.attributes import Attributes
-from node_agent.host.power import is_suspended
+from node_agent.host.attributes import Attributes, parse_address
+from node_agent.host.power import answers_asleep, is_suspended
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
 from node_agent.model import signals
 from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress, is_vfio_driver
 from node_agent.model.signals import Vitals
+from node_agent.policy.catalogue import AMD, INTEL
 
 _SEVERITIES = {signals.CORRECTABLE: "cor", signals.NONFATAL: "nonfatal", signals.FATAL: "fatal"}
+_PLACES = ("card", "port", "switch", "slot")
 _TOTAL = re.compile(rb"^TOTAL_ERR_\w+[ \t]+([0-9]{1,20})\s*$", re.MULTILINE)
 _WIDTHS = (1, 2, 4, 8, 12, 16, 32)
 """The valid link widths. A link that is down reads 0, and a card that is off the bus 63 or 255."""
@@ -25,18 +29,22 @@ _MOST_CAPABILITIES = 64
 def read_vitals(attributes: Attributes, address: PciAddress) -> tuple[Health, Vitals]:
     """Return the health that the PCI bus alone suggests at this moment, and the raw signals."""
     path, root = f"{PCI_DEVICES}/{address}", attributes.root
-    port = _port(root, path)
-    errors = _read_errors(attributes, path, port)
-    if is_suspended(attributes, path):
-        # The kernel reads D3hot back from the device, so a device in that state has answered.
-        in_d3hot = attributes.raw(f"{path}/power_state") == b"D3hot"
-        return Health.UNKNOWN, Vitals(in_d3hot or None, port=port, errors=errors)
-    answers = _answers(attributes, path)
-    if not answers:
+    ports = _ports(attributes, path)
+    has_switch = len(ports) > 1
+    vitals = Vitals(errors=_read_errors(attributes, path, ports), has_switch=has_switch)
+    is_asleep = is_suspended(attributes, path)
+    if is_asleep and not answers_asleep(attributes, path):
+        return Health.UNKNOWN, vitals
+    if not (answers := _answers(attributes, path)):
         health = Health.UNKNOWN if answers is None else Health.UNHEALTHY
-        return health, Vitals(answers, port=port, errors=errors)
-    serial, width = _serial(root, path), _width(root, path)
-    return Health.HEALTHY, Vitals(True, serial, width, port, errors, is_open(attributes, address))
+        return health, replace(vitals, answers=answers)
+    return Health.HEALTHY, replace(
+        vitals,
+        answers=True,
+        serial=_serial(root, path),
+        link_width=None if is_asleep else _width(root, ports[1] if has_switch else path),
+        is_open=is_open(attributes, address),
+    )
 
 
 def is_open(attributes: Attributes, address: PciAddress) -> bool:
@@ -80,27 +88,36 @@ def _width(root: Sysroot, path: str) -> int | None:
     return None
 
 
-def _port(root: Sysroot, path: str) -> PciAddress | None:
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        return PciAddress.parse(root.readlink(path).rstrip("/").split("/")[-2])
-    return None
+def _ports(attributes: Attributes, path: str) -> list[str]:
+    """Return the paths of the ports from the GPU up to its slot's.
+
+    That is one port, or three where the card has a switch of its own, as AMD's and Intel's may.
+    """
+    try:
+        above = attributes.root.readlink(path).rstrip("/").split("/")[-2::-1]
+    except OSError:
+        return []
+    ports = [f"{PCI_DEVICES}/{name}" for name in itertools.takewhile(parse_address, above[:3])]
+    if len(ports) == 3 and (vendor := attributes.pci_id(f"{path}/vendor")) in (AMD, INTEL):
+        switch = {attributes.pci_id(f"{port}/vendor") for port in ports[:2]}
+        return ports if switch == {vendor} else ports[:1]
+    return ports[:1]
 
 
-def _read_errors(
-    attributes: Attributes, path: str, port: PciAddress | None
-) -> dict[tuple[str, str], int]:
-    """Return the AER counters of a card and its port, by place and severity.
+def _read_errors(attributes: Attributes, path: str, ports: list[str]) -> dict[tuple[str, str], int]:
+    """Return the AER counters of a card and its ports, by place and severity.
 
     A card's own counter misses a fatal error, since its link is down by then. A root port's total
     includes it, and is specific to this card if the card is directly on that port.
     """
+    places = dict(zip(_PLACES, (path, *ports), strict=False))
     errors: dict[tuple[str, str], int] = {}
     for severity, short in _SEVERITIES.items():
-        found = {signals.CARD: _total(attributes, f"{path}/aer_dev_{severity}")}
-        if port:
-            above = f"{PCI_DEVICES}/{port}"
-            found[signals.PORT] = _total(attributes, f"{above}/aer_dev_{severity}")
-            found[signals.ROOT_PORT] = attributes.count(f"{above}/aer_rootport_total_err_{short}")
+        found = {
+            name: _total(attributes, f"{at}/aer_dev_{severity}") for name, at in places.items()
+        }
+        if ports:
+            found["root"] = attributes.count(f"{ports[-1]}/aer_rootport_total_err_{short}")
         errors |= {(place, severity): n for place, n in found.items() if n is not None}
     return errors
 

@@ -22,6 +22,8 @@ class Code(enum.Enum):
     GPU_UNHEALTHY = enum.auto()
     GPU_DEGRADED = enum.auto()
     GPU_FENCED = enum.auto()
+    GPU_STILL_SCHEDULABLE = enum.auto()
+    NVSWITCH_FAULT = enum.auto()
     DEVICE_UNREADABLE = enum.auto()
     IOMMU_GROUP_MISSING = enum.auto()
     IOMMU_GROUP_NOT_VIABLE = enum.auto()
@@ -111,6 +113,7 @@ _WARNINGS = {
 }
 _INFO = {
     Code.GPU_FENCED,
+    Code.GPU_STILL_SCHEDULABLE,
     Code.HEALTH_NOT_CHECKED,
     Code.VF_WITHOUT_VGPU_TYPE,
     Code.GPU_NOT_OFFERED,
@@ -130,6 +133,8 @@ class Finding:
     """The card's address, even when the evidence is about one of its VFs."""
     message: str
     remedy: str
+    stops_guests: bool = False
+    """Whether it is certain that a guest could not start on the card."""
 
     @property
     def severity(self) -> Severity:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from node_agent.model.gpu import Health
+from node_agent.model.history import SwitchFault
 from node_agent.model.pci import PciAddress, PciId
 
-BY_FAULT, BY_COMMAND, BY_ANNOTATION = "fault", "command", "annotation"
-RESERVED, TRAIT, KUBELET = "reserved", "trait", "kubelet"
+BY_FAULT, BY_COMMAND, BY_ANNOTATION, BY_FINDING = "fault", "command", "annotation", "finding"
+RESERVED, ALLOCATION, KUBELET = "reserved", "allocation", "kubelet"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,19 @@ class HealthRules:
 
 
 @dataclass(frozen=True, slots=True)
+class Effect:
+    """Whether a fence really keeps its GPU out of scheduling, and by which method."""
+
+    effective: bool
+    depends_on: str
+    """What must hold for it to work, or why it does not."""
+    method: str | None = None
+
+
+PENDING = Effect(False, "The fence has not reached Placement yet; see GPUPlacementSynced.")
+
+
+@dataclass(frozen=True, slots=True)
 class Fence:
     """Why a GPU is kept out of scheduling, and what will end that."""
 
@@ -39,6 +53,7 @@ class Fence:
     """Why the fence is not enforced, although faults call for it."""
     by_kubelet: bool = False
     """Whether a device plugin offers the GPU, so that the kubelet enforces the fence."""
+    effect: Effect = PENDING
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +73,13 @@ class GpuHealth:
 
     @property
     def is_fenced(self) -> bool:
+        """Whether the agent means to keep it out of scheduling, which may not have worked."""
         return bool(self.fence and not self.fence.withheld)
+
+    @property
+    def fence_holds(self) -> bool:
+        """Whether it really is out of scheduling. Only then may any output call it fenced."""
+        return bool(self.fence and self.fence.effect.effective)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +91,7 @@ class HostHealth:
     silent: frozenset[PciAddress] = frozenset()
     """The GPUs that are gone or do not answer, for however short a time."""
     notes: tuple[str, ...] = ()
+    switch_faults: tuple[SwitchFault, ...] = ()
     others: tuple[str, ...] = ()
     """The faults of devices that have no PCI address."""
     next_change_at: float | None = field(default=None, compare=False)
@@ -81,19 +103,13 @@ class HostHealth:
 
 
 @dataclass(frozen=True, slots=True)
-class Effect:
-    """Whether a fence really keeps its GPU out of scheduling, and by which method."""
-
-    effective: bool
-    depends_on: str
-    """What must hold for it to work, or why it does not."""
-    method: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Effects:
     """The effect of each fence, judged by the providers in Placement."""
 
     fences: Mapping[PciAddress, Effect] = field(default_factory=dict)
     still_reserved: frozenset[PciAddress] = frozenset()
     """The GPUs that have no fence, but that a reservation keeps wholly out of scheduling."""
+    must_watch_host: bool = False
+    """Whether the agent has an allocation, which must go as soon as it would be in Nova's way."""
+    must_watch_tree: bool = False
+    """Whether room can appear on a fenced GPU without an event, as when an allocation ends."""

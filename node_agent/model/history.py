@@ -30,6 +30,8 @@ class Fault:
     lasts: Lasts
     at: float
     """When the fault began or, for one that lasts until quiet, when it last happened."""
+    is_site_rule: bool = False
+    """Whether only the site's Xid list or a vendor's file makes it a fault."""
 
     @property
     def is_absence(self) -> bool:
@@ -38,7 +40,7 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class FenceRequest:
-    """A fence that a person asked for."""
+    """A fence that a person or a finding asked for."""
 
     reason: str
     since: float
@@ -51,7 +53,7 @@ class Hold:
     reason: str
     since: float
     certain: bool
-    """Whether the card was gone from the bus, in which case `max_fenced` does not apply."""
+    """False if only the site's own rules call for it, in which case `max_fenced` applies."""
     enforced: bool = False
     recovered_at: float | None = None
 
@@ -78,14 +80,31 @@ class Card:
     lifted_at: float | None = None
     by_command: FenceRequest | None = None
     by_annotation: FenceRequest | None = None
+    annotated_as: PciAddress | None = None
+    """The address under which the annotation names it, which it may have left since."""
+    by_finding: FenceRequest | None = None
+    upstream: tuple[str, ...] = ()
+    """Its root bus and each port down to the card, as they were last numbered."""
 
     @property
     def is_fenced(self) -> bool:
-        return bool(self.by_command or self.by_annotation or (self.hold and self.hold.enforced))
+        return self.is_fenced_on_request or bool(self.hold and self.hold.enforced)
+
+    @property
+    def is_fenced_on_request(self) -> bool:
+        return bool(self.by_command or self.by_annotation or self.by_finding)
 
     @property
     def unhealthy(self) -> tuple[Fault, ...]:
         return tuple(fault for fault in self.faults if fault.health is Health.UNHEALTHY)
+
+
+@dataclass(frozen=True, slots=True)
+class SwitchFault:
+    """A fatal SXid that an NVSwitch has logged since the fabric was last reset."""
+
+    switch: PciAddress
+    sxid: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +115,9 @@ class History:
     boot: str | None = None
     log_position: int = -1
     """The position of the last kernel message that has been counted in this boot."""
+    log_time: int = -1
+    """The same in microseconds, for the syslog call, which gives no positions."""
+    switch_faults: tuple[SwitchFault, ...] = ()
     vacated: frozenset[PciAddress] = frozenset()
     """The addresses that forgotten or moved cards have left. Nova keeps their providers."""
 

@@ -75,7 +75,8 @@ class NovaConfig:
     aliases: tuple[Alias, ...] = ()
     mdev_sections: tuple[MdevSection, ...] = ()
     report_in_placement: bool = False
-    pci_in_placement: bool = False
+    pci_in_placement: bool | None = None
+    """None if it is not set here. It belongs on the controllers, so it may be on all the same."""
 
 
 _MAKES_OFFERS_UNKNOWN = {

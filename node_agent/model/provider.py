@@ -30,6 +30,16 @@ class Provider:
     inventories: Mapping[str, Inventory] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class Consumer:
+    """The holder of allocations. Its generation is None while it has none."""
+
+    uuid: str
+    generation: int | None
+    amounts: Mapping[str, Mapping[str, int]]
+    """What it has of each resource class, by provider UUID."""
+
+
 @dataclass(slots=True)
 class TreeLedger:
     """The record of what the agent has changed in one provider tree, by provider UUID."""
@@ -37,7 +47,11 @@ class TreeLedger:
     root_name: str
     traits: dict[str, set[str]] = field(default_factory=dict)
     reserved_before: dict[str, dict[str, int]] = field(default_factory=dict)
-    """For each provider that the agent has fully reserved, the earlier `reserved` of each class."""
+    """For each provider that the agent has reserved, the earlier `reserved` of each class."""
+    reserved_to: dict[str, dict[str, set[int]]] = field(default_factory=dict)
+    """The `reserved` that it has set there: two values while it changes it, and by default all."""
+    allocated: set[str] = field(default_factory=set)
+    """The providers on which the agent's own allocation takes what is free."""
     classes: dict[str, set[str]] = field(default_factory=dict)
     found_for: str | None = None
     """The configured name under which this root was last found. Its own name may differ."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from node_agent.model.pci import PciAddress
 
 CORRECTABLE, NONFATAL, FATAL = "correctable", "nonfatal", "fatal"
-CARD, PORT, ROOT_PORT = "card", "port", "root"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,18 +17,27 @@ class Vitals:
     """Whether its config space answers. None when that cannot be told without waking the card."""
     serial: str | None = None
     link_width: int | None = None
-    port: PciAddress | None = None
+    """The width of the link to its slot."""
     errors: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """AER totals, by where they are counted and their severity."""
     is_open: bool = False
     """Whether some process has the card open through VFIO."""
+    has_switch: bool = False
+    """Whether the card carries a PCIe switch of its own, between the GPU and the slot."""
 
 
 class Logged(enum.Enum):
     """The kinds of kernel message that bear on a GPU's health."""
 
     XID = enum.auto()
+    FATAL_SXID = enum.auto()
     FATAL_PCIE_ERROR = enum.auto()
+    CONTAINMENT = enum.auto()
+    DRIVER_GAVE_UP = enum.auto()
+    UNCORRECTABLE_ERROR = enum.auto()
+    TOO_MANY_BAD_PAGES = enum.auto()
+    RESET_FAILED = enum.auto()
+    RESET_SUCCEEDED = enum.auto()
     DRIVER_LOADED = enum.auto()
 
 
@@ -37,12 +45,18 @@ class Logged(enum.Enum):
 class LogEntry:
     """One parsed kernel message."""
 
-    position: int
     kind: Logged
     device: PciAddress | None = None
     xid: int = 0
-    detail: str = ""
-    """The one word of the message that changes what an Xid means."""
+    """The number of an Xid or an SXid."""
+    is_fatal: bool = False
+    """Whether the driver calls an NVLink error fatal."""
+    action: int | None = None
+    """The recovery action that Xid 154 announces."""
+    position: int | None = None
+    """Its sequence number, or its line in a saved log. The syslog call gives neither."""
+    microseconds: int | None = None
+    """When it was written, counted from the boot."""
     age: float = 0.0
     """The age in seconds of an entry that was written before the log was opened."""
 

@@ -75,8 +75,6 @@ class Snapshot:
     all_findings: tuple[Finding, ...] = field(default=(), compare=False)
     warnings: tuple[str, ...] = ()
     """The warnings about the machine, the features' sources and the state."""
-    unsaved: bool = False
-    """Whether this scan could not be saved to the state."""
     vacated: frozenset[PciAddress] = frozenset()
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     placement: TreeReading | None = field(default=None, compare=False)

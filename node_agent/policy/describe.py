@@ -30,7 +30,7 @@ def health_fields(gpu: GpuHealth) -> Json:
         health=gpu.health.value,
         healthReason=gpu.reason,
         healthMessage=gpu.message,
-        fenced=gpu.is_fenced or None,
+        fenced=gpu.fence_holds or None,
     )
 
 

@@ -24,6 +24,11 @@ def own_uuid(name: str, parent_uuid: str | None = None) -> str:
     return str(uuid.uuid5(_NAMESPACE, f"{parent_uuid or ''}/{name}"))
 
 
+def fence_consumer(root_uuid: str) -> str:
+    """Return the consumer of the agent's own allocation in a tree."""
+    return own_uuid("fence consumer", root_uuid)
+
+
 def is_own(provider: Provider) -> bool:
     return provider.uuid == own_uuid(provider.name, provider.parent_uuid)
 

@@ -5,17 +5,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from node_agent.model.pci import PciAddress
-from node_agent.model.provider import Inventory, Provider
+from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Offer, SeenGpu, Snapshot
 from node_agent.policy import providers
+from node_agent.policy.nova import forecast
+from node_agent.policy.nova.forecast import Forecast
 from node_agent.policy.providers import Device
 from node_agent.policy.traits import UNHEALTHY
 
 
 class Reserve(enum.Enum):
-    """What becomes of the agent's own reservation on a provider."""
+    """How the agent keeps a provider out of scheduling, if it does."""
 
     ALL = enum.auto()
+    BY_ALLOCATION = enum.auto()
     AS_IT_IS = enum.auto()
     NOTHING = enum.auto()
 
@@ -32,6 +35,17 @@ class Target:
     retire: bool = False
     """Whether to remove the provider, which is the agent's own and has nothing left to offer."""
     reserve: Reserve = Reserve.AS_IT_IS
+    forecast: Forecast | None = None
+    """What Nova will do to it. Only an mdev provider that is or was fenced has one."""
+
+    @property
+    def is_closed(self) -> bool:
+        return self.reserve in (Reserve.ALL, Reserve.BY_ALLOCATION)
+
+    @property
+    def may_allocate(self) -> bool:
+        """Whether an allocation of the agent's own would not be in Nova's way."""
+        return self.forecast in (Forecast.KEPT, Forecast.RESIZED)
 
 
 def targets(
@@ -50,9 +64,11 @@ def targets(
     present = {child.name: child for child in children.values()}
     for name in offers.keys() - present.keys():
         present[name] = Provider(providers.own_uuid(name, root.uuid), name, root.uuid)
+    devices = {name: providers.device_of(root.name, name) for name in present}
+    parents = {each.function for each in devices.values() if each and each.is_mdev_parent}
     result = []
     for name, child in sorted(present.items()):
-        device = providers.device_of(root.name, name)
+        device = devices[name]
         if device is None:
             result.append(Target(child, frozenset()))
             continue
@@ -62,7 +78,10 @@ def targets(
             result.append(_own(snapshot, child, device, card, offers.get(name), is_fenced))
         else:
             is_vacated = card is None and device.function in vacated
-            result.append(_foreign(snapshot, child, device, card, is_fenced, is_vacated))
+            fate = None
+            if device.is_mdev_parent and (is_fenced or UNHEALTHY in child.traits):
+                fate = forecast.of_provider(snapshot, child, device.function, parents)
+            result.append(_foreign(child, device, card, is_fenced, is_vacated, fate))
     return [*result, Target(root, snapshot.root_traits)]
 
 
@@ -84,29 +103,25 @@ def _own(
 
 
 def _foreign(
-    snapshot: Snapshot,
     child: Provider,
     device: Device,
     card: SeenGpu | None,
     is_fenced: bool,
     is_vacated: bool,
+    fate: Forecast | None,
 ) -> Target:
     """Return the target for a provider that the agent did not create.
 
-    Nova erases foreign traits on a PCI provider, so that is fenced by a reservation. It resets
-    `reserved` on an mdev parent while that exists, so that is fenced by a trait. A parent that is
-    gone gets both, since it may return.
+    Nova keeps a reservation on a PCI provider. It resets one on an mdev parent that exists, so
+    there the agent allocates what is free. The trait bridges the moments in which neither holds.
     """
-    vanished = bool(card and card.address not in {gpu.address for gpu in snapshot.host.gpus})
-    absent = vanished or device.function not in snapshot.host.hardware.addresses
     traits = _traits(card) if device.is_mdev_parent else frozenset()
     if is_fenced and device.is_mdev_parent:
         traits |= {UNHEALTHY}
-    if is_vacated or (is_fenced and (absent or not device.is_mdev_parent)):
-        reserve = Reserve.ALL
-    else:
-        reserve = Reserve.AS_IT_IS if is_fenced else Reserve.NOTHING
-    return Target(child, traits, card.address if card else None, reserve=reserve)
+    target = Target(child, traits, card.address if card else None, forecast=fate)
+    if is_fenced and target.may_allocate:
+        return replace(target, reserve=Reserve.BY_ALLOCATION)
+    return replace(target, reserve=Reserve.ALL if is_fenced or is_vacated else Reserve.NOTHING)
 
 
 def _name(root: Provider, offer: Offer) -> str:
@@ -115,29 +130,3 @@ def _name(root: Provider, offer: Offer) -> str:
 
 def _traits(card: SeenGpu | None) -> frozenset[str]:
     return card.traits if card else frozenset()
-
-
-def inventory_of(total: int, reserved: int) -> Inventory:
-    """Return an inventory that keeps others' reservation, even if that exceeds `total`."""
-    return Inventory(max(total, reserved), max(total, reserved), reserved)
-
-
-def has_room(inventories: Mapping[str, Inventory]) -> bool:
-    return any(each.reserved < each.total for each in inventories.values())
-
-
-def fully_reserved(inventories: Mapping[str, Inventory]) -> dict[str, Inventory]:
-    """Return the inventories with everything reserved."""
-    return {name: replace(each, reserved=each.total) for name, each in inventories.items()}
-
-
-def released(
-    inventories: Mapping[str, Inventory], before: Mapping[str, int]
-) -> dict[str, Inventory]:
-    """Undo `fully_reserved`, except where someone has changed the reservation since."""
-    return {
-        name: replace(each, reserved=min(before[name], each.total))
-        if name in before and each.reserved == each.total
-        else each
-        for name, each in inventories.items()
-    }

@@ -16,7 +16,6 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import HolderKind
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy.capacity import available_instances
-from node_agent.policy.health import effects
 from node_agent.publish.publisher import ObservedState
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
@@ -52,13 +51,10 @@ class _Outcomes:
 class Metrics(Collector):
     """The agent's Prometheus registry, and the collector of its GPU metrics."""
 
-    def __init__(
-        self, snapshot: Callable[[], Snapshot | None], observed: ObservedState, with_placement: bool
-    ) -> None:
+    def __init__(self, snapshot: Callable[[], Snapshot | None], observed: ObservedState) -> None:
         self._snapshot = snapshot
         self.registry = registry = CollectorRegistry()
         self._observed = observed
-        self._with_placement = with_placement
         self._sources = _Outcomes(registry, "source", "read")
         self._publishers = _Outcomes(registry, "publisher", "pass")
         self._scans = Histogram(
@@ -118,17 +114,14 @@ class Metrics(Collector):
         effective = _gauge(
             "gpu_fence_effective", "Whether the GPU's fence keeps it out of scheduling.", _ADDRESS
         )
-        reported = self._observed.effects.value
         for address, gpu in snapshot.health.gpus.items():
             for level in Health:
                 health.add_metric([str(address), level.value], gpu.health is level)
             if gpu.reason and gpu.health is not Health.UNKNOWN:
                 fault.add_metric([str(address), gpu.health.value, gpu.reason], 1)
-            fenced.add_metric([str(address)], gpu.is_fenced)
+            fenced.add_metric([str(address)], gpu.fence_holds)
             if gpu.fence and snapshot.lifecycle.decommission is not Decommission.DONE:
-                known = reported.fences.get(address) if reported else None
-                effect = effects.of_fence(gpu.fence, known, self._with_placement)
-                effective.add_metric([str(address)], effect.effective)
+                effective.add_metric([str(address)], gpu.fence_holds)
         yield from (health, fault, fenced, effective)
 
 

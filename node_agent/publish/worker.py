@@ -31,7 +31,11 @@ class Worker:
         publisher: Publisher,
         background_pass: Callable[[Publisher], Verdict],
         interval: Callable[[], float],
+        changes_made: Callable[[], int],
     ) -> None:
+        self._changes_made = changes_made
+        self._shared_passes = 0
+        self._last_shared: tuple[int, Verdict] | None = None
         self._publisher = publisher
         self._background_pass = background_pass
         self._interval = interval
@@ -46,8 +50,10 @@ class Worker:
 
     def call(self, step: Callable[[], T]) -> T:
         """Run a step of the publisher on this thread, once no other pass is running."""
-        earlier = self._outage
-        if not self._lock.acquire(timeout=_LOCK_SECONDS):
+        earlier, made = self._outage, self._changes_made()
+        while not self._lock.acquire(timeout=_LOCK_SECONDS):
+            if made != (made := self._changes_made()):
+                continue  # A long pass that gets on is no outage.
             name = self._publisher.name
             cause = f"An earlier pass of the {name} publisher is still waiting for its server"
             raise Unreachable("PublisherBusy", cause, "Check the server, and try again.")
@@ -60,6 +66,21 @@ class Worker:
             raise
         finally:
             self._lock.release()
+
+    def call_shared(self, step: Callable[[], Verdict]) -> Verdict:
+        """Make a pass, unless another caller's has begun since this call, and has succeeded.
+
+        So any number of requests at once wait for two passes at most.
+        """
+        begun = self._shared_passes
+
+        def unless_made() -> Verdict:
+            if not (self._last_shared and self._last_shared[0] > begun):
+                self._shared_passes += 1
+                self._last_shared = self._shared_passes, step()
+            return self._last_shared[1]
+
+        return self.call(unless_made)
 
     def start(self, count_pass: Callable[[str, bool, float], None]) -> None:
         self._thread = spawn(self._publisher.name, lambda: self._run(count_pass))

@@ -14,7 +14,8 @@ from node_agent.agent.feature import Feature, build_agent
 from node_agent.agent.loop import ReconcileLoop
 from node_agent.conf.loader import Configuration, launcher_options
 from node_agent.model.errors import AgentError
-from node_agent.serve import signals, watchdog
+from node_agent.serve import signals
+from node_agent.serve.systemd import Systemd
 from node_agent.state.instance import Instance
 from node_agent.threads import spawn
 
@@ -34,6 +35,7 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         """Check the whole set-up here, where an error can still become an exit status."""
         settings = configuration.settings
         self._configuration = configuration
+        self._systemd = Systemd()
         with contextlib.closing(build_agent(settings, features, dry_run=True)) as reader:
             for feature in (each for each in features if each.is_enabled(settings)):
                 feature.check_setup(reader)
@@ -51,7 +53,7 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
 
             api = Applications(agent, self._loop, features)
             self._servers = listeners.bind(settings, api.whole, api.probes, local=not dry_run)
-        watchdog.feed(self._loop.overdue)
+        self._systemd.feed_watchdog(self._loop.overdue)
 
     def start(self) -> None:
         LOG.info("node-agent %s is starting for %s", __version__, self._agent.settings.host)
@@ -60,6 +62,7 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
             spawn("api", server.serve)
 
     def wait(self) -> None:
+        self._systemd.notify(b"READY=1")
         signals.wait_for_ever()
 
     def reset(self) -> None:

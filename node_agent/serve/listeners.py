@@ -24,7 +24,8 @@ LOG = logging.getLogger(__name__)
 
 Application = Callable[..., Any]
 
-_THREADS = 8
+_THREADS = 20
+"""Enough to fence sixteen cards at once, and still answer the probes."""
 _IDLE_SECONDS = 10
 _HEADER_BYTES = 16384
 _DISCARDED_BYTES = 32 << 20

@@ -1,6 +1,7 @@
 """Versioned JSON files in the state directory, which are replaced atomically."""
 
 import contextlib
+import errno
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,8 @@ from node_agent.model.errors import BadInput
 T = TypeVar("T")
 
 MAX_BYTES = 8 << 20
+DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+"""The errors of a disk that is full or failing, as opposed to a wrong path or user."""
 
 
 class CorruptError(Exception):
@@ -29,8 +32,14 @@ class _Versioned(Document):
 class StateFile(Generic[T]):
     """One stored file, which holds a model value in one of several format versions."""
 
-    def __init__(self, path: Path, kind: type[T], formats: Mapping[int, type[Document]]) -> None:
-        """`formats` maps each version to its stored form. The highest version is written."""
+    def __init__(
+        self, path: Path, kind: type[T], formats: Mapping[int, type[Document]], padding: int = 0
+    ) -> None:
+        """`formats` maps each version to its stored form. The highest version is written.
+
+        `padding` is the number of spaces after the document, into which `overwrite` can grow.
+        """
+        self._padding = padding
         self.path = path
         self._kind = kind
         self._formats = formats
@@ -53,18 +62,35 @@ class StateFile(Generic[T]):
         except (files.TooLargeError, KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
 
-    def write(self, value: T) -> None:
+    def write(self, value: T, version: int | None = None) -> None:
         """Replace the file. The caller must hold a lock, since all writers use one draft file."""
-        stored = to_json(convert(value, self._formats[self._version]), order="sorted")
-        stored["version"] = self._version
         draft = self.path.with_suffix(".new")
         with files.replacing(self.path, draft) as file:
-            file.write(msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n")
+            file.write(self._encode(value, version or self._version) + b" " * self._padding)
             file.flush()
             give_to_owner_of_folder(draft)
 
-    def set_aside(self) -> None:
-        self.path.rename(f"{self.path}.corrupt-{time.time_ns()}")
+    def overwrite(self, value: T) -> None:
+        """Write into the blocks that the file already has, which a full disk allows.
+
+        This is not atomic, so the caller must have a second copy.
+        """
+        content = self._encode(value, self._version)
+        size = self.path.stat().st_size if self.path.exists() else 0
+        if len(content) > size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with self.path.open("r+b") as file:
+            file.write(content.ljust(size))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _encode(self, value: T, version: int) -> bytes:
+        stored = to_json(convert(value, self._formats[version]), order="sorted")
+        stored["version"] = version
+        return msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n"
+
+    def set_aside(self, suffix: str = "") -> None:
+        self.path.rename(f"{self.path}.corrupt-{time.time_ns()}{suffix}")
 
     def corrupt_copies(self) -> list[Path]:
         return sorted(self.path.parent.glob(f"{self.path.name}.corrupt-*"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from node_agent.model.errors import AgentError, Refused
-from node_agent.state.files import give_to_owner_of_folder, reporting
+from node_agent.state.files import DISK_TROUBLE, give_to_owner_of_folder, reporting
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,14 @@ def holding(folder: Path, lock: Lock) -> Iterator[None]:
     held = filelock.FileLock(path, lock.seconds, 0o600, poll_interval=0.005)
     with contextlib.ExitStack() as stack:
         with reporting(folder):
-            folder.mkdir(mode=0o750, parents=True, exist_ok=True)
             try:
+                folder.mkdir(mode=0o750, parents=True, exist_ok=True)
                 stack.enter_context(held)
+                give_to_owner_of_folder(path)
             except filelock.Timeout:
                 raise lock.on_timeout() from None
-            give_to_owner_of_folder(path)
+            except OSError as error:
+                # No process can write to such a disk, and a fence must be made all the same.
+                if error.errno not in DISK_TROUBLE:
+                    raise
         yield

@@ -13,7 +13,9 @@ from msgspec import Meta
 
 from node_agent.documents import Document
 from node_agent.model.binding import Binding
-from node_agent.model.history import Fault, FenceRequest, History
+from node_agent.model.gpu import Health
+from node_agent.model.health import Effect
+from node_agent.model.history import FenceRequest, History, Lasts, SwitchFault
 from node_agent.model.lifecycle import Decommission, Lifecycle
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress, PciId
@@ -21,7 +23,10 @@ from node_agent.model.provider import TreeLedger
 from node_agent.model.snapshot import SeenGpu
 from node_agent.state.files import StateFile
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+PREVIOUS_RELEASES_VERSION = 2
+
+_PADDING = 16 << 10
 
 
 @dataclass(slots=True)
@@ -42,6 +47,8 @@ class State:
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     bindings: dict[PciAddress, Binding] = field(default_factory=dict)
     """The former drivers of the functions that the agent has moved to VFIO."""
+    effects: dict[PciAddress, Effect] = field(default_factory=dict)
+    """What each fence was last seen to do in Placement, for commands that do not ask it."""
 
     def drop_empty_entries(self) -> None:
         """Remove empty entries, which carry no information and must not cause a write."""
@@ -49,6 +56,9 @@ class State:
         for tree in self.trees.values():
             tree.traits = {uuid: names for uuid, names in tree.traits.items() if names}
             tree.reserved_before = {uuid: n for uuid, n in tree.reserved_before.items() if n}
+            tree.reserved_to = {
+                u: n for u, n in tree.reserved_to.items() if u in tree.reserved_before
+            }
 
 
 class _Mdev(Document):
@@ -77,6 +87,23 @@ class _Tree(Document):
     reopening: dict[str, int] = msgspec.field(default_factory=dict)
 
 
+class _Tree3(_Tree, kw_only=True):
+    reserved_to: dict[str, dict[str, set[int]]]
+    allocated: set[str]
+
+
+class _Fault(Document):
+    reason: str
+    message: str
+    health: Health
+    lasts: Lasts
+    at: float
+
+
+class _Fault3(_Fault):
+    is_site_rule: bool
+
+
 class _Hold(Document):
     reason: str
     since: float
@@ -85,7 +112,7 @@ class _Hold(Document):
     recovered_at: float | None
 
 
-class _Card(Document):
+class _CardBase(Document):
     address: PciAddress
     id: PciId
     vendor: str
@@ -97,7 +124,6 @@ class _Card(Document):
     silent_since: float | None
     widest_link: int | None
     counters: dict[str, int]
-    faults: list[Fault]
     hold: _Hold | None
     relapses: int
     lifted_at: float | None
@@ -105,11 +131,37 @@ class _Card(Document):
     by_annotation: FenceRequest | None
 
 
-class _History(Document):
-    cards: list[_Card]
+class _Card2(_CardBase):
+    faults: list[_Fault]
+
+
+class _Card3(_CardBase):
+    faults: list[_Fault3]
+    annotated_as: PciAddress | None
+    by_finding: FenceRequest | None
+    upstream: list[str]
+
+
+class _HistoryBase(Document):
     boot: str | None
     log_position: int
     vacated: set[PciAddress]
+
+
+class _History2(_HistoryBase):
+    cards: list[_Card2]
+
+
+class _History3(_HistoryBase):
+    cards: list[_Card3]
+    log_time: int
+    switch_faults: list[SwitchFault]
+
+
+class _Effect(Document):
+    effective: bool
+    depends_on: str
+    method: str | None
 
 
 class _Lifecycle(Document):
@@ -119,21 +171,34 @@ class _Lifecycle(Document):
     test_mdevs: dict[Annotated[str, Meta(pattern=r"^[0-9a-f-]{36}\Z")], PciAddress]
 
 
-class _Version1(Document):
+class _Base(Document):
     sysroot: str
     withdrawn: bool
     backend: str | None
     gpus: list[_Gpu]
-    trees: dict[str, _Tree]
     spec_traits: dict[str, set[str]]
 
 
-class _Version2(_Version1, kw_only=True):
-    history: _History = msgspec.field(name="health")
+class _SinceVersion2(_Base):
     announced: dict[str, str]
     lifecycle: _Lifecycle
     bindings: dict[PciAddress, Binding]
 
 
+class _Version1(_Base):
+    trees: dict[str, _Tree]
+
+
+class _Version2(_SinceVersion2):
+    trees: dict[str, _Tree]
+    history: _History2 = msgspec.field(name="health")
+
+
+class _Version3(_SinceVersion2):
+    trees: dict[str, _Tree3]
+    effects: dict[PciAddress, _Effect]
+    history: _History3 = msgspec.field(name="health")
+
+
 def state_file(path: Path) -> StateFile[State]:
-    return StateFile(path, State, {1: _Version1, FORMAT_VERSION: _Version2})
+    return StateFile(path, State, {1: _Version1, 2: _Version2, 3: _Version3}, _PADDING)

@@ -8,19 +8,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.text import listed
-from node_agent.state import locks, record
-from node_agent.state.files import CorruptError, reporting
+from node_agent.state import locks
+from node_agent.state.copies import STATE_FILE, Copies, Found
+from node_agent.state.files import DISK_TROUBLE, reporting
 from node_agent.state.locks import Lock
 from node_agent.state.record import State
 
 LOG = logging.getLogger(__name__)
 
-STATE_FILE = "state.json"
 DECOMMISSIONED_FILE = "decommissioned"
 """An empty marker file, so that losing the state does not offer a decommissioned host again."""
 LOCK_SECONDS = 10.0
@@ -35,14 +35,32 @@ class Store(Protocol):
 
     def read(self) -> State: ...
 
-    def update(self) -> AbstractContextManager[State]:
-        """Yield the state, and save it if it changed. Call no server or libvirt in the block."""
+    def update(self, urgent: bool = False) -> AbstractContextManager[State]:
+        """Yield the state, and save it if it changed. Call no server or libvirt in the block.
+
+        If the disk refuses it, an `urgent` change is kept in memory, and any other raises.
+        """
 
     def problem(self) -> str | None:
         """Return why fences may be missing from the state, or None if it is intact."""
 
+    def not_saved(self) -> str | None:
+        """Return why an urgent change is only in memory, or None if all is saved."""
+
+    def warnings(self) -> list[str]:
+        """Return the troubles that have cost nothing."""
+
+    def save_as(self, version: int) -> None:
+        """Store the state in an older format, for the release that reads it."""
+
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         """Hold `lock` against other threads and processes, without locking the state itself."""
+
+
+class _Unsaved(NamedTuple):
+    on_disk: State | None
+    state: State
+    cause: str
 
 
 class DiskStore:
@@ -50,59 +68,80 @@ class DiskStore:
 
     def __init__(self, folder: str, sysroot: str, lock_seconds: float = LOCK_SECONDS) -> None:
         self._folder = Path(folder)
-        self._file = record.state_file(self._folder / STATE_FILE)
+        self._copies = Copies(self._folder)
         self._sysroot = sysroot
         self._lock = Lock("lock", lock_seconds, self._lock_held)
         self._lock_path = self._folder / self._lock.file
+        self._updating = threading.Lock()  # A failing disk gives no file lock.
+        self._unsaved: _Unsaved | None = None
 
     def read(self) -> State:
-        with reporting(self._folder), contextlib.suppress(CorruptError):
-            if state := self._load():
-                return state
-        with self.update() as state:
+        with reporting(self._folder):
+            if state := self._load().first:
+                return self._latest(state)
+        with self.update(urgent=True) as state:
             return state
 
     @contextlib.contextmanager
-    def update(self) -> Iterator[State]:
-        with self.exclusively(self._lock), reporting(self._folder):
-            stored = self._load_or_set_aside()
-            state = self._load() or self._new_state()  # A second copy, for the block to change.
+    def update(self, urgent: bool = False) -> Iterator[State]:
+        with self.exclusively(self._lock), self._updating, reporting(self._folder):
+            found = self._load_or_set_aside()
+            state = self._latest(self._load().state)  # Another object, for the block to change.
             yield state
             state.drop_empty_entries()
-            if state != stored:
-                self._file.write(state)
-                # A non-empty lock file records that a state has existed, so its loss is noticed.
-                os.truncate(self._lock_path, 1)
-                marker = self._folder / DECOMMISSIONED_FILE
-                if state.lifecycle.decommission is None:
-                    marker.unlink(missing_ok=True)
-                elif not marker.exists():
-                    marker.touch()
+            try:
+                if not state == found.first == found.second:
+                    self._save(state, found)
+                self._unsaved = None
+            except OSError as error:
+                has_changed = state != self._latest(found.state)
+                if error.errno not in DISK_TROUBLE or (has_changed and not urgent):
+                    raise
+                on_disk = self._load().state
+                unsaved = _Unsaved(on_disk, copy.deepcopy(state), str(error.strerror))
+                self._unsaved = unsaved if state != on_disk else None
 
     def problem(self) -> str | None:
-        if not (aside := self._file.corrupt_copies()):
+        if not (aside := self._copies.corrupt_files(recovered=False)):
             return None
         return (
             f"{_UNKNOWN} A corrupt state file was set aside as {listed(aside)}. {_CONSEQUENCE}. "
             "Fence again what should be fenced, and then delete it."
         )
 
+    def not_saved(self) -> str | None:
+        if (unsaved := self._unsaved) is None:
+            return None
+        return (
+            f"The state cannot be saved in {self._folder}: {unsaved.cause}. Fences are still made. "
+            "One that is not saved when this process ends stays until `node-agent unfence --force`."
+        )
+
+    def warnings(self) -> list[str]:
+        return [
+            f"A corrupt state file was set aside as {path}, and its second copy is used, so "
+            "nothing is lost. Delete it to clear this warning."
+            for path in self._copies.corrupt_files(recovered=True)
+        ]
+
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         return locks.holding(self._folder, lock)
+
+    def save_as(self, version: int) -> None:
+        with self.exclusively(self._lock), reporting(self._folder):
+            self._copies.save_as(self._latest(self._load_or_set_aside().state), version)
 
     def copy_for_dry_run(self) -> "MemoryStore":
         """Return a copy in memory, without changing anything on disk."""
         with reporting(self._folder):
             try:
-                state, problem = self._load(), self.problem()
+                found, problem = self._load(), self.problem()
             except Refused:  # Another sysroot's state says nothing about this one.
                 return MemoryStore(State(self._sysroot))
-            except CorruptError:
-                state, problem = None, f"{_UNKNOWN} {self._file.path} is corrupt. {_RESTART}"
-            else:
-                if state is None and self._has_had_a_state():
-                    problem = f"{_UNKNOWN} {self._file.path} is lost. {_RESTART}"
-            return MemoryStore(state or self._new_state(), problem)
+            if found.state is None and (found.first_is_corrupt or self._has_had_a_state()):
+                fate = "corrupt" if found.first_is_corrupt else "lost"
+                problem = f"{_UNKNOWN} {self._copies.first.path} is {fate}. {_RESTART}"
+            return MemoryStore(self._latest(found.state), problem)
 
     def peek(self) -> "MemoryStore":
         """Return a copy for a read-only command. An unreadable state becomes its `problem`."""
@@ -110,6 +149,12 @@ class DiskStore:
             return self.copy_for_dry_run()
         except AgentError as error:
             return MemoryStore(State(self._sysroot), unreadable(error))
+
+    def _latest(self, on_disk: State | None) -> State:
+        """Return the state with what could not be saved, unless another process has saved since."""
+        if (unsaved := self._unsaved) and unsaved.on_disk == on_disk:
+            return copy.deepcopy(unsaved.state)
+        return on_disk or self._new_state()
 
     def _new_state(self) -> State:
         state = State(self._sysroot)
@@ -120,27 +165,36 @@ class DiskStore:
     def _has_had_a_state(self) -> bool:
         return self._lock_path.exists() and self._lock_path.stat().st_size > 0
 
-    def _load(self) -> State | None:
-        state = self._file.load()
-        if state and state.sysroot != self._sysroot:
+    def _load(self, both: bool = False) -> Found:
+        found = self._copies.load(both)
+        if found.state and found.state.sysroot != self._sysroot:
             raise Refused(
                 "StateOfAnotherSysroot",
-                f"The state in {self._folder} belongs to the sysroot {state.sysroot}, not to "
-                f"{self._sysroot}",
+                f"The state in {self._folder} belongs to the sysroot {found.state.sysroot}, not "
+                f"to {self._sysroot}",
                 "Give this sysroot its own [DEFAULT] state_path, or use --dry-run.",
             )
-        return state
+        return found
 
-    def _load_or_set_aside(self) -> State | None:
-        try:
-            state = self._load()
-        except CorruptError:
-            self._file.set_aside()
+    def _load_or_set_aside(self) -> Found:
+        found = self._load(both=True)
+        if found.first_is_corrupt:
+            self._copies.set_aside(found)
             os.truncate(self._lock_path, 0)
-            return None
-        if state is None and self._has_had_a_state():
-            LOG.warning("The state file %s is lost. %s.", self._file.path, _CONSEQUENCE)
-        return state
+        elif found.state is None and self._has_had_a_state() and not self._unsaved:
+            LOG.warning("The state file %s is lost. %s.", self._copies.first.path, _CONSEQUENCE)
+        return found
+
+    def _save(self, state: State, found: Found) -> None:
+        self._copies.save(state, found)
+        # A non-empty lock file records that a state has existed, so its loss is noticed.
+        with contextlib.suppress(FileNotFoundError):
+            os.truncate(self._lock_path, 1)
+        marker = self._folder / DECOMMISSIONED_FILE
+        if state.lifecycle.decommission is None:
+            marker.unlink(missing_ok=True)
+        elif not marker.exists():
+            marker.touch()
 
     def _lock_held(self) -> AgentError:
         return Refused(
@@ -162,7 +216,7 @@ class MemoryStore:
         return copy.deepcopy(self._state)
 
     @contextlib.contextmanager
-    def update(self) -> Iterator[State]:
+    def update(self, urgent: bool = False) -> Iterator[State]:
         with self._lock:
             state = self.read()
             yield state
@@ -170,6 +224,15 @@ class MemoryStore:
 
     def problem(self) -> str | None:
         return self._problem
+
+    def not_saved(self) -> str | None:
+        return None
+
+    def warnings(self) -> list[str]:
+        return []
+
+    def save_as(self, version: int) -> None:
+        pass
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         return contextlib.nullcontext()

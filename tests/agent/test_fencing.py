@@ -32,11 +32,8 @@ def card(name):
 
 @pytest.fixture
 def offered(placement, name):
-    """How many vGPU providers and whole cards a generated flavor could land on."""
-    return lambda: tuple(
-        len(placement.candidates(name, f"{kind}:1", required=f"!{UNHEALTHY}"))
-        for kind in ("VGPU", A100)
-    )
+    """How many vGPU providers and whole cards an ordinary flavor could land on."""
+    return lambda: tuple(len(placement.candidates(name, f"{kind}:1")) for kind in ("VGPU", A100))
 
 
 def reserve(placement, provider, amount):
@@ -46,8 +43,7 @@ def reserve(placement, provider, amount):
 def test_a_fence_takes_one_card_with_all_its_vfs(cloud, owner, agent, offered, name):
     made = agent.json("fence", "17:00.5", "--reason", "fan\n\x1b[31m")["fence"]
     assert (made["effective"], made["reason"], offered()) == (True, "fan ?[31m", (0, 2))
-    assert made["method"] == {"agent": "reserved", "nova": "trait"}[owner]
-    assert (UNHEALTHY in made["dependsOn"]) == (owner == "nova")
+    assert made["method"] == {"agent": "reserved", "nova": "allocation"}[owner]
     assert cloud.fences(name) == {A2: made}
     assert (cloud.gpu(name, A2)["fenced"], cloud.gpu(name, A2)["health"]) == (True, "Healthy")
     assert agent.json("sync")["changes"] == []
@@ -138,14 +134,16 @@ def test_a_one_time_use_card_is_released_only_by_force(
     assert (offered(), agent.json("sync")["warnings"]) == ((4, 2), [])
 
 
-def test_a_guests_allocation_stays_and_withdraw_takes_the_fences_back(
+def test_a_guests_allocation_stays_and_only_force_withdraws_the_fences(
     placement, owner, agent, offered, card
 ):
     allocation = placement.allocate(card, **{A100: 1})
     for address in (A2, ONE, TWO):
         agent.json("fence", address, "--reason", "fan")
     assert placement.get(allocation)["allocations"]
-    agent.json("withdraw")
+    assert "withdraw --force" in agent.json("withdraw")["warnings"][0]
+    assert (offered(), agent.json("withdraw")["changes"]) == ((0, 0), [])
+    agent.json("withdraw", "--force")
     assert offered() == (4, 1)
     assert "withdrawn" in agent.command("fence", A2, "--reason", "fan").stderr
 
@@ -206,7 +204,7 @@ def test_unfence_accepts_no_fault_that_nobody_has_seen(agent, exporter, offered)
     agent.configure(health={"dcgm_url": exporter.url})
     agent.json("fence", ONE, "--reason", "fan")
     exporter.show(ONE, ECC_DBE_VOL_TOTAL=3)
-    done = agent.command("unfence", ONE)
+    done = agent.command("unfence", ONE, "--clear-faults")
     assert (done.returncode, "double-bit" in done.stderr, offered()) == (1, True, (4, 1))
-    assert "Cleared: DoubleBitEcc" in agent.json("unfence", ONE)["message"]
+    assert "Cleared: DoubleBitEcc" in agent.json("unfence", ONE, "--clear-faults")["message"]
     assert offered() == (4, 2)

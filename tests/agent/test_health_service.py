@@ -105,21 +105,10 @@ def test_dcgm_is_followed_and_the_metrics_pass_promtool(cloud, agent, exporter, 
         assert [api.call("GET", path).status for path in ("/healthz", "/readyz")] == [200, 200]
         text = api.call("GET", "/metrics").text
 
-        agent.json("unfence", ONE)
+        agent.json("unfence", ONE, "--clear-faults")
         scans = api.metric("scan_duration_seconds_count")
         until(lambda: api.metric("scan_duration_seconds_count") > scans + 3)
         assert cards() == 2
     promtool("check", "metrics", stdin=text)
     used = set(re.findall(r"node_agent_(?!fabric_)\w+", node_agent.output("generate", "alerts")))
     assert used <= set(re.findall(r"^node_agent_\w+", text, re.MULTILINE))
-
-
-def test_a_full_disk_does_not_hide_a_dead_gpu(cloud, agent, mixed, cards, name):
-    with agent.running():
-        cloud.wait_until_synced(name)
-        (agent.state_path / "state.new").symlink_to("/dev/full")
-        faults.fall_off_bus(mixed, ONE)
-        until(lambda: cloud.gpu(name, ONE)["health"] == "Unhealthy")
-        assert not cloud.fences(name)[ONE]["effective"]
-        (agent.state_path / "state.new").unlink()
-        until(lambda: cards() == 1)

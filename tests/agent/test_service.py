@@ -149,6 +149,7 @@ def test_with_a_full_disk_the_status_goes_out_and_no_trait_goes_unrecorded(
     cloud, service, agent, mixed, name
 ):
     (agent.state_path / "state.new").symlink_to("/dev/full")
+    (agent.state_path / "state.copy").unlink()  # Its blocks would take the change.
     hosts.add_t4(mixed, NEW)
     agent.hang_up()
     until(lambda: cloud.conditions(name)["GPUPlacementSynced"]["reason"] == "StateUnusable")

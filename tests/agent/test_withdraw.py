@@ -73,10 +73,12 @@ def test_no_provider_goes_from_a_tree_that_nova_has_taken_over(placement, agent,
     assert placement.totals(name) == tree
 
 
-def test_a_closed_provider_is_reopened_with_a_warning(placement, agent, remove_for_good, name):
+def test_a_closed_provider_is_reopened_only_by_force(placement, agent, remove_for_good, name):
     card = f"{name}_0000:B1:00.0"
+    agent.configure(nova={"version": "2025.2"})
     agent.json("sync")
     placement.allocate(card, CUSTOM_PCI_10DE_20F1=1)
     remove_for_good("0000:b1:00.0")
-    assert f"{card} is on offer again" in agent.command("withdraw").stderr
+    assert f"stay out of scheduling: {card}" in agent.command("withdraw").stderr
+    assert f"{card} is on offer again" in agent.command("withdraw", "--force").stderr
     assert placement.inventories(card)["CUSTOM_PCI_10DE_20F1"]["reserved"] == 0

@@ -39,7 +39,8 @@ def test_real_output_with_bus_ids(parsed):
 
 
 def test_older_exporters_are_matched_by_uuid_and_never_by_index(parsed):
-    assert parsed("2x-t4-old-exporter") == {}
+    with pytest.raises(dcgm.UselessPageError):
+        parsed("2x-t4-old-exporter")
     second, mig = (
         "GPU-5f587dd4-6505-0873-c6db-8324dbfe5ba9",
         "GPU-7099682b-a20d-2bcc-74ab-b9060454d81e",
@@ -53,6 +54,9 @@ def test_older_exporters_are_matched_by_uuid_and_never_by_index(parsed):
     [
         ({"ECC_DBE_VOL_TOTAL": 1}, "Unhealthy DoubleBitEcc"),
         ({"ROW_REMAP_FAILURE": 1}, "Unhealthy RowRemapFailed"),
+        ({"ROW_REMAP_FAILED": 1}, "Unhealthy RowRemapFailed"),
+        ({"GPU_TEMP_CELSIUS": 86}, "Degraded Overheated"),
+        ({"GPU_TEMP_LIMIT": 99, "GPU_TEMP": 30}, None),
         ({"ECC_SBE_VOL_TOTAL": "1e0"}, "Degraded SingleBitEcc"),
         ({"GPU_TEMP": 86}, "Degraded Overheated"),
         ({"VGPU_LICENSE_STATUS": 0, "model": "NVIDIA A10-24Q"}, "Degraded Unlicensed"),
@@ -97,16 +101,27 @@ def test_a_double_bit_error_stays_until_unfence_and_only_a_new_one_returns(
     mixed, scraping, exporter
 ):
     exporter.show(ONE, ECC_DBE_VOL_TOTAL=1)
-    assert scraping().unfence(ONE)(60).fenced == set()
+    assert scraping().clear_faults(ONE)(60).fenced == set()
     exporter.show(ONE, ECC_DBE_VOL_TOTAL=2)
     scraping()
     faults.boot(mixed)
     exporter.show(ONE, ECC_DBE_VOL_TOTAL=0)
     assert scraping()(9000).fenced == {ONE}
-    assert scraping.unfence(ONE).fenced == set()
+    assert scraping.clear_faults(ONE).fenced == set()
+
+
+def test_another_nodes_card_at_the_same_bus_id_fences_nothing(mixed, scraping, exporter):
+    mixed.write(mixed.root / f"proc/driver/nvidia/gpus/{A2}", information="GPU UUID: \t GPU-aa")
+    for address in (A2, ONE):
+        exporter.show(address, uuid="GPU-bb", ECC_DBE_VOL_TOTAL=1)
+        assert (scraping().faults, "another node" in scraping.health.notes[0]) == ({}, True)
+    exporter.show(A2, uuid="GPU-aa", ECC_DBE_VOL_TOTAL=1)
+    assert scraping().fenced == {A2}
 
 
 def test_a_wrong_server_or_an_endless_answer_is_named(scraping, exporter):
-    for text, cause in (("<html>", "no DCGM metric"), ("#" * (replies.MAX_BYTES + 1), "16 MiB")):
+    useless = ("", "<html>", 'DCGM_FI_DEV_SM_CLOCK{gpu="0"} 210')
+    endless = ("#" * (replies.MAX_BYTES + 1), "16 MiB")
+    for text, cause in (*((each, "none of the counters") for each in useless), endless):
         exporter.text = text
         assert cause in scraping().health.notes[0]

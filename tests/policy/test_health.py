@@ -71,6 +71,8 @@ def test_a_dead_card_that_is_powered_down_has_not_recovered(mixed, scan):
     mixed.write(ONE, power_state="D3cold")
     assert scan()(9000).fenced == {ONE}
     mixed.write(ONE, power_state="D3hot")
+    assert scan()(9000).fenced == {ONE}
+    faults.answer_again(mixed, ONE)
     assert scan()(300).fenced == set()
 
 
@@ -113,15 +115,15 @@ def test_a_link_is_judged_by_its_own_past_and_never_by_its_speed(mixed, scan, be
     mixed.write(SPARE, current_link_width=4)
     faults.boot(mixed)
     assert (scan().faults, scan.fenced) == ({SPARE: "Degraded LinkNarrowed"}, set())
-    assert scan.unfence(SPARE)().faults == {}
+    assert scan.clear_faults(SPARE)().faults == {}
 
 
 @pytest.mark.parametrize(
     ("xid", "text", "health"),
     [
-        *((xid, "pid=1, name=app", None) for xid in (13, 31, 43, 45, 68)),
+        *((xid, "pid=1, name=app", None) for xid in (13, 31, 43, 45, 63, 68, 94)),
         *((xid, "pid='<unknown>', name=<unknown>", "Unhealthy") for xid in (48, 64, 74, 79, 95)),
-        *((xid, "", "Degraded") for xid in (63, 94, 999)),
+        *((xid, "", "Degraded") for xid in (78, 142, 999)),
         (149, "NETIR_LINK_EVT  Fatal   XC0 i0 Link 14", "Unhealthy"),
         (145, "RLW_CTRL Nonfatal XC0 i0 Link 00", "Degraded"),
         (13, f"pid=1, name=NVRM: Xid (PCI:{ONE[:-2]}): 79, x", None),
@@ -169,29 +171,36 @@ def test_options_reclass_an_xid(mixed, scan):
     ],
 )
 def test_a_reset_cures_a_hang_but_not_a_double_bit_error(mixed, scan, reset):
-    scan.configure(max_fenced="100%")
     faults.log_xid(mixed, A2, 119)
     faults.log_xid(mixed, ONE, 48)
     assert scan()(9000).fenced == {A2, ONE}
     reset(mixed)
     assert (scan().faults, scan(300).fenced) == ({ONE: "Unhealthy Xid48"}, {ONE})
-    assert scan.unfence(ONE)().fenced == set()
+    assert scan.clear_faults(ONE)().fenced == set()
     faults.log_xid(mixed, ONE, 48)
     assert scan().fenced == {ONE}
 
 
-def test_signals_fence_within_the_limit_and_a_gone_gpu_beyond_it(mixed, scan):
-    faults.log_xid(mixed, TWO, 48)
+def test_only_the_sites_own_rules_are_limited(mixed, scan):
+    scan.configure(unhealthy_xids=31)
+    faults.log_xid(mixed, TWO, 31)
     scan()
-    faults.log_xid(mixed, A2, 48)
-    faults.log_xid(mixed, ONE, 48)
+    faults.log_xid(mixed, A2, 31)
+    faults.log_xid(mixed, ONE, 31)
     assert scan().fenced == {TWO}
     assert "max_fenced" in scan.health.gpus[PciAddress.parse(A2)].fence.withheld
     mixed.remove(ONE)
     assert scan()(10).fenced == {ONE, TWO}
-    assert scan.unfence(TWO).fenced == {ONE, A2}
+    assert scan.clear_faults(TWO).fenced == {ONE, A2}
     with pytest.raises(Refused, match="forget"):
-        scan.unfence(ONE)
+        scan.clear_faults(ONE)
+
+
+def test_every_card_that_its_driver_calls_broken_is_fenced(mixed, scan):
+    scan.configure(max_fenced=0)
+    for address in (A2, ONE, TWO):
+        faults.log_xid(mixed, address, 48)
+    assert scan().fenced == {A2, ONE, TWO}
 
 
 def test_report_only_fences_nothing_but_what_a_person_asks_for(mixed, scan):
@@ -247,6 +256,36 @@ def test_buses_that_are_renumbered_around_a_dead_card(mixed, scan):
     faults.boot(mixed)
     assert scan()(10).faults == {TWO: "Unhealthy DeviceGone"}
     assert scan.store.read().history.card(PciAddress.parse(TWO)).serial.endswith("1")
+
+
+@pytest.mark.parametrize("source", ["fault", "annotation"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (("18:01", "18:02", "18:03"), ("18:01", "18:02", "18:03")),
+        (("10:01", "11:01", "12:01"), ("11:01", "12:01", "13:01")),
+    ],
+    ids=["the buses", "the root buses too"],
+)
+def test_a_fence_follows_its_card_when_a_reboot_shifts(mixed, scan, before, after, source):
+    def plug(ports, buses):
+        for port, bus in zip(ports, buses, strict=True):
+            under = hosts.add_ports(mixed, port)
+            mixed.add(f"0000:{bus}:00.0", "10de:2331", driver="vfio-pci", under=under)
+
+    plug(before, ("19", "1a", "1b"))
+    wish = annotation.parse('{"1a:00.0": "fan"}' if source == "annotation" else "")
+    if source == "fault":
+        faults.log_xid(mixed, "0000:1a:00.0", 48)
+    assert scan(annotation=wish).fenced == {"0000:1a:00.0"}
+    for each in ("19:00", "1a:00", "1b:00", *before):
+        mixed.remove(f"0000:{each}.0")
+    plug(after, ("1a", "1b", "1c"))
+    faults.boot(mixed)
+    assert scan(60, wish)(600, wish).fenced == {"0000:1b:00.0"}
+    if source == "annotation":
+        assert "is now 0000:1b:00.0" in scan.health.notes[0]
+        assert scan(annotation=annotation.parse("")).fenced == set()
 
 
 def test_a_gpu_that_a_state_of_format_1_knew_is_missed(mixed, scan, tmp_path):

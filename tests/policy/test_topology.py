@@ -103,7 +103,7 @@ def test_only_free_gpus_are_picked_and_one_spares_the_pair(switched, topology, t
     faults.fall_off_bus(switched, GPUS[1])
     given = ("--config-file", tmp_path / "agent.conf", "--busy", f"{GPUS[2]},{GPUS[3]}")
     found = topology(switched, *given, "--pick", 2)
-    assert found["states"] == ["busy", "fenced", "busy", "busy", "picked", "picked"]
+    assert found["states"] == ["busy", "unfit", "busy", "busy", "picked", "picked"]
     assert topology(switched, *given, "--pick", 3, status=1)["picked"] == []
     assert topology(switched, *given, "--pick", 2, "--include", GPUS[0], status=1)["picked"] == []
     for wrong in (("--pick", 0), ("--busy", "0000:02:00.0"), ("--busy", "x")):

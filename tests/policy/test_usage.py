@@ -134,7 +134,7 @@ def a_fault_under_fencing_report(world):
 
 def a_corrupt_state(world):
     a_fence(world)
-    for path in world.agent.state_path.glob("state*.json"):
+    for path in world.agent.state_path.glob("state.*"):
         path.write_text("{")
 
 
@@ -205,7 +205,7 @@ def test_every_consumer_gets_the_same_answer(world, situation):
 def test_a_state_that_cannot_be_read_means_that_the_fences_are_unknown(world, spoil):
     a_fence(world)
     assert json.loads(world.run("discover").out)["gpu"]["fencesKnown"]
-    for path in world.agent.state_path.glob("state*.json"):
+    for path in world.agent.state_path.glob("state.*"):
         spoil(path)
     found, picked = world.run("discover"), world.run("topology", "--pick", 1)
     assert (found.status, json.loads(found.out)["gpu"]["fencesKnown"]) == (0, False)

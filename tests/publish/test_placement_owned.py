@@ -168,7 +168,8 @@ def test_the_root_takes_the_configured_name_and_uuid(placement, agent, name):
 
 def test_after_a_corrupt_state_only_what_is_provably_its_own_goes(cloud, agent, mixed, name):
     agent.json("sync")
-    (agent.state_path / "state.json").write_text("{")
+    for path in agent.state_path.glob("state.*"):
+        path.write_text("{")
     mixed.remove("0000:17:00.0")
 
     assert "set aside" in agent.json("sync")["warnings"][0]

@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from node_agent.state.store import DiskStore
 
 FORMAT_1 = paths.TEST_DATA / "state-v1.json"
 FORMAT_2 = FORMAT_1.with_name("state-v2.json")
+FORMAT_3 = FORMAT_1.with_name("state-v3.json")
 
 
 @pytest.fixture
@@ -24,16 +26,31 @@ def written_again(store, folder):
     return json.loads((folder / "again.json").read_text())
 
 
+def within(new, old):
+    """The part of `new` for which `old` has keys."""
+    if isinstance(old, dict):
+        return {key: within(new[key], each) for key, each in old.items()}
+    if isinstance(old, list):
+        return [within(*pair) for pair in zip(new, old, strict=True)]
+    return new
+
+
 def test_a_state_of_format_1_opens_whole(store, tmp_path):
     old, new = json.loads(FORMAT_1.read_text()), written_again(store, tmp_path)
-    assert [tree.pop("reopening") for tree in new["trees"].values()] == [{}]
-    assert [gpu.pop("mdevs") for gpu in new["gpus"]] == [[]]
-    assert {name: new[name] for name in old} == old | {"version": record.FORMAT_VERSION}
+    assert within(new, old) == old | {"version": record.FORMAT_VERSION}
 
 
-def test_a_state_of_format_2_opens_whole(store, tmp_path):
+def test_a_state_of_format_2_opens_whole_and_can_be_written_back(store, tmp_path):
     shutil.copy(FORMAT_2, tmp_path / "state.json")
-    assert written_again(store, tmp_path) == json.loads(FORMAT_2.read_text())
+    old = json.loads(FORMAT_2.read_text())
+    assert within(written_again(store, tmp_path), old) == old | {"version": record.FORMAT_VERSION}
+    store.save_as(2)
+    assert json.loads((tmp_path / "state.json").read_text()) == old
+
+
+def test_a_state_of_format_3_opens_whole(store, tmp_path):
+    shutil.copy(FORMAT_3, tmp_path / "state.json")
+    assert written_again(store, tmp_path) == json.loads(FORMAT_3.read_text())
 
 
 @pytest.mark.parametrize("key", ["health", "byCommand", "recoveredAt"])
@@ -70,11 +87,24 @@ def test_a_corrupt_state_is_set_aside_and_reported(store, tmp_path, content):
     assert str(aside) in store.problem()
 
 
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text('{"vers')])
+def test_the_second_copy_is_as_current(store, tmp_path, spoil):
+    with store.update() as state:
+        state.withdrawn = True
+    spoil(tmp_path / "state.json")
+    assert (store.peek().read(), store.peek().problem()) == (state, None)
+    assert (store.read(), store.problem()) == (state, None)
+    assert len(store.warnings()) == (spoil is not Path.unlink)
+    (tmp_path / "state.copy").unlink()
+    assert store.read() == state
+
+
 def test_a_lost_state_is_reported(tmp_path, caplog):
     store = DiskStore(tmp_path, "/")
     store.read()
     assert "lost" not in caplog.text
-    (tmp_path / "state.json").unlink()
+    for name in ("state.json", "state.copy"):
+        (tmp_path / name).unlink()
     store.read()
     assert "is lost" in caplog.text
 
@@ -103,6 +133,24 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(store, tmp_path):
     with pytest.raises(BadInput, match="No space left"), store.update() as state:
         state.withdrawn = True
     assert (tmp_path / "state.json").read_bytes() == FORMAT_1.read_bytes()
+
+
+def test_a_full_disk_still_takes_what_fits_into_the_files(store, tmp_path):
+    with store.update() as state:
+        state.backend = "qemu+"
+    (tmp_path / "state.new").symlink_to("/dev/full")
+    with store.update() as state:
+        state.spec_traits["small"] = {"x" * 8000}
+    assert (DiskStore(tmp_path, "/").read(), store.not_saved()) == (state, None)
+
+    with store.update(urgent=True) as larger:
+        larger.spec_traits["large"] = {"x" * 20_000}
+    assert (store.read(), "No space left" in store.not_saved()) == (larger, True)
+    assert DiskStore(tmp_path, "/").read() == state
+    (tmp_path / "state.new").unlink()
+    with store.update():
+        pass
+    assert (DiskStore(tmp_path, "/").read(), store.not_saved()) == (larger, None)
 
 
 def test_processes_lose_none_of_each_others_updates(tmp_path):

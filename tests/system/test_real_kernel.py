@@ -220,7 +220,21 @@ def test_pcie_errors_and_xids_change_health(rig):
     rig.wait(lambda: events()[2:] == ["GPUUnhealthy", "GPUFenced", "GPUHealthy", "GPUUnfenced"])
     rig.output(f"echo 'NVRM: Xid (PCI:{WITH_AER[:-2]}): 48, pid=1, name=lab' >/dev/kmsg")
     rig.wait(lambda: rig.gpu(WITH_AER).get("healthReason") == "Xid48")
-    assert "Cleared: Xid48" in rig.api("DELETE", f"fences/{WITH_AER}")["message"]
+    assert "Cleared: Xid48" in rig.api("DELETE", f"fences/{WITH_AER}?clearFaults=true")["message"]
+
+
+def test_a_container_that_may_not_open_kmsg_reads_the_log_all_the_same(rig):
+    def health(capabilities):
+        # Like the DaemonSet's container, it has its capabilities and no device.
+        script = (
+            f"systemd-run -qP -p DevicePolicy=closed -p CapabilityBoundingSet={capabilities}"
+            " -E OS_DEFAULT__STATE_PATH=/tmp/none node-agent discover --format json"
+        )
+        found = json.loads(rig.output(script))["gpuDevices"]
+        return next(each["health"] for each in found if each["pciAddress"] == WITH_AER)
+
+    # The log still has the Xid 48 of the test before, which this state has not seen cleared.
+    assert [health("CAP_SYSLOG"), health("")] == ["Unhealthy", "Healthy"]
 
 
 def test_a_read_that_hangs_leaves_the_other_gpus_reported(rig):

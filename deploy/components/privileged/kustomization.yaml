@@ -1,4 +1,4 @@
-# For what a container can do only when privileged: read the kernel log and serial numbers, and
+# For what a container can do only when privileged: follow /dev/kmsg, read serial numbers, and
 # create and remove vGPUs to onboard and decommission.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
@@ -12,8 +12,6 @@ patches:
           spec:
             containers:
               - name: node-agent
-                env:
-                  - {name: OS_HEALTH__KERNEL_LOG, value: "true"}
                 securityContext:
                   privileged: true
                   allowPrivilegeEscalation: true

@@ -60,7 +60,7 @@ def fleet(call: Invocation) -> int:
         print("No host reports a GPU.")
     if unhealthy := document["unhealthyButSchedulable"]:
         hosts = listed((f"{count} on {host}" for host, count in unhealthy.items()), 10)
-        print(f"\nUnhealthy GPUs are not fenced, and are still schedulable: {hosts}.")
+        print(f"\nGPUs that are unfit, and still schedulable: {hosts}.")
     if unknown := document["unknownHosts"]:
         print(f"\nNothing is known of {counted(len(unknown), 'host')}: {listed(unknown, 10)}.")
     return 0

@@ -71,7 +71,7 @@ class Card:
     fenced: bool = False
     held: bool = False
     unhealthy: bool = False
-    """Whether it is Unhealthy but not fenced: it is schedulable, but no drain should use it."""
+    """Whether it is unfit and still schedulable. No drain should use it."""
     unknown: bool = False
     """Whether its host cannot tell if it may be given out."""
     in_plugin: bool = False

@@ -94,7 +94,8 @@ def _remove_spec_traits(agent: Agent, only_check: bool = False) -> list[str]:
 def _withdraw(agent: Agent, result: Changes) -> None:
     # The Hypervisor comes first: its operator would copy spec.customTraits to Placement again.
     result.warnings += _remove_spec_traits(agent)
-    agent.publishing.withdraw(result, agent.settings.placement.builds_tree, with_status=False)
+    builds = agent.settings.placement.builds_tree
+    agent.publishing.withdraw(result, builds, lift_fences=True, with_status=False)
 
 
 def _clear_cards(agent: Agent, result: Changes) -> None:

@@ -56,13 +56,14 @@ def _parse(contents: Sequence[tuple[str, bytes]]) -> NovaReading:
         remedy = "Write [section] and name = value lines; indent only a value's further lines."
         return _unread(Code.NOVA_CONFIG_SYNTAX, f"{error}, so {WONT_START}.", remedy)
     reported = options.flag(("pci", "report_in_placement"))
-    scheduled = options.flag(("filter_scheduler", "pci_in_placement"))
+    scheduled = options.flag(name := ("filter_scheduler", "pci_in_placement"))
+    written = options.last(name)
     config = NovaConfig(
         specs=read_device_specs(options, reported),
         aliases=read_aliases(options, scheduled),
         mdev_sections=read_mdev_sections(options),
         report_in_placement=reported,
-        pci_in_placement=scheduled,
+        pci_in_placement=scheduled if written and written.value else None,
     )
     return NovaReading(config, (*findings, *options.findings))
 

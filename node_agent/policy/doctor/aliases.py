@@ -42,7 +42,7 @@ def _alias(context: AuditContext, alternatives: list[Alias]) -> Iterator[Finding
 
 def _objection(context: AuditContext, alias: Alias, found: Match) -> str | None:
     config = context.config
-    if objection := matching.alias_objection(alias, found, config.pci_in_placement):
+    if objection := matching.alias_objection(alias, found, bool(config.pci_in_placement)):
         return objection
     if config.pci_in_placement and not config.report_in_placement:
         return "pci_in_placement is on, but report_in_placement is off"

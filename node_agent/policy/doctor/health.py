@@ -7,6 +7,7 @@ from node_agent.model.gpu import Health
 from node_agent.model.history import OFF_BUS
 from node_agent.model.usage import Topic
 from node_agent.policy.doctor.context import AuditContext
+from node_agent.policy.health import report, xids
 
 
 def check(context: AuditContext) -> Iterator[Finding]:
@@ -20,11 +21,21 @@ def check(context: AuditContext) -> Iterator[Finding]:
             yield Finding(Code.GPU_UNHEALTHY, address, message, remedy)
         elif gpu.health is Health.DEGRADED:
             yield Finding(Code.GPU_DEGRADED, address, message, "It stays schedulable. Watch it.")
-        if gpu.fence and gpu.is_fenced:
+        if gpu.fence and gpu.fence_holds:
             message = f"{address} is fenced: {gpu.fence.reason}."
             yield Finding(
                 Code.GPU_FENCED, address, message, f"It stays fenced until {gpu.fence.until}."
             )
+        elif gpu.fence:
+            remedy = "Until that is mended, disable the host's compute service to keep guests off."
+            message = report.fence_sentence(gpu, address).rstrip(".") + "."
+            yield Finding(Code.GPU_STILL_SCHEDULABLE, address, message, remedy)
+    for fault in health.switch_faults:
+        step = "Restart the guest on that link."
+        if xids.stops_fabric(fault.sxid):
+            step = "Stop all partitions, and reset every GPU and switch."
+        remedy = f"{step} Then run `node-agent unfence {fault.switch} --clear-faults`, or reboot."
+        yield Finding(Code.NVSWITCH_FAULT, None, report.switch_sentence(fault), remedy)
     problems = context.host.signals.problems
     if unknown := context.snapshot.usage.unknown.get(Topic.FENCES):
         problems = (unknown.obstacle.cause, *problems)

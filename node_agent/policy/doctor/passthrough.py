@@ -1,6 +1,7 @@
 """Checks that the hardware can be passed through to a guest."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
@@ -46,12 +47,16 @@ def _vfio_nodes(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
         and not nodes & {str(function.iommu_group), f"devices/{function.vfio_device}"}
     ]
     if lacking:
+        found = (context.matches.get(each.address) for each in lacking)
+        # An empty /dev/vfio may be only a container's view of it.
+        is_certain = bool(nodes) and any(each and not each.spec.managed for each in found)
         yield Finding(
             Code.VFIO_NODE_MISSING,
             gpu.address,
             f"{listed(each.address for each in lacking)} is bound to {lacking[0].driver}, but "
             f"/dev/vfio/{lacking[0].iommu_group} does not exist.",
             "Bind the device again. If the agent runs in a container, mount /dev/vfio into it.",
+            stops_guests=is_certain,
         )
 
 
@@ -65,6 +70,7 @@ def _groups_exist(context: AuditContext, gpu: Gpu, functions: list[Function]) ->
             gpu.address,
             f"{listed(lacking)} is offered, but has no IOMMU group.",
             "Turn VT-d or AMD-Vi on in the firmware, and on Intel boot with intel_iommu=on.",
+            stops_guests=True,
         )
 
 
@@ -79,6 +85,7 @@ def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
             f"The VFs {listed(caught)} share IOMMU group {group} with their card, which must "
             f"stay on {gpu.driver}.",
             ISOLATE,
+            stops_guests=True,
         )
 
 
@@ -95,7 +102,7 @@ def _unmanaged(context: AuditContext, gpu: Gpu, functions: list[Function]) -> It
         return
     place = context.matches[unbound[0].address].spec.place
     if gpu.vfs_are_off and gpu.driver == "nvidia":
-        yield vfs_disabled(gpu, place)
+        yield replace(vfs_disabled(gpu, place), stops_guests=True)
     else:
         yield Finding(
             Code.UNMANAGED_DEVICE_NOT_BOUND,
@@ -103,6 +110,7 @@ def _unmanaged(context: AuditContext, gpu: Gpu, functions: list[Function]) -> It
             f"{place}: managed is no, so libvirt will not rebind "
             f"{listed(each.address for each in unbound)} from {unbound[0].driver or 'no driver'}.",
             "Bind it to vfio-pci at boot, or remove the managed tag.",
+            stops_guests=not all(each.vfio_device for each in unbound),
         )
 
 
@@ -130,21 +138,28 @@ def _shares(gpu: Gpu, member: GroupMember) -> str:
 
 
 def _member(context: AuditContext, gpu: Gpu, member: GroupMember) -> Finding | None:
-    shares = _shares(gpu, member)
+    shares, found = _shares(gpu, member), context.matches.get(member.address)
+    # A guest that gets the member too has libvirt rebind it. Without a nova.conf, whoever takes
+    # the card may take all of its functions.
+    may_go_along = found and found.spec.managed
+    is_certain = not (
+        may_go_along or (context.host.nova.absent and member.address.shares_slot(gpu.address))
+    )
     if kind := host_device_kind(member.pci_class):
         return Finding(
             Code.IOMMU_GROUP_HAS_HOST_DEVICE,
             gpu.address,
             f"{shares}, a {kind} that the host drives with {member.driver}.",
             ISOLATE,
+            is_certain,
         )
-    found = context.matches.get(member.address)
     # libvirt rebinds only what the guest gets, and another GPU is given out on its own.
-    if found and found.spec.managed and member.address not in context.cards:
+    if may_go_along and member.address not in context.cards:
         return None
     return Finding(
         Code.IOMMU_GROUP_NOT_VIABLE,
         gpu.address,
         f"{shares}, which is on {member.driver} and which libvirt will not rebind.",
         f"Bind {member.address} to vfio-pci at boot, or pass it through with the GPU.",
+        is_certain,
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from node_agent.model.gpu import Gpu
 from node_agent.model.health import HealthRules
-from node_agent.model.history import Card, FenceRequest, History
+from node_agent.model.history import Card, FenceRequest, History, SwitchFault
 from node_agent.model.host import Host
 from node_agent.model.signals import LogEntry, Logged
 from node_agent.model.snapshot import SeenGpu
@@ -40,29 +40,37 @@ def assess(
         return history
     hardware, boot = host.hardware, host.signals.boot or history.boot
     rebooted = history.boot not in (None, boot)
+    if rebooted:
+        history = replace(history, log_position=-1, log_time=-1, switch_faults=())
+    entries = _new_entries(history, host, rules)
+    switch_faults = _switch_faults(history.switch_faults, entries)
+
+    def is_left_out(card: Card) -> bool:
+        is_there = card.address in hardware.addresses - hardware.possible_gpus
+        return is_there and gpu_rules.rules_out(card.id)
+
+    # A card that the configuration leaves out is forgotten, unless a fence would go with it.
     known = [
         card
         for card in (*history.cards, *_without_history(seen, history))
-        if card.address in hardware.possible_gpus
-        or not (card.address in hardware.addresses and gpu_rules.rules_out(card.id))
+        if card.is_fenced or card.hold or not is_left_out(card)
     ]
-    position = -1 if rebooted else history.log_position
-    logged = host.signals.log.entries if host.signals.log else ()
-    entries = [each for each in logged if each.position > position and matters(each, rules)]
     gpus = {gpu.address: gpu for gpu in hardware.gpus}
     cards = []
     for card in identity.match_cards(known, hardware, recent=now - rules.grace):
-        tracker = FaultTracker(card, rules, now)
+        tracker, gpu = FaultTracker(card, rules, now), gpus.get(card.address)
         if rebooted:
             tracker.after_reboot()
-        if gpu := gpus.get(card.address):
+        if gpu:
             tracker.check_sysfs(gpu)
-        elif card.address not in hardware.unidentified:
+        elif card.address not in hardware.unidentified and not is_left_out(card):
             tracker.mark_missing()
         tracker.check_log(each for each in entries if _concerns(each, card, gpu))
+        tracker.check_fabric(switch_faults)
         if gpu and host.signals.dcgm and card.address in host.signals.dcgm.gpus:
             tracker.check_dcgm(host.signals.dcgm.gpus[card.address])
-        tracker.check_vendor_file(host.vendor.at(card.address))
+        if not is_left_out(card):
+            tracker.check_vendor_file(host.vendor.at(card.address))
         cards.append(fences.follow_faults(card, tracker.result(), rules, now))
     staying = {(card.address, card.id) for card in cards}
     left = [
@@ -72,10 +80,14 @@ def assess(
         for function in gpu.functions
     ]
     in_use = {function.address for gpu in hardware.gpus for function in gpu.functions}
+    positions = (each.position for each in entries if each.position is not None)
+    times = (each.microseconds or 0 for each in entries if each.position is None)
     return History(
         cards=fences.enforce(cards, rules),
         boot=boot,
-        log_position=max((each.position for each in entries), default=position),
+        log_position=max(positions, default=history.log_position),
+        log_time=max(times, default=history.log_time),
+        switch_faults=switch_faults,
         vacated=history.vacated.union(left) - in_use,
     )
 
@@ -83,33 +95,69 @@ def assess(
 def annotate(
     history: History, annotation: Annotation, seen: Iterable[SeenGpu], now: float
 ) -> History:
-    """Return the history with the annotation's fences. A VF's address stands for its card."""
+    """Return the history with the annotation's fences. A VF's address stands for its card.
+
+    An entry follows the card that it has fenced, even if another card takes over that address.
+    """
     requests = annotation.requests
-    reasons = {
-        gpu.address: requests[function]
-        for gpu in seen
-        for function in sorted(gpu.functions & requests.keys(), reverse=True)
+    functions = {gpu.address: gpu.functions for gpu in seen}
+    spoken_for = {
+        (card.annotated_as, card.by_annotation.reason)
+        for card in history.cards
+        if card.by_annotation and card.annotated_as not in functions.get(card.address, ())
     }
 
-    def request(card: Card) -> FenceRequest | None:
-        if card.address not in reasons:
-            return card.by_annotation if annotation.problem else None
-        return FenceRequest(
-            reasons[card.address], card.by_annotation.since if card.by_annotation else now
-        )
+    def annotated(card: Card) -> Card:
+        own = sorted(functions.get(card.address, frozenset()) & requests.keys())
+        key = next((each for each in own if (each, requests[each]) not in spoken_for), None)
+        if key:
+            since = card.by_annotation.since if card.by_annotation else now
+            return replace(card, by_annotation=FenceRequest(requests[key], since), annotated_as=key)
+        if annotation.problem or card.annotated_as in requests:
+            return card
+        return replace(card, by_annotation=None, annotated_as=None)
 
-    cards = (replace(card, by_annotation=request(card)) for card in history.cards)
-    return replace(history, cards=tuple(cards))
+    return replace(history, cards=tuple(map(annotated, history.cards)))
 
 
-def annotation_notes(annotation: Annotation | None, seen: Iterable[SeenGpu]) -> Iterator[str]:
+def annotation_notes(
+    annotation: Annotation | None, history: History, seen: Sequence[SeenGpu]
+) -> Iterator[str]:
     """Yield what is wrong with the annotation."""
     if annotation is None:
         return
     if annotation.problem:
         yield annotation.problem
-    if unknown := set(annotation.requests).difference(*(gpu.functions for gpu in seen)):
+    functions, moved = {gpu.address: gpu.functions for gpu in seen}, set()
+    for card in history.cards:
+        if card.annotated_as and card.annotated_as not in functions.get(card.address, ()):
+            moved.add(card.annotated_as)
+            yield f"The fence annotation names {card.annotated_as}, which is now {card.address}."
+    if unknown := set(annotation.requests).difference(moved, *functions.values()):
         yield f"The fence annotation names {listed(sorted(unknown))}, which is no GPU here."
+
+
+def _new_entries(history: History, host: Host, rules: HealthRules) -> list[LogEntry]:
+    return [
+        each
+        for each in (host.signals.log.entries if host.signals.log else ())
+        if (each.position is None or each.position > history.log_position)
+        and (each.microseconds is None or each.microseconds > history.log_time)
+        and matters(each, rules)
+    ]
+
+
+def _switch_faults(
+    earlier: Iterable[SwitchFault], entries: Iterable[LogEntry]
+) -> tuple[SwitchFault, ...]:
+    """Add the new fatal SXids. Loading NVIDIA's driver resets the switches, and ends them."""
+    faults = dict.fromkeys(earlier)
+    for entry in entries:
+        if entry.kind is Logged.DRIVER_LOADED:
+            faults.clear()
+        elif entry.kind is Logged.FATAL_SXID and entry.device:
+            faults[SwitchFault(entry.device, entry.xid)] = None
+    return tuple(faults)
 
 
 def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card]:
@@ -124,6 +172,10 @@ def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card
 def _concerns(entry: LogEntry, card: Card, gpu: Gpu | None) -> bool:
     if entry.device is None or entry.device.shares_slot(card.address):
         return True
-    if gpu is None:
-        return False
-    return entry.device == gpu.vitals.port or any(vf.address == entry.device for vf in gpu.vfs)
+    # A port's fatal error resets everything below it.
+    if entry.kind in (Logged.FATAL_PCIE_ERROR, Logged.CONTAINMENT):
+        if str(entry.device) in card.upstream:
+            return True
+    elif entry.kind is not Logged.XID:
+        return False  # A VF that fails to start or to reset leaves the others working.
+    return bool(gpu and any(vf.address == entry.device for vf in gpu.vfs))

@@ -1,65 +1,129 @@
 """Whether each fence keeps its GPU out of scheduling, judged by the current providers."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
-from node_agent.model.health import KUBELET, RESERVED, TRAIT, Effect, Effects, Fence
+from node_agent.model.health import (
+    ALLOCATION,
+    KUBELET,
+    PENDING,
+    RESERVED,
+    Effect,
+    Effects,
+    Fence,
+    HostHealth,
+)
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
+from node_agent.model.snapshot import Snapshot
+from node_agent.policy.inventories import Amounts, free
+from node_agent.policy.nova.forecast import Forecast
 from node_agent.policy.nova.matching import MANAGED_BY_NOVA
 from node_agent.policy.traits import UNHEALTHY
-from node_agent.policy.tree import Reserve, Target, has_room
+from node_agent.policy.tree import Reserve, Target
 
-PLACEMENT_OFF = Effect(False, "[placement] enabled is false, so the GPU stays schedulable.")
-PENDING = Effect(False, "It has not reached Placement yet; see GPUPlacementSynced.")
+PLACEMENT_OFF = Effect(False, "[placement] enabled is false.")
+NOT_WRITTEN = Effect(False, "The fence cannot be written to Placement; see GPUPlacementSynced.")
 _BY_KUBELET = Effect(True, "The kubelet gives out no device that is Unhealthy or gone.", KUBELET)
+_NOT_ASKED = Effect(
+    False,
+    "nova.conf has [filter_scheduler] pci_in_placement = false, so the scheduler does not ask "
+    "Placement for PCI devices.",
+)
 _NO_PROVIDER = "The GPU has no provider in Placement."
 _ASKS_PLACEMENT = "The scheduler takes its candidates from Placement"
 
+_Found = Sequence[tuple[Target, Provider]]
+
 
 def effects(
+    snapshot: Snapshot,
     fenced: Collection[PciAddress],
     targets: Sequence[Target],
     providers: Mapping[str, Provider],
-    builds: bool,
+    used: Mapping[str, Amounts],
+    allocated: Mapping[str, Amounts],
 ) -> Effects:
-    with_inventory: dict[PciAddress, list[tuple[Target, Provider]]] = {}
+    """Judge the fences. `used` is what guests have of each closed provider, where that was read.
+
+    `allocated` is the agent's own allocation.
+    """
+    by_gpu: dict[PciAddress, list[tuple[Target, Provider]]] = {}
     for target in targets:
         provider = providers.get(target.provider.uuid)
         if target.gpu and provider and provider.inventories:
-            with_inventory.setdefault(target.gpu, []).append((target, provider))
+            by_gpu.setdefault(target.gpu, []).append((target, provider))
+
+    def has_room(provider: Provider) -> bool:
+        parts = used.get(provider.uuid, {}), allocated.get(provider.uuid, {})
+        taken = {name: sum(each.get(name, 0) for each in parts) for name in provider.inventories}
+        return bool(free(provider.inventories, taken))
+
+    def effect(found: _Found) -> Effect:
+        if any(has_room(provider) for _, provider in found):
+            return NOT_WRITTEN
+        return _effect(snapshot, found, in_use=any(used.get(each.uuid) for _, each in found))
+
     return Effects(
-        fences={gpu: _effect(with_inventory.get(gpu, []), builds) for gpu in fenced},
+        fences={gpu: effect(by_gpu.get(gpu, [])) for gpu in fenced},
         still_reserved=frozenset(
             gpu
-            for gpu, found in with_inventory.items()
-            if gpu not in fenced and not any(_is_schedulable(provider) for _, provider in found)
+            for gpu, found in by_gpu.items()
+            if gpu not in fenced
+            and not any(has_room(each) and UNHEALTHY not in each.traits for _, each in found)
         ),
+        must_watch_host=bool(allocated),
+        must_watch_tree=any(used.values())
+        or any(_nova_will_open(snapshot, gpu, by_gpu.get(gpu, [])) for gpu in fenced),
     )
 
 
-def of_fence(fence: Fence, reported: Effect | None, with_placement: bool) -> Effect:
-    """Return a fence's effect. `reported` is what the Placement publisher last found for it."""
-    if fence.withheld:
-        return Effect(False, fence.withheld)
-    if fence.by_kubelet and not (reported and reported.effective):
-        return _BY_KUBELET
-    return (reported or PENDING) if with_placement else PLACEMENT_OFF
+def attach(
+    health: HostHealth, reported: Mapping[PciAddress, Effect], otherwise: Effect = PENDING
+) -> HostHealth:
+    """Return the verdicts with each fence's effect. `reported` is what Placement last showed."""
 
+    def effect(fence: Fence, found: Effect | None) -> Effect:
+        if fence.withheld:
+            return Effect(False, fence.withheld)
+        if fence.by_kubelet and not (found and found.effective):
+            return _BY_KUBELET
+        return found or otherwise
 
-def _is_schedulable(provider: Provider) -> bool:
-    return has_room(provider.inventories) and UNHEALTHY not in provider.traits
-
-
-def _effect(with_inventory: Sequence[tuple[Target, Provider]], builds: bool) -> Effect:
-    if not with_inventory:
-        advice = "" if builds else " Passthrough needs [pci] report_in_placement in nova.conf."
-        return Effect(False, _NO_PROVIDER + advice)
-    if any(_is_schedulable(provider) for _, provider in with_inventory):
-        return PENDING
-    if any(target.reserve is not Reserve.ALL for target, _ in with_inventory):
-        return Effect(True, f"{_ASKS_PLACEMENT}, and every vGPU flavor forbids {UNHEALTHY}.", TRAIT)
-    if any(MANAGED_BY_NOVA in provider.traits for _, provider in with_inventory):
-        return Effect(
-            True, f"{_ASKS_PLACEMENT}, with [filter_scheduler] pci_in_placement.", RESERVED
+    gpus = {
+        address: replace(
+            gpu, fence=replace(gpu.fence, effect=effect(gpu.fence, reported.get(address)))
         )
-    return Effect(True, f"{_ASKS_PLACEMENT}.", RESERVED)
+        for address, gpu in health.gpus.items()
+        if gpu.fence
+    }
+    return replace(health, gpus={**health.gpus, **gpus})
+
+
+def _effect(snapshot: Snapshot, found: _Found, in_use: bool) -> Effect:
+    config = snapshot.host.nova.config
+    if not found:
+        needs_it = not (config and config.report_in_placement)
+        advice = " Passthrough needs [pci] report_in_placement in nova.conf." if needs_it else ""
+        return Effect(False, _NO_PROVIDER + advice)
+    needs = _ASKS_PLACEMENT
+    if any(MANAGED_BY_NOVA in provider.traits for _, provider in found):
+        if config and config.pci_in_placement is False:
+            return _NOT_ASKED
+        needs += ", with [filter_scheduler] pci_in_placement"
+    if in_use:
+        needs += ", and the service runs to close what each guest leaves"
+    allocates = any(target.reserve is Reserve.BY_ALLOCATION for target, _ in found)
+    return Effect(True, f"{needs}.", ALLOCATION if allocates else RESERVED)
+
+
+def _nova_will_open(snapshot: Snapshot, gpu: PciAddress, found: _Found) -> bool:
+    """Whether Nova is about to add a provider to the card, enlarge one or reset a reservation."""
+    offers = [each for each in snapshot.offering.offers if each.gpu == gpu]
+    if snapshot.host.nova.config and len(offers) > len(found):
+        return True
+    return any(
+        target.forecast in (Forecast.RESIZED, Forecast.DELETED)
+        or (target.may_allocate and any(each.reserved for each in provider.inventories.values()))
+        for target, provider in found
+    )

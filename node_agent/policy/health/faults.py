@@ -6,7 +6,7 @@ from dataclasses import replace
 from node_agent.model import signals
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import HealthRules
-from node_agent.model.history import GONE, OFF_BUS, Card, Fault, Lasts
+from node_agent.model.history import GONE, OFF_BUS, Card, Fault, Lasts, SwitchFault
 from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
 from node_agent.model.vendor import VendorDevice
 from node_agent.policy.catalogue import NVIDIA
@@ -14,12 +14,31 @@ from node_agent.policy.health import fences, xids
 
 DOUBLE_BIT, SINGLE_BIT = "DoubleBitEcc", "SingleBitEcc"
 REMAP_FAILED = "RowRemapFailed"
-VENDOR_REPORTED = "VendorReported"
+VENDOR_REPORTED, FABRIC_DOWN = "VendorReported", "FabricDown"
 
 _HYSTERESIS_DEGREES = 3
 """How far a card must cool below the limit, so that one that hovers there does not flap."""
 _STALE_ENTRY_SECONDS = 60
 _LINK_NARROWED = "LinkNarrowed"
+_LOGGED_FAULTS = {
+    Logged.CONTAINMENT: (
+        "FatalPcieError",
+        "A port above it contained an error, and took the link down",
+        Lasts.UNTIL_QUIET,
+    ),
+    Logged.DRIVER_GAVE_UP: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
+    Logged.RESET_FAILED: ("ResetFailed", "It did not come back from a reset", Lasts.UNTIL_RESET),
+    Logged.UNCORRECTABLE_ERROR: (
+        "UncorrectableError",
+        "The driver logged an uncorrectable hardware error",
+        Lasts.UNTIL_UNFENCE,
+    ),
+    Logged.TOO_MANY_BAD_PAGES: (
+        "TooManyBadPages",
+        "The driver has retired more of its memory than is allowed",
+        Lasts.UNTIL_UNFENCE,
+    ),
+}
 
 
 class FaultTracker:
@@ -71,12 +90,21 @@ class FaultTracker:
         for entry in entries:
             if entry.kind is Logged.FATAL_PCIE_ERROR:
                 self._fatal_error(entry.age)
-            elif entry.kind is Logged.DRIVER_LOADED or xids.announces_recovery(entry):
-                if self._card.id.vendor == NVIDIA:
-                    self._clear(*self._lasting(Lasts.UNTIL_RESET))
-            elif meaning := xids.meaning(entry, self._rules):
-                text = f"The driver logged Xid {entry.xid}, {meaning.text}"
-                self._add(f"Xid{entry.xid}", text, meaning.health, meaning.lasts, entry.age)
+            elif entry.kind in _LOGGED_FAULTS:
+                reason, text, lasts = _LOGGED_FAULTS[entry.kind]
+                self._add(reason, text, Health.UNHEALTHY, lasts, entry.age)
+            elif self._shows_reset(entry):
+                self._clear(*self._lasting(Lasts.UNTIL_RESET))
+            elif entry.kind is Logged.XID:
+                self._check_xid(entry)
+
+    def check_fabric(self, faults: Iterable[SwitchFault]) -> None:
+        down = next((each for each in faults if xids.stops_fabric(each.sxid)), None)
+        if down and self._card.id.vendor == NVIDIA:
+            text = f"The NVSwitch {down.switch} logged SXid {down.sxid}, which stops the fabric"
+            self._add(FABRIC_DOWN, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
+        else:
+            self._clear(FABRIC_DOWN)
 
     def check_dcgm(self, values: DcgmValues) -> None:
         rules = self._rules
@@ -100,9 +128,23 @@ class FaultTracker:
     def check_vendor_file(self, device: VendorDevice | None) -> None:
         if device and device.healthy is False:
             text = f"Its vendor's file {device.file} calls it unhealthy: {device.complaint}"
-            self._add(VENDOR_REPORTED, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
+            self._add(VENDOR_REPORTED, text, Health.UNHEALTHY, Lasts.WHILE_SEEN, is_site_rule=True)
         else:
             self._clear(VENDOR_REPORTED)
+
+    def _shows_reset(self, entry: LogEntry) -> bool:
+        if entry.kind is Logged.DRIVER_LOADED:
+            return self._card.id.vendor == NVIDIA
+        return entry.kind is Logged.RESET_SUCCEEDED or xids.announces_recovery(entry)
+
+    def _check_xid(self, entry: LogEntry) -> None:
+        reason, found = f"Xid{entry.xid}", xids.meaning(entry, self._rules)
+        earlier = self._faults.get(reason)
+        # One number covers mild and fatal errors, and a mild one does not undo a fatal one.
+        was_fatal = earlier and earlier.health is Health.UNHEALTHY
+        if found and (found.health is Health.UNHEALTHY or not was_fatal):
+            text = f"The driver logged Xid {entry.xid}, {found.text}"
+            self._add(reason, text, found.health, found.lasts, entry.age, found.is_site_rule)
 
     def _not_answering(self, reason: str, text: str) -> None:
         earlier = self._card.silent_since
@@ -133,7 +175,7 @@ class FaultTracker:
             if count > before and severity == signals.FATAL:
                 self._fatal_error()
             elif count > before:
-                text = "The count of PCIe errors on it or its port is rising"
+                text = "The count of PCIe errors on it or its ports is rising"
                 self._add("PcieErrors", text, Health.DEGRADED, Lasts.UNTIL_QUIET)
 
     def _fatal_error(self, age: float = 0) -> None:
@@ -158,13 +200,21 @@ class FaultTracker:
         else:
             self._clear(reason)
 
-    def _add(self, reason: str, text: str, health: Health, lasts: Lasts, age: float = 0) -> None:
+    def _add(
+        self,
+        reason: str,
+        text: str,
+        health: Health,
+        lasts: Lasts,
+        age: float = 0,
+        is_site_rule: bool = False,
+    ) -> None:
         at = self._now
         if lasts is not Lasts.UNTIL_QUIET:
             at = self._faults[reason].at if reason in self._faults else at
         elif age > max(self._rules.hold_down, _STALE_ENTRY_SECONDS):
             return
-        self._faults[reason] = Fault(reason, text, health, lasts, at)
+        self._faults[reason] = Fault(reason, text, health, lasts, at, is_site_rule)
 
     def _clear(self, *reasons: str) -> None:
         for reason in reasons:

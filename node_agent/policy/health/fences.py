@@ -51,7 +51,7 @@ def follow_faults(before: Card, card: Card, rules: HealthRules, now: float) -> C
 
 
 def limit(gpus: int, rules: HealthRules) -> int:
-    """Return how many of the host's GPUs may be fenced for faults other than being gone."""
+    """Return how many of the host's GPUs the site's own rules may fence."""
     if rules.max_fenced is not None:
         return rules.max_fenced
     return max(1, gpus * rules.max_fenced_percent // 100) if rules.max_fenced_percent else 0
@@ -85,7 +85,7 @@ def _hold(card: Card, now: float, relapsed: bool) -> Card:
     hold = Hold(
         faults[0].message,
         since=earlier.since if earlier else now,
-        certain=faults[0].is_absence or bool(earlier and earlier.certain),
+        certain=not all(each.is_site_rule for each in faults) or bool(earlier and earlier.certain),
         enforced=bool(earlier and earlier.enforced),
         recovered_at=recovered_at,
     )

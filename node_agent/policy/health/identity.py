@@ -13,14 +13,18 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
     """Return a record for each card, at its current address or the one that it is missing from.
 
     The record of a replaced card is dropped. Without a serial number, only a card that was still
-    there at the time `recent` can have moved.
+    there at the time `recent` can have moved to another slot.
     """
     unmatched = {card.address: card for card in known if card.address not in hardware.unidentified}
     matched: dict[PciAddress, Card] = {}
+    paths = _expected_paths(known, hardware)
 
     def same_serial(card: Card, gpu: Gpu) -> bool:
-        # The GPUs of one board can share a serial number, so the address is tried first.
+        # The GPUs of one board can share a serial number, so their places are tried first.
         return card.serial is not None and card.serial == gpu.vitals.serial
+
+    def same_ports(card: Card, gpu: Gpu) -> bool:
+        return paths.get(card.address) == _path(gpu.upstream)
 
     def same_address(card: Card, gpu: Gpu) -> bool:
         return card.address == gpu.address
@@ -28,7 +32,10 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
     def recently_seen(card: Card, _: Gpu) -> bool:
         return card.silent_since is None or card.silent_since >= recent
 
-    for tests in ((same_serial, same_address), (same_serial,), (same_address,), (recently_seen,)):
+    for tests in (
+        *((same_serial, same_ports), (same_serial, same_address), (same_serial,)),
+        *((same_ports, same_address), (same_ports,), (same_address,), (recently_seen,)),
+    ):
         for gpu in (each for each in hardware.gpus if each.address not in matched):
             for card in unmatched.values():
                 if _could_be(card, gpu) and all(test(card, gpu) for test in tests):
@@ -47,6 +54,24 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
     return sorted(cards, key=lambda card: card.address)
 
 
+def _path(upstream: Sequence[str]) -> tuple[str, ...]:
+    """Return the root bus and each port's device and function, which no renumbering changes."""
+    return (*upstream[:1], *(port.rpartition(":")[2] for port in upstream[1:]))
+
+
+def _expected_paths(known: Sequence[Card], hardware: Hardware) -> dict[PciAddress, tuple[str, ...]]:
+    """Return the path at which to look for each card that is behind a port."""
+    paths = {card.address: _path(card.upstream) for card in known if len(card.upstream) > 1}
+    buses = {f"pci{each.domain:04x}:{each.bus:02x}" for each in hardware.addresses if paths}
+    found = {gpu.upstream[0] for gpu in hardware.gpus if len(gpu.upstream) > 1}
+    before = {path[0] for path in paths.values()}
+    # Firmware can renumber the root buses too, and then keeps their order.
+    if len(before) == len(found) and not all(bus in buses for bus in before - found):
+        renamed = dict(zip(sorted(before), sorted(found), strict=True))
+        return {address: (renamed[path[0]], *path[1:]) for address, path in paths.items()}
+    return paths
+
+
 def _could_be(card: Card, gpu: Gpu) -> bool:
     pairs = ((card.subsystem, gpu.subsystem), (card.serial, gpu.vitals.serial))
     return card.id == gpu.id and all(old is None or new in (None, old) for old, new in pairs)
@@ -54,11 +79,17 @@ def _could_be(card: Card, gpu: Gpu) -> bool:
 
 def _as_found(card: Card | None, gpu: Gpu) -> Card:
     card = card or Card(gpu.address, gpu.id, gpu.vendor, gpu.model)
-    if card.address != gpu.address:  # Another slot has another link, and another port.
+    if card.upstream:
+        moved = _path(card.upstream) != _path(gpu.upstream)
+    else:  # An older state has no ports, and noted the link inside a card that has a switch.
+        moved = card.address != gpu.address or gpu.vitals.has_switch
+    if moved:  # Another slot has another link, and another port.
         counters = {name: count for name, count in card.counters.items() if "/" not in name}
-        card = replace(card, address=gpu.address, widest_link=None, counters=counters)
+        card = replace(card, widest_link=None, counters=counters)
     return replace(
         card,
+        address=gpu.address,
+        upstream=gpu.upstream,
         vendor=gpu.vendor,
         model=gpu.model,
         subsystem=gpu.subsystem or card.subsystem,

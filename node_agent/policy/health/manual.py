@@ -6,7 +6,6 @@ from dataclasses import replace
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.history import Card, Fault, FenceRequest, History
 from node_agent.model.host import Host
-from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import SeenGpu
 from node_agent.model.text import listed, one_line
@@ -44,27 +43,42 @@ def fence(history: History, card: Card, reason: str, now: float) -> History:
     return _replace_card(history, replace(card, by_command=FenceRequest(reason, since)))
 
 
-def unfence(history: History, card: Card, on_record: Iterable[Fault]) -> History:
-    """Lift the card's fence and clear its faults, except those that `on_record` lacks.
+def unfence(history: History, card: Card) -> History:
+    """Lift the fence that `fence` made, and no other."""
+    return _replace_card(history, replace(card, by_command=None))
+
+
+def clear_faults(history: History, address: PciAddress, on_record: Iterable[Fault]) -> History:
+    """Clear the card's faults and end their hold-down, except faults that `on_record` lacks.
 
     Such a fault is new, so the operator cannot have vouched for it.
     """
-    if card.by_annotation:
-        raise Refused(
-            "FencedByAnnotation",
-            f"{card.address} is fenced by the Hypervisor's annotation {FENCE_ANNOTATION}",
-            "Remove it from the annotation.",
-        )
+    card = history.card(address)
+    assert card
     if any(fault.is_absence for fault in card.faults) and card.hold and card.hold.enforced:
         raise Refused(
             "GpuStillGone",
-            f"{card.address} is still gone from the bus, so it stays fenced",
+            f"{card.address} is still gone from the bus, so its fence stays",
             f"Bring it back. If it was removed on purpose, run `node-agent forget {card.address}`.",
         )
     seen = {fault.reason for fault in on_record}
     standing = tuple(each for each in card.faults if each.is_absence or each.reason not in seen)
-    cleared = replace(card, by_command=None, faults=standing, widest_link=None)
+    cleared = replace(card, faults=standing, widest_link=None)
     return _replace_card(history, replace(cleared, hold=None, relapses=0, lifted_at=None))
+
+
+def clear_switch(history: History, switch: PciAddress) -> History:
+    others = tuple(each for each in history.switch_faults if each.switch != switch)
+    return replace(history, switch_faults=others)
+
+
+def without_finding_fences(history: History) -> History:
+    """Turn the findings' fences into fences by hand, which the previous release keeps."""
+    cards = (
+        replace(card, by_command=card.by_command or card.by_finding, by_finding=None)
+        for card in history.cards
+    )
+    return replace(history, cards=tuple(cards))
 
 
 def forget(history: History, card: Card, seen: Sequence[SeenGpu], host: Host) -> History:

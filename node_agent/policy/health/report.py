@@ -1,49 +1,54 @@
 """Health and fences, as the status and the commands show them."""
 
-from collections.abc import Mapping
-
 from node_agent.model.gpu import Health
-from node_agent.model.health import Effect, GpuHealth, HostHealth
+from node_agent.model.health import GpuHealth, HostHealth
+from node_agent.model.history import SwitchFault
 from node_agent.model.outcome import Verdict
-from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json, known
 from node_agent.model.text import counted, timestamp
-from node_agent.policy.health import effects
+from node_agent.policy.health import xids
 
 
-def fences(
-    health: HostHealth, reported: Mapping[PciAddress, Effect], with_placement: bool
-) -> list[Json]:
-    listed = []
-    for address, gpu in health.gpus.items():
-        if fence := gpu.fence:
-            effect = effects.of_fence(fence, reported.get(address), with_placement)
-            listed.append(
-                known(
-                    pciAddress=str(address),
-                    sources=list(fence.sources),
-                    reason=fence.reason,
-                    since=timestamp(fence.since),
-                    until=fence.until,
-                    liftsAt=timestamp(fence.lifts_at) if fence.lifts_at else None,
-                    enforced=gpu.is_fenced,
-                    effective=effect.effective,
-                    method=effect.method,
-                    dependsOn=effect.depends_on,
-                )
-            )
-    return listed
+def fences(health: HostHealth) -> list[Json]:
+    return [
+        known(
+            pciAddress=str(address),
+            sources=list(fence.sources),
+            reason=fence.reason,
+            since=timestamp(fence.since),
+            until=fence.until,
+            liftsAt=timestamp(fence.lifts_at) if fence.lifts_at else None,
+            enforced=gpu.is_fenced,
+            effective=fence.effect.effective,
+            method=fence.effect.method,
+            dependsOn=fence.effect.depends_on,
+        )
+        for address, gpu in health.gpus.items()
+        if (fence := gpu.fence)
+    ]
 
 
-def published_effects(status: Mapping[str, Json], health: HostHealth) -> dict[PciAddress, Effect]:
-    """Return the effects in the object's status, which stand until Placement is read again."""
-    listed = (status.get("gpu") or {}).get("fences") or ()
-    earlier = {each.get("pciAddress"): each for each in listed if each.get("enforced")}
-    return {
-        address: Effect(bool(each.get("effective")), each.get("dependsOn", ""), each.get("method"))
-        for address in health.fenced
-        if (each := earlier.get(str(address)))
-    }
+def standing(gpu: GpuHealth) -> str | None:
+    """Return the words for a GPU that should be out of scheduling, or None for any other."""
+    if gpu.fence is None:
+        return None
+    return "fenced" if gpu.fence_holds else "still schedulable"
+
+
+def fence_sentence(gpu: GpuHealth, name: object) -> str:
+    """Return a sentence that says until when the GPU is fenced, or why it is not."""
+    assert gpu.fence
+    if gpu.fence_holds:
+        return f"{name} is fenced until {gpu.fence.until}. Reason: {gpu.fence.reason}"
+    why = gpu.fence.effect.depends_on
+    return (
+        f"{name} is still schedulable. {why} It should not be, for this reason: {gpu.fence.reason}"
+    )
+
+
+def switch_sentence(fault: SwitchFault) -> str:
+    outcome = "the whole fabric is down" if xids.stops_fabric(fault.sxid) else "a link may be down"
+    return f"The NVSwitch {fault.switch} logged the fatal SXid {fault.sxid}, so {outcome}."
 
 
 def verdict(health: HostHealth) -> Verdict:
@@ -51,16 +56,19 @@ def verdict(health: HostHealth) -> Verdict:
     faulty = [
         gpu for level in (Health.UNHEALTHY, Health.DEGRADED) for gpu in gpus if gpu.health is level
     ]
-    lines = [*health.others, *map(_line, faulty)]
+    others = [*health.others, *map(switch_sentence, health.switch_faults)]
+    lines = [*others, *map(_line, faulty)]
     lines = lines or [f"No fault is known on {counted(len(gpus), 'GPU')}."]
-    lines += (f"{gpu.address} is fenced." for gpu in gpus if gpu.is_fenced and gpu not in faulty)
+    lines += (
+        f"{gpu.address} is {standing(gpu)}." for gpu in gpus if gpu.fence and gpu not in faulty
+    )
     message = " ".join((*lines, *health.notes))
-    if health.others or faulty:
-        worst = Health.UNHEALTHY if health.others else faulty[0].health
+    if others or faulty:
+        worst = Health.UNHEALTHY if others else faulty[0].health
         return Verdict(False, worst.value, message)
     return Verdict(True, "HealthyWithNotes" if health.notes else "Healthy", message)
 
 
 def _line(gpu: GpuHealth) -> str:
-    standing = " and fenced" if gpu.is_fenced else " but not fenced" if gpu.fence else ""
-    return f"{gpu.address} is {gpu.health}{standing}. {gpu.message}"
+    fence = f" and {standing(gpu)}" if gpu.fence else ""
+    return f"{gpu.address} is {gpu.health}{fence}. {gpu.message}"

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from node_agent.model.gpu import Health
-from node_agent.model.health import GpuHealth, HostHealth
+from node_agent.model.health import PENDING, GpuHealth, HostHealth
+from node_agent.policy.health import report
 
 _FAULTY = (Health.DEGRADED, Health.UNHEALTHY)
 
@@ -28,9 +29,9 @@ class Transition:
 def since(announced: Mapping[str, str], health: HostHealth) -> list[Transition]:
     """Return what differs from `announced`.
 
-    Unknown health counts as healthy, because an idle card under vfio-pci sleeps between guests.
+    Unknown health counts as healthy, because an idle card may be powered off between guests.
     """
-    current = {each.topic: each for gpu in health.gpus.values() for each in _about(gpu)}
+    current = {each.topic: each for gpu in health.gpus.values() for each in _about(gpu, announced)}
     changed = [each for topic, each in current.items() if announced.get(topic) != each.summary]
     for topic in sorted(announced.keys() - current.keys()):
         message = f"{topic.partition('/')[0]} was forgotten or has moved, and is no longer listed."
@@ -46,7 +47,7 @@ def note(announced: dict[str, str], topic: str, summary: str | None) -> None:
         announced[topic] = summary
 
 
-def _about(gpu: GpuHealth) -> Iterator[Transition]:
+def _about(gpu: GpuHealth, announced: Mapping[str, str]) -> Iterator[Transition]:
     name, topic = f"{gpu.address} ({gpu.vendor} {gpu.model})", str(gpu.address)
     if gpu.health in _FAULTY:
         message = f"{name} is {gpu.health}. {gpu.message}"
@@ -55,10 +56,13 @@ def _about(gpu: GpuHealth) -> Iterator[Transition]:
         yield Transition(topic, None, "GPUHealthy", f"{name} has no fault any more.")
     topic, fence = f"{topic}/fence", gpu.fence
     if fence is None:
-        yield Transition(topic, None, "GPUUnfenced", f"{name} is no longer fenced.")
+        yield Transition(topic, None, "GPUUnfenced", f"{name} has no fence any more.")
+    elif fence.effect == PENDING:  # The next pass settles it, so there is nothing to say yet.
+        yield Transition(topic, announced.get(topic), "", "")
+    elif gpu.fence_holds:
+        yield Transition(topic, "fenced", "GPUFenced", report.fence_sentence(gpu, name))
     elif fence.withheld:
-        message = f"{name} stays schedulable: {fence.withheld}"
-        yield Transition(topic, "withheld", "GPUFenceWithheld", message)
+        yield Transition(topic, "withheld", "GPUFenceWithheld", report.fence_sentence(gpu, name))
     else:
-        message = f"{name} is fenced until {fence.until}. Reason: {fence.reason}"
-        yield Transition(topic, "fenced", "GPUFenced", message)
+        message = report.fence_sentence(gpu, name)
+        yield Transition(topic, "ineffective", "GPUStillSchedulable", message)

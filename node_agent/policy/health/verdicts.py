@@ -7,6 +7,7 @@ from node_agent.model.health import (
     BY_ANNOTATION,
     BY_COMMAND,
     BY_FAULT,
+    BY_FINDING,
     Fence,
     GpuHealth,
     HealthRules,
@@ -21,8 +22,8 @@ from node_agent.policy.health import fences
 _UNTIL = {
     Lasts.WHILE_SEEN: "it has been healthy for {wait} s",
     Lasts.UNTIL_QUIET: "it has had no such error for {wait} s",
-    Lasts.UNTIL_RESET: "{wait} s after a reboot or a driver reload, or `{unfence}` after a reset",
-    Lasts.UNTIL_UNFENCE: "it has been serviced, and `{unfence}` is run",
+    Lasts.UNTIL_RESET: "{wait} s after a reboot or a driver reload, or `{clear}` after a reset",
+    Lasts.UNTIL_UNFENCE: "it has been serviced, and `{clear}` is run",
 }
 
 
@@ -30,7 +31,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     gpus = {gpu.address: gpu for gpu in host.gpus}
     verdicts = {}
     for card in history.cards:
-        health, reason, message = _verdict(card, gpus.get(card.address))
+        health, reason, message = _verdict(card, gpus.get(card.address), host)
         verdicts[card.address] = GpuHealth(
             *(card.address, card.id, card.vendor, card.model, card.numa_node),
             present=card.address in host.hardware.possible_gpus,
@@ -44,6 +45,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
         gpus=verdicts,
         silent=frozenset(c.address for c in history.cards if c.silent_since is not None),
         notes=host.signals.problems,
+        switch_faults=history.switch_faults,
         others=tuple(
             f"{each.uuid} of {each.file} is Unhealthy: {each.complaint}."
             for each in host.vendor.devices
@@ -53,14 +55,20 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     )
 
 
-def _verdict(card: Card, gpu: Gpu | None) -> tuple[Health, str | None, str | None]:
+def _verdict(card: Card, gpu: Gpu | None, host: Host) -> tuple[Health, str | None, str | None]:
     if faults := fences.worst_first(card.faults):
         return faults[0].health, faults[0].reason, " ".join(f"{each.message}." for each in faults)
     if card.silent_since is not None:
         return Health.UNKNOWN, "NotAnswering", "It has just stopped answering, as during a reset."
     if gpu and gpu.health is Health.HEALTHY:
         return Health.HEALTHY, None, None
-    return Health.UNKNOWN, "NotRead", "No fault is known, but it is suspended or cannot be read."
+    if card.address not in host.hardware.possible_gpus:
+        return (
+            Health.UNKNOWN,
+            "LeftOut",
+            "It no longer counts as a GPU, and is listed for its fence.",
+        )
+    return Health.UNKNOWN, "NotRead", "No fault is known, but it is powered off or cannot be read."
 
 
 def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
@@ -71,12 +79,14 @@ def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
     if request := card.by_annotation:
         until = f"it is taken out of the annotation {FENCE_ANNOTATION}"
         parts.append((BY_ANNOTATION, request.reason, request.since, until))
+    if request := card.by_finding:
+        parts.append((BY_FINDING, request.reason, request.since, "that finding is gone"))
     asked = bool(parts)
     if hold := card.hold:
         wait = f"{fences.hold_down(card, rules):g}"
         durations = (each.lasts for each in card.unhealthy)
         longest = max(durations, key=list(Lasts).index, default=Lasts.WHILE_SEEN)
-        until = _UNTIL[longest].format(wait=wait, unfence=unfence)
+        until = _UNTIL[longest].format(wait=wait, clear=f"{unfence} --clear-faults")
         parts.append((BY_FAULT, hold.reason, hold.since, until))
     if not parts:
         return None
@@ -95,7 +105,9 @@ def _why_withheld(rules: HealthRules, gpus: int) -> str:
     if not rules.enforce:
         return "[health] fencing is report."
     most = counted(fences.limit(gpus, rules), "GPU")
-    return f"[health] max_fenced lets counters, logs and DCGM fence only {most} of this host."
+    return (
+        f"[health] max_fenced lets unhealthy_xids and vendor files take only {most} of this host."
+    )
 
 
 def _timers(card: Card, rules: HealthRules) -> Iterator[float | None]:

@@ -31,7 +31,7 @@ class EventRecorder:
         if state.history.fenced != health.fenced:
             return  # A command has changed the fences since this snapshot. A newer one follows.
         for each in transitions.since(state.announced, health):
-            with self._store.update() as state:
+            with self._store.update(urgent=True) as state:
                 earlier = state.announced.get(each.topic)
                 transitions.note(state.announced, each.topic, each.summary)
             if earlier != each.summary and each.reason:
@@ -42,7 +42,7 @@ class EventRecorder:
             if not self._dry_run:
                 self._client.record_event(current, each.reason, each.message, bool(each.summary))
         except Unreachable:
-            with self._store.update() as state:
+            with self._store.update(urgent=True) as state:
                 transitions.note(state.announced, each.topic, earlier)
             raise
         except AgentError as error:

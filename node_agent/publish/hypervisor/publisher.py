@@ -182,13 +182,8 @@ class HypervisorPublisher:
         dropped: set[str] = set()
         findings = self._findings(snapshot)
         fields = status.own_fields(snapshot, findings, current)
-        if effects := self._observed.effects.value:
-            reported = effects.fences
-        else:
-            reported = health_report.published_effects(current.status, snapshot.health)
-        fences = health_report.fences(snapshot.health, reported, self._with_placement)
         decommissioned = snapshot.lifecycle.decommission is Decommission.DONE
-        fields["gpu"]["fences"] = [] if decommissioned else fences
+        fields["gpu"]["fences"] = [] if decommissioned else health_report.fences(snapshot.health)
         published = current.status.get("gpu") or {}
         parts = [part(snapshot, published) for part in self._features]
         for part in parts:

@@ -17,8 +17,9 @@ class Ledger:
         self.current = store.read().trees.get(root.uuid) or TreeLedger(root.name)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[TreeLedger]:
-        with self._store.update() as state:
+    def recording(self, urgent: bool = True) -> Iterator[TreeLedger]:
+        """Change the ledger. A full disk stops the change only if it is not `urgent`."""
+        with self._store.update(urgent) as state:
             ledger = state.trees.setdefault(self._root.uuid, TreeLedger(self._root.name))
             yield ledger
         self.current = copy.deepcopy(ledger)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from node_agent.clients.failures import retry_when_stale
@@ -11,7 +11,9 @@ from node_agent.clients.placement import PlacementClient
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.finding import ordered
+from node_agent.model.health import Effects
 from node_agent.model.lifecycle import Decommission
+from node_agent.model.nova import Release
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider, ProviderTree, TreeLedger, TreeReading
@@ -23,7 +25,8 @@ from node_agent.policy.doctor import placement as tree_rules
 from node_agent.policy.doctor.audit import Settling
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health.effects import effects
-from node_agent.policy.tree import Reserve, Target, targets
+from node_agent.policy.inventories import moves_over_capacity
+from node_agent.policy.tree import Target, targets
 from node_agent.publish.placement.reader import AllocationCache
 from node_agent.publish.placement.root import RootFinder
 from node_agent.publish.placement.tree import SYSTEM, Tree
@@ -53,15 +56,18 @@ class PlacementPublisher:
     def __init__(
         self,
         settings: Settings,
+        release: Callable[[], Release | None],
         client: PlacementClient,
         store: Store,
         observed: ObservedState,
         report: Report,
         dry_run: bool,
     ) -> None:
+        """`release` returns the cloud's release, which can change while the service runs."""
+        self._release = release
         self._tree = Tree(client, report, dry_run)
         self._finder = RootFinder(client, settings.root_provider)
-        self._allocations = AllocationCache(client)
+        self._allocations = AllocationCache(self._tree)
         self._settling = Settling()
         self._just_read = False
         self._dry_run = dry_run
@@ -80,7 +86,10 @@ class PlacementPublisher:
         self._fresh = False
 
     def publish(self, snapshot: Snapshot, release: Collection[PciAddress] = ()) -> Verdict:
-        """Sync the tree, and end every reservation on the GPUs in `release`, whoever made it."""
+        """Sync the tree, and end every reservation on the GPUs in `release`, whoever made it.
+
+        A GPU that is still fenced is not released.
+        """
         # At start-up, wait briefly for the Hypervisor, whose root UUID wins over a name match.
         self._observed.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
         self._observed.hypervisor.tried.set()
@@ -92,17 +101,23 @@ class PlacementPublisher:
         self._observed.placement.set(verdict)
         return verdict
 
-    def withdraw(self, delete_providers: bool = False) -> list[str]:
-        self._fresh, notes = False, list[str]()
+    def withdraw(self, delete_providers: bool = False, lift_fences: bool = False) -> list[str]:
         roots = list(self._store.read().trees)
         if delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
             roots.append(named.uuid)
-        with self._store.exclusively(_LOCK):
-            for uuid in dict.fromkeys(roots):
-                undo = functools.partial(self._withdraw, uuid, delete_providers)
-                notes += retry_when_stale(undo, self.refresh)
-        self._tree.load(None)
+        notes = self._on_each_tree(roots, lambda each: each.undo(delete_providers, lift_fences))
+        # Nothing follows the fences from here on, so one with a guest on it will not last.
+        if not lift_fences and (fenced := self._store.read().history.fenced):
+            notes.append(
+                f"Nothing keeps up the fences on {listed(sorted(fenced))} any more. What a guest "
+                "leaves there becomes schedulable"
+            )
+        self._set_effects(Effects({} if lift_fences else self._store.read().effects))
         return notes
+
+    def hand_over(self) -> None:
+        """Put the fences into the form that the previous release knows."""
+        self._on_each_tree(list(self._store.read().trees), TreeUpdate.hand_over, whole=True)
 
     def close(self) -> None:
         pass
@@ -130,7 +145,7 @@ class PlacementPublisher:
             name = self._finder.name
             root = Provider(self._root_uuid or providers.own_uuid(name), name)
         if root is None:
-            self._observed.effects.set(effects(snapshot.health.fenced, [], {}, self._builds))
+            self._set_effects(effects(snapshot, snapshot.health.fenced, [], {}, {}, {}))
             with self._with_trait_names(snapshot):
                 return self._waiting()
         if self._builds and self._just_read:
@@ -148,15 +163,16 @@ class PlacementPublisher:
         self, snapshot: Snapshot, root: Provider | None, release: Collection[PciAddress]
     ) -> Verdict:
         """Write only fences, since what an unfinished decommission leaves is still schedulable."""
-        fenced, planned = self._store.read().history.fenced, []
+        fenced = self._store.read().history.fenced
         if root:
             self._tree.load(root.uuid)
-            update = TreeUpdate(self._tree, self._store, root)
+            update = self._new_update(root)
             planned = targets(snapshot, root, self._tree.children, self._builds, fenced)
-            update.fence(planned)
-            update.release(planned, release)
+            update.fence(planned, release)
+            self._judge(snapshot, fenced, planned, update)
+        else:
+            self._set_effects(effects(snapshot, fenced, [], {}, {}, {}))
         self._fresh = self._just_read = False
-        self._observed.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
         message = "A decommission has begun, so only fences are written. See GPUDecommissioned."
         return Verdict(False, "Decommissioning", message)
 
@@ -165,28 +181,50 @@ class PlacementPublisher:
     ) -> TreeUpdate:
         # Use the stored fences, since a command may have changed them after this snapshot.
         history = self._store.read().history
-        fenced = history.fenced | (snapshot.health.fenced if snapshot.unsaved else frozenset())
+        fenced = history.fenced
 
         def plan() -> list[Target]:
             children = self._tree.children
             return targets(snapshot, root, children, self._builds, fenced, history.vacated)
 
-        update, planned = TreeUpdate(self._tree, self._store, root), plan()
+        update, planned = self._new_update(root), plan()
         ledger = update.ledger.current
-        closing = any(each.reserve is Reserve.ALL for each in planned)
+        closing = any(each.is_closed or each.forecast for each in planned)
         # Deciding who owns a reservation needs a fresh copy of the tree.
         needs_read = closing or ledger.reserved_before or ledger != self._last_ledger
         if needs_read and not self._just_read:
             self._tree.load(root.uuid)
             planned = plan()
-        update.fence(planned)
-        update.release(planned, release)
-        update.record(planned)
-        with self._with_trait_names(snapshot):
-            update.apply(planned, may_create)
+        update.fence(planned, release)
+        try:
+            update.record(planned)
+            with self._with_trait_names(snapshot):
+                update.apply(planned, may_create)
+        finally:  # The fences are in place, whatever becomes of the rest.
+            self._judge(snapshot, fenced, planned, update)
         self._last_ledger = update.ledger.current
-        self._observed.effects.set(effects(fenced, planned, self._tree.providers, self._builds))
         return update
+
+    def _new_update(self, root: Provider, whole: bool = False) -> TreeUpdate:
+        whole = whole or moves_over_capacity(self._release())
+        return TreeUpdate(self._tree, self._store, root, whole)
+
+    def _judge(
+        self,
+        snapshot: Snapshot,
+        fenced: Collection[PciAddress],
+        planned: Sequence[Target],
+        update: TreeUpdate,
+    ) -> None:
+        used, allocated = update.reservations.used, update.allocation.amounts
+        self._set_effects(effects(snapshot, fenced, planned, self._tree.providers, used, allocated))
+
+    def _set_effects(self, found: Effects) -> None:
+        has_changed = found != self._observed.effects.value
+        self._observed.effects.set(found)
+        if has_changed and found.fences != self._store.read().effects:
+            with self._store.update(urgent=True) as state:
+                state.effects = dict(found.fences)
 
     def _read(self, snapshot: Snapshot, uuid: str | None) -> None:
         self._tree.check_traits(_trait_names(snapshot))
@@ -244,11 +282,20 @@ class PlacementPublisher:
             "host without Nova, set [placement] owner = agent.",
         )
 
-    def _withdraw(self, root_uuid: str, delete_providers: bool) -> list[str]:
-        self._tree.load(root_uuid)
-        update = TreeUpdate(self._tree, self._store, self._tree.root or Provider(root_uuid, ""))
-        update.undo(delete_providers)
-        return update.notes
+    def _on_each_tree(
+        self, roots: Sequence[str], step: Callable[[TreeUpdate], None], whole: bool = False
+    ) -> list[str]:
+        def attempt(root_uuid: str) -> list[str]:
+            self._tree.load(root_uuid)
+            step(update := self._new_update(self._tree.root or Provider(root_uuid, ""), whole))
+            return update.notes
+
+        self._fresh, notes = False, list[str]()
+        with self._store.exclusively(_LOCK):
+            for uuid in dict.fromkeys(roots):
+                notes += retry_when_stale(functools.partial(attempt, uuid), self.refresh)
+        self._tree.load(None)
+        return notes
 
     @contextlib.contextmanager
     def _recording_failure(self) -> Iterator[None]:

@@ -12,8 +12,9 @@ from node_agent.model.host import Host
 from node_agent.model.provider import Provider, ProviderTree, TreeLedger
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import HolderKind
-from node_agent.policy import holders
+from node_agent.policy import holders, providers
 from node_agent.publish.placement.root import RootFinder
+from node_agent.publish.placement.tree import Tree
 from node_agent.publish.publisher import ObservedState
 
 _TRUSTED_SECONDS = 900.0
@@ -51,8 +52,17 @@ def read_tree(client: PlacementClient, name: str, root: Provider | None) -> Prov
     """Read the whole tree and its allocations, without any cache."""
     listed = client.tree(root.uuid) if root else []
     children = tuple(client.fill(each) for each in listed if each.parent_uuid)
-    allocations = {each.uuid: client.allocations(each) for each in children if each.inventories}
+    own = providers.fence_consumer(root.uuid) if root else None
+    allocations = {
+        each.uuid: _totals({c: n for c, n in client.allocations(each).items() if c != own})
+        for each in children
+        if each.inventories
+    }
     return ProviderTree(name, client.fill(root) if root else None, children, allocations)
+
+
+def _totals(allocations: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
+    return {consumer: sum(amounts.values()) for consumer, amounts in allocations.items()}
 
 
 class AllocationCache:
@@ -62,8 +72,8 @@ class AllocationCache:
     allocation is trusted only for a while, and only as long as its guest is on that card.
     """
 
-    def __init__(self, client: PlacementClient) -> None:
-        self._client = client
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
         self._known: dict[tuple[str, int], dict[str, int]] = {}
         self._expiry = 0.0
 
@@ -78,7 +88,7 @@ class AllocationCache:
             key = child.uuid, child.generation
             found = self._known.get(key) if child.inventories else {}
             if found is None or any((consumer, card) not in trusted for consumer in found):
-                found = self._client.allocations(child)
+                found = _totals(self._tree.allocations(child))
             known[key] = found
         self._known = known
         return replace(tree, allocations={uuid: found for (uuid, _), found in known.items()})

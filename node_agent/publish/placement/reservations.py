@@ -4,52 +4,63 @@ Placement does not say who has reserved what. So the ledger notes a reservation 
 sent, and drops the note whenever the write is known not to have happened.
 """
 
+import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.provider import Inventory, Provider
+from node_agent.policy.inventories import Amounts, Inventories, closed, own_reservations, released
 from node_agent.policy.nova.matching import ONE_TIME_USE
-from node_agent.policy.tree import fully_reserved, has_room, released
 from node_agent.publish.placement.ledger import Ledger
 from node_agent.publish.placement.tree import Tree
 
 LOG = logging.getLogger(__name__)
 
-Inventories = Mapping[str, Inventory]
-
 
 class Reservations:
-    """The agent's reservations in one tree. To close a provider is to reserve all of it."""
+    """The agent's reservations in one tree, during one pass.
 
-    def __init__(self, tree: Tree, ledger: Ledger) -> None:
+    To close a provider is to reserve what is not in use or, with `whole`, all of it.
+    """
+
+    def __init__(self, tree: Tree, ledger: Ledger, whole: bool) -> None:
+        self.used: dict[str, Amounts] = {}
+        """What guests have of each provider for which that was read."""
         self._tree = tree
         self._ledger = ledger
+        self._whole = whole
 
     def reconcile(self) -> None:
         """Drop from the ledger each reservation that Placement does not show to be the agent's."""
         ledger = self._ledger.current
-        kept = {}
-        for uuid, before in ledger.reserved_before.items():
-            if provider := self._tree.providers.get(uuid):
-                full = {name for name, v in provider.inventories.items() if v.reserved == v.total}
-                if ledger.reopening.get(uuid, provider.generation) == provider.generation:
-                    kept[uuid] = {name: n for name, n in before.items() if name in full}
-                elif full & before.keys():
-                    LOG.warning(
-                        "%s has changed since the agent set out to release it, so its reservation "
-                        "may be someone else's, and stays. `node-agent unfence --force` ends it.",
-                        provider.name,
-                    )
-        kept = {uuid: before for uuid, before in kept.items() if before}
-        if ledger.reopening or kept != ledger.reserved_before:
+        kept, levels = {}, {}
+        for provider in filter(None, map(self._tree.providers.get, ledger.reserved_before)):
+            uuid, own = provider.uuid, own_reservations(provider, ledger)
+            if own and ledger.reopening.get(uuid, provider.generation) == provider.generation:
+                kept[uuid] = own
+                levels[uuid] = {name: {provider.inventories[name].reserved} for name in own}
+            elif own:
+                LOG.warning(
+                    "%s has changed since the agent set out to release it, so its reservation "
+                    "may be someone else's, and stays. `node-agent unfence --force` ends it.",
+                    provider.name,
+                )
+        if ledger.reopening or (kept, levels) != (ledger.reserved_before, ledger.reserved_to):
             with self._ledger.recording() as recorded:
-                recorded.reserved_before, recorded.reopening = kept, {}
+                recorded.reserved_before, recorded.reserved_to = kept, levels
+                recorded.reopening = {}
 
     def without_own(self, provider: Provider) -> dict[str, Inventory]:
         """Return the provider's inventories with the agent's own reservation undone."""
-        before = self._ledger.current.reserved_before.get(provider.uuid, {})
-        return released(provider.inventories, before)
+        return released(provider, self._ledger.current)
+
+    def in_use(self, provider: Provider) -> Amounts:
+        if provider.uuid not in self.used:
+            each_guests = map(Counter, self._tree.allocations(provider).values())
+            self.used[provider.uuid] = sum(each_guests, Counter[str]())
+        return self.used[provider.uuid]
 
     def awaits_cleaning(self, provider: Provider) -> bool:
         """Whether the agent's reservation may hide Nova's on a used one-time-use device."""
@@ -83,24 +94,35 @@ class Reservations:
 
     def _close(self, changes: Sequence[tuple[Provider, Inventories]]) -> None:
         """Close the providers. One write to the ledger covers them all, such as a card's VFs."""
-        pending = [
-            (each, wanted) for each, wanted in changes if fully_reserved(wanted) != each.inventories
-        ]
+        pending = []
+        for provider, wanted in changes:
+            # Nova reserves all of a one-time-use device that is in use, and needs 2025.2 for it.
+            whole = self._whole or ONE_TIME_USE in provider.traits
+            target = closed(wanted, {} if whole else self.in_use(provider))
+            if target == wanted:  # Guests and others' reservations leave nothing to reserve.
+                self.set_open(provider, wanted)
+            elif target != provider.inventories:
+                pending.append((provider, wanted, target))
         if not pending:
             return
-        earlier = self._ledger.current.reserved_before
+        earlier = copy.deepcopy(self._ledger.current)
         with self._ledger.recording() as ledger:
-            for provider, wanted in pending:
-                before = {name: v.reserved for name, v in wanted.items() if has_room({name: v})}
-                ledger.reserved_before[provider.uuid] = before
-        for index, (provider, wanted) in enumerate(pending):
+            for provider, wanted, target in pending:
+                names = [name for name in wanted if wanted[name] != target[name]]
+                levels = {name: {target[name].reserved} for name in names}
+                for name in own_reservations(provider, earlier).keys() & names:
+                    levels[name].add(provider.inventories[name].reserved)
+                ledger.reserved_to[provider.uuid] = levels
+                ledger.reserved_before[provider.uuid] = {n: wanted[n].reserved for n in names}
+        for index, (provider, _, target) in enumerate(pending):
             try:
-                self._tree.set_inventories(provider, fully_reserved(wanted))
+                self._tree.set_inventories(provider, target)
             except AgentError as error:
-                unsent = pending[index:]
+                unsent = [each.uuid for each, *_ in pending[index:]]
                 if isinstance(error, Unreachable):  # Without an answer, this one may have arrived.
                     unsent = unsent[1:]
                 with self._ledger.recording() as ledger:
-                    for each, _ in unsent:
-                        ledger.reserved_before[each.uuid] = earlier.get(each.uuid, {})
+                    for uuid in unsent:
+                        ledger.reserved_before[uuid] = earlier.reserved_before.get(uuid, {})
+                        ledger.reserved_to[uuid] = earlier.reserved_to.get(uuid, {})
                 raise

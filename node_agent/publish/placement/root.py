@@ -34,7 +34,7 @@ class RootFinder:
         """Record the root, so that it can be found while the Hypervisor is unreadable."""
         known = store.read().trees.get(root.uuid)
         if known is None or known.found_for != self.name:
-            with store.update() as state:
+            with store.update(urgent=True) as state:
                 for tree in state.trees.values():
                     tree.found_for = None
                 state.trees.setdefault(root.uuid, TreeLedger(root.name)).found_for = self.name

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from node_agent.clients.placement import PlacementClient
 from node_agent.model.outcome import Change, Report, describe_difference
-from node_agent.model.provider import Inventory, Provider
+from node_agent.model.provider import Consumer, Inventory, Provider
+from node_agent.policy.providers import fence_consumer
 
 SYSTEM = "placement"
 
@@ -18,6 +19,7 @@ class Tree:
         self._client = client
         self._report = report
         self._dry_run = dry_run
+        self._unused_at: dict[str, int] = {}
         self._traits: set[str] = set()
         self._classes: set[str] = set()
 
@@ -42,6 +44,7 @@ class Tree:
             else:
                 providers[listed.uuid] = self._client.fill(listed)
         self.providers = providers
+        self._unused_at = {uuid: at for uuid, at in self._unused_at.items() if uuid in providers}
 
     def forget_names(self) -> None:
         """Forget which traits and classes exist, since someone may have deleted an unused one."""
@@ -63,10 +66,42 @@ class Tree:
 
     def in_use(self, provider: Provider) -> bool:
         has_children = any(each.parent_uuid == provider.uuid for each in self.providers.values())
-        return has_children or bool(self._client.usages(provider))
+        return has_children or bool(self.allocations(provider))
+
+    def allocations(self, provider: Provider) -> dict[str, dict[str, int]]:
+        """Return each consumer's amounts, apart from the agent's own.
+
+        An allocation raises the generation, so a provider that had none need not be asked again.
+        """
+        if not provider.inventories or self._unused_at.get(provider.uuid) == provider.generation:
+            return {}
+        found = self._client.allocations(provider)
+        found.pop(self._consumer_uuid, None)
+        if not found:
+            self._unused_at[provider.uuid] = provider.generation
+        return found
+
+    def own_consumer(self) -> Consumer:
+        return self._client.consumer(self._consumer_uuid)
+
+    def set_allocations(self, consumer: Consumer, wanted: Mapping[str, Mapping[str, int]]) -> None:
+        if wanted == consumer.amounts:
+            return
+        if not self._dry_run:
+            self._client.set_allocations(consumer, wanted)
+            # If someone else has written too, the true generation is higher, and the next write
+            # is refused.
+            for provider in (self.providers[uuid] for uuid in wanted):
+                self._keep(replace(provider, generation=provider.generation + 1))
+        for uuid, provider in sorted(self.providers.items(), key=lambda item: item[1].name):
+            if (amounts := wanted.get(uuid, {})) != consumer.amounts.get(uuid, {}):
+                detail = " ".join(f"{name}={amount}" for name, amount in sorted(amounts.items()))
+                action = "allocate the free part of" if amounts else "drop the allocation on"
+                self._changed(action, provider.name, detail)
 
     def create(self, provider: Provider) -> Provider:
         created = self._keep(provider if self._dry_run else self._client.create(provider))
+        self._unused_at[created.uuid] = created.generation
         self._changed("create provider", provider.name)
         return created
 
@@ -106,7 +141,17 @@ class Tree:
             self._client.create_resource_class(name)
             self._classes.add(name)
 
+    @property
+    def _consumer_uuid(self) -> str:
+        return fence_consumer(self.root.uuid if self.root else "")
+
     def _keep(self, provider: Provider) -> Provider:
+        """Take the result of one of the agent's own writes, which add no guest's allocation."""
+        earlier = self.providers.get(provider.uuid)
+        if earlier and (
+            not earlier.inventories or self._unused_at.get(provider.uuid) == earlier.generation
+        ):
+            self._unused_at[provider.uuid] = provider.generation
         self.providers[provider.uuid] = provider
         return provider
 

@@ -1,15 +1,19 @@
 """Brings a provider tree to its targets, recording each change in the ledger first."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from node_agent.model.errors import AgentError, Stale, Unreachable
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Inventory, Provider, TreeLedger
 from node_agent.model.snapshot import VGPU, Offer
+from node_agent.model.text import listed
 from node_agent.policy import providers, traits
-from node_agent.policy.tree import Reserve, Target, inventory_of
+from node_agent.policy.inventories import inventory_of
+from node_agent.policy.tree import Reserve, Target
 from node_agent.publish.placement.ledger import Ledger
+from node_agent.publish.placement.own_allocation import OwnAllocation
 from node_agent.publish.placement.reservations import Reservations
 from node_agent.publish.placement.tree import Tree
 from node_agent.state.store import Store
@@ -18,27 +22,40 @@ from node_agent.state.store import Store
 class TreeUpdate:
     """One pass over a provider tree. `notes` collects what could not be done, and why."""
 
-    def __init__(self, tree: Tree, store: Store, root: Provider) -> None:
+    def __init__(self, tree: Tree, store: Store, root: Provider, reserves_whole: bool) -> None:
         self.notes: list[str] = []
         self._tree = tree
         self._store = store
         self._root = root
         self.ledger = Ledger(store, root)
-        self._reservations = Reservations(tree, self.ledger)
+        self.reservations = Reservations(tree, self.ledger, reserves_whole)
+        self.allocation = OwnAllocation(tree, self.ledger, self.reservations.in_use)
 
-    def fence(self, targets: Sequence[Target]) -> None:
-        """Close the fenced providers. Call this first, on a tree that has just been read."""
-        self._reservations.reconcile()
-        closing = (each.provider.uuid for each in targets if each.reserve is Reserve.ALL)
-        self._reservations.close([*filter(None, map(self._tree.providers.get, closing))])
+    def fence(self, targets: Sequence[Target], release: Collection[PciAddress]) -> None:
+        """Close the fenced providers. Call this first, on a tree that has just been read.
 
-    def release(self, targets: Sequence[Target], gpus: Collection[PciAddress]) -> None:
-        """Remove whatever keeps these GPUs out of scheduling, whoever put it there."""
-        for target in targets:
-            if target.gpu in gpus and (provider := self._tree.providers.get(target.provider.uuid)):
-                provider = self._tree.set_traits(provider, provider.traits - {traits.UNHEALTHY})
-                free = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
-                self._reservations.set_open(provider, free)
+        Whatever keeps a GPU in `release` out of scheduling is removed, whoever put it there.
+        """
+
+        def present(chosen: Iterable[Target]) -> list[Provider]:
+            return [*filter(None, (self._tree.providers.get(t.provider.uuid) for t in chosen))]
+
+        self.reservations.reconcile()
+        self.reservations.close(present(t for t in targets if t.reserve is Reserve.ALL))
+        # An allocation needs room, so an earlier reservation must go first.
+        for provider in present(t for t in targets if t.reserve is Reserve.BY_ALLOCATION):
+            self.reservations.set_open(provider, self.reservations.without_own(provider))
+        freed = [each for each in targets if each.gpu in release and not each.is_closed]
+        try:
+            self.allocation.update(targets, [each.provider.uuid for each in freed])
+        except (Stale, Unreachable):
+            raise
+        except AgentError as error:  # The trait must still go out.
+            self.notes.append(f"The agent's own allocation was refused. {error}".rstrip("."))
+        for provider in present(freed):
+            provider = self._tree.set_traits(provider, provider.traits - {traits.UNHEALTHY})
+            free = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
+            self.reservations.set_open(provider, free)
 
     def record(self, targets: Sequence[Target]) -> None:
         """Record all additions in the ledger in one write, before any of them is sent."""
@@ -53,7 +70,8 @@ class TreeUpdate:
             if each.offer and each.offer.resource_class not in self._own_classes(each.provider)
         }
         if additions or classes:
-            with self.ledger.recording() as ledger:
+            is_fence = not classes and all(n == {traits.UNHEALTHY} for n in additions.values())
+            with self.ledger.recording(urgent=is_fence) as ledger:
                 for uuid, name in classes.items():
                     ledger.classes.setdefault(uuid, set()).add(name)
                 for uuid, names in additions.items():
@@ -76,34 +94,61 @@ class TreeUpdate:
                 self._update(target)
         self._forget_undone(targets)
 
-    def undo(self, delete_providers: bool) -> None:
+    def undo(self, delete_providers: bool, lift_fences: bool) -> None:
         if delete_providers and providers.is_novas(self._root):
             # Deleting a provider that Nova has cached stops its builds for minutes.
             self.notes.append(f"Nova owns the tree of {self._root.name}, so no provider is deleted")
             delete_providers = False
-        self._reservations.reconcile()
+        self.reservations.reconcile()
+        if lift_fences:
+            self.allocation.drop()
+        kept = set() if lift_fences else {traits.UNHEALTHY}
         for provider in sorted(self._tree.providers.values(), key=lambda p: p.parent_uuid is None):
             if providers.is_own(provider) and delete_providers:
                 if not self._is_needed(provider):
                     self._tree.delete(provider)
                     continue
                 self.notes.append(f"{provider.name} is in use or reserved, and stays")
-            provider = self._tree.set_traits(provider, provider.traits - self._own_traits(provider))
-            if self._reopen(provider, self._reservations.without_own(provider)):
+            own = self._own_traits(provider) - kept
+            provider = self._tree.set_traits(provider, provider.traits - own)
+            if lift_fences and self._reopen(provider, self.reservations.without_own(provider)):
                 self.notes.append(
                     f"{provider.name} is on offer again, though its GPU was not usable"
                 )
-        with self.ledger.recording() as ledger:
-            ledger.traits, ledger.reserved_before, ledger.reopening = {}, {}, {}
+        self._forget_withdrawn(kept, lift_fences)
+
+    def hand_over(self) -> None:
+        """Leave only what the previous release can undo: whole reservations, and the trait."""
+        self.reservations.reconcile()
+        noted = map(self._tree.providers.get, self.ledger.current.reserved_before)
+        self.reservations.close([*filter(None, noted)])
+        self.allocation.drop()
+
+    def _forget_withdrawn(self, kept_traits: set[str], lift_fences: bool) -> None:
+        left = self._tree.providers
+        with self.ledger.recording(urgent=False) as ledger:
+            ledger.traits = {u: own & kept_traits for u, own in ledger.traits.items() if u in left}
+            reserved = {} if lift_fences else ledger.reserved_before
+            ledger.reserved_before = {uuid: n for uuid, n in reserved.items() if uuid in left}
+            ledger.allocated &= left.keys()
+            ledger.reopening = {}
+        ledger = self.ledger.current
+        if closed := sorted(
+            left[uuid].name for uuid in {*ledger.reserved_before, *ledger.allocated}
+        ):
+            self.notes.append(
+                f"These providers stay out of scheduling: {listed(closed)}. "
+                "`node-agent withdraw --force` releases them"
+            )
         # Keep the record while the agent's providers exist, so that no second tree is built.
-        if not any(map(providers.is_own, self._tree.children.values())):
+        elif not (ledger.traits or any(map(providers.is_own, self._tree.children.values()))):
             with self._store.update() as state:
                 state.trees.pop(self._root.uuid, None)
 
     def _is_needed(self, provider: Provider) -> bool:
         """Whether deleting it would drop an allocation, a child or someone else's reservation."""
-        reserved = any(each.reserved for each in self._reservations.without_own(provider).values())
-        reserved |= self._reservations.awaits_cleaning(provider)
+        reserved = any(each.reserved for each in self.reservations.without_own(provider).values())
+        reserved |= self.reservations.awaits_cleaning(provider)
         return reserved or self._tree.in_use(provider)
 
     def _blocker(self, target: Target, blockers: Sequence[Target]) -> str | None:
@@ -132,7 +177,7 @@ class TreeUpdate:
         return False
 
     def _close(self, provider: Provider) -> None:
-        self._reservations.close([provider])
+        self.reservations.close([provider])
         self.notes.append(f"{provider.name} is closed, and stays while it is in use or reserved")
 
     def _update(self, target: Target) -> None:
@@ -143,11 +188,11 @@ class TreeUpdate:
         if target.offer:
             self._set_offer(provider, target.offer, fenced=target.reserve is Reserve.ALL)
         elif target.reserve is Reserve.NOTHING:
-            self._reopen(provider, self._reservations.without_own(provider))
+            self._reopen(provider, self.reservations.without_own(provider))
 
     def _set_offer(self, provider: Provider, offer: Offer, fenced: bool) -> None:
         name = offer.resource_class
-        inventories = self._reservations.without_own(provider)
+        inventories = self.reservations.without_own(provider)
         own = self._own_classes(provider)
         outdated = [n for n in inventories if n != name and (n in own or _is_default(n))]
         if outdated and self._tree.in_use(provider):
@@ -158,19 +203,19 @@ class TreeUpdate:
         inventories = {n: each for n, each in inventories.items() if n not in outdated}
         inventories[name] = inventory_of(offer.total, reserved)
         if fenced:
-            self._reservations.set_closed(provider, inventories)
+            self.reservations.set_closed(provider, inventories)
         else:
             self._reopen(provider, inventories)
 
     def _reopen(self, provider: Provider, inventories: Mapping[str, Inventory]) -> bool:
         """Undo the agent's reservation, and return whether that changed anything."""
-        if self._reservations.awaits_cleaning(provider):
+        if self.reservations.awaits_cleaning(provider):
             self.notes.append(
                 f"{provider.name} stays reserved, since it is for one-time use and may await "
                 "cleaning; `node-agent unfence --force` releases it"
             )
             return False
-        self._reservations.set_open(provider, inventories)
+        self.reservations.set_open(provider, inventories)
         return inventories != provider.inventories
 
     def _forget_undone(self, targets: Sequence[Target]) -> None:

@@ -26,11 +26,17 @@ CASES = {
     "GPUSingleBitErrors": (f"DCGM_FI_DEV_ECC_SBE_VOL_TOTAL{{{DCGM}}}", "0", "1"),
     "GPUTooHot": (f"DCGM_FI_DEV_GPU_TEMP{{{DCGM}}}", "85", "86"),
     "GPUMemoryBusy": (f"DCGM_FI_DEV_MEM_COPY_UTIL{{{DCGM}}}", "95", "96"),
+    "GPURowRemapFailed": (f"DCGM_FI_DEV_ROW_REMAP_FAILURE{{{DCGM}}}", "0", "1"),
     "VGPUUnlicensed": (
         f'DCGM_FI_DEV_VGPU_LICENSE_STATUS{{{DCGM},modelName="GRID A100-10C"}}',
         "1",
         "0",
     ),
+}
+RENAMED = {
+    "GPUTooHot": (f"DCGM_FI_DEV_GPU_TEMP_CELSIUS{{{DCGM}}}", "85", "86"),
+    "GPUMemoryBusy": (f"DCGM_FI_DEV_MEMORY_UTIL_RATIO{{{DCGM}}}", "0.95", "0.96"),
+    "GPURowRemapFailed": (f"DCGM_FI_DEV_ROW_REMAP_FAILED{{{DCGM}}}", "0", "1"),
 }
 ALWAYS = [
     (f"node_agent_build_info{{{AGENT}}}", "1"),
@@ -61,8 +67,9 @@ def scenario(series, firing):
 def test_each_alert_fires_for_its_own_cause_and_not_short_of_it(rules, tmp_path):
     groups = yaml.safe_load(rules.read_text())["groups"]
     assert {rule["alert"] for group in groups for rule in group["rules"]} == CASES.keys()
-    tests = [scenario([(series, quiet) for series, quiet, _ in CASES.values()], [])]
-    tests += [scenario([(series, loud)], [name]) for name, (series, _, loud) in CASES.items()]
+    cases = [*CASES.items(), *RENAMED.items()]
+    tests = [scenario([(series, quiet) for _, (series, quiet, _) in cases], [])]
+    tests += [scenario([(series, loud)], [name]) for name, (series, _, loud) in cases]
     document = {"rule_files": [str(rules)], "evaluation_interval": "5m", "tests": tests}
     (tmp_path / "tests.yaml").write_text(yaml.safe_dump(document))
     promtool("check", "rules", rules)

@@ -95,7 +95,8 @@ def test_decommission_clears_it_all_and_lasts_until_onboarding(
         until(lambda: cloud.conditions(name)["GPUPlacementSynced"]["reason"] == "Decommissioned")
     with agent.running():
         until(lambda: agent.api.metric("publisher_up", publisher="placement"))
-    (agent.state_path / "state.json").write_text("{")
+    for path in agent.state_path.glob("state.*"):
+        path.write_text("{")
     agent.json("sync")
     assert (mdevs(mixed), definitions(), placement.names(name)) == ([], ["0000:02:00.0"], [])
     assert (mixed.path(vf) / "nvidia/current_vgpu_type").read_text() == "0"

@@ -43,13 +43,14 @@ def _card(context: AuditContext, verdict: GpuHealth) -> Json:
     card, gpu = found.cards[address], context.cards.get(address)
     taken = [each for each in found.holdings if each.card == address]
     unsure = usage.why_not_give_out(found, usage.Unit((address,)), _ASKER) and not card.fences
+    is_unfit = verdict.is_fenced or (card.unhealthy and card.answers and not card.fences)
     described = known(
         gpu=str(address),
         id=str(verdict.id),
         model=f"{verdict.vendor} {verdict.model}",
-        fenced=verdict.is_fenced or None,
+        fenced=verdict.fence_holds or None,
         held=bool(taken) or None,
-        unhealthy=(card.unhealthy and card.answers and not card.fences) or None,
+        unhealthy=(is_unfit and not verdict.fence_holds) or None,
         unknown=bool(unsure and (context.libvirt or card.plugin)) or None,
         inPlugin=bool(card.plugin and not card.fences) or None,
     )

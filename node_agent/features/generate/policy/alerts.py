@@ -35,13 +35,13 @@ def _agent_rules(interval: float) -> list[dict[str, Any]]:
             'node_agent_gpu_fault{health="Degraded"}',
             ("15m", "warning"),
             f"{_GPU} is Degraded: {{{{ $labels.reason }}}}",
-            f"It stays on offer. {_DOCTOR}",
+            f"It stays schedulable. {_DOCTOR}",
         ),
         _rule(
             "GPUFenceIneffective",
             "node_agent_gpu_fence_effective == 0",
             ("5m", "critical"),
-            f"{_GPU} should be fenced, and can still be scheduled",
+            f"{_GPU} is still schedulable, although it should not be",
             "status.gpu.fences in the host's Hypervisor says why.",
         ),
         _rule(
@@ -49,7 +49,8 @@ def _agent_rules(interval: float) -> list[dict[str, Any]]:
             "node_agent_gpu_fenced == 1",
             ("1d", "info"),
             f"{_GPU} has been fenced for a day",
-            "Service it and run `node-agent unfence`, or remove it and run `node-agent forget`.",
+            "Service it and run `node-agent unfence --clear-faults`, or remove it and run "
+            "`node-agent forget`.",
         ),
         _rule(
             "GPUAuditFailed",
@@ -97,36 +98,48 @@ def _agent_rules(interval: float) -> list[dict[str, Any]]:
 
 
 def _dcgm_rules(limits: HealthRules, max_memory_use: int) -> list[dict[str, Any]]:
-    def above(metric: str, limit: int) -> str:
+    def above(limit: float, *metrics: str) -> str:
         """Match once per card, however many MIG instances and pods repeat it, and skip blanks."""
-        return f"max by (instance, gpu, UUID) ({metric} < {dcgm.BLANK}) > {limit}"
+        worst = (f"max by (instance, gpu, UUID) ({each} < {dcgm.BLANK})" for each in metrics)
+        return " or ".join(f"{each} > {limit}" for each in worst)
 
+    busy = (
+        above(max_memory_use, dcgm.MEMORY_USE_PERCENT),
+        above(max_memory_use / 100, dcgm.MEMORY_USE_RATIO),
+    )
     licence = f'{dcgm.LICENCE}{{modelName=~"{dcgm.VGPU_MODEL}"}}'
     return [
         _rule(
             "GPUDoubleBitErrors",
-            above(dcgm.DOUBLE_BIT, limits.max_double_bit_errors),
+            above(limits.max_double_bit_errors, dcgm.DOUBLE_BIT),
             ("0s", "critical"),
             f"{_DCGM_GPU} has double-bit ECC errors",
             "Move its guests, and reset or replace the card.",
         ),
         _rule(
+            "GPURowRemapFailed",
+            above(0, *dcgm.REMAP_FAILURE),
+            ("0s", "critical"),
+            f"{_DCGM_GPU} could not remap a memory row",
+            "Move its guests, and return the card.",
+        ),
+        _rule(
             "GPUSingleBitErrors",
-            above(dcgm.SINGLE_BIT, limits.max_single_bit_errors),
+            above(limits.max_single_bit_errors, dcgm.SINGLE_BIT),
             ("0s", "warning"),
             f"{_DCGM_GPU} has single-bit ECC errors",
             "They were corrected. Many of them foretell a double-bit one.",
         ),
         _rule(
             "GPUTooHot",
-            above(dcgm.TEMPERATURE, limits.max_temperature),
+            above(limits.max_temperature, *dcgm.TEMPERATURE),
             ("5m", "warning"),
             f"{_DCGM_GPU} is above {limits.max_temperature} degrees Celsius",
             "Check the fans and the airflow.",
         ),
         _rule(
             "GPUMemoryBusy",
-            above(dcgm.MEMORY_USE, max_memory_use),
+            " or ".join(busy),
             ("30m", "info"),
             f"{_DCGM_GPU} has a memory utilisation above {max_memory_use}%",
             "This is load, and no fault.",

@@ -12,7 +12,7 @@ from node_agent.model.text import one_line
 from node_agent.model.usage import HolderKind, Topic
 from node_agent.policy import providers, usage
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.tree import released
+from node_agent.policy.inventories import released
 from node_agent.policy.usage import Asker
 
 DISABLED = "COMPUTE_STATUS_DISABLED"
@@ -85,8 +85,8 @@ def _reserved_by_others(
 ) -> Iterator[AgentError]:
     """Yield a refusal for each own provider whose deletion would drop another's reservation."""
     for child in filter(providers.is_own, children):
-        before = ledger.reserved_before.get(child.uuid, {}) if ledger else {}
-        if any(each.reserved for each in released(child.inventories, before).values()):
+        inventories = released(child, ledger) if ledger else child.inventories
+        if any(each.reserved for each in inventories.values()):
             cause = f"Someone else has a reservation on {one_line(child.name)}"
             yield Refused(
                 "ProviderReserved", cause, "Release it with `node-agent unfence --force`."

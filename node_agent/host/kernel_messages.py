@@ -1,0 +1,97 @@
+"""Recognises the kernel's and the drivers' messages about a failing card, port or NVSwitch."""
+
+import re
+from dataclasses import replace
+
+from node_agent.model.pci import PciAddress
+from node_agent.model.signals import LogEntry, Logged
+
+RECORD_BYTES = 8192
+
+# This matches the prefix of a /dev/kmsg record, or of a line from syslog(2), dmesg or the journal.
+_PREFIX = re.compile(
+    r"[0-9]{1,4},(?P<position>[0-9]{1,19}),(?P<microseconds>[0-9]{1,19}),[^;]*;"
+    r"|<[0-9]{1,4}>(?:\[ *(?P<seconds>[0-9]{1,12}\.[0-9]{6})\])?(?:\[ *[TC][0-9]+\])? ?"
+    r"|(?:[^\[;]{0,80}? kernel: )?(?:\[[^\]]{1,40}\] )?"
+)
+_SLOT = r"(?P<slot>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[01][0-9a-fA-F])"
+_DEVICE = rf"{_SLOT}\.(?P<function>[0-7])"
+_FATAL = r"Uncorrect(?:ed|able) \(Fatal\)"
+_AMDGPU = rf"amdgpu {_DEVICE}: (?:amdgpu: )?(?:\{{[0-9]+\}} ?)?"
+_XID = rf"\((?:PCI:)?{_SLOT}(?:\.(?P<function>[0-7]))?[^)]*\): (?P<xid>[0-9]{{1,5}})\b"
+
+# These match only at the start, since a message can end in a process name that anyone can choose.
+_WORDINGS = {
+    Logged.XID: [rf"NVRM: Xid {_XID}"],
+    Logged.FATAL_SXID: [rf"nvidia-nvswitch[0-9]*: SXid {_XID}, Fatal\b"],
+    Logged.FATAL_PCIE_ERROR: [
+        rf"\S+ {_DEVICE}: (?:AER: )?PCIe Bus Error: severity={_FATAL}",
+        rf"pcieport \S+ AER: (?:Multiple )?{_FATAL} error (?:message )?received(?::| from) "
+        + _DEVICE,
+    ],
+    # Whatever triggers it, the port takes its link down. Older kernels log the event at level
+    # info and its reason as a warning, so a filtered log may have only the reason.
+    Logged.CONTAINMENT: [
+        rf"\S+ {_DEVICE}(?::pcie[0-9]+)?: DPC:? (?:containment event"
+        r"|(?:ERR_(?:NON)?FATAL|unmasked uncorrectable error|RP PIO error) detected)"
+    ],
+    Logged.DRIVER_GAVE_UP: [
+        rf"NVRM: GPU (?:at )?{_DEVICE}:? (?:RmInitAdapter failed|rm_init_adapter failed"
+        r"|rm_init_private_state\(\) failed|(?:GPU )?has fallen off the bus"
+        r"|GPU does not have the necessary power cables)",
+        rf"NVRM: The NVIDIA GPU {_DEVICE}\\x0a.*fallen off the bus",
+        rf"{_AMDGPU}(?:Fatal error during GPU init|device lost from bus)",
+        rf"xe {_DEVICE}: \[drm\] \*ERROR\* CRITICAL: Xe has declared device \S+ as wedged",
+    ],
+    Logged.UNCORRECTABLE_ERROR: [
+        rf"{_AMDGPU}(?:socket: [0-9]+, die: [0-9]+,? )?(?:[1-9][0-9]* (?:new )?)?"
+        "uncorrectable hardware error"
+    ],
+    Logged.TOO_MANY_BAD_PAGES: [
+        rf"{_AMDGPU}(?:RAS records:[0-9]+ exceed|Saved bad pages [0-9]+ reaches) threshold"
+    ],
+    Logged.RESET_FAILED: [
+        rf"{_AMDGPU}GPU reset(?:\([0-9]+\) failed| end with ret = -)",
+        rf"\S+ {_DEVICE}: not ready [0-9]+ms after [\w >-]+; giving up",
+        rf"habanalabs \S+ {_DEVICE} Failed to reset! Device is NOT usable",
+        rf"habanalabs {_DEVICE}: Failed to reset! Device is NOT usable",
+    ],
+    Logged.RESET_SUCCEEDED: [rf"{_AMDGPU}GPU reset\([0-9]+\) succeeded"],
+    Logged.DRIVER_LOADED: ["NVRM: loading NVIDIA"],
+}
+# Most lines are of no interest, and most commands read no log, so the patterns compile late.
+_OF_INTEREST = re.compile(r"NVRM|SXid|\(Fatal\)|DPC|amdgpu|wedged|giving up|NOT usable")
+_FATAL_NVLINK = re.compile(r"\sFatal\s+XC")
+_ACTION = re.compile(r"changed from .* to 0x([0-9a-fA-F]{1,2})\b")
+
+
+def parse(line: str, number: int | None, uptime: float | None = None) -> LogEntry | None:
+    """Parse a line, if it is of interest. `number` is its position if it has no sequence number."""
+    prefix = _PREFIX.match(line)
+    assert prefix
+    message = line[prefix.end() : RECORD_BYTES]
+    if not (_OF_INTEREST.search(message) and (entry := _recognise(message))):
+        return None
+    stamp = prefix["microseconds"] or (prefix["seconds"] or "").replace(".", "")
+    return replace(
+        entry,
+        position=int(prefix["position"]) if prefix["position"] else number,
+        microseconds=int(stamp) if stamp else None,
+        age=max(0, uptime - int(stamp) / 1e6) if uptime and stamp else 0,
+    )
+
+
+def _recognise(message: str) -> LogEntry | None:
+    for kind, patterns in _WORDINGS.items():
+        for found in filter(None, (re.match(pattern, message) for pattern in patterns)):
+            if not (parts := found.groupdict()):
+                return LogEntry(kind)
+            device = PciAddress.parse(f"{parts['slot']}.{parts['function'] or 0}")
+            if "xid" not in parts:
+                return LogEntry(kind, device)
+            action = _ACTION.search(message)
+            is_fatal = bool(_FATAL_NVLINK.search(message))
+            return LogEntry(
+                kind, device, int(parts["xid"]), is_fatal, int(action[1], 16) if action else None
+            )
+    return None

@@ -1,0 +1,74 @@
+"""What nova-compute will do to one of its mdev providers at its next update or start.
+
+Placement refuses to delete an inventory that has an allocation, and nova-compute then fails each
+update, or its start. So the agent's own allocation must be gone before Nova tries that.
+"""
+
+import enum
+from collections.abc import Collection
+
+from node_agent.model.gpu import Function
+from node_agent.model.nova import MdevSection, NovaConfig
+from node_agent.model.pci import PciAddress
+from node_agent.model.provider import Provider
+from node_agent.model.snapshot import Snapshot
+from node_agent.policy.nova.inventory import configured_parents, section_for
+
+
+class Forecast(enum.Enum):
+    """The fate of an mdev provider's inventory."""
+
+    IGNORED = enum.auto()
+    """Its parent is gone, so Nova leaves it alone, reservation included."""
+    KEPT = enum.auto()
+    RESIZED = enum.auto()
+    DELETED = enum.auto()
+    """The provider goes, or gets another resource class."""
+
+
+def of_provider(
+    snapshot: Snapshot,
+    provider: Provider,
+    parent: PciAddress,
+    with_provider: Collection[PciAddress],
+) -> Forecast:
+    """Return the provider's fate. `with_provider` are all the mdev parents that have one."""
+    host = snapshot.host
+    if parent not in host.hardware.mdev_parents:
+        return Forecast.IGNORED
+    function = next((f for gpu in host.gpus for f in gpu.functions if f.address == parent), None)
+    if function is None or None in function.mdev_available.values():
+        return Forecast.KEPT
+    if (config := host.nova.config) is None or host.nova.obstacle:
+        has_any = function.mdevs or any(function.mdev_available.values())
+        return Forecast.KEPT if has_any else Forecast.DELETED
+    section = section_for(config, parent)
+    if section is None or section.type not in function.mdev_available:
+        return Forecast.KEPT
+    total = _total(function, section)
+    if not total or provider.inventories.keys() - {section.resource_class}:
+        return Forecast.DELETED
+    if section.max_instances and _has_too_many(snapshot, config, section, with_provider):
+        return Forecast.DELETED
+    is_same = [each.total for each in provider.inventories.values()] == [total]
+    return Forecast.KEPT if is_same else Forecast.RESIZED
+
+
+def _total(parent: Function, section: MdevSection) -> int:
+    return parent.count_mdevs(section.type) + (parent.mdev_available[section.type] or 0)
+
+
+def _has_too_many(
+    snapshot: Snapshot,
+    config: NovaConfig,
+    section: MdevSection,
+    with_provider: Collection[PciAddress],
+) -> bool:
+    """Whether `max_instances` makes some providers go. Which ones depends on libvirt's order."""
+    parents = [
+        parent
+        for gpu in snapshot.host.gpus
+        for parent, its_section in configured_parents(config, gpu)
+        if its_section is section and parent.address in with_provider and _total(parent, section)
+    ]
+    return sum(_total(each, section) for each in parents) > (section.max_instances or 0)

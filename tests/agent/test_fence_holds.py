@@ -1,0 +1,236 @@
+"""A fence keeps every flavor off its card, traps no guest, and is never in Nova's way."""
+
+import concurrent.futures
+import shutil
+import time
+
+import pytest
+import requests
+
+from lab import hosts
+from lab.agent import Agent
+from lab.waiting import until
+
+T4, A100, L40S = "0000:3b:00.0", "0000:b1:00.0", "0000:5e:00.0"
+WHOLE, VFS = "CUSTOM_PCI_10DE_20F1", "CUSTOM_PCI_10DE_26B9"
+NOVA_CONF = """\
+[devices]
+enabled_mdev_types = {kind}
+[mdev_{kind}]
+device_addresses = 0000:3b:00.0
+mdev_class = {mdev_class}
+[pci]
+report_in_placement = true
+device_spec = {{"address": "0000:b1:00.0"}}
+device_spec = {{"address": {{"bus": "5e", "function": "[4-7]"}}, "managed": "no"}}
+{more}
+"""
+
+
+class Tree:
+    """A host with an mdev parent, a whole card and a card with VFs, and their providers."""
+
+    def __init__(self, placement, host, name, folder, owner, kubernetes=None):
+        hosts.add_t4(host, T4)
+        hosts.add_a100(host, A100)
+        for vf in hosts.add_l40s(host, L40S, 4):
+            host.add_vendor_vfio(vf, hosts.L40S_TYPES, current=1150)
+        self.placement, self.name, self.nova_conf = placement, name, folder / "nova.conf"
+        self.providers = {
+            T4: (f"{name}_pci_0000_3b_00_0", "VGPU", 4),
+            A100: (f"{name}_{A100.upper()}", WHOLE, 1),
+            L40S: (f"{name}_{L40S.upper()}", VFS, 4),
+        }
+        if owner == "nova":
+            placement.create(name, VCPU=64)
+            for gpu, (provider, kind, total) in self.providers.items():
+                traits = ["COMPUTE_MANAGED_PCI_DEVICE"] * (gpu != T4)
+                placement.create(provider, name, traits, **{kind: total})
+        if kubernetes:
+            kubernetes.create_hypervisor(name)
+        self.configure_nova()
+        self.agent = Agent(folder / "agent", name, host.root, kubernetes, placement)
+        self.agent.configure(
+            placement={"owner": owner},
+            nova={"config_files": self.nova_conf},
+            discovery={"interval": 3600},
+            health={"interval": 3600},
+        )
+        self.agent.json("sync")
+
+    def configure_nova(self, kind="nvidia-232", mdev_class="VGPU", more=""):
+        self.nova_conf.write_text(NOVA_CONF.format(kind=kind, mdev_class=mdev_class, more=more))
+
+    def allocate(self, gpu):
+        provider, kind, _ = self.providers[gpu]
+        return self.placement.allocate(provider, **{kind: 1})
+
+    def is_open(self, gpu, kind=None):
+        """To a flavor that asks for nothing but the resource."""
+        return bool(self.placement.candidates(self.name, f"{kind or self.providers[gpu][1]}:1"))
+
+    def nova_sets(self, **totals):
+        stock = {kind: {"total": total, "max_unit": total} for kind, total in totals.items()}
+        self.placement.put(self.providers[T4][0], "inventories", stock)
+
+    def fence(self, gpu):
+        return self.agent.json("fence", gpu, "--reason", "fan")["fence"]
+
+
+@pytest.fixture
+def tree(placement, host, name, tmp_path):
+    return Tree(placement, host, name, tmp_path, "nova")
+
+
+def test_the_old_placement_traps_a_guest_behind_a_whole_reservation(old_placement, name):
+    old_placement.create(name, VGPU=4)
+    guest = old_placement.allocate(name, VGPU=1)
+    old_placement.put(name, "inventories", {"VGPU": {"total": 4, "reserved": 4}})
+    with pytest.raises(requests.HTTPError, match="409"):
+        old_placement.move(guest)
+
+
+@pytest.mark.parametrize("owner", ["agent", "nova"])
+def test_guests_can_leave_and_nobody_takes_their_place(old_placement, host, name, tmp_path, owner):
+    tree = Tree(old_placement, host, name, tmp_path, owner)
+    guests = {gpu: tree.allocate(gpu) for gpu in tree.providers}
+    with tree.agent.running():
+        for gpu in guests:
+            assert tree.agent.api.call("PUT", f"/v1/fences/{gpu}", {"reason": "fan"}).status == 200
+        assert not any(map(tree.is_open, guests))
+        for guest in guests.values():
+            old_placement.call("DELETE", old_placement.move(guest))
+        until(lambda: not any(map(tree.is_open, guests)), timeout=10)
+        for gpu in guests:
+            assert tree.agent.api.call("DELETE", f"/v1/fences/{gpu}").status == 200
+    for provider, kind, _ in tree.providers.values():
+        assert old_placement.inventories(provider)[kind]["reserved"] == 0
+        assert old_placement.consumers(provider) == set()
+
+
+def test_all_is_reserved_only_while_the_release_is_known_to_allow_it(placement, tree):
+    def reserved():
+        return placement.inventories(tree.providers[L40S][0])[VFS]["reserved"]
+
+    guest = tree.allocate(L40S)
+    tree.agent.configure(nova={"version": "2025.2"})
+    tree.fence(L40S)
+    assert reserved() == 4
+    placement.move(guest)
+    tree.agent.configure(nova={"version": "2025.1"})
+    tree.agent.json("sync")
+    assert reserved() == 3
+    tree.agent.json("unfence", L40S)
+    assert reserved() == 0
+
+
+def test_the_agents_allocation_outlasts_novas_refresh_and_is_no_guest(tree):
+    assert tree.fence(T4)["method"] == "allocation"
+    tree.nova_sets(VGPU=4)
+    assert not tree.is_open(T4)
+    assert tree.agent.json("sync")["changes"] == []
+    assert "ALLOCATION_MISMATCH" not in [each["code"] for each in tree.agent.findings()]
+
+
+def test_the_allocation_makes_way_for_nova(placement, tree, host):
+    provider = tree.providers[T4][0]
+    with tree.agent.running():
+        tree.fence(T4)
+        tree.configure_nova("nvidia-230", "CUSTOM_SMALL")
+        until(lambda: not placement.consumers(provider), timeout=10)
+        assert not tree.is_open(T4)
+        placement.call("PUT", "/resource_classes/CUSTOM_SMALL")
+        tree.nova_sets(CUSTOM_SMALL=16)
+        until(lambda: placement.consumers(provider), timeout=10)
+        assert not tree.is_open(T4, "CUSTOM_SMALL")
+
+        # With nothing left to create, Nova deletes the provider.
+        host.write(host.path(T4) / "mdev_supported_types/nvidia-230", available_instances=0)
+        until(lambda: not placement.consumers(provider), timeout=10)
+        assert not tree.is_open(T4, "CUSTOM_SMALL")
+
+
+def test_the_allocation_goes_when_max_instances_takes_providers_away(
+    placement, host, name, tmp_path
+):
+    vfs = hosts.add_a2(host, "0000:17:00.0", 4)
+    providers = [f"{name}_pci_{vf.replace(':', '_').replace('.', '_')}" for vf in vfs]
+    placement.create(name, VCPU=64)
+    for provider in providers[1:]:
+        placement.create(provider, name, VGPU=1)
+    agent, nova_conf = Agent(tmp_path, name, host.root, None, placement), tmp_path / "nova.conf"
+    agent.configure(nova={"config_files": nova_conf})
+    for limit, method in ((3, "allocation"), (2, "reserved")):
+        nova_conf.write_text(
+            "[devices]\nenabled_mdev_types = nvidia-746\n"
+            f"[mdev_nvidia-746]\nmax_instances = {limit}\n"
+        )
+        assert agent.json("fence", vfs[0], "--reason", "fan")["fence"]["method"] == method
+        assert bool(placement.consumers(providers[1])) == (method == "allocation")
+        assert placement.candidates(name, "VGPU:1") == []
+
+
+def test_a_lost_state_leaves_the_allocation_until_force(tree):
+    tree.fence(T4)
+    shutil.rmtree(tree.agent.state_path)
+    tree.agent.json("sync")
+    assert ("--force" in tree.agent.command("unfence", T4).stderr, tree.is_open(T4)) == (
+        True,
+        False,
+    )
+    tree.agent.json("unfence", T4, "--force")
+    assert tree.is_open(T4)
+
+
+def test_a_decommission_takes_the_allocation_along(placement, tree, name):
+    tree.fence(T4)
+    tree.agent.set_guests()
+    placement.set_traits(name, placement.traits(name) | {"COMPUTE_STATUS_DISABLED"})
+    tree.agent.json("decommission")
+    assert placement.consumers(tree.providers[T4][0]) == set()
+
+
+@pytest.mark.parametrize("cause", ["no provider", "pci_in_placement = false"])
+def test_a_fence_that_cannot_hold_is_never_called_one(cloud, host, name, tmp_path, cause):
+    tree = Tree(cloud.placement, host, name, tmp_path, "nova", cloud.kubernetes)
+    agent = tree.agent
+    agent.set_guests()
+    if cause == "no provider":
+        cloud.placement.call("DELETE", cloud.placement.path(tree.providers[A100][0]))
+    else:
+        tree.configure_nova(more=f"[filter_scheduler]\n{cause}")
+    with agent.running():
+        done = agent.command("fence", A100, "--reason", "fan")
+        until(lambda: cloud.events(name))
+        assert agent.api.metric("gpu_fenced", pci_address=A100) == 0
+        assert agent.api.metric("gpu_fence_effective", pci_address=A100) == 0
+    assert (done.returncode, cause in done.stderr) == (1, True)
+    (event,) = cloud.events(name)
+    for text in (
+        *(done.stderr, agent.log(), agent.command("discover").stdout),
+        *(agent.command("doctor").stdout, cloud.conditions(name)["GPUHealthy"]["message"]),
+        f"{event['reason']} {event['message']}",
+    ):
+        assert "still schedulable" in text
+        assert "fenced" not in text.lower().replace("cannot be fenced", "")
+    assert "fenced" not in cloud.gpu(name, A100)
+    assert agent.json("topology")["states"] == ["free", "free", "unfit"]
+    assert agent.json("fleet")["unhealthyButSchedulable"][name] == 1
+
+
+def test_eight_cards_are_fenced_at_once_through_a_slow_placement(
+    placement, agent, host, proxy, name
+):
+    cards = [f"0000:{bus:02x}:00.0" for bus in range(0x20, 0x28)]
+    for address in cards:
+        hosts.add_a100(host, address)
+    agent.configure(discovery={"sysroot": host.root})
+    agent.json("sync")
+    proxy.before = lambda *_: time.sleep(0.3)
+
+    def fence(address):
+        return agent.api.call("PUT", f"/v1/fences/{address}", {"reason": "fan"}).status
+
+    with agent.running(), concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(fence, cards)) == [200] * 8
+    assert placement.candidates(name, f"{WHOLE}:1") == []
