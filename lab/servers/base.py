@@ -61,7 +61,8 @@ class Server:
         reply = self.http.request(method, self.url + path, json=body, timeout=30, **options)
         if not reply.ok:
             raise requests.HTTPError(f"{method} {path}: {reply.text}", response=reply)
-        return reply.json() if "json" in reply.headers.get("Content-Type", "") else None
+        is_json = reply.content and "json" in reply.headers.get("Content-Type", "")
+        return reply.json() if is_json else None
 
     def get(self, path: str, **params: str) -> Any:
         return self.call("GET", path, params=params)

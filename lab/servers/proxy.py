@@ -15,6 +15,8 @@ class Proxy(Loopback):
     def __init__(self, upstream: Server) -> None:
         self.before: Hook = lambda method, path: None
         self.after: Hook = lambda method, path: None
+        self.headers: dict[str, str] = {}
+        """What it adds to each request."""
         proxy = self
 
         class Handler(QuietHandler):
@@ -26,7 +28,7 @@ class Proxy(Loopback):
                         self.command,
                         upstream.url + self.path,
                         data=body,
-                        headers=dict(self.headers),
+                        headers=dict(self.headers) | proxy.headers,
                         proxies={"http": ""},
                         timeout=30,
                     )

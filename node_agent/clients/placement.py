@@ -75,14 +75,22 @@ class PlacementClient:
         if not amounts:
             self._session.request("DELETE", path, allow=(404,))
             return
-        body = {
-            "allocations": {uuid: {"resources": each} for uuid, each in amounts.items()},
-            "consumer_generation": consumer.generation,
-            "consumer_type": "GPU_FENCE",
-            "project_id": "node-agent",
-            "user_id": "node-agent",
+        self._session.request("PUT", path, _allocations(consumer, amounts))
+
+    def reshape(
+        self,
+        changed: Iterable[Provider],
+        consumer: Consumer,
+        amounts: Mapping[str, Mapping[str, int]],
+    ) -> None:
+        """Set these providers' inventories and the consumer's allocations in one transaction."""
+        inventories = {
+            each.uuid: {_GENERATION: each.generation, "inventories": _inventories(each.inventories)}
+            for each in changed
         }
-        self._session.request("PUT", path, body)
+        allocations = {consumer.uuid: _allocations(consumer, amounts)}
+        body = {"inventories": inventories, "allocations": allocations}
+        self._session.request("POST", "/reshaper", body)
 
     def existing_traits(self, names: Collection[str]) -> set[str]:
         params = {"name": "in:" + ",".join(sorted(names))}
@@ -120,8 +128,7 @@ class PlacementClient:
         return replace(provider, generation=generation, traits=frozenset(traits))
 
     def set_inventories(self, provider: Provider, wanted: Mapping[str, Inventory]) -> Provider:
-        body = {name: dataclasses.asdict(inventory) for name, inventory in wanted.items()}
-        generation = self._put(provider, "inventories", body)
+        generation = self._put(provider, "inventories", _inventories(wanted))
         return replace(provider, generation=generation, inventories=wanted)
 
     def _put(self, provider: Provider, part: str, value: object) -> int:
@@ -135,6 +142,20 @@ class PlacementClient:
 
 def _path(uuid: str, *rest: str) -> str:
     return "/".join(("/resource_providers", quote(uuid, safe=""), *rest))
+
+
+def _inventories(inventories: Mapping[str, Inventory]) -> dict[str, Any]:
+    return {name: dataclasses.asdict(each) for name, each in inventories.items()}
+
+
+def _allocations(consumer: Consumer, amounts: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
+    return {
+        "allocations": {uuid: {"resources": each} for uuid, each in amounts.items()},
+        "consumer_generation": consumer.generation,
+        "consumer_type": "GPU_FENCE",
+        "project_id": "node-agent",
+        "user_id": "node-agent",
+    }
 
 
 def _provider(document: dict[str, Any]) -> Provider:

@@ -55,10 +55,12 @@ def targets(
     builds: bool,
     fenced: Collection[PciAddress] = (),
     vacated: Collection[PciAddress] = (),
+    allocated: Collection[str] = (),
 ) -> list[Target]:
     """Return a target for each provider, with missing children only if the agent `builds` them.
 
     The root comes last, so that its traits promise no GPU before that GPU's provider is there.
+    `allocated` are the providers on which the agent has its own allocation.
     """
     offers = {_name(root, offer): offer for offer in snapshot.offering.offers if builds}
     present = {child.name: child for child in children.values()}
@@ -81,6 +83,10 @@ def targets(
             fate = None
             if device.is_mdev_parent and (is_fenced or UNHEALTHY in child.traits):
                 fate = forecast.of_provider(snapshot, child, device.function, parents)
+            if fate is Forecast.IGNORED and child.uuid in allocated:
+                fate = (
+                    Forecast.KEPT
+                )  # Unlike a reservation, it still holds when the parent is back.
             result.append(_foreign(child, device, card, is_fenced, is_vacated, fate))
     return [*result, Target(root, snapshot.root_traits)]
 

@@ -9,6 +9,7 @@ import requests
 
 from lab import hosts
 from lab.agent import Agent
+from lab.servers.proxy import Proxy
 from lab.waiting import until
 
 T4, A100, L40S = "0000:3b:00.0", "0000:b1:00.0", "0000:5e:00.0"
@@ -148,6 +149,26 @@ def test_the_allocation_makes_way_for_nova(placement, tree, host):
         host.write(host.path(T4) / "mdev_supported_types/nvidia-230", available_instances=0)
         until(lambda: not placement.consumers(provider), timeout=10)
         assert not tree.is_open(T4, "CUSTOM_SMALL")
+
+
+@pytest.mark.parametrize("may_reshape", [True, False])
+def test_a_parent_that_returns_goes_from_reserved_to_allocated(placement, tree, host, may_reshape):
+    host.remove(T4)
+    assert tree.fence(T4)["method"] == "reserved"
+    hosts.add_t4(host, T4)
+    was_open = []
+    with Proxy(placement) as proxy:
+        proxy.headers["X-Roles"] = "service" if may_reshape else "admin"
+        proxy.after = lambda *_: was_open.append(tree.is_open(T4))
+        tree.agent.configure(placement={"endpoint": proxy.url})
+        assert tree.fence(T4)["method"] == "allocation"
+        assert (any(was_open), was_open[-1]) == (not may_reshape, False)
+
+        # As in a reboot, after which Nova may be the first to see the parent again.
+        host.remove(T4)
+        assert tree.fence(T4)["method"] == "allocation"
+    tree.nova_sets(VGPU=4)
+    assert not tree.is_open(T4)
 
 
 def test_the_allocation_goes_when_max_instances_takes_providers_away(

@@ -95,7 +95,7 @@ def test_an_ordinary_flavor_avoids_a_dead_gpu_until_it_recovers(
 
     compute.add(host, ONE) if death == "vanished" else faults.answer_again(host, ONE)
     with compute.agent.running():
-        until(compute.on_offer)
+        until(lambda: "has no fence" in compute.agent.log() and compute.on_offer())
         compute.let_nova_look()
         assert functions_of(compute.boot()) == {ONE}
     compute.assert_no_errors()

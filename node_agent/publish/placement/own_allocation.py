@@ -1,12 +1,15 @@
 """The agent's own allocation, which takes the free part of Nova's fenced mdev providers."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+from node_agent.model.errors import BadInput
 from node_agent.model.provider import Provider
 from node_agent.policy.inventories import Amounts, free
 from node_agent.policy.traits import UNHEALTHY
 from node_agent.policy.tree import Reserve, Target
 from node_agent.publish.placement.ledger import Ledger
+from node_agent.publish.placement.reservations import Reservations
 from node_agent.publish.placement.tree import Tree
 
 
@@ -16,12 +19,12 @@ class OwnAllocation:
     It never takes a provider over its capacity, so the guests there can always leave.
     """
 
-    def __init__(self, tree: Tree, ledger: Ledger, in_use: Callable[[Provider], Amounts]) -> None:
+    def __init__(self, tree: Tree, ledger: Ledger, reservations: Reservations) -> None:
         self.amounts: Mapping[str, Amounts] = {}
         """What it has by provider UUID, once `update` has run."""
         self._tree = tree
         self._ledger = ledger
-        self._in_use = in_use
+        self._reservations = reservations
 
     def update(self, targets: Sequence[Target], release: Collection[str] = ()) -> None:
         """Allocate on the fenced providers, and drop the rest.
@@ -36,9 +39,18 @@ class OwnAllocation:
         harmless = {each.provider.uuid for each in targets if each.may_allocate}
         kept = harmless.intersection(consumer.amounts).difference(noted, release)
         self.amounts = consumer.amounts
-        wanted = {uuid: amounts for uuid in closing | kept if (amounts := self._free(uuid))}
+        opened = [self._without_own_reservation(uuid) for uuid in sorted(closing | kept)]
+        wanted = {each.uuid: amounts for each in opened if (amounts := self._free(each))}
         self._note(noted | closing)
-        self._tree.set_allocations(consumer, wanted)
+        # An allocation needs room. Making it in the same step leaves none for a build to take.
+        reopened = [each for each in opened if each != self._tree.providers[each.uuid]]
+        try:
+            self._tree.set_allocations(consumer, wanted, reopened)
+        except BadInput:  # By default only the service role may reshape, and not admin.
+            for each in reopened:
+                self._reservations.set_open(self._tree.providers[each.uuid], each.inventories)
+            self._tree.set_allocations(consumer, wanted)
+        self._reservations.reconcile()
         self.amounts = wanted
         self._note(closing)
 
@@ -51,9 +63,12 @@ class OwnAllocation:
         marked = any(UNHEALTHY in each.traits for each in self._tree.providers.values())
         return marked or bool(self._ledger.current.allocated)
 
-    def _free(self, uuid: str) -> Amounts:
+    def _without_own_reservation(self, uuid: str) -> Provider:
         provider = self._tree.providers[uuid]
-        left = free(provider.inventories, self._in_use(provider))
+        return replace(provider, inventories=self._reservations.without_own(provider))
+
+    def _free(self, provider: Provider) -> Amounts:
+        left = free(provider.inventories, self._reservations.in_use(provider))
         return {name: min(n, provider.inventories[name].max_unit) for name, n in left.items()}
 
     def _note(self, uuids: set[str]) -> None:

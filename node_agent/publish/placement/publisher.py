@@ -184,10 +184,13 @@ class PlacementPublisher:
         fenced = history.fenced
 
         def plan() -> list[Target]:
-            children = self._tree.children
-            return targets(snapshot, root, children, self._builds, fenced, history.vacated)
+            children, allocated = self._tree.children, update.ledger.current.allocated
+            return targets(
+                snapshot, root, children, self._builds, fenced, history.vacated, allocated
+            )
 
-        update, planned = self._new_update(root), plan()
+        update = self._new_update(root)
+        planned = plan()
         ledger = update.ledger.current
         closing = any(each.is_closed or each.forecast for each in planned)
         # Deciding who owns a reservation needs a fresh copy of the tree.

@@ -1,6 +1,6 @@
 """The cached copy of one provider tree, and the writes that change it."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
 from node_agent.clients.placement import PlacementClient
@@ -84,10 +84,21 @@ class Tree:
     def own_consumer(self) -> Consumer:
         return self._client.consumer(self._consumer_uuid)
 
-    def set_allocations(self, consumer: Consumer, wanted: Mapping[str, Mapping[str, int]]) -> None:
-        if wanted == consumer.amounts:
+    def set_allocations(
+        self,
+        consumer: Consumer,
+        wanted: Mapping[str, Mapping[str, int]],
+        reopened: Sequence[Provider] = (),
+    ) -> None:
+        """Set the agent's own allocation, and in the same step the inventories of `reopened`."""
+        if wanted == consumer.amounts and not reopened:
             return
-        if not self._dry_run:
+        if self._dry_run:
+            self.providers |= {each.uuid: each for each in reopened}
+        elif reopened:
+            self._client.reshape(reopened, consumer, wanted)
+            self.load(reopened[0].parent_uuid)
+        else:
             self._client.set_allocations(consumer, wanted)
             # If someone else has written too, the true generation is higher, and the next write
             # is refused.

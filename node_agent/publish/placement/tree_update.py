@@ -29,7 +29,7 @@ class TreeUpdate:
         self._root = root
         self.ledger = Ledger(store, root)
         self.reservations = Reservations(tree, self.ledger, reserves_whole)
-        self.allocation = OwnAllocation(tree, self.ledger, self.reservations.in_use)
+        self.allocation = OwnAllocation(tree, self.ledger, self.reservations)
 
     def fence(self, targets: Sequence[Target], release: Collection[PciAddress]) -> None:
         """Close the fenced providers. Call this first, on a tree that has just been read.
@@ -42,9 +42,6 @@ class TreeUpdate:
 
         self.reservations.reconcile()
         self.reservations.close(present(t for t in targets if t.reserve is Reserve.ALL))
-        # An allocation needs room, so an earlier reservation must go first.
-        for provider in present(t for t in targets if t.reserve is Reserve.BY_ALLOCATION):
-            self.reservations.set_open(provider, self.reservations.without_own(provider))
         freed = [each for each in targets if each.gpu in release and not each.is_closed]
         try:
             self.allocation.update(targets, [each.provider.uuid for each in freed])
