@@ -80,9 +80,9 @@ class Publishing:
             return None
         return self._call(publisher, lambda: publisher.remove_traits(only_check))
 
-    def hand_over(self) -> None:
+    def hand_over(self, result: Changes) -> None:
         if self._placement:
-            self._call(self._placement, self._placement.hand_over)
+            result.warnings += self._call(self._placement, self._placement.hand_over)
 
     def withdraw(
         self, result: Changes, delete_providers: bool, lift_fences: bool, with_status: bool = True

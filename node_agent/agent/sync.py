@@ -8,7 +8,9 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.routes import ChangeArguments, route
 from node_agent.model.outcome import Change
+from node_agent.model.text import listed
 from node_agent.policy.health import manual
+from node_agent.policy.inventories import moves_over_capacity
 from node_agent.state.record import PREVIOUS_RELEASES_VERSION
 
 
@@ -38,7 +40,14 @@ def withdraw(agent: Agent, arguments: WithdrawArguments) -> Changes:
 def downgrade(agent: Agent) -> Changes:
     """Leave the traits, the fences and the state in a form that the previous release takes over."""
     with agent.collecting() as result:
-        if result.attempt(agent.publishing.hand_over):
+        usage = agent.reread(allocations=True).usage
+        held = {each.card for each in usage.holdings} & agent.store.read().history.fenced
+        if held and not moves_over_capacity(agent.settings.nova.release):
+            result.warnings.append(
+                f"The previous release reserves all of {listed(sorted(filter(None, held)))}. "
+                "Before Placement 2025.2, its guests can then not be moved, so move them first."
+            )
+        if result.attempt(lambda: agent.publishing.hand_over(result)):
             with agent.store.update() as state:
                 state.history = manual.without_finding_fences(state.history)
             agent.store.save_as(PREVIOUS_RELEASES_VERSION)

@@ -191,6 +191,23 @@ def test_the_allocation_goes_when_max_instances_takes_providers_away(
         assert placement.candidates(name, "VGPU:1") == []
 
 
+@pytest.mark.parametrize(
+    "unknown", [{"nova": {"config_files": None}}, {"discovery": {"exclude": "10de:1eb8"}}]
+)
+def test_the_allocation_goes_if_novas_next_step_is_in_doubt(placement, tree, host, unknown):
+    tree.fence(T4)
+    tree.agent.configure(**unknown)
+    host.write(host.path(T4) / "mdev_supported_types/nvidia-232", available_instances=0)
+    tree.agent.json("sync")
+    assert (placement.consumers(tree.providers[T4][0]), tree.is_open(T4)) == (set(), False)
+
+
+def test_a_leftover_mdev_provider_does_not_fence_a_card_that_is_passed_through(tree):
+    tree.nova_conf.write_text(f'[pci]\ndevice_spec = {{"address": "{T4}"}}\n')
+    done = tree.agent.command("fence", T4, "--reason", "fan")
+    assert (done.returncode, "still schedulable" in done.stderr) == (1, True)
+
+
 def test_a_lost_state_leaves_the_allocation_until_force(tree):
     tree.fence(T4)
     shutil.rmtree(tree.agent.state_path)

@@ -63,6 +63,28 @@ def test_force_releases_nothing_while_another_source_fences(
     assert (cards(), placement.agent_writes()) == (1, writes)
 
 
+def test_clearing_faults_does_not_give_a_sick_cards_fence_to_another(agent, vendor_file, cards):
+    path = vendor_file(ONE, healthy=False)
+    agent.json("sync")
+    other = path.read_text().replace(ONE, TWO).replace("EX-0", "EX-1")
+    path.with_name("more.json").write_text(other)
+    agent.json("sync")
+    assert agent.command("unfence", ONE, "--force", "--clear-faults").returncode == 1
+    assert [each.get("fenced") for each in agent.json("discover")["gpuDevices"]] == [
+        None,
+        True,
+        None,
+    ]
+
+
+def test_an_xid_counts_while_exclude_names_the_card(agent, mixed, cards):
+    faults.log_xid(mixed, ONE, 48)
+    for ids in ("10de:20f1", None):
+        agent.configure(discovery={"exclude": ids})
+        agent.json("sync")
+    assert cards() == 1
+
+
 def test_a_fence_outlasts_exclude(cloud, agent, cards, name):
     agent.json("fence", ONE, "--reason", "fan")
     agent.configure(discovery={"exclude": "10de:20f1"})
@@ -148,7 +170,8 @@ def test_downgrade_keeps_traits_and_fences_in_the_previous_form(placement, agent
     traits = placement.traits(name)
     with agent.running():
         assert "Stop it first" in agent.command("downgrade").stderr
-    agent.json("downgrade")
+    (warning,) = agent.json("downgrade")["warnings"]
+    assert f"all of {ONE}. Before Placement 2025.2" in warning
     stored = json.loads((agent.state_path / "state.json").read_text())
     sample = json.loads((paths.TEST_DATA / "state-v2.json").read_text())
     assert (stored["version"], stored.keys()) == (2, sample.keys())

@@ -111,6 +111,9 @@ def test_doubts_fence_nothing(agent, host, nova_conf, is_open):
 def test_a_doubt_lifts_nothing_but_a_running_guest_does(agent, host, tmp_path, nova_conf, is_open):
     lose_node(host)
     assert not is_open()
+    shutil.rmtree(host.root / "dev/vfio")
+    assert not is_open()
+    host.write(host.root / "dev/vfio", vfio="")
     (tmp_path / "nova.conf").write_text("[pci")
     assert not is_open()
     nova_conf({"address": CARD, "managed": "no"})

@@ -285,7 +285,22 @@ def test_a_fence_follows_its_card_when_a_reboot_shifts(mixed, scan, before, afte
     assert scan(60, wish)(600, wish).fenced == {"0000:1b:00.0"}
     if source == "annotation":
         assert "is now 0000:1b:00.0" in scan.health.notes[0]
+        both = annotation.parse('{"1a:00.0": "fan", "19:00.0": "fan", "1c:00.0": "fan"}')
+        assert scan(annotation=both).fenced == {"0000:1b:00.0", "0000:1c:00.0"}
         assert scan(annotation=annotation.parse("")).fenced == set()
+
+
+def test_correcting_the_annotation_after_a_shift_lifts_nothing(mixed, scan):
+    def plug(*buses):
+        for port, bus in zip(("18:01", "18:02"), buses, strict=True):
+            mixed.add(f"0000:{bus}:00.0", "10de:2331", under=hosts.add_ports(mixed, port))
+
+    plug("19", "1a")
+    scan(annotation=annotation.parse('{"19:00.0": "fan", "1a:00.0": "fan"}'))
+    mixed.remove("0000:19:00.0"), mixed.remove("0000:1a:00.0")
+    plug("1a", "1b")
+    corrected = annotation.parse('{"1a:00.0": "fan", "1b:00.0": "fan"}')
+    assert scan(annotation=corrected).fenced == {"0000:1a:00.0", "0000:1b:00.0"}
 
 
 def test_a_gpu_that_a_state_of_format_1_knew_is_missed(mixed, scan, tmp_path):

@@ -84,6 +84,15 @@ def test_a_drivers_last_words(mixed, scan, line, reason):
     assert scan().faults == ({ONE: f"Unhealthy {reason}"} if reason else {})
 
 
+def test_no_new_driver_mends_a_failed_reset_and_a_vfs_is_not_the_cards(mixed, scan):
+    for function in (ONE, "0000:17:00.4"):
+        faults.log(mixed, f"vfio-pci {function}: not ready 65535ms after FLR; giving up")
+    scan()
+    mixed.bind(ONE, "nvidia")
+    faults.log(mixed, "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  580.1")
+    assert scan().faults == {ONE: "Unhealthy ResetFailed"}
+
+
 def test_a_reset_that_works_ends_one_that_failed(mixed, scan):
     faults.log(mixed, f"amdgpu {ONE}: amdgpu: GPU reset(1) failed")
     assert scan().fenced == {ONE}

@@ -40,6 +40,8 @@ def wanted(snapshot: Snapshot, history: History, builds: bool) -> dict[PciAddres
                 reasons[card.address] = earlier.reason
         elif (found := _stopping(context, gpu, card)) and (earlier or not users_unknown):
             reasons[card.address] = one_line(f"{found.code.name}: {found.message}", REASON_LIMIT)
+        elif earlier and _is_still_found(snapshot, card.address, earlier.reason):
+            reasons[card.address] = earlier.reason
     return reasons
 
 
@@ -49,6 +51,12 @@ def apply(history: History, reasons: Mapping[PciAddress, str], now: float) -> Hi
         return replace(card, by_finding=FenceRequest(reason, since) if reason else None)
 
     return replace(history, cards=tuple(map(with_fence, history.cards)))
+
+
+def _is_still_found(snapshot: Snapshot, card: PciAddress, reason: str) -> bool:
+    """Whether the finding behind a fence stands, although it is no longer certain."""
+    codes = (each.code for each in snapshot.all_findings if each.device == card)
+    return any(reason.startswith(f"{code.name}:") for code in codes if code not in _NO_VGPUS)
 
 
 def _stopping(context: AuditContext, gpu: Gpu, card: Card) -> Finding | None:

@@ -49,12 +49,7 @@ def assess(
         is_there = card.address in hardware.addresses - hardware.possible_gpus
         return is_there and gpu_rules.rules_out(card.id)
 
-    # A card that the configuration leaves out is forgotten, unless a fence would go with it.
-    known = [
-        card
-        for card in (*history.cards, *_without_history(seen, history))
-        if card.is_fenced or card.hold or not is_left_out(card)
-    ]
+    known = [*history.cards, *_without_history(seen, history)]
     gpus = {gpu.address: gpu for gpu in hardware.gpus}
     cards = []
     for card in identity.match_cards(known, hardware, recent=now - rules.grace):
@@ -72,6 +67,8 @@ def assess(
         if not is_left_out(card):
             tracker.check_vendor_file(host.vendor.at(card.address))
         cards.append(fences.follow_faults(card, tracker.result(), rules, now))
+    # A card that the configuration leaves out is forgotten, unless a fence would go with it.
+    cards = [card for card in cards if card.is_fenced or card.hold or not is_left_out(card)]
     staying = {(card.address, card.id) for card in cards}
     left = [
         function
@@ -109,8 +106,9 @@ def annotate(
 
     def annotated(card: Card) -> Card:
         own = sorted(functions.get(card.address, frozenset()) & requests.keys())
-        key = next((each for each in own if (each, requests[each]) not in spoken_for), None)
-        if key:
+        if not (card.by_annotation and card.annotated_as not in requests):  # Else it is renamed.
+            own = [each for each in own if (each, requests[each]) not in spoken_for]
+        if key := next(iter(own), None):
             since = card.by_annotation.since if card.by_annotation else now
             return replace(card, by_annotation=FenceRequest(requests[key], since), annotated_as=key)
         if annotation.problem or card.annotated_as in requests:
@@ -170,12 +168,12 @@ def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card
 
 
 def _concerns(entry: LogEntry, card: Card, gpu: Gpu | None) -> bool:
-    if entry.device is None or entry.device.shares_slot(card.address):
+    if entry.device is None:
         return True
+    is_pcie_error = entry.kind in (Logged.FATAL_PCIE_ERROR, Logged.CONTAINMENT)
+    if gpu and any(vf.address == entry.device for vf in gpu.vfs):
+        # A VF that fails to start or to reset leaves the others working.
+        return is_pcie_error or entry.kind is Logged.XID
     # A port's fatal error resets everything below it.
-    if entry.kind in (Logged.FATAL_PCIE_ERROR, Logged.CONTAINMENT):
-        if str(entry.device) in card.upstream:
-            return True
-    elif entry.kind is not Logged.XID:
-        return False  # A VF that fails to start or to reset leaves the others working.
-    return bool(gpu and any(vf.address == entry.device for vf in gpu.vfs))
+    is_above = is_pcie_error and str(entry.device) in card.upstream
+    return is_above or entry.device.shares_slot(card.address)

@@ -18,7 +18,7 @@ from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.inventories import Amounts, free
 from node_agent.policy.nova.forecast import Forecast
-from node_agent.policy.nova.matching import MANAGED_BY_NOVA
+from node_agent.policy.nova.matching import MANAGED_BY_NOVA, match
 from node_agent.policy.traits import UNHEALTHY
 from node_agent.policy.tree import Reserve, Target
 
@@ -59,13 +59,15 @@ def effects(
         taken = {name: sum(each.get(name, 0) for each in parts) for name in provider.inventories}
         return bool(free(provider.inventories, taken))
 
-    def effect(found: _Found) -> Effect:
+    def effect(gpu: PciAddress, found: _Found) -> Effect:
+        if all(target.forecast for target, _ in found) and _is_passed_through(snapshot, gpu):
+            found = []  # Its mdev providers are left over, and are not how Nova gives it out.
         if any(has_room(provider) for _, provider in found):
             return NOT_WRITTEN
         return _effect(snapshot, found, in_use=any(used.get(each.uuid) for _, each in found))
 
     return Effects(
-        fences={gpu: effect(by_gpu.get(gpu, [])) for gpu in fenced},
+        fences={gpu: effect(gpu, by_gpu.get(gpu, [])) for gpu in fenced},
         still_reserved=frozenset(
             gpu
             for gpu, found in by_gpu.items()
@@ -115,6 +117,12 @@ def _effect(snapshot: Snapshot, found: _Found, in_use: bool) -> Effect:
         needs += ", and the service runs to close what each guest leaves"
     allocates = any(target.reserve is Reserve.BY_ALLOCATION for target, _ in found)
     return Effect(True, f"{needs}.", ALLOCATION if allocates else RESERVED)
+
+
+def _is_passed_through(snapshot: Snapshot, gpu: PciAddress) -> bool:
+    host = snapshot.host
+    functions = (each for each in host.functions if gpu in (each.address, each.physfn))
+    return bool(host.nova.config and match(host.nova.config.specs, functions))
 
 
 def _nova_will_open(snapshot: Snapshot, gpu: PciAddress, found: _Found) -> bool:

@@ -7,6 +7,7 @@ from node_agent.model import signals
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import HealthRules
 from node_agent.model.history import GONE, OFF_BUS, Card, Fault, Lasts, SwitchFault
+from node_agent.model.pci import is_passthrough_driver
 from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
 from node_agent.model.vendor import VendorDevice
 from node_agent.policy.catalogue import NVIDIA
@@ -19,7 +20,7 @@ VENDOR_REPORTED, FABRIC_DOWN = "VendorReported", "FabricDown"
 _HYSTERESIS_DEGREES = 3
 """How far a card must cool below the limit, so that one that hovers there does not flap."""
 _STALE_ENTRY_SECONDS = 60
-_LINK_NARROWED = "LinkNarrowed"
+_LINK_NARROWED, _RESET_FAILED = "LinkNarrowed", "ResetFailed"
 _LOGGED_FAULTS = {
     Logged.CONTAINMENT: (
         "FatalPcieError",
@@ -27,7 +28,7 @@ _LOGGED_FAULTS = {
         Lasts.UNTIL_QUIET,
     ),
     Logged.DRIVER_GAVE_UP: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
-    Logged.RESET_FAILED: ("ResetFailed", "It did not come back from a reset", Lasts.UNTIL_RESET),
+    Logged.RESET_FAILED: (_RESET_FAILED, "It did not come back from a reset", Lasts.UNTIL_RESET),
     Logged.UNCORRECTABLE_ERROR: (
         "UncorrectableError",
         "The driver logged an uncorrectable hardware error",
@@ -82,7 +83,7 @@ class FaultTracker:
             self._was_reset()
         if gpu.driver and gpu.driver != card.driver:
             self._card = replace(self._card, driver=gpu.driver)
-            self._was_reset()
+            self._was_reset(only_driver=True)
         self._check_link(vitals)
         self._check_errors(vitals)
 
@@ -93,7 +94,10 @@ class FaultTracker:
             elif entry.kind in _LOGGED_FAULTS:
                 reason, text, lasts = _LOGGED_FAULTS[entry.kind]
                 self._add(reason, text, Health.UNHEALTHY, lasts, entry.age)
-            elif self._shows_reset(entry):
+            elif entry.kind is Logged.DRIVER_LOADED:
+                if self._card.id.vendor == NVIDIA and not is_passthrough_driver(self._card.driver):
+                    self._clear(*set(self._lasting(Lasts.UNTIL_RESET)) - {_RESET_FAILED})
+            elif entry.kind is Logged.RESET_SUCCEEDED or xids.announces_recovery(entry):
                 self._clear(*self._lasting(Lasts.UNTIL_RESET))
             elif entry.kind is Logged.XID:
                 self._check_xid(entry)
@@ -132,11 +136,6 @@ class FaultTracker:
         else:
             self._clear(VENDOR_REPORTED)
 
-    def _shows_reset(self, entry: LogEntry) -> bool:
-        if entry.kind is Logged.DRIVER_LOADED:
-            return self._card.id.vendor == NVIDIA
-        return entry.kind is Logged.RESET_SUCCEEDED or xids.announces_recovery(entry)
-
     def _check_xid(self, entry: LogEntry) -> None:
         reason, found = f"Xid{entry.xid}", xids.meaning(entry, self._rules)
         earlier = self._faults.get(reason)
@@ -155,10 +154,14 @@ class FaultTracker:
             self._clear(*{GONE, OFF_BUS} - {reason})
             self._add(reason, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
 
-    def _was_reset(self) -> None:
-        """Clear what a reset cures, and DCGM's faults, since DCGM may never see the card again."""
+    def _was_reset(self, only_driver: bool = False) -> None:
+        """Clear what a reset cures, and DCGM's faults, since DCGM may never see the card again.
+
+        A new driver says nothing about a card whose reset has failed.
+        """
         measured = set(self._lasting(Lasts.WHILE_SEEN)) - {GONE, OFF_BUS, _LINK_NARROWED}
-        self._clear(*self._lasting(Lasts.UNTIL_RESET), *measured)
+        cured = set(self._lasting(Lasts.UNTIL_RESET)) - ({_RESET_FAILED} if only_driver else set())
+        self._clear(*cured, *measured)
 
     def _check_link(self, vitals: Vitals) -> None:
         """Compare the link with its widest so far, since a healthy card may be in a narrow slot."""

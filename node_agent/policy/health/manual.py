@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.history import Card, Fault, FenceRequest, History
+from node_agent.model.history import Card, Fault, FenceRequest, History, Lasts
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import SeenGpu
@@ -51,7 +51,7 @@ def unfence(history: History, card: Card) -> History:
 def clear_faults(history: History, address: PciAddress, on_record: Iterable[Fault]) -> History:
     """Clear the card's faults and end their hold-down, except faults that `on_record` lacks.
 
-    Such a fault is new, so the operator cannot have vouched for it.
+    Such a fault is new, so the operator cannot have vouched for it. One that is still seen stays.
     """
     card = history.card(address)
     assert card
@@ -62,9 +62,12 @@ def clear_faults(history: History, address: PciAddress, on_record: Iterable[Faul
             f"Bring it back. If it was removed on purpose, run `node-agent forget {card.address}`.",
         )
     seen = {fault.reason for fault in on_record}
-    standing = tuple(each for each in card.faults if each.is_absence or each.reason not in seen)
+    reported = {each.reason for each in card.unhealthy if each.lasts is Lasts.WHILE_SEEN}
+    standing = tuple(each for each in card.faults if each.reason not in seen - reported)
     cleared = replace(card, faults=standing, widest_link=None)
-    return _replace_card(history, replace(cleared, hold=None, relapses=0, lifted_at=None))
+    if not cleared.unhealthy:  # Otherwise it keeps its place among those that max_fenced allows.
+        cleared = replace(cleared, hold=None, relapses=0, lifted_at=None)
+    return _replace_card(history, cleared)
 
 
 def clear_switch(history: History, switch: PciAddress) -> History:

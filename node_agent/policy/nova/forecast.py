@@ -22,8 +22,9 @@ class Forecast(enum.Enum):
     """Its parent is gone, so Nova leaves it alone, reservation included."""
     KEPT = enum.auto()
     RESIZED = enum.auto()
+    """Its total changes, or may."""
     DELETED = enum.auto()
-    """The provider goes, or gets another resource class."""
+    """The provider goes or gets another resource class, or that cannot be ruled out."""
 
 
 def of_provider(
@@ -36,12 +37,19 @@ def of_provider(
     host = snapshot.host
     if parent not in host.hardware.mdev_parents:
         return Forecast.IGNORED
-    function = next((f for gpu in host.gpus for f in gpu.functions if f.address == parent), None)
-    if function is None or None in function.mdev_available.values():
+    gpu = next((g for g in host.gpus if any(f.address == parent for f in g.functions)), None)
+    if gpu is None:
+        card = snapshot.card_of(parent)
+        is_unreadable = card and card.address in host.hardware.unidentified
+        return Forecast.KEPT if is_unreadable else Forecast.DELETED
+    function = next(each for each in gpu.functions if each.address == parent)
+    if None in function.mdev_available.values():
         return Forecast.KEPT
     if (config := host.nova.config) is None or host.nova.obstacle:
-        has_any = function.mdevs or any(function.mdev_available.values())
-        return Forecast.KEPT if has_any else Forecast.DELETED
+        # Nova's type is that of the card's mdevs. Without any, it could be each of its types.
+        kinds = {each.type for each in gpu.mdevs if each.type} or function.mdev_available.keys()
+        totals = [function.count_mdevs(k) + (function.mdev_available.get(k) or 0) for k in kinds]
+        return Forecast.KEPT if totals and all(totals) else Forecast.DELETED
     section = section_for(config, parent)
     if section is None or section.type not in function.mdev_available:
         return Forecast.KEPT
@@ -51,7 +59,9 @@ def of_provider(
     if section.max_instances and _has_too_many(snapshot, config, section, with_provider):
         return Forecast.DELETED
     is_same = [each.total for each in provider.inventories.values()] == [total]
-    return Forecast.KEPT if is_same else Forecast.RESIZED
+    # Under max_instances, Nova may prefer other parents. It creates their providers first.
+    is_offered = any(each.function == parent for each in snapshot.offering.offers)
+    return Forecast.KEPT if is_same and is_offered else Forecast.RESIZED
 
 
 def _total(parent: Function, section: MdevSection) -> int:

@@ -115,9 +115,9 @@ class PlacementPublisher:
         self._set_effects(Effects({} if lift_fences else self._store.read().effects))
         return notes
 
-    def hand_over(self) -> None:
-        """Put the fences into the form that the previous release knows."""
-        self._on_each_tree(list(self._store.read().trees), TreeUpdate.hand_over, whole=True)
+    def hand_over(self) -> list[str]:
+        """Put the fences into the form that the previous release knows, and return warnings."""
+        return self._on_each_tree(list(self._store.read().trees), TreeUpdate.hand_over, whole=True)
 
     def close(self) -> None:
         pass
