@@ -45,6 +45,13 @@ def test_a_guest_holds_the_devices_of_its_live_and_its_next_definition():
         ("vfio-pci,host=b1:00.0,addr=0x5", "0000:b1:00.0"),
         ("vfio-pci,sysfsdev=/sys/bus/pci/devices/0001:b1:00.4", "0001:b1:00.4"),
         (f"vfio-pci,sysfsdev=/sys/bus/mdev/devices/{hosts.MDEV}", hosts.MDEV),
+        (f"vfio-pci,sysfsdev=/sys/devices/pci0000:17/0000:17:00.4/{hosts.MDEV}/", hosts.MDEV),
+        ("vfio-pci,host=41:0.0", "0000:41:00.0"),
+        ("vfio-pci-nohotplug,host=0:5:0.1,romfile=/roms/0000:06:00.0", "0000:05:00.1"),
+        (f"vfio-pci,host=0000:41:00.4,vf-token={hosts.MDEV}", "0000:41:00.4"),
+        (f"vfio-pci,id=a{hosts.MDEV},host=41:00.4", "0000:41:00.4"),
+        (f'{{"driver": "vfio-pci", "vf-token": "{hosts.MDEV}", "host": "41:0.4"}}', "0000:41:00.4"),
+        ("device.hostdev0.host=41:00.0", "0000:41:00.0"),
     ],
 )
 def test_a_device_on_qemus_command_line_is_held_too(argument, held):

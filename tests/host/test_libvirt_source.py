@@ -97,3 +97,23 @@ def test_cloud_hypervisor_without_domain_capabilities(shared, mixed, discover, m
     assert len(found["gpu"]["libvirt"]["cells"]) == 4
     assert found["domainCapabilities"]["hypervisorType"] == "ch"
     assert found["warnings"] == []
+
+
+def test_node_devices_come_back_after_their_daemon_has_restarted(tmp_path, monkeypatch):
+    device = guests.pci_node_device("0000:b1:00.0", "10de:20f1")
+    source = LibvirtSource([guests.driver_uri(tmp_path / "node.xml", [device])])
+    list_devices, served, cut_off = libvirt.virConnect.listAllDevices, [], []
+
+    def as_with_modular_daemons(connection, flags):
+        if connection in cut_off or cut_off == ["all"]:
+            raise libvirt.libvirtError("internal error: client socket is closed")
+        served.append(connection)
+        return list_devices(connection, flags)
+
+    monkeypatch.setattr(libvirt.virConnect, "listAllDevices", as_with_modular_daemons)
+    assert len(source.read(GpuRules()).view.pci_devices) == 1
+    cut_off[:] = served
+    assert len(source.read(GpuRules()).view.pci_devices) == 1
+    cut_off[:] = ["all"]
+    reading = source.read(GpuRules())
+    assert (reading.status, reading.view.pci_devices) == (LibvirtStatus.CONNECTED, None)

@@ -16,7 +16,12 @@ from node_agent.model.virt import (
 
 _QEMU_ARGUMENT = "{http://libvirt.org/schemas/domain/qemu/1.0}arg"
 _UUID = r"[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
-_ARGUMENT_ADDRESS = re.compile(r"(?<![0-9a-f:])([0-9a-f]{4,5}:)?([0-9a-f]{2}:[01][0-9a-f]\.[0-7])")
+# A property of a device, in QEMU's key=value form, as JSON, or in `-set device.ID.host=`.
+_RAW_SOURCE = re.compile(r'(?:^|[,.{\s])"?(host|sysfsdev)"?\s*[=:]\s*"?([^,"\s}]+)')
+# QEMU reads each part as a number of any width, and the domain may be left out.
+_RAW_ADDRESS = re.compile(
+    r"(?:(?:0x)?([0-9a-f]+):)?(?:0x)?([0-9a-f]+):(?:0x)?([0-9a-f]+)\.0*([0-7])"
+)
 
 
 def parse_guest(documents: list[str], running: bool) -> Guest:
@@ -55,13 +60,14 @@ def parse_guest(documents: list[str], running: bool) -> Guest:
 
 def _add_raw_device(argument: str, functions: set[PciAddress], mdevs: set[str]) -> None:
     """Add a device that is passed on QEMU's command line, which libvirt does not track."""
-    if "vfio-pci" not in argument:
+    if "vfio-pci" not in argument and not argument.startswith("device."):
         return
-    if uuid := re.search(_UUID, argument):
-        mdevs.add(uuid[0])
-    elif found := _ARGUMENT_ADDRESS.findall(argument):
-        domain, rest = found[-1]
-        functions.add(PciAddress.parse((domain or "0000:") + rest))
+    for _, value in _RAW_SOURCE.findall(argument):
+        name = value.rstrip("/").rpartition("/")[2]
+        if re.fullmatch(_UUID, name):
+            mdevs.add(name)
+        elif found := _RAW_ADDRESS.fullmatch(name):
+            functions.add(PciAddress(*(int(part or "0", 16) for part in found.groups())))
 
 
 def _source_address(source: Element) -> PciAddress:

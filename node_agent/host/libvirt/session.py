@@ -60,6 +60,8 @@ class Session:
 
     def __init__(self, uri: str) -> None:
         self.uri = uri
+        self.lacks_node_devices = False
+        """Whether the last listing of node devices failed, although the driver supports it."""
         self._connection = libvirt.openReadOnly(uri)
         self._undo: list[Callable[[], object]] = []
         self._static: LibvirtView | None = None
@@ -158,7 +160,9 @@ class Session:
         )
         # A server has hundreds of functions, so those that are not GPUs are read only once.
         non_gpus = self._non_gpus
+        earlier = len(warnings)
         listed = _optional(lambda: self._connection.listAllDevices(kinds), "node devices", warnings)
+        self.lacks_node_devices = len(warnings) > earlier
         if listed is None:
             return None
         devices = []

@@ -50,6 +50,10 @@ class LibvirtSource:
                 if fresh:  # If an old connection failed, reconnect: the daemon may be back.
                     return self.failure(str(error))
             else:
+                # The hypervisor's daemon never reconnects a client to a restarted virtnodedevd.
+                if not fresh and any(each.lacks_node_devices for each in self._sessions):
+                    self.close()
+                    continue
                 self._last_good = self._combine(views)
                 return LibvirtReading(LibvirtStatus.CONNECTED, self._last_good)
 
