@@ -1,5 +1,6 @@
 """Cards and whole hosts, built in a folder."""
 
+import itertools
 from pathlib import Path
 
 from lab.sysfs import Profile, Sysfs
@@ -12,6 +13,10 @@ A2_PROFILES = (
 T4_PROFILES = (
     Profile("nvidia-230", "GRID T4-1Q", 1024, 16),
     Profile("nvidia-232", "GRID T4-4Q", 4096, 4),
+)
+A100_MIG_PROFILES = (
+    Profile("nvidia-474", "GRID A100-1-5C", 5120, 7),
+    Profile("nvidia-475", "GRID A100-2-10C", 10240, 3),
 )
 L40S_TYPES = {1147: "NVIDIA L40S-1Q", 1150: "NVIDIA L40S-4Q", 1155: "NVIDIA L40S-24Q"}
 MDEV = "5b1f0c7e-3a64-4d2b-9c58-0e6f7a1d2c90"
@@ -40,6 +45,21 @@ def add_t4(host: Sysfs, address: str) -> None:
     """mdev types on the card itself."""
     host.add(address, "10de:1eb8", driver="nvidia")
     host.add_mdev_types(address, T4_PROFILES)
+
+
+def add_a100_on_mig(host: Sysfs, address: str, free: dict[str, int], minor: int | None = 0) -> None:
+    """An A100 whose free MIG instances are counted by type. Without `minor`, /proc shows none."""
+    host.add(address, "10de:20f1", driver="nvidia")
+    vfs = host.add_vfs(address, 16)
+    host.add_mdev_types(address, A100_MIG_PROFILES)
+    for vf, profile in itertools.product(vfs, A100_MIG_PROFILES):
+        folder = host.path(vf) / "mdev_supported_types" / profile.id
+        host.write(folder, available_instances=min(1, free.get(profile.id, 0)))
+    if minor is not None:
+        driver = host.root / "proc/driver/nvidia"
+        host.write(driver / "gpus" / address, information=f"Device Minor: \t {minor}")
+        for number in range(sum(free.values())):
+            host.write(driver / f"capabilities/gpu{minor}/mig/gi{number}", access="")
 
 
 def add_l40s(host: Sysfs, address: str, vfs: int = 2) -> list[str]:

@@ -2,12 +2,11 @@
 
 import functools
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from node_agent.agent.parts import Source
-from node_agent.conf.nova import USUAL_FILES
+from node_agent.conf.nova import USUAL_FILES, USUAL_FOLDERS
 from node_agent.conf.settings import Settings
 from node_agent.host import folders, mdevctl, timeouts, topo_matrix, uevents
 from node_agent.host.attributes import Attributes
@@ -16,12 +15,14 @@ from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt.source import SYSTEM_URIS
 from node_agent.host.libvirt.watcher import LibvirtWatcher
 from node_agent.host.nova.source import NovaSource
+from node_agent.host.nova.usual_files import UsualFiles
 from node_agent.host.scan import list_functions, read_boot_id, read_cards_again, scan
 from node_agent.host.sysroot import open_sysroot
 from node_agent.host.vendor.source import VendorFiles, is_ignored
 from node_agent.host.vitals import read_vitals
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
+from node_agent.model.nova import NovaReading
 from node_agent.model.signals import DcgmReading, LogEntry, Signals
 from node_agent.model.vendor import VendorReading
 from node_agent.model.virt import LibvirtReading
@@ -50,6 +51,7 @@ class Sources:
         self.features = features
         self._settings = settings
         self._nova = NovaSource()
+        self._usual_nova = UsualFiles(self.root, USUAL_FILES, USUAL_FOLDERS)
         folder = first.vendor_files.directory
         self._vendors = VendorFiles(folder, first.state_path, keeps_copies) if folder else None
         self._log = KernelLog(self.root) if first.health.kernel_log else None
@@ -113,7 +115,7 @@ class Sources:
                 raise
             return self.with_holders(replace(self._last, sysfs_problem=str(error)))
         settings = self._settings()
-        nova = self._nova.read(_nova_paths(settings))
+        nova = self._read_nova(settings)
         matchable = nova.config and (nova.config.specs or nova.config.aliases)
         saved_links = settings.topology.nvlink_file
         log = self._log.read() if self._log else None
@@ -172,6 +174,12 @@ class Sources:
         if self._log:
             self._log.close()
 
+    def _read_nova(self, settings: Settings) -> NovaReading:
+        # This machine's Nova has nothing to do with another machine's recording.
+        if settings.nova.config_files is None and not settings.discovery.sysroot:
+            return self._usual_nova.read()
+        return self._nova.read(settings.nova.config_files or ())
+
     def _dcgm(self, scrape: DcgmReading | None) -> DcgmReading | None:
         """Count each scrape once. After a reset and `unfence`, an old count would fence anew."""
         new, self._new_scrapes = self._new_scrapes, []
@@ -197,19 +205,3 @@ def _libvirt_uris(settings: Settings) -> tuple[str, ...]:
         return (settings.libvirt.uri,)
     # This machine's guests have nothing to do with another machine's recording.
     return () if settings.discovery.sysroot else SYSTEM_URIS
-
-
-def _nova_paths(settings: Settings) -> Sequence[str]:
-    if settings.nova.config_files is not None:
-        return settings.nova.config_files
-    # This machine's Nova has nothing to do with another machine's recording.
-    return () if settings.discovery.sysroot else [*filter(_may_exist, USUAL_FILES)]
-
-
-def _may_exist(path: str) -> bool:
-    """Behind a folder that may not be read, Nova's file is unknown, and not absent."""
-    try:
-        os.stat(path)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True

@@ -3,12 +3,8 @@
 from node_agent.conf.group import Group, items, text
 from node_agent.model.nova import Release
 
-USUAL_FILES = (
-    "/etc/nova/nova.conf",
-    "/etc/nova/nova-compute.conf",
-    "/etc/nova/nova.conf.d",
-    "/etc/nova/nova-compute.conf.d",
-)
+USUAL_FILES = ("/etc/nova/nova.conf", "/etc/nova/nova-compute.conf")
+USUAL_FOLDERS = ("/etc/nova/nova.conf.d", "/etc/nova/nova-compute.conf.d")
 
 
 class NovaOptions(Group, section="nova"):
@@ -16,8 +12,8 @@ class NovaOptions(Group, section="nova"):
 
     config_files: tuple[str, ...] | None = items(
         "nova-compute's configuration files and folders, in the order that it reads them. By "
-        f"default, those of {', '.join(USUAL_FILES)} that exist, and none under a sysroot. "
-        "With no files, the agent assumes that Nova does not run here.",
+        f"default, those of {', '.join(USUAL_FOLDERS + USUAL_FILES)} that exist, and none under "
+        "a sysroot. With no files, the agent assumes that Nova does not run here.",
         default=None,
         mutable=True,
     )

@@ -3,11 +3,14 @@
 It uses driver_override, since new_id would also take every other device with the same id.
 """
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
+from pathlib import Path
 
 from node_agent.control.sysfs import PCI_DEVICES, Machine
-from node_agent.model.errors import Refused
+from node_agent.model.errors import AgentError, Refused
 from node_agent.model.pci import PciAddress
 
 _DRIVERS = "sys/bus/pci/drivers"
@@ -43,16 +46,38 @@ class Drivers:
         """Bind the function to `driver`, or to none, and leave driver_override at `override`."""
         device, machine = f"{PCI_DEVICES}/{address}", self._machine
         if (old := self.current(address)) != driver:
-            machine.write(f"{device}/driver_override", driver or "\n")
-            if old:
-                machine.write_in_subprocess(f"{device}/driver/unbind", str(address))
-                self._expect(address, None, f"is still on {old}")
+            with self._closed_to_processes(address):
+                machine.write(f"{device}/driver_override", driver or "\n")
+                if old:
+                    machine.write_in_subprocess(f"{device}/driver/unbind", str(address))
+                    self._expect(address, None, f"is still on {old}")
             if driver:
                 machine.write_in_subprocess(_PROBE, str(address))
                 self._expect(address, driver, f"was not taken by {driver}")
             if driver == override:
                 return
         machine.write(f"{device}/driver_override", override or "\n")
+
+    @contextlib.contextmanager
+    def _closed_to_processes(self, address: PciAddress) -> Iterator[None]:
+        """Take NVIDIA's unbind lock, which it grants only while nobody has the card open.
+
+        Unbinding an open card would take it off the driver's list, and then wait for ever.
+        """
+        lock, machine = f"proc/driver/nvidia/gpus/{address}/unbindLock", self._machine
+        if machine.exists(lock):
+            machine.write(lock, "1\n")
+            if Path(machine.path(lock)).read_text().strip() != "1":
+                cause = f"{address} is held by a process on the host that the agent cannot see"
+                raise Refused(
+                    "GpusOpen", cause, "Find it with `fuser -v /dev/nvidia*`, and stop it."
+                )
+        try:
+            yield
+        except AgentError:
+            with contextlib.suppress(AgentError):  # The lock goes with the driver.
+                machine.write(lock, "0\n")
+            raise
 
     def _driver_name(self, module: str) -> str | None:
         names = (module, module.replace("_", "-"))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from node_agent.host import pci_names, vgpu
+from node_agent.host import nvidia, pci_names, vgpu
 from node_agent.host.attributes import Attributes
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
 from node_agent.host.vitals import read_vitals
@@ -26,6 +26,9 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
     subsystem = _read_subsystem(attributes, path)
     group = _read_group(attributes, physical)
     mdev_types = vgpu.read_mdev_types(attributes, (physical, *vfs))
+    creatable = {name for each in (physical, *vfs) for name, n in each.mdev_available.items() if n}
+    on_mig = any(kind.mig_profile for kind in mdev_types if kind.name in creatable)
+    gpu_instances = nvidia.count_gpu_instances(attributes, address) if on_mig else None
     # No trait or provider depends on the attributes that are read after this.
     complete = len(attributes.warnings) == warnings
     vendor, model = _names(attributes.root, pci_id, subsystem)
@@ -44,6 +47,7 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
         vf_product=attributes.unpadded_id(f"{path}/sriov_vf_device"),
         vfs=vfs,
         mdev_types=mdev_types,
+        gpu_instances=gpu_instances,
         upstream=_upstream(attributes.root, path),
         complete=complete,
     )

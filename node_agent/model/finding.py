@@ -60,6 +60,7 @@ class Code(enum.Enum):
     ALIAS_FOR_OTHER_HOSTS = enum.auto()
     ALIAS_NOT_LIVE_MIGRATABLE = enum.auto()
     NOVA_OPTION_IGNORED = enum.auto()
+    NOVA_ORDER_UNKNOWN = enum.auto()
 
     NOVA_CONFIG_MISSING = enum.auto()
     NOVA_CONFIG_SYNTAX = enum.auto()
@@ -109,6 +110,7 @@ _WARNINGS = {
     Code.DEVICE_SPEC_UNMATCHED,
     Code.ALIAS_NOT_LIVE_MIGRATABLE,
     Code.NOVA_OPTION_IGNORED,
+    Code.NOVA_ORDER_UNKNOWN,
     Code.PASSTHROUGH_NOT_IN_PLACEMENT,
 }
 _INFO = {

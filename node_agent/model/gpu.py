@@ -1,6 +1,7 @@
 """A physical GPU, with its virtual functions and vGPUs."""
 
 import enum
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -26,6 +27,12 @@ class MdevType:
     max_instances: int | None = None
     """The limit for the whole card. Only some drivers state it."""
     framebuffer_mib: int | None = None
+
+    @property
+    def mig_profile(self) -> tuple[str, ...] | None:
+        """The slices, memory and suffix of the MIG instance that it needs, if it needs one."""
+        found = re.search(r"-([0-9]+)-([0-9]+)[A-Z]([A-Z]*)$", self.description or "")
+        return found.groups() if found else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +100,8 @@ class Gpu:
     vf_product: str | None = None
     vfs: tuple[Function, ...] = ()
     mdev_types: tuple[MdevType, ...] = ()
+    gpu_instances: int | None = None
+    """How many MIG instances it has, where it can create vGPUs on them and the driver says."""
     upstream: tuple[str, ...] = ()
     """Its root bus, such as pci0000:3a, and then each bridge down to the card."""
     vendors_trait: str | None = None

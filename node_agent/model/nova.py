@@ -1,6 +1,5 @@
 """nova-compute's GPU configuration. `place` is always a file and line."""
 
-import re
 from dataclasses import dataclass
 
 from node_agent.model.finding import Code, Finding
@@ -16,9 +15,10 @@ Release = tuple[int, int]
 
 @dataclass(frozen=True, slots=True)
 class AddressPattern:
-    """A regex each for the domain, bus, slot and function, in zero-padded lower-case hex."""
+    """The addresses that a device_spec matches."""
 
-    fields: tuple[re.Pattern[str], ...]
+    fields: tuple[int, ...]
+    """A bit mask each of the matching domains, buses, slots and functions."""
     single: bool
     """Whether it names exactly one function. If that is a PF, it matches the PF's VFs too."""
 

@@ -6,10 +6,29 @@ from node_agent.model.gpu import Gpu, MdevType
 
 
 def available_instances(gpu: Gpu, kind: MdevType) -> int | None:
-    """Return how many more mdevs of a type the card can create, or None if no count is readable.
+    """Return how many more mdevs of a type the card is sure to create, or None if that is unread.
+
+    On MIG, the VFs only say that some matching GPU instance is free. The count is exact if all
+    the free instances are of this type's profile, and is otherwise 1.
+    """
+    most = at_most_available(gpu, kind)
+    if not (most and kind.mig_profile):
+        return most
+    parents = gpu.mdev_parents
+    free = {
+        k.mig_profile for k in gpu.mdev_types if any(p.mdev_available.get(k.name) for p in parents)
+    }
+    certain = max(each.mdev_available.get(kind.name) or 0 for each in parents)
+    if gpu.gpu_instances and free == {kind.mig_profile}:
+        return max(certain, min(most, gpu.gpu_instances - len(gpu.mdevs)))
+    return certain
+
+
+def at_most_available(gpu: Gpu, kind: MdevType) -> int | None:
+    """Return an upper limit for `available_instances`, which is exact without MIG.
 
     Every free VF claims one instance for as long as the card has room for one, so the VFs' sum is
-    only an upper bound. The card's own limit and its memory decide the rest.
+    too much. The card's own limit and its memory decide the rest.
     """
     claims = [parent.mdev_available.get(kind.name) for parent in gpu.mdev_parents]
     counts = [claim for claim in claims if claim is not None]
@@ -17,6 +36,9 @@ def available_instances(gpu: Gpu, kind: MdevType) -> int | None:
         return None
     certain = max(counts)
     room = _room(gpu, kind)
+    if kind.mig_profile and gpu.gpu_instances:
+        unused = gpu.gpu_instances - len(gpu.mdevs)
+        room = unused if room is None else min(room, unused)
     return certain if room is None else max(certain, min(room, sum(counts)))
 
 
@@ -24,7 +46,7 @@ def can_create_all(gpu: Gpu, counts: Mapping[str, int]) -> bool:
     """Whether these mdevs fit on the card together. True also where the driver does not say."""
     wanted = {kind: counts[kind.name] for kind in gpu.mdev_types if counts.get(kind.name)}
     for kind, count in wanted.items():
-        if kind.max_instances is not None and count > (available_instances(gpu, kind) or 0):
+        if kind.max_instances is not None and count > (at_most_available(gpu, kind) or 0):
             return False
     free = _free_memory(gpu) if len(wanted) > 1 else None
     needed = sum(count * (kind.framebuffer_mib or 0) for kind, count in wanted.items())

@@ -41,7 +41,7 @@ _REMEDIES = {
     HolderKind.GUEST: "Move or delete the guest first.",
     HolderKind.POD: "Delete the pod first.",
     HolderKind.ALLOCATION: "Wait for the build or migration, or run `nova-manage placement audit`.",
-    HolderKind.PROCESS: "Find it with `fuser -v /dev/vfio/* /dev/vfio/devices/*`, and end it.",
+    HolderKind.PROCESS: "Stop it first. `fuser -v /dev/vfio/* /dev/nvidia* /dev/dri/*` lists them.",
 }
 
 
@@ -119,6 +119,18 @@ def with_open(usage: Usage, opened: Iterable[PciAddress]) -> Usage:
     known = tuple(each for each in usage.holdings if each.holder.kind is not HolderKind.PROCESS)
     unexplained = set(opened).difference(each.card for each in known if each.holder.running)
     return replace(usage, holdings=known + holders.processes(unexplained))
+
+
+def with_processes(usage: Usage, card: PciAddress, found: Sequence[Holder]) -> Usage:
+    """Return the usage with these processes holding the card, unless a guest or pod explains them.
+
+    Finding them is costly, and they are no obstacle to anything but an unbind. So only whoever is
+    about to unbind looks for them.
+    """
+    others = [h for h in usage.holdings if (h.card, h.holder.kind) != (card, HolderKind.PROCESS)]
+    if not found or any(each.card == card and each.holder.running for each in others):
+        return usage
+    return replace(usage, holdings=(*others, *(Holding(each, card) for each in found)))
 
 
 def group_of(usage: Usage, gpu: Gpu) -> Unit:
@@ -225,7 +237,9 @@ def _held(holding: Holding) -> str:
 
 def _describe(holder: Holder, with_id: bool = False) -> str:
     if holder.kind is HolderKind.PROCESS:
-        return "a process on the host"
+        return (
+            f"the process {holder.name} (pid {holder.id})" if holder.id else "a process on the host"
+        )
     if holder.kind is HolderKind.ALLOCATION:
         return f"the allocation of {holder.name}"
     identity = f" ({holder.id})" if with_id and holder.id != holder.name else ""

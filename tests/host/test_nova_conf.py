@@ -2,6 +2,8 @@ import pytest
 import yaml
 
 from node_agent.host.nova.source import NovaSource
+from node_agent.host.nova.usual_files import UsualFiles
+from node_agent.host.sysroot import open_sysroot
 from node_agent.model.pci import PciAddress, PciFunction, PciId
 from node_agent.policy.nova.matching import spec_matches
 
@@ -75,7 +77,12 @@ def test_an_encoding_that_nova_refuses_is_read_and_reported(read, content, line)
         ('[pci]\ndevice_spec = {"devname": "eth0"}', "DEVICE_SPEC_INVALID"),
         ('[pci]\ndevice_spec = ["0000:b1:00.0"]', "DEVICE_SPEC_INVALID"),
         ('[pci]\ndevice_spec = {"traits": "CUSTOM_a b"}', "DEVICE_SPEC_INVALID"),
-        ('[pci]\ndevice_spec = {"traits": "$hunter2"}', "NOVA_NOT_CHECKED"),
+        ('[pci]\ndevice_spec = {"traits": "$hunter2"}', "NOVA_CONFIG_SYNTAX"),
+        ('[pci]\ndevice_spec = {"traits": "$host"}', "NOVA_NOT_CHECKED"),
+        ("[devices]\nenabled_mdev_types = $host\n[DEFAULT]\nhost = $host", "NOVA_CONFIG_SYNTAX"),
+        ("[devices]\nenabled_mdev_types = $mine\n[DEFAULT]\nmine = a", "NOVA_CONFIG_SYNTAX"),
+        ('[pci]\ndevice_spec = {"address": {"bus": "%sx"}}' % ("(|)" * 40), "DEVICE_SPEC_INVALID"),
+        ("[pci]\ndevice_spec = [%s{}]" % ("{}," * 2048), "NOVA_NOT_CHECKED"),
         ('[pci]\nalias = {"name": "b", "resource_class": "x"}', "ALIAS_INVALID"),
         ('[pci]\nalias = {"name": "b", "live_migratable": true}', "ALIAS_INVALID"),
         (
@@ -172,3 +179,37 @@ def test_the_documented_examples(shared, read):
     aliases = "".join(f"alias = {value}\n" for value in pci["alias"]["values"])
     h100 = read(f"[pci]\n{aliases}device_spec = {pci['device_spec']}\n")
     assert (len(h100.config.specs), len(h100.config.aliases), h100.findings) == (2, 2, ())
+
+
+def test_references_are_followed_across_files(read):
+    spec = '{"address": {"slot": "00$", "bus": "${vnc.bus}"}, "traits": "on_$host,a$$b"}'
+    first = f"[DEFAULT]\nhost = old\n[pci]\ndevice_spec = {spec}\n[vnc]\nbus = b1"
+    (found,) = read(first, "[DEFAULT]\nconsole_host = hv1\nhost = $console_host").config.specs
+    assert found.traits == {"CUSTOM_ON_HV1", "CUSTOM_A_B"}
+    assert spec_matches(found, PciFunction(PciAddress.parse("0000:b1:00.0"), PciId("10de", "20f1")))
+
+
+@pytest.mark.parametrize(
+    ("flags", "winner"),
+    [
+        ("--config-file=/etc/nova/nova.conf", "file"),
+        ("--config-file /etc/nova/nova.conf --config-dir /etc/nova/nova.conf.d", "folder"),
+        ("", "folder"),
+        (None, "file"),
+    ],
+)
+def test_files_and_folders_come_in_nova_computes_order(host, tmp_path, flags, winner):
+    file, folder = tmp_path / "nova.conf", tmp_path / "nova.conf.d"
+    folder.mkdir()
+    source = UsualFiles(open_sysroot(str(host.root)), [str(file)], [str(folder)])
+    (folder / "gpu.conf").write_text("[devices]\nenabled_mdev_types = folder\n")
+    file.write_text('[pci]\ndevice_spec = {"address": "b1:00.0"}\n')
+    assert source.read().findings == ()
+
+    file.write_text("[devices]\nenabled_mdev_types = file\n")
+    if flags is not None:
+        words = ("/usr/bin/python3", "/usr/bin/nova-compute", *flags.split(), "")
+        host.write(host.root / "proc/812", cmdline="\0".join(words))
+    reading = source.read()
+    assert [each.type for each in reading.config.mdev_sections] == [winner]
+    assert [each.code.name for each in reading.findings] == ["NOVA_ORDER_UNKNOWN"] * (flags is None)

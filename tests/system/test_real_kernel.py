@@ -270,6 +270,13 @@ def test_vfio_moves_a_group_and_puts_it_back(rig):
     assert drivers() == before
     rig.bind(AUDIO, None)
 
+    rig.output(f"node-agent vfio bind {SWITCHED}")
+    node = f"/dev/vfio/{rig.wait(lambda: rig.gpu(SWITCHED))['iommuGroup']}"
+    rig.output(f"systemd-run -q -u holder -p Type=exec -p StandardInput=file:{node} sleep 600")
+    status, said = rig.guest.run(f"node-agent vfio restore {SWITCHED}", check=False)
+    assert (status, "the process sleep (pid" in said) == (1, True), said
+    rig.output(f"systemctl stop holder; node-agent vfio restore {SWITCHED}")
+
     rig.output("modprobe nvme; until [ -e /dev/nvme0 ]; do sleep 0.2; done")
     status, said = rig.guest.run(f"node-agent vfio bind {WITH_VFS}", check=False)
     rig.output("test -e /dev/nvme0; rmmod nvme")

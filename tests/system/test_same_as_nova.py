@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from lab import random_hosts
+from lab import hosts, random_hosts
 from lab.agent import Agent
 from node_agent.host.functions import read_functions
 from node_agent.host.nova.source import NovaSource
@@ -49,3 +49,22 @@ def test_the_agent_refuses_matches_and_builds_as_nova_does(nova, placement, name
     gpu_traits = placement.traits(name)
     assert not MARKERS & set().union(*map(placement.traits, placement.names(name)))
     assert tree(placement, name, gpu_traits) == tree(placement, f"nova-{name}", MARKERS)
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["$console_host", "${console_host}", "$vnc.server_listen", "$mine", "nvidia-232$nothing"],
+)
+def test_a_reference_works_exactly_where_it_works_in_nova(
+    nova, placement, host, name, tmp_path, value
+):
+    hosts.add_t4(host, "0000:3b:00.0")
+    (tmp_path / "nova.conf").write_text(
+        "[DEFAULT]\nconsole_host = nvidia-232\nmine = nvidia-232\n"
+        f"[vnc]\nserver_listen = $console_host\n[devices]\nenabled_mdev_types = {value}\n"
+    )
+    refusal = nova.start_compute(name, host, [tmp_path / "nova.conf"])
+    novas = not refusal and placement.totals(name) == {"pci_0000_3b_00_0": {"VGPU": 4}}
+    reading = NovaSource().read([str(tmp_path / "nova.conf")])
+    ours = [each.type for each in reading.config.mdev_sections] == ["nvidia-232"]
+    assert ours == novas == (not reading.findings) == ("mine" not in value and "-" not in value)

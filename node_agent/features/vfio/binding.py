@@ -9,6 +9,7 @@ from node_agent.control.drivers import Drivers
 from node_agent.documents import Document
 from node_agent.features.vfio import policy as rules
 from node_agent.features.vfio.settings import VfioOptions
+from node_agent.host import processes
 from node_agent.host.iommu_group import read_member, vfio_driver
 from node_agent.model.binding import Binding, Member
 from node_agent.model.errors import AgentError, Refused
@@ -109,7 +110,8 @@ def _read_group(agent: Agent, snapshot: Snapshot, address: PciAddress) -> tuple[
 
 
 def _in_use(agent: Agent, gpu: Gpu, asker: Asker) -> list[AgentError]:
-    found = agent.reread(allocations=True).usage
+    holders = processes.with_open(agent.sources.root, _group(gpu))
+    found = usage.with_processes(agent.reread(allocations=True).usage, gpu.address, holders)
     obstacles = usage.why_not_reconfigure(found, usage.group_of(found, gpu), asker)
     return [each.error() for each in obstacles]
 

@@ -29,6 +29,8 @@ _EXAMPLE = (
 def read_aliases(options: Options, in_placement: bool) -> tuple[Alias, ...]:
     aliases: list[Alias] = []
     for source in options.every(("pci", "alias"), ("DEFAULT", "pci_alias")):
+        if options.is_too_many(len(aliases) + 1, source):
+            break
         try:
             alias = _parse(source.place, tags.parse_json(source.value))
             _check(alias, aliases, in_placement)

@@ -2,10 +2,13 @@
 
 import re
 import string
+from dataclasses import replace
 from typing import Any
 
-from node_agent.host.nova import tags
+from node_agent.conf.ini import Assignment
+from node_agent.host.nova import patterns, tags
 from node_agent.host.nova.options import Options
+from node_agent.host.nova.patterns import Pattern
 from node_agent.model.finding import Code
 from node_agent.model.nova import AddressPattern, DeviceSpec
 
@@ -24,18 +27,38 @@ _EXAMPLE = (
 
 
 def read_device_specs(options: Options, reported: bool) -> tuple[DeviceSpec, ...]:
-    specs: list[DeviceSpec] = []
+    parsed: list[tuple[Assignment, DeviceSpec, list[Pattern]]] = []
     for source in options.every(*_NAMES):
         try:
             document = tags.parse_json(source.value)
             entries = document if isinstance(document, list) else [document]
-            specs += [_parse(source.place, entry, reported) for entry in entries]
+            if options.is_too_many(len(parsed) + len(entries), source):
+                break
+            parsed += [(source, *_parse(source.place, entry, reported)) for entry in entries]
         except ValueError as error:
             options.refuse(Code.DEVICE_SPEC_INVALID, source, str(error), _EXAMPLE)
+    masks = patterns.evaluate(each for *_, address in parsed for each in address)
+    specs = []
+    for source, spec, address in parsed:
+        if not all(each in masks for each in address):
+            message = (
+                f"{source.place}: {source.key} has a regular expression that needs more than "
+                f"{patterns.CPU_SECONDS} s, or too much memory. It would stall nova-compute too."
+            )
+            options.report(Code.DEVICE_SPEC_INVALID, source, message, "Write it more simply.")
+            break
+        fields = tuple(mask for each in address if (mask := masks[each]) is not None)
+        if len(fields) < len(address):
+            problem = "has an address with a wrong regular expression"
+            options.refuse(Code.DEVICE_SPEC_INVALID, source, problem, _EXAMPLE)
+            continue
+        single = set("".join(each.text for each in address)) <= set(string.hexdigits)
+        specs.append(replace(spec, address=AddressPattern(fields, single) if address else None))
     return tuple(specs)
 
 
-def _parse(place: str, entry: Any, reported: bool) -> DeviceSpec:
+def _parse(place: str, entry: Any, reported: bool) -> tuple[DeviceSpec, list[Pattern]]:
+    """Return a spec without its address, and the patterns of that address."""
     if not isinstance(entry, dict):
         raise ValueError("is neither a JSON object nor a list of them")
     devname = entry.get("devname")
@@ -47,9 +70,10 @@ def _parse(place: str, entry: Any, reported: bool) -> DeviceSpec:
     if one_time_use and not reported:
         raise ValueError("has one_time_use, which needs report_in_placement")
     vendor, product = tags.text(entry, "vendor_id"), tags.text(entry, "product_id")
+    address = [] if devname else _address(entry.get("address") or "")
     spec = DeviceSpec(
         place,
-        address=None if devname else _address(entry.get("address") or ""),
+        address=None,
         vendor=None if vendor is None else _hex("vendor_id", vendor.strip(), 0xFFFF, 4),
         product=None if product is None else _hex("product_id", product, 0xFFFF, 4),
         resource_class=tags.resource_class(entry),
@@ -62,7 +86,7 @@ def _parse(place: str, entry: Any, reported: bool) -> DeviceSpec:
     names = (*spec.traits, spec.resource_class or "PGPU")
     if reported and not all(map(_CUSTOM_NAME.fullmatch, names)):
         raise ValueError("has a resource_class or a trait whose name Placement refuses")
-    return spec
+    return spec, address
 
 
 def _hex(name: str, value: str, highest: int, width: int) -> str | None:
@@ -78,19 +102,17 @@ def _hex(name: str, value: str, highest: int, width: int) -> str | None:
     return f"{number:0{width}x}"
 
 
-def _address(address: Any) -> AddressPattern:
+def _address(address: Any) -> list[Pattern]:
     if isinstance(address, str):
-        patterns = _glob(address)
+        texts = _glob(address)
     elif isinstance(address, dict):
         given = (tags.text(address, name) for name in _ADDRESS_FIELDS)
-        patterns = [".*" if pattern is None else pattern for pattern in given]
+        texts = [".*" if text is None else text for text in given]
     else:
         raise ValueError("has an address that is neither a string nor an object")
-    try:
-        fields = tuple(map(re.compile, patterns))
-    except (re.error, OverflowError, RecursionError):
-        raise ValueError("has an address with a wrong regular expression") from None
-    return AddressPattern(fields, single=set("".join(patterns)) <= set(string.hexdigits))
+    return [
+        Pattern(text, *size) for text, size in zip(texts, _ADDRESS_FIELDS.values(), strict=True)
+    ]
 
 
 def _glob(address: str) -> list[str]:

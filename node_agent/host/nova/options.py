@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from node_agent.conf.ini import Assignment
+from node_agent.host.nova import references
 from node_agent.model.finding import Code, Finding
 
 Name = tuple[str, str]
 """A section and a key."""
 
-_REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_][\w.]*)|\{([A-Za-z_][\w.]*)\})")
 _TRUE, _FALSE = ("true", "1", "on", "yes"), ("false", "0", "off", "no")
+MOST_ENTRIES = 2048
 WONT_START = "nova-compute will not start"
 
 
@@ -32,11 +33,8 @@ class Options:
 
     def last(self, *names: Name) -> Assignment | None:
         """Return the assignment in the last file that has one. A current name beats an old one."""
-        for file in reversed(self._files):
-            for name in map(_normalised, names):
-                if name in file:
-                    return self._expand(file[name][-1])
-        return None
+        found = self._last_raw(*names)
+        return self._expand(found) if found else None
 
     def every(self, *names: Name) -> list[Assignment]:
         """Return all assignments, file by file, and within a file the oldest name first."""
@@ -55,6 +53,14 @@ class Options:
         message = f"{source.place}: {source.key} {problem}, so {WONT_START}."
         self.report(code, source, message, remedy)
 
+    def is_too_many(self, count: int, source: Assignment) -> bool:
+        """Whether an option has more entries than are read, which is then reported."""
+        if count > MOST_ENTRIES:
+            message = f"{source.place}: {source.key} has more than {MOST_ENTRIES} entries in all."
+            remedy = "Leave out those for other hosts, or match several devices with one entry."
+            self.findings.append(Finding(Code.NOVA_NOT_CHECKED, None, message, remedy))
+        return count > MOST_ENTRIES
+
     def report(self, code: Code, source: Assignment, message: str, remedy: str) -> None:
         """Add a finding, with a hint about any mistake that is hard to see in the file."""
         if "\N{NO-BREAK SPACE}" in source.value:
@@ -69,12 +75,27 @@ class Options:
         message = f"{source.place}: Nova ignores {why}."
         self.findings.append(Finding(Code.NOVA_OPTION_IGNORED, None, message, remedy))
 
+    def _last_raw(self, *names: Name) -> Assignment | None:
+        for file in reversed(self._files):
+            for name in map(_normalised, names):
+                if name in file:
+                    return file[name][-1]
+        return None
+
     def _expand(self, source: Assignment) -> Assignment | None:
-        if all(found[1] for found in _REFERENCE.finditer(source.value)):
-            return replace(source, value=source.value.replace("$$", "$"))
-        message = f"{source.place}: {source.key} refers to another option, which is not followed."
+        def look_up(section: str, key: str) -> str | None:
+            found = self._last_raw((section, key))
+            return found.value if found else None
+
         remedy = "Write the value out, or $$ for a $."
-        self.findings.append(Finding(Code.NOVA_NOT_CHECKED, None, message, remedy))
+        try:
+            return replace(source, value=references.expand(source.value, source.section, look_up))
+        except references.BadReferenceError as error:
+            message = f"{source.place}: {source.key} {error}, so nova-compute fails on it."
+            self.findings.append(Finding(Code.NOVA_CONFIG_SYNTAX, None, message, remedy))
+        except references.UnknownValueError as error:
+            message = f"{source.place}: {source.key} {error}."
+            self.findings.append(Finding(Code.NOVA_NOT_CHECKED, None, message, remedy))
         return None
 
 

@@ -98,7 +98,7 @@ def _overstocked(context: AuditContext, children: _Children) -> Iterator[Finding
             for inventory in child.inventories.values()
         )
         existing = gpu.count_mdevs(kinds[0].name)
-        limit = existing + (capacity.available_instances(gpu, kinds[0]) or 0)
+        limit = existing + (capacity.at_most_available(gpu, kinds[0]) or 0)
         if offered > max(limit, sum(each.total for each in offers)):
             yield Finding(
                 Code.PROVIDER_OVERSTOCKED,

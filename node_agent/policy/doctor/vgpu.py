@@ -187,7 +187,7 @@ def _overcommitment(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
         kinds = [kind for kind in gpu.mdev_types if promised[kind.name]]
         evidence = listed(
             f"{promised[kind.name]} more {kind.name} (room for "
-            f"{capacity.available_instances(gpu, kind)})"
+            f"{capacity.at_most_available(gpu, kind)})"
             for kind in kinds
         )
         yield Finding(

@@ -64,9 +64,9 @@ def spec_matches(spec: DeviceSpec, function: PciFunction) -> bool:
 
 
 def _is_at(pattern: AddressPattern, address: PciAddress) -> bool:
-    return all(
-        regex.match(field) for regex, field in zip(pattern.fields, address.fields, strict=True)
-    )
+    domains, buses, slots, functions = pattern.fields
+    on_bus = buses >> address.bus & slots >> address.slot & functions >> address.function & 1
+    return bool(on_bus and domains & 1 << address.domain)
 
 
 def match(specs: Sequence[DeviceSpec], functions: Iterable[PciFunction]) -> tuple[Match, ...]:

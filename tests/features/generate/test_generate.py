@@ -101,7 +101,7 @@ def test_vendor_vfio_offers_only_the_vfs_that_carry_the_type_even_on_a_full_card
     for vf, current in zip(hosts.add_l40s(mixed, GPU, 3), (1150, 1155, 1150), strict=True):
         mixed.add_vendor_vfio(vf, hosts.L40S_TYPES, current)
     specs = nova("--vgpu", f"{GPU}=1150", "--vgpu", f"{A2}=A2-4Q").specs
-    assert [(spec.address.fields[3].pattern, spec.managed) for spec in specs] == [
+    assert [(str(spec.address.fields[3].bit_length() - 1), spec.managed) for spec in specs] == [
         ("4", False),
         ("6", False),
     ]

@@ -1,6 +1,8 @@
+import concurrent.futures
 import contextlib
 import json
 import os
+import shutil
 
 import libvirt
 import pytest
@@ -141,3 +143,37 @@ def test_libvirt_accepts_the_hostdev(cli, agent):
         held = documents.parse_guest([domain.XMLDesc()], False).pci_devices
         domain.undefine()
     assert list(map(str, held)) == [GPU]
+
+
+@pytest.mark.parametrize("node", ["/dev/nvidia3", "/dev/dri/renderD128", "/dev/snd/controlC1"])
+@pytest.mark.parametrize("how", ["fd", "map_files"])
+def test_a_card_that_a_process_has_open_is_refused_before_anything_moves(host, vfio, node, how):
+    host.write(host.root / f"proc/driver/nvidia/gpus/{GPU}", information="Device Minor: \t 3")
+    host.write(host.path(GPU) / "drm/renderD128")
+    host.write(host.path(AUDIO) / "sound/card1/controlC1")
+    for pid, comm, held in ((812, "nv-hostengine", node), (813, "other", "/dev/nvidia30")):
+        host.write(host.root / f"proc/{pid}", comm=comm)
+        host.write(host.root / f"proc/{pid}/{how}")
+        (host.root / f"proc/{pid}/{how}/7").symlink_to(held)
+    with pci_bus.running(host):
+        refusal = vfio("bind", status=1)
+        assert ("nv-hostengine (pid 812)" in refusal, "813" in refusal) == (True, False)
+        assert (drivers(host), overrides(host)) == (BEFORE, {"(null)"})
+        shutil.rmtree(host.root / "proc/812")
+        assert len(vfio("bind")) == 2
+
+
+def test_nvidias_unbind_lock_finds_a_process_that_is_out_of_sight(host, vfio):
+    lock = host.root / f"proc/driver/nvidia/gpus/{GPU}/unbindLock"
+    lock.parent.mkdir(parents=True)
+    os.mkfifo(lock)
+
+    def driver(answer):
+        assert lock.read_text() == "1\n"
+        lock.write_text(answer)
+
+    with pci_bus.running(host), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(driver, "0\n")
+        assert ("cannot see" in vfio("bind", status=1), drivers(host)) == (True, BEFORE)
+        pool.submit(driver, "1\n")
+        assert len(vfio("bind")) == 2

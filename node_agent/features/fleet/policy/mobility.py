@@ -1,6 +1,5 @@
 """Builds `status.gpu.mobility`, which this host publishes for its own drain and for others'."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from node_agent.features.fleet.model import MDEV, VENDOR_VGPU, VF, WHOLE
@@ -17,9 +16,6 @@ from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova import matching
 from node_agent.policy.traits import is_partition_class
 from node_agent.policy.usage import Asker
-
-_MIG_BACKED = re.compile(r"-[0-9]+-[0-9]+[A-Z]+$")
-
 
 # Holders are ignored, since the slots count them. Allocations may be unknown: Placement itself
 # refuses what is allocated, so its outage need not rewrite every host's status.
@@ -89,7 +85,7 @@ def _free_mdevs(
 def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[Json] | None:
     """Return the competing layouts. Without MIG, a card carries types of only one size."""
     competing = [kind for kind, count in creatable.items() if count]
-    if len(competing) < 2 or all(_MIG_BACKED.search(k.description or "") for k in competing):
+    if len(competing) < 2 or all(k.mig_profile for k in competing):
         return None
     by_size: dict[object, list[MdevType]] = {}
     for kind in competing:
