@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from node_agent.agent.feature import Feature
 from node_agent.cmd import parser
 from node_agent.cmd.invocation import Invocation
+from node_agent.conf import log_filter
 from node_agent.model.errors import AgentError
 
 
@@ -43,4 +44,5 @@ def _set_up_logging(debug: bool) -> None:
     if not debug:  # The libraries' warnings say again what the agent's error will.
         handler.addFilter(logging.Filter("node_agent"))
     logging.basicConfig(level=logging.DEBUG if debug else logging.WARNING, handlers=[handler])
+    log_filter.install()
     logging.captureWarnings(True)

@@ -1,5 +1,7 @@
 """Failures that an operator can act on. Each carries its exit status."""
 
+from node_agent.model.text import without_credentials
+
 
 class AgentError(Exception):
     """A failure with its cause and remedy. `reason` is a stable code that suits a condition."""
@@ -8,7 +10,7 @@ class AgentError(Exception):
 
     def __init__(self, reason: str, cause: str, remedy: str) -> None:
         stop = "" if cause.endswith((".", "?")) else "."
-        super().__init__(f"{cause}{stop} {remedy}".rstrip())
+        super().__init__(without_credentials(f"{cause}{stop} {remedy}".rstrip()))
         self.reason = reason
 
 

@@ -1,12 +1,34 @@
 """Text that is fit and safe for a log line, a terminal or a condition."""
 
+import json
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+# Hiding a shorter secret would garble ordinary words, and so give it away.
+_SHORTEST_SECRET = 6
+
+
+def without_credentials(text: str) -> str:
+    """Remove the `user:password@` of every address in the text."""
+    if "@" not in text:
+        return text
+    return re.sub(r"(?<=://)[^\s/]\S*", lambda found: found[0].rpartition("@")[2], text)
+
+
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
+    """Hide these secrets in outside text, whether it has them plain or escaped."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            for form in (json.dumps(secret)[1:-1], repr(secret)[1:-1], secret):
+                text = text.replace(form, "***")
+    return text
+
 
 def one_line(text: str, limit: int = 500) -> str:
-    joined = " ".join(text.split())
+    """Return printable text of limited length, with no credentials in its addresses."""
+    # Only the start is split, since a list of a long text's words takes much memory.
+    joined = without_credentials(" ".join(text.split(maxsplit=limit)[:limit]))
     if not joined.isprintable():
         joined = "".join(char if char.isprintable() else "?" for char in joined)
     return joined if len(joined) <= limit else joined[: limit - 3] + "..."
