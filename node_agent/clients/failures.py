@@ -1,21 +1,23 @@
 """Error handling that the Placement and Kubernetes clients share."""
 
-import json
+import gc
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import msgspec
 import tenacity
 
 from node_agent.model.errors import AgentError, Stale
-from node_agent.model.text import one_line
+from node_agent.model.text import one_line, without_secrets
 
 T = TypeVar("T")
 
 CONFLICT_ATTEMPTS = 8
+_LARGE_BYTES = 1 << 20
 
 
-def network_cause(error: BaseException) -> str:
+def network_cause(error: BaseException, secrets: Iterable[str] = ()) -> str:
     """Describe a network error in words that are the same each time.
 
     The libraries' messages include object addresses, so each retry would rewrite a condition.
@@ -28,7 +30,13 @@ def network_cause(error: BaseException) -> str:
             return "it timed out"
         if isinstance(each, OSError) and each.strerror:
             return one_line(each.strerror)
-    return one_line(str(chain[-1]), 200) or type(chain[-1]).__name__
+    return one_line(without_secrets(str(chain[-1]), secrets), 200) or type(chain[-1]).__name__
+
+
+def is_hang_up(error: BaseException) -> bool:
+    """Whether the server closed a connection that was open."""
+    kinds = (ssl.SSLEOFError, BrokenPipeError, ConnectionResetError)
+    return any(isinstance(each, kinds) for each in _chain(error))
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -47,6 +55,7 @@ class _Fields(dict[str, Any]):
         self._wrong_server = wrong_server
 
     def __missing__(self, key: str) -> None:
+        self.clear()  # The error's traceback would keep the answer until a garbage collection.
         raise self._wrong_server()
 
 
@@ -56,11 +65,15 @@ def parse_reply(data: bytes, wrong_server: Callable[[], AgentError]) -> dict[str
     Raise `wrong_server()` if it is not one, or when a missing field is read. A wrong address often
     leads to some other server, which answers 200 to everything.
     """
+    if len(data) > _LARGE_BYTES:
+        gc.collect()  # Failed passes leave cycles, which can hold earlier answers of this size.
     try:
-        document = json.loads(data)
-    except (ValueError, RecursionError):
+        # The json module would first copy the text, at up to four times its size.
+        document = msgspec.json.decode(data)
+    except (msgspec.DecodeError, ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
+        del document
         raise wrong_server()
     return _Fields(wrong_server, document)
 

@@ -7,7 +7,7 @@ would cost memory, and know nothing of custom resources.
 import contextlib
 import functools
 import json
-import os
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,15 +15,16 @@ from typing import Any
 from urllib.parse import urlencode
 
 import urllib3
-import yaml
-from kubernetes import client, config
+from kubernetes import config
 
-from node_agent import __version__
 from node_agent.clients import replies
-from node_agent.clients.failures import network_cause, parse_reply
+from node_agent.clients.failures import is_hang_up, network_cause, parse_reply
+from node_agent.clients.kubernetes_login import KubernetesLogin
 from node_agent.conf.kubernetes import KubernetesOptions
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
-from node_agent.model.text import one_line
+from node_agent.model.text import one_line, without_secrets
+
+LOG = logging.getLogger(__name__)
 
 JSON = {"Content-Type": "application/json"}
 MERGE = {"Content-Type": "application/merge-patch+json"}
@@ -32,7 +33,16 @@ METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s
 METADATA_LIST = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
 
 _PAGE_SIZE = 50
-_KUBECONFIG_BYTES = 4 << 20
+_OTHER_SERVER = "another kind of server answers"
+_ROUTERS_404 = (b"", b"404 page not found")
+# The API server passes on etcd's refusal of a large object as a 500.
+_TOO_LARGE = ("request is too large", "message larger than max")
+# Past this size the API server stops reading a request, so its 413 may never arrive.
+_REQUEST_BYTES = 3 << 20
+
+
+class _AnswerTooLarge(Unreachable):
+    """An answer is past the limit. A shorter page may fit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +65,7 @@ class KubernetesApi:
             self._keys = tempfile.TemporaryDirectory(prefix="node-agent-")
         except OSError:  # A full disk must not stop a fence.
             self._keys = tempfile.TemporaryDirectory(prefix="node-agent-", dir="/dev/shm")
-        self._session: tuple[Any, urllib3.PoolManager] | None = None
+        self._login: KubernetesLogin | None = None
         self._connect()
 
     def close(self) -> None:
@@ -69,19 +79,29 @@ class KubernetesApi:
         headers: dict[str, str] | None = None,
         allow: tuple[int, ...] = (),
     ) -> Reply:
-        """Send a request. A status of 300 or more raises, unless it is in `allow`."""
+        """Send a request. A status of 300 or more raises, unless it is in `allow`.
+
+        An error in `allow` counts only if it is the API server's own, and not a proxy's.
+        """
         timeout = urllib3.Timeout(total=self._timeout)
-        with self._send(method, path, body, headers, timeout) as (server, response):
-            return self._checked(server, f"{method} {path}", response, allow)
+        with self._send(method, path, body, headers, timeout) as (login, response):
+            return self._checked(login, f"{method} {path}", response, allow)
 
     def pages(
         self, path: str, query: Mapping[str, str], headers: dict[str, str] | None = None
     ) -> Iterator[dict[str, Any]]:
         """Yield a list one page at a time, so that the whole list is never in memory."""
         more: dict[str, str] = {}
+        size = _PAGE_SIZE
         while True:
-            parameters = urlencode({**query, "limit": _PAGE_SIZE, **more})
-            page = self.request("GET", f"{path}?{parameters}", headers=headers).body
+            parameters = urlencode({**query, "limit": size, **more})
+            try:
+                page = self.request("GET", f"{path}?{parameters}", headers=headers).body
+            except _AnswerTooLarge:
+                if size == 1:
+                    raise
+                size //= 2
+                continue
             token = page["metadata"].get("continue")
             yield page
             if not token:
@@ -94,13 +114,14 @@ class KubernetesApi:
         """Yield the events of a watch that the server ends after `seconds`."""
         timeout = urllib3.Timeout(connect=self._timeout, read=seconds + self._timeout)
         with (
-            self._send("GET", path, None, headers, timeout) as (server, response),
+            self._send("GET", path, None, headers, timeout) as (login, response),
             contextlib.closing(response),
         ):
             if response.status != 200:
-                self._checked(server, f"GET {path}", response, ())
-            for line in replies.lines(response.stream(replies.CHUNK_BYTES)):
-                yield parse_reply(line, lambda: _unreachable(server, "a watch was cut short"))
+                self._checked(login, f"GET {path}", response, ())
+            cut_short = functools.partial(_unreachable, login.server, "a watch was cut short")
+            for line in replies.lines(response.stream(replies.CHUNK_BYTES), replies.MAX_JSON_BYTES):
+                yield parse_reply(replies.read_json([line]), cut_short)
 
     @contextlib.contextmanager
     def _send(
@@ -110,114 +131,107 @@ class KubernetesApi:
         body: object,
         headers: dict[str, str] | None,
         timeout: urllib3.Timeout,
-    ) -> Iterator[tuple[str, urllib3.BaseHTTPResponse]]:
-        """Yield the server's address and its unread response. Network errors become Unreachable."""
-        settings, pool = self._session or self._connect()
+    ) -> Iterator[tuple[KubernetesLogin, urllib3.BaseHTTPResponse]]:
+        """Yield the login and the unread response. Network errors become Unreachable."""
+        login = self._login or self._connect()
+        content = None if body is None else json.dumps(body)
         try:
-            response = pool.request(
+            response = login.pool.request(
                 method,
-                settings.host + path,
-                body=None if body is None else json.dumps(body),
-                headers=_headers(settings) | (headers or {}),
+                login.server + path,
+                body=content,
+                headers=login.headers() | (headers or {}),
                 timeout=timeout,
                 retries=False,
                 preload_content=False,
             )
-            yield settings.host, response
+            LOG.debug("Kubernetes answers %s %s with %d", method, path, response.status)
+            yield login, response
+        except replies.TooLargeError as error:
+            raise _unreachable(login.server, network_cause(error), _AnswerTooLarge) from None
         except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
             self._disconnect()
-            raise _unreachable(settings.host, network_cause(error)) from None
+            if len(content or "") > _REQUEST_BYTES and is_hang_up(error):
+                request = f"{method} {path.partition('?')[0]}"
+                message = f"it takes no more than {_REQUEST_BYTES >> 20} MiB"
+                raise _failure(login.server, request, 413, message) from None
+            raise _unreachable(login.server, network_cause(error, login.secrets)) from None
+        except BadInput:  # The credentials may have been corrected by the next request.
+            self._disconnect()
+            raise
 
     def _checked(
-        self, server: str, request: str, response: urllib3.BaseHTTPResponse, allow: tuple[int, ...]
+        self,
+        login: KubernetesLogin,
+        request: str,
+        response: urllib3.BaseHTTPResponse,
+        allow: tuple[int, ...],
     ) -> Reply:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(response.close)
-            data = replies.read_body(response.stream(replies.CHUNK_BYTES), self._timeout)
+            data = replies.read_json(response.stream(replies.CHUNK_BYTES))
             on_failure.pop_all()
         response.release_conn()
-        wrong_server = functools.partial(_unreachable, server, "another kind of server answers")
+        status = response.status
+        wrong_server = functools.partial(_unreachable, login.server, _OTHER_SERVER)
         try:
             document = parse_reply(data, wrong_server)
         except Unreachable:
-            if response.status < 300:
+            if status < 300:
                 raise
             document = {}  # Errors from the API server's own router are plain text.
-        reply = Reply(response.status, document, response.headers.get("ETag"))
-        if reply.status < 300 or reply.status in allow:
-            return reply
-        if reply.status == 401:
-            self._disconnect()
-        failure = _failure(server, request.partition("?")[0], reply)
+        is_own = status < 400 or document.get("kind") == "Status" or "Audit-Id" in response.headers
+        if status == 404 and not is_own and data.strip() in _ROUTERS_404:
+            # Every Go server has this page, and a gateway may drop the header.
+            is_own = request != "GET /version" and self._serves_version()
+        if status == 404 and not is_own:
+            raise _unreachable(login.server, f"{_OTHER_SERVER} 404")
+        if status < 300 or (status in allow and is_own):
+            return Reply(status, document, response.headers.get("ETag"))
+        message = one_line(without_secrets(str(document.get("message", "")), login.secrets))
+        document.clear()  # The error's traceback would keep it in memory.
+        failure = _failure(login.server, request.partition("?")[0], status, message)
         if isinstance(failure, Unreachable):
             failure.retry_after = replies.retry_after(response.headers.get("Retry-After"))
         raise failure
 
-    def _connect(self) -> tuple[Any, urllib3.PoolManager]:
-        settings = client.Configuration()
-        try:
-            if path := self._kubeconfig:
-                if os.path.isfile(path) and os.path.getsize(path) > _KUBECONFIG_BYTES:
-                    raise OSError(f"it is larger than {_KUBECONFIG_BYTES >> 20} MiB")
-                config.load_kube_config(
-                    path,
-                    client_configuration=settings,
-                    persist_config=False,
-                    temp_file_path=self._keys.name,
-                )
-            else:
-                config.load_incluster_config(client_configuration=settings)
-        except Exception as error:  # A malformed kubeconfig surfaces as any kind of error.
-            raise self._bad_credentials(error) from None
-        self._session = session = settings, client.rest.RESTClientObject(settings).pool_manager
-        return session
+    def _serves_version(self) -> bool:
+        return "gitVersion" in self.request("GET", "/version").body
+
+    def _connect(self) -> KubernetesLogin:
+        self._login = login = KubernetesLogin(self._kubeconfig, self._keys.name)
+        return login
 
     def _disconnect(self) -> None:
         """Drop the pool. The next request reloads the credentials, in case they were rotated."""
-        session, self._session = self._session, None
-        if session:
-            session[1].clear()
-
-    def _bad_credentials(self, error: Exception) -> AgentError:
-        if not self._kubeconfig:
-            cause = "[kubernetes] kubeconfig is not set, and the agent is not in a pod"
-        elif isinstance(error, config.ConfigException | OSError):
-            # The library appends the faulty entry, which can include credentials.
-            cause = f"Cannot use the kubeconfig {self._kubeconfig}: {str(error).partition('{')[0]}"
-        else:
-            mark = error.problem_mark if isinstance(error, yaml.MarkedYAMLError) else None
-            place = f" at line {mark.line + 1}" if mark else ""
-            cause = f"The kubeconfig {self._kubeconfig} is malformed{place}"
-        remedy = "Name a working one in [kubernetes] kubeconfig, or set enabled = false there."
-        return BadInput("BadConfiguration", one_line(cause), remedy)
+        login, self._login = self._login, None
+        if login:
+            login.pool.clear()
 
 
-def _headers(settings: Any) -> dict[str, str]:
-    credentials = {each["key"]: each["value"] for each in settings.auth_settings().values()}
-    return {
-        "Accept": "application/json",
-        "User-Agent": f"node-agent/{__version__}",
-        **{name: value for name, value in credentials.items() if value},
-    }
-
-
-def _failure(server: str, request: str, reply: Reply) -> AgentError:
-    message = one_line(str(reply.body.get("message", "")))
-    cause = f"The Kubernetes API server answered {request} with {reply.status}: {message}"
+def _failure(server: str, request: str, status: int, message: str) -> AgentError:
+    cause = f"The Kubernetes API server answered {request} with {status}: {message}"
     if "field not declared in schema" in message:
         return Stale("CRDOutdated", cause, "Update the CRD: see `node-agent generate crd-patch`.")
-    if reply.status in (404, 409, 410):
+    if status == 413 or (status == 500 and any(words in message for words in _TOO_LARGE)):
+        return Refused(
+            "KubernetesTooLarge",
+            f"The Kubernetes API server refused {request} as too large ({message or status})",
+            "Look for what has made the object grow, such as vendor files, and at the limit on "
+            "requests of any proxy before the server.",
+        )
+    if status in (404, 409, 410):
         return Stale("HypervisorConflict", cause, "Something else keeps changing it; try again.")
-    if reply.status in (401, 403):
+    if status in (401, 403):
         remedy = "Check the credentials, and that their role has the rights in the install manual."
         return BadInput("KubernetesDenied", cause, remedy)
-    if reply.status == 429 or reply.status >= 500:
-        return _unreachable(server, f"it answers {reply.status} {message}".rstrip())
+    if status == 429 or status >= 500:
+        return _unreachable(server, f"it answers {status} {message}".rstrip())
     return Refused("KubernetesRefused", cause, "Check the Hypervisor CRD and admission policies.")
 
 
-def _unreachable(server: str, cause: str) -> AgentError:
-    return Unreachable(
+def _unreachable(server: str, cause: str, kind: type[Unreachable] = Unreachable) -> AgentError:
+    return kind(
         "KubernetesUnreachable",
         f"The Kubernetes API server at {server} cannot be reached ({cause})",
         "Check the network and [kubernetes] kubeconfig.",

@@ -20,6 +20,8 @@ class Assignment:
     """The section's name in lower case, except for DEFAULT."""
     key: str
     value: str
+    is_quoted: bool = False
+    """Whether the whole value was in one pair of quotes, which have been removed."""
 
     @property
     def place(self) -> str:
@@ -50,6 +52,7 @@ class _Parser(iniparser.BaseParser):
         self._path = path
         self._section: str | None = None
         self._start = 0
+        self._line = ""
 
     def track(self, lines: Iterable[str]) -> Iterator[str]:
         """Yield the lines, noting where each assignment starts.
@@ -59,7 +62,7 @@ class _Parser(iniparser.BaseParser):
         for number, line in enumerate(lines, 1):
             yield line
             if line.strip() and not line.startswith((" ", "\t")):
-                self._start = number
+                self._start, self._line = number, line.rstrip()
 
     def new_section(self, section: str) -> None:
         self._section = section if section == "DEFAULT" else section.lower()
@@ -67,6 +70,8 @@ class _Parser(iniparser.BaseParser):
     def assignment(self, key: str, value: list[str]) -> None:
         if self._section is None:
             raise IniError(f"{self._path}:{self._start}: an option comes before any [section]")
+        text = "\n".join(value)
+        is_quoted = any(self._line.endswith(q + text + q) and q not in text for q in "'\"")
         self.assignments.append(
-            Assignment(self._path, self._start, self._section, key, "\n".join(value))
+            Assignment(self._path, self._start, self._section, key, text, is_quoted)
         )

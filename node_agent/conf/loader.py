@@ -16,7 +16,7 @@ from oslo_config import cfg
 from oslo_log import log
 
 from node_agent import __version__, files
-from node_agent.conf import ini, placement_login
+from node_agent.conf import credentials, ini, log_filter, mistakes, placement_login
 from node_agent.conf.group import Group
 from node_agent.conf.placement_login import PlacementLogin
 from node_agent.conf.settings import CORE_GROUPS, Settings
@@ -28,9 +28,8 @@ LOG = logging.getLogger(__name__)
 DEFAULT_FILE = "/etc/node-agent/node-agent.conf"
 DEFAULT_FOLDER = "/etc/node-agent/node-agent.conf.d"
 _DEFAULT = "DEFAULT"
-_SEE_SAMPLE = "node-agent.conf.sample describes every option."
-# These libraries log every failed request, whereas the agent reports an outage once.
-_QUIET = ("keystoneauth", "kubernetes", "openstack", "oslo_service", "urllib3")
+MAX_BYTES = 256 << 10
+_QUIET = (*log_filter.HTTP_LIBRARIES, "oslo_service")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +60,7 @@ class Configuration:
         texts, self._assignments = [], list[ini.Assignment]()
         for path in _paths(origin):
             with _reading(path):
-                texts.append(files.read_text(path))
+                texts.append(files.read_text(path, MAX_BYTES))
                 self._assignments += ini.parse(path, texts[-1])
         with contextlib.ExitStack() as stack:
             paths = [stack.enter_context(_as_file(text)) for text in texts]
@@ -71,6 +70,7 @@ class Configuration:
         if origin.publishes and conf.placement.enabled:
             placement_login.register_client_opts(conf)
             self._values = self._read_values()
+            placement_login.warn_of_unused(conf)
         self._check_names()
 
     @property
@@ -114,10 +114,11 @@ class Configuration:
         except (OSError, ValueError, log.LogConfigError) as error:
             remedy = "Check the log options in [DEFAULT]."
             raise BadInput("BadConfiguration", f"Cannot set up logging: {error}", remedy) from None
+        log_filter.install()
 
     def _has_credentials(self) -> bool:
         """Whether [placement] has credentials. This avoids importing keystoneauth to find out."""
-        names = ("auth_type", "auth_plugin", "auth_section")
+        names = placement_login.PLUGIN_OPTIONS
         written = {each.key for each in self._assignments if each.section == "placement"}
         given = any(n in written or f"OS_PLACEMENT__{n.upper()}" in os.environ for n in names)
         return given and bool(self._conf.placement.enabled)
@@ -137,32 +138,44 @@ class Configuration:
 
     def _read_values(self) -> dict[tuple[str, str], object]:
         """Return every value by section and name. Raise BadInput for the first invalid one."""
+        sections = self._sections()
+        self._check_assignments({section: names for section, (_, names) in sections.items()})
+        written = {(each.section, each.key): each for each in self._assignments}
         found = {}
-        for section, (values, names) in self._sections().items():
+        for section, (values, names) in sections.items():
             for name in names:
                 try:
-                    found[section, name] = values[name]
+                    found[section, name] = value = values[name]
+                    if value and credentials.is_address(name):
+                        credentials.check_address(str(value))
+                    elif value and name.endswith("token"):
+                        credentials.check_token(str(value))
                 except (cfg.Error, ValueError, RecursionError) as error:
-                    raise self._wrong_value(section, name, error) from None
+                    assignment = written.get((section, name))
+                    raise mistakes.invalid(section, name, assignment, error) from None
         return found
 
-    def _wrong_value(self, section: str, name: str, error: Exception) -> BadInput:
-        places = {(each.section, each.key): f"{each.place}: " for each in self._assignments}
-        if isinstance(error, cfg.NoSuchOptError | cfg.TemplateSubstitutionError):
-            # oslo.config's message could quote part of a password.
-            problem, remedy = "a $ starts another option's name", "Write $$ for a $."
-        else:
-            problem, remedy = one_line(str(error).split("is not valid: ")[-1]), _SEE_SAMPLE
-        cause = f"{places.get((section, name), '')}[{section}] {name} is wrong: {problem}"
-        return BadInput("BadConfiguration", cause, remedy)
+    def _check_assignments(self, names: Mapping[str, list[str]]) -> None:
+        """Check the lines that set these options. Those of the login have older names too."""
+        known = {section: set(each) for section, each in names.items()}
+        for each in self._assignments:
+            options = known.get(each.section, set())
+            if (
+                each.key.replace("-", "_") in options
+                or each.key in placement_login.PLUGIN_OPTIONS
+                or ("auth_type" in options and each.key in placement_login.OLDER_NAMES)
+            ):
+                mistakes.check(each)
 
     def _check_names(self) -> None:
         """Reject a misspelt option. Any other unknown option may belong to another release."""
         own = {name: [each.dest for each in options] for name, options in self._options.items()}
+        sections = {each.section for each in self._assignments}
+        groups = {section: _closest(section, list(own)) for section in sections}
         for each in self._assignments:
             if (each.section, each.key) in self._values:
                 continue
-            group = _closest(each.section, list(own))
+            group = groups[each.section]
             if name := _closest(each.key, own[group]) if group else None:
                 cause = f"{each.place}: unknown option {one_line(f'[{each.section}] {each.key}')}"
                 raise BadInput("BadConfiguration", cause, f"Did you mean [{group}] {name}?")
@@ -182,9 +195,7 @@ def options_by_section(groups: Iterable[type[Group]]) -> dict[str, list[cfg.Opt]
 def sample_options(groups: Iterable[type[Group]]) -> list[tuple[str, list[cfg.Opt]]]:
     """Return what oslo-config-generator describes, with keystoneauth's options."""
     sections = options_by_section(groups)
-    sections["placement"] += (
-        placement_login.sample_auth_options() + placement_login.client_options()
-    )
+    sections["placement"] += placement_login.sample_options()
     return list(sections.items())
 
 
@@ -211,6 +222,9 @@ def _paths(origin: Origin) -> Iterator[str]:
 def _reading(path: str) -> Iterator[None]:
     try:
         yield
+    except files.TooLargeError:
+        cause = f"The configuration {path} is larger than {MAX_BYTES >> 10} KiB"
+        raise BadInput("BadConfiguration", cause, "Check that it is the right file.") from None
     except OSError as error:
         cause = f"Cannot read the configuration {path}: {error.strerror}"
         raise BadInput("BadConfiguration", cause, "Check the path and its permissions.") from None

@@ -1,10 +1,13 @@
 """keystoneauth's options in [placement]. keystoneauth is slow to import, so that is deferred."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from oslo_config import cfg
 
 from node_agent import __version__
+from node_agent.conf import credentials
 from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
 
@@ -12,18 +15,44 @@ if TYPE_CHECKING:
     from keystoneauth1.session import Session
     from openstack.config.cloud_region import CloudRegion
 
+LOG = logging.getLogger(__name__)
+
 GROUP = "placement"
+PLUGIN_OPTIONS = ("auth_type", "auth_plugin", "auth_section")
+OLDER_NAMES = ("tenant_id", "tenant_name", "user_name", "tenant-id", "tenant-name")
 CHECK_CREDENTIALS = "Check the credentials in [placement]; they need the service or admin role."
 # A login can take two timeouts, and a command must give up on all its servers within 30 s.
 _TIMEOUT_SECONDS = 5
+_LONGEST_TIMEOUT = 86400
+_INTERFACES = {"public", "internal", "admin"}
+
+_OWN_RETRIES = "the service retries with its own backoff, and a command gives up within 30 s"
+_OWN_VERSION = "the agent always asks for the same microversion"
+_UNUSED = {
+    "connect_retries": _OWN_RETRIES,
+    "connect_retry_delay": _OWN_RETRIES,
+    "status_code_retries": _OWN_RETRIES,
+    "status_code_retry_delay": _OWN_RETRIES,
+    "retriable_status_codes": _OWN_RETRIES,
+    "version": _OWN_VERSION,
+    "min_version": _OWN_VERSION,
+    "max_version": _OWN_VERSION,
+    "service_type": "the agent always looks for the service type placement",
+    "collect_timing": "the agent's metrics have the timings",
+    "split_loggers": "keystoneauth's log is not kept, since it can hold credentials",
+}
+"""The options that a section copied from nova.conf may have, and why each has no effect."""
 
 
-class PlacementLogin(NamedTuple):
-    """An authenticating session, the region whose catalog names Placement, and a timeout."""
+@dataclass(frozen=True, slots=True, repr=False)
+class PlacementLogin:
+    """An authenticating session, the region whose catalog names Placement, and TLS options."""
 
     session: "Session"
     region: "CloudRegion"
-    timeout: float
+    tls_ciphers: str | None
+    tls_min_version: str | None
+    secrets: tuple[str, ...]
 
 
 def client_options() -> list[cfg.Opt]:
@@ -40,16 +69,29 @@ def client_options() -> list[cfg.Opt]:
         service_type="placement",
         valid_interfaces=["internal", "public"],
     )
+    for each in options:
+        if each.dest == "insecure":  # keystoneauth's own text says the opposite.
+            each.help = "Do not verify the certificates of Keystone and Placement."
     return options
 
 
-def sample_auth_options() -> list[cfg.Opt]:
+def sample_options() -> list[cfg.Opt]:
+    """Return the options of a login by password, and the client's options that have an effect."""
     from keystoneauth1 import loading
 
     return [
         *loading.get_auth_common_conf_options(),
         *loading.get_auth_plugin_conf_options("password"),
+        *(each for each in client_options() if each.dest not in _UNUSED),
     ]
+
+
+def warn_of_unused(conf: cfg.ConfigOpts) -> None:
+    for each in client_options():
+        if each.dest in _UNUSED and conf[GROUP][each.dest] not in (each.default, None, ""):
+            LOG.warning("[%s] %s has no effect: %s.", GROUP, each.dest, _UNUSED[each.dest])
+    if conf[GROUP].keyfile and not conf[GROUP].certfile:
+        LOG.warning("[%s] keyfile has no effect without certfile.", GROUP)
 
 
 def register_client_opts(conf: cfg.ConfigOpts) -> None:
@@ -68,7 +110,7 @@ def register_client_opts(conf: cfg.ConfigOpts) -> None:
     try:
         conf.register_opts(loading.get_auth_plugin_conf_options(auth_type), group=section)
     except exceptions.NoMatchingPlugin:
-        cause = f"[{section}] auth_type {auth_type!r} is not a keystoneauth plugin"
+        cause = f"[{section}] auth_type is not a keystoneauth plugin"
         raise BadInput("BadConfiguration", cause, remedy) from None
 
 
@@ -77,16 +119,43 @@ def log_in(conf: cfg.ConfigOpts) -> PlacementLogin:
     from keystoneauth1 import exceptions, loading
     from openstack.config import cloud_region
 
-    if not conf.placement.timeout or conf.placement.timeout <= 0:
-        remedy = "Set it to a number of seconds above 0."
-        raise BadInput("BadConfiguration", "[placement] timeout is not positive", remedy)
+    options = conf[GROUP]
+    if not 0 < (options.timeout or 0) <= _LONGEST_TIMEOUT:
+        remedy = "Set it to a number of seconds above 0, and of at most a day."
+        raise BadInput("BadConfiguration", "[placement] timeout is out of range", remedy)
+    if not _INTERFACES.issuperset(options.valid_interfaces or ()):
+        # openstacksdk would then ignore the region and the endpoint too, and say nothing.
+        cause = "[placement] valid_interfaces has an unknown interface"
+        raise BadInput("BadConfiguration", cause, "Choose from public, internal and admin.")
+    login = conf[options.auth_section or GROUP]
+    # A secret that an environment variable takes from a file ends in that file's newline.
+    secrets = {
+        name: value.strip() if name.endswith("token") else value.rstrip("\r\n")
+        for name, value in login.items()
+        if credentials.is_secret(name) and value
+    }
     try:
-        auth = loading.load_auth_from_conf_options(conf, GROUP)
+        auth = loading.load_auth_from_conf_options(conf, GROUP, **secrets)
     except (exceptions.AuthPluginException, exceptions.ClientException) as error:
         cause = f"[placement] is incomplete: {one_line(str(error))}"
         raise BadInput("BadConfiguration", cause, CHECK_CREDENTIALS) from None
     session = loading.load_session_from_conf_options(
-        conf, GROUP, auth=auth, app_name="node-agent", app_version=__version__
+        conf,
+        GROUP,
+        auth=auth,
+        app_name="node-agent",
+        app_version=__version__,
+        collect_timing=False,  # Its list of timings would grow for as long as the service runs.
+        tls_ciphers=None,
+        tls_min_version=None,
     )
+    conf.set_override("version", None, GROUP)  # Beside min_version, it would disable the region.
     region = cloud_region.from_conf(conf, session, service_types=["placement"])
-    return PlacementLogin(session, region, conf.placement.timeout)
+    in_addresses = (
+        secret
+        for name, value in (*login.items(), *options.items())
+        if credentials.is_address(name) and value
+        for secret in credentials.secrets_in(value)
+    )
+    hidden = (*secrets.values(), *in_addresses)
+    return PlacementLogin(session, region, options.tls_ciphers, options.tls_min_version, hidden)
