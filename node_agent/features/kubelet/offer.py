@@ -54,9 +54,14 @@ def for_kubevirt(agent: Agent) -> tuple[Json, list[str]]:
         warnings.append(
             "For partitions of several GPUs, KubeVirt needs [kubelet] fabric_mode = gpu."
         )
+    if any(gpu.has_vgpu for gpu in snapshot.host.gpus):
+        warnings.append(
+            "KubeVirt before 1.8 lacks mediatedDevicesConfiguration.enabled. There, leave it out "
+            "and add the feature gate DisableMDEVConfiguration, or virt-handler deletes mdevs."
+        )
     if not offered:
         warnings.append("No GPU is on VFIO or has a vGPU. See `node-agent vfio bind`.")
-    return resources.permitted_host_devices(offered), warnings
+    return resources.kubevirt_configuration(offered), warnings
 
 
 def _checked_snapshot(agent: Agent, board_needed: bool) -> Snapshot:

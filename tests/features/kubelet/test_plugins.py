@@ -104,10 +104,14 @@ def test_vfio_units_are_groups_and_follow_the_host(kubelet, serving, mixed):
     assert "Traceback" not in agent.log()
 
 
-def test_kubevirts_configuration_names_the_resources(serving, mixed):
+def test_kubevirts_configuration_names_the_resources_and_spares_the_mdevs(serving, mixed):
     agent = serving(mixed, "", resource_names="10DE:20F1=nvidia.com/a100")
     external = {"externalResourceProvider": True}
-    assert yaml.safe_load(agent.command("generate", "kubevirt").stdout)["permittedHostDevices"] == {
+    done = agent.command("generate", "kubevirt")
+    configuration = yaml.safe_load(done.stdout)
+    assert configuration["mediatedDevicesConfiguration"] == {"enabled": False}
+    assert "DisableMDEVConfiguration" in done.stderr
+    assert configuration["permittedHostDevices"] == {
         "pciHostDevices": [
             {"pciVendorSelector": "10DE:20F1", "resourceName": "nvidia.com/a100", **external}
         ],

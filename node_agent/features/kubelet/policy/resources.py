@@ -32,7 +32,7 @@ def resources(
     return found
 
 
-def permitted_host_devices(offered: Iterable[Resource]) -> Json:
+def kubevirt_configuration(offered: Iterable[Resource]) -> Json:
     """Return KubeVirt's configuration, without multi-GPU units: it takes one address from each."""
     kinds = dict.fromkeys(
         (unit.is_mdev, unit.selector, resource.name)
@@ -53,8 +53,10 @@ def permitted_host_devices(offered: Iterable[Resource]) -> Json:
         ]
 
     return {
+        # Otherwise virt-handler deletes every mdev of a type that it was not told about.
+        "mediatedDevicesConfiguration": {"enabled": False},
         "permittedHostDevices": {
             "pciHostDevices": entries(False, "pciVendorSelector"),
             "mediatedDevices": entries(True, "mdevNameSelector"),
-        }
+        },
     }
