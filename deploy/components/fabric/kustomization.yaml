@@ -1,4 +1,5 @@
-# Manages NVSwitch partitions. The host's /opt/fmpm holds fmpm, libnvfm and the module ids.
+# Manages NVSwitch partitions. The host's /opt/fmpm holds fmpm, libnvfm, libjsoncpp and the
+# module ids.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -17,6 +18,8 @@ patches:
                 env:
                   - {name: OS_FABRIC__ENABLED, value: "true"}
                   - {name: OS_FABRIC__FMPM, value: /opt/fmpm/fmpm}
+                  # fmpm does not look for its libraries beside itself.
+                  - {name: LD_LIBRARY_PATH, value: /opt/fmpm}
                 volumeMounts:
                   - {name: fmpm, mountPath: /opt/fmpm, readOnly: true}
             volumes:

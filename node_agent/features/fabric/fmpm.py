@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -17,6 +18,7 @@ from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.text import one_line
 
 DOWN, SILENT = "FabricManagerUnreachable", "FabricManagerTimeout"
+NO_LIBRARY = "FmpmLibraryMissing"
 
 # fmpm exits with 256 plus the library's negative code.
 _MEANINGS = {
@@ -38,6 +40,10 @@ _NO_CONNECTION, _TIMED_OUT = 247, 251
 _STARTING = (248, 234)
 _MISCONFIGURED = (253, 250)
 _MISCONFIGURED_REASON = "FabricManagerMisconfigured"
+_NOT_STARTED = 127
+"""The status of the dynamic loader, and of a wrapper's shell, when fmpm itself never ran."""
+_LIBRARY = re.compile(r"shared libraries: (\S+): cannot open")
+_BUILD_IT = "Build NVIDIA's Fabric-Manager-Client, and name it in [fabric] fmpm."
 _ATTEMPTS = 3
 _SEE_LOG = "See /var/log/fabricmanager.log."
 
@@ -152,8 +158,7 @@ class Fmpm:
             )
         except OSError as error:
             cause = f"Cannot run {self._command[0]}: {error.strerror}"
-            remedy = "Build NVIDIA's Fabric-Manager-Client, and name it in [fabric] fmpm."
-            raise BadInput("FmpmMissing", cause, remedy) from None
+            raise BadInput("FmpmMissing", cause, _BUILD_IT) from None
         with process:
             try:
                 output, errors = process.communicate(timeout=max(seconds, 0.01))
@@ -169,8 +174,13 @@ class Fmpm:
         self, arguments: tuple[str, ...], failure: _ExitStatusError, reached: bool
     ) -> AgentError:
         call, status = " ".join(("fmpm", *arguments)).rstrip(), failure.status
+        if status == _NOT_STARTED:
+            return self._not_started(failure.output)
         if not reached:
-            remedy = "Start nvidia-fabricmanager, or correct [fabric] address."
+            remedy = (
+                "Start nvidia-fabricmanager, or correct [fabric] address. "
+                "Its first start after a boot needs FABRIC_MODE_RESTART=0."
+            )
             return Unreachable(DOWN, "Fabric Manager cannot be reached", remedy)
         if status in (_TIMED_OUT, _NO_CONNECTION):
             cause = f"Fabric Manager gave no answer to `{call}` within {self._timeout:g} s"
@@ -183,6 +193,15 @@ class Fmpm:
             remedy = "Set FABRIC_MODE=1 in fabricmanager.cfg, and build fmpm for its version."
             return BadInput(_MISCONFIGURED_REASON, cause, remedy)
         return Refused("FabricManagerRefused", cause, _SEE_LOG)
+
+    def _not_started(self, output: str) -> AgentError:
+        program = self._command[0]
+        if library := _LIBRARY.search(output):
+            cause = f"Cannot run {program}: the library {one_line(library[1], 200)} is missing"
+            remedy = "Install it, or name its folder in the agent's LD_LIBRARY_PATH."
+            return BadInput(NO_LIBRARY, cause, remedy)
+        cause = f"Cannot run {program}: {one_line(output, 200) or 'it ended with status 127'}"
+        return BadInput("FmpmMissing", cause, _BUILD_IT)
 
     @contextlib.contextmanager
     def _parsing(self) -> Iterator[None]:

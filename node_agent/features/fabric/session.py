@@ -30,7 +30,7 @@ from node_agent.model.text import listed
 LOG = logging.getLogger(__name__)
 
 _SYSTEM = "fabric"
-_NO_RESTART = (fmpm.DOWN, fmpm.SILENT, "FmpmMissing", "FmpmGarbled")
+_NO_RESTART = (fmpm.DOWN, fmpm.SILENT, fmpm.NO_LIBRARY, "FmpmMissing", "FmpmGarbled")
 """The errors that rule out a wait for the active list, whose own status is not documented."""
 
 

@@ -1,10 +1,13 @@
 import json
+import re
+import shlex
 import shutil
 import subprocess
 
 import pytest
 
 from lab import faults, guests, paths
+from lab.node.stand_in import StandInKubelet
 from node_agent.features.fabric.state import FabricFiles
 
 
@@ -67,12 +70,58 @@ def test_a_partition_in_use_that_fabric_manager_has_lost_is_activated_again(benc
     assert bench.board.active == {1}
 
 
-def test_a_reboot_voids_the_claims(bench):
+@pytest.mark.parametrize("restart_mode", [False, True])
+def test_a_reboot_voids_the_claims(bench, restart_mode):
     bench.hook("prepare", bench.guest("before", 1))
     faults.boot(bench.board.host)
-    bench.board.restart()
+    bench.board.restart(waits=restart_mode)
     assert bench.hook("prepare", bench.guest("after", 0)).status == 0
-    assert bench.board.changes == ["-a 1", "--set-activated-list", "-a 0"]
+    lists = ["--set-activated-list"] if restart_mode else []
+    assert bench.board.changes == ["-a 1", *lists, "-a 0"]
+
+
+def test_a_pod_from_before_a_reboot_is_not_said_to_have_an_active_partition(bench, tmp_path):
+    bench.json("activate", "--partition", 1)
+    faults.boot(bench.board.host)
+    bench.board.restart()
+    with StandInKubelet(tmp_path / "kubelet") as kubelet:
+        bench.agent.configure(kubelet=kubelet.settings | {"plugins": "fabric"})
+        kubelet.pods["survivor"] = "nvidia.com/gpu-h200-4x", ["partition-1"]
+        bench("sync")
+    assert bench.board.changes == ["-a 1", "--set-activated-list"]
+
+
+def test_the_manuals_drop_in_sets_restart_mode_only_for_a_restart(tmp_path):
+    manual = (paths.PROJECT / "docs/fabric.md").read_text()
+    (state_name,) = re.findall(r"`STATE_FILE_NAME=(/run/\S+)`", manual)
+    assert f" STATE={state_name}\n" in manual
+    config, state = tmp_path / "fabricmanager.cfg", tmp_path / "state"
+    (line,) = re.findall(r"^ExecStartPre=(.*)", manual, re.M)
+    # These are the expansions that systemd makes.
+    line = line.replace("${CONFIG}", str(config)).replace("${STATE}", str(state)).replace("$$", "$")
+    config.write_text("FABRIC_MODE=1\nFABRIC_MODE_RESTART=1\n")
+    for mode in (0, 1):
+        subprocess.run(shlex.split(line), check=True)
+        assert config.read_text() == f"FABRIC_MODE=1\nFABRIC_MODE_RESTART={mode}\n"
+        state.write_text("saved")
+
+
+def test_an_fmpm_that_cannot_start_is_not_taken_for_a_restart(bench, tmp_path):
+    program, library = tmp_path / "fmpm", tmp_path / "libnvfm.so.1"
+    (tmp_path / "library.c").write_text("int fmLibInit(void) { return 0; }")
+    (tmp_path / "main.c").write_text("int fmLibInit(void); int main(void) { return fmLibInit(); }")
+    for arguments in (
+        ("-shared", f"-Wl,-soname,{library.name}", "-o", library, "library.c"),
+        ("-o", program, "main.c", library),
+    ):
+        subprocess.run(("cc", *arguments), cwd=tmp_path, check=True)
+    bench.agent.configure(fabric={"fmpm": program})
+    # Without the library's folder on the path, the loader fails as it does for the real fmpm.
+    error = bench.refusal("recover", status=2)
+    assert re.search(r"the library libnvfm\.so\.\S+ is missing.*LD_LIBRARY_PATH\.$", error)
+    program.write_text(f"#!/bin/sh\nexec {tmp_path}/moved\n")
+    error = bench.refusal("recover", status=2)
+    assert (f"{tmp_path}/moved" in error, "active list" in error) == (True, False)
 
 
 def test_format_1_opens_whole(tmp_path):

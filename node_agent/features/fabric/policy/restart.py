@@ -25,6 +25,9 @@ def active_claims(
         if claim.holder and claim.state is not State.ACTIVATING
     }
     for user in (each for each in facts.users if each.running):
+        # A pod keeps its devices across a reboot, but gets its partition only when it starts again.
+        if rebooted and user.holder.kind == POD and facts.opened.isdisjoint(user.gpus):
+            continue
         wanted, number = board.modules_of(user.gpus), board.partition_of(user.gpus)
         unplaced = user.gpus & modules.unmapped(board, facts.gpus)
         if not (wanted - ledger.unserved or unplaced):
