@@ -55,8 +55,10 @@ class Pods:
         account = {"metadata": {"name": "default"}, "automountServiceAccountToken": False}
         cluster.call("POST", "/api/v1/namespaces/default/serviceaccounts", account)
 
-    def create(self, name: str, resource: str, count: int = 1, node: str | None = None) -> None:
-        """With `node`, it goes past the scheduler."""
+    def create(
+        self, name: str, resource: str, count: int = 1, node: str | None = None, **more: object
+    ) -> None:
+        """With `node`, it goes past the scheduler. `more` overrides fields of its spec."""
         container = {
             "name": "report",
             "image": image.NAME,
@@ -71,7 +73,13 @@ class Pods:
             "terminationGracePeriodSeconds": 1,
             "containers": [container],
         }
-        self._cluster.call("POST", PODS, {"metadata": {"name": name}, "spec": spec})
+        self._cluster.call("POST", PODS, {"metadata": {"name": name}, "spec": spec | more})
+
+    def create_with_init_container(self, name: str, resource: str, node: str) -> None:
+        """Only its init container has a device, and runs until the pod is deleted."""
+        idle = {"name": "idle", "image": image.NAME}
+        init = idle | {"name": "init", "resources": {"limits": {resource: 1}}}
+        self.create(name, resource, node=node, containers=[idle], initContainers=[init])
 
     def get(self, name: str) -> Any:
         return self._cluster.get(f"{PODS}/{name}")

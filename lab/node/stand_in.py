@@ -1,6 +1,7 @@
 """Calls a device plugin as a kubelet would, and makes the calls that a real one never does."""
 
 import contextlib
+import json
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +17,11 @@ from node_agent.features.kubelet.client.messages import MESSAGES
 
 
 class Plugin:
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self, channel: grpc.Channel, on_list: Callable[[], None]) -> None:
         self.devices: dict[str, Any] = {}
         self.lists = 0
         self._channel = channel
+        self._on_list = on_list
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
@@ -69,6 +71,7 @@ class Plugin:
         with contextlib.suppress(grpc.RpcError):
             for reply in call(b""):
                 self.devices = {each.id: each for each in reply.devices}
+                self._on_list()
                 self.lists += 1
 
 
@@ -80,12 +83,35 @@ class StandInKubelet:
         """For the agent's [kubelet] group."""
         self.pods: dict[str, tuple[str, list[str]]] = {}
         """Each one's resource and devices."""
+        self.checkpoint = self._folder / "kubelet_internal_checkpoint"
+        self.init_containers: dict[str, tuple[str, list[str]]] | None = None
+        """Like `pods`, but never listed. Unless it is None, the kubelet keeps a checkpoint."""
+        self._writing = threading.Lock()
         self.plugins: dict[str, Plugin] = {}
         self._running = contextlib.ExitStack()
 
     def plugin(self, resource: str) -> Plugin:
         until(lambda: resource in self.plugins and self.plugins[resource].lists)
         return self.plugins[resource]
+
+    def write_checkpoint(self) -> None:
+        """A kubelet does this after an Allocate and for each list of devices, not as a pod ends."""
+        if self.init_containers is None:
+            return
+        with self._writing:
+            entries = [
+                {
+                    "PodUID": f"uid-of-{name}",
+                    "ContainerName": container,
+                    "ResourceName": resource,
+                    "DeviceIDs": {"-1": ids},
+                }
+                for container, pods in (("init", self.init_containers), ("c", self.pods))
+                for name, (resource, ids) in list(pods.items())
+            ]
+            draft = self._folder / ".draft"
+            draft.write_text(json.dumps({"Data": {"PodDeviceEntries": entries or None}}))
+            draft.replace(self.checkpoint)
 
     def restart(self) -> None:
         self.__exit__()
@@ -119,7 +145,7 @@ class StandInKubelet:
     def _register(self, raw: bytes, _: object) -> bytes:
         request = MESSAGES["RegisterRequest"].FromString(raw)
         channel = self._running.enter_context(calls.channel(str(self._folder / request.endpoint)))
-        self.plugins[request.resource_name] = Plugin(channel)
+        self.plugins[request.resource_name] = Plugin(channel, self.write_checkpoint)
         return b""
 
     def _list(self, *_: object) -> bytes:

@@ -135,6 +135,16 @@ def test_the_extender_sends_a_pod_to_the_better_node(lab):
     lab.pods.delete("single")
 
 
+def test_a_gpu_that_only_an_init_container_has_is_held_until_its_pod_ends(lab):
+    near = lab.near
+    lab.pods.create_with_init_container("early", TOPOLOGY, "near")
+    until(lambda: len(free(near)) == 5)
+    uid = lab.pods.get("early")["metadata"]["uid"]
+    assert f"is held by the pod {uid}" in near.agent.command("decommission", "--dry-run").stderr
+    lab.pods.delete("early")
+    until(lambda: len(free(near)) == 6)
+
+
 def test_pods_that_race_for_overlapping_partitions_never_both_get_them(lab):
     far, board = lab.far, lab.board
     for _ in range(2):

@@ -9,6 +9,7 @@ from node_agent.features.fabric import api as fabric_api
 from node_agent.features.fabric.settings import FabricOptions
 from node_agent.features.kubelet.model import TOPOLOGY, PodReading
 from node_agent.features.kubelet.settings import KubeletOptions, directory
+from node_agent.features.kubelet.source import PodSource
 from node_agent.model.snapshot import Snapshot
 from node_agent.publish.publisher import Publisher
 
@@ -44,6 +45,7 @@ class KubeletController(Reconciler):
         self._plugins = Plugins(
             str(directory(agent.settings)), DeviceAllocator(agent, fabric), agent.metrics
         )
+        agent.part(PodSource).rewrite_checkpoint = self._plugins.rewrite_checkpoint
         self._plugins.start()
 
     def on_snapshot(self, snapshot: Snapshot) -> None:

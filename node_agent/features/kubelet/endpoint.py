@@ -51,6 +51,7 @@ class Endpoint:
         self._allocator = allocator
         self._on_hang_up = on_hang_up
         self._changed = threading.Condition()
+        self._repeats = 0
         self._running = contextlib.ExitStack()
         self._socket: str | None = None
 
@@ -87,6 +88,12 @@ class Endpoint:
         with self._changed:
             self._changed.notify_all()
 
+    def send_again(self) -> None:
+        """Send the list of devices though it has not changed."""
+        with self._changed:
+            self._repeats += 1
+            self._changed.notify_all()
+
     def _handlers(self) -> grpc.GenericRpcHandler:
         def unary(work: Callable[[Any], Any], request: str, reply: str) -> Any:
             def answer(message: Any, context: grpc.ServicerContext) -> Any:
@@ -119,10 +126,11 @@ class Endpoint:
         try:
             while context.is_active():
                 with self._changed:
-                    if (devices := current()) == sent and context.is_active():
+                    if (due := (current(), self._repeats)) == sent and context.is_active():
                         self._changed.wait()
-                if devices != sent:
-                    yield MESSAGES["ListAndWatchResponse"](devices=(sent := devices))
+                if due != sent:
+                    sent = due
+                    yield MESSAGES["ListAndWatchResponse"](devices=due[0])
         finally:
             with self._changed:
                 self.watchers -= 1

@@ -72,6 +72,7 @@ class PodDevices:
     """The devices of one resource that one container has."""
 
     namespace: str
+    """It is empty for a pod that is known only from the checkpoint, whose `name` is its UID."""
     name: str
     container: str
     resource: str
@@ -79,7 +80,7 @@ class PodDevices:
 
     @property
     def pod(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
 
 @dataclass(frozen=True, slots=True)

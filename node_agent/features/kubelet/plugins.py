@@ -51,6 +51,11 @@ class Plugins(Collector):
     def check(self) -> None:
         self._trigger.pull()
 
+    def rewrite_checkpoint(self) -> None:
+        """Have the kubelet write its checkpoint, as it does whenever it gets a list of devices."""
+        if watched := [each for each in list(self._endpoints.values()) if each.watchers]:
+            watched[0].send_again()
+
     def stop(self) -> None:
         """Stop serving. Pods keep their devices, but new pods get none until the agent is back."""
         with self._lock:

@@ -1,5 +1,8 @@
 """Polls the kubelet for which pod has which device, since it cannot announce a change."""
 
+import contextlib
+import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -8,9 +11,10 @@ from dataclasses import replace
 from node_agent.agent.agent import Agent
 from node_agent.agent.parts import Source
 from node_agent.conf.settings import Settings
-from node_agent.features.kubelet.model import TOPOLOGY, VFIO, KubeletRules, PodReading
-from node_agent.features.kubelet.policy import assignment, pods
-from node_agent.features.kubelet.settings import KubeletOptions, pod_resources_socket
+from node_agent.features.kubelet import checkpoint
+from node_agent.features.kubelet.model import TOPOLOGY, VFIO, KubeletRules, PodDevices, PodReading
+from node_agent.features.kubelet.policy import assignment, pods, unlisted
+from node_agent.features.kubelet.settings import KubeletOptions, directory, pod_resources_socket
 from node_agent.model.errors import AgentError
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Contribution
@@ -18,6 +22,8 @@ from node_agent.threads import spawn
 
 _ADMISSION_SECONDS = 0.1
 """The kubelet lists a device only after Allocate has answered."""
+_REWRITE_SECONDS = 10.0
+"""How often a checkpoint is renewed while it has a pod that the kubelet does not list."""
 
 
 def rules(settings: Settings) -> KubeletRules:
@@ -38,11 +44,21 @@ class PodSource(Source):
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._socket = pod_resources_socket(agent.settings)
+        self._directory = directory(agent.settings)
+        self.rewrite_checkpoint: Callable[[], None] | None = None
+        """Has the kubelet write its checkpoint anew. Only a running plugin can do that."""
+        self._rewrite_at = -math.inf
+        self._is_followed = False
+        self._listing = PodReading()
+        self._recorded: tuple[PodDevices, ...] = ()
+        self._sightings: dict[str, unlisted.Sighting] = {}
+        self._unlisted: tuple[PodDevices, ...] = ()
         self._latest: PodReading | None = None
         self._asking = threading.Lock()
         self._allocated = threading.Event()
 
     def follow(self, wake: Callable[[], None]) -> None:
+        self._is_followed = True
         self.read_anew()
         spawn("pods", lambda: self._poll(wake))
 
@@ -54,12 +70,23 @@ class PodSource(Source):
         if self._socket is None:
             return
         with self._asking:  # An older answer must not overwrite a newer one.
+            problem = None
+            # The checkpoint comes first, so that a pod that is admitted meanwhile has its name.
+            try:
+                self._recorded = self._read_checkpoint(self._socket)
+            except AgentError as error:
+                problem = str(error)
             try:
                 from node_agent.features.kubelet.client import calls
 
-                self._latest = calls.read_pods(self._socket)
+                self._listing = calls.read_pods(self._socket)
             except AgentError as error:
-                self._latest = replace(self._latest or PodReading(), problem=str(error))
+                problem = str(error)
+            else:
+                self._sightings = unlisted.sightings(self._recorded, self._listing, self._sightings)
+            self._unlisted = tuple(unlisted.devices(self._recorded, self._listing, self._sightings))
+            devices = tuple(sorted((*self._listing.devices, *self._unlisted)))
+            self._latest = replace(self._listing, devices=devices, problem=problem)
 
     def read(self) -> PodReading | None:
         return self._latest
@@ -67,6 +94,15 @@ class PodSource(Source):
     def contribute(self, snapshot: Snapshot) -> Contribution:
         owners = assignment.claims(snapshot, rules(self._agent.settings))
         return replace(pods.contribution(snapshot), owners=tuple(owners))
+
+    def _read_checkpoint(self, socket: str) -> tuple[PodDevices, ...]:
+        recorded = checkpoint.read(self._directory) if self._directory else ()
+        if recorded and not self._is_followed:
+            # A command cannot have the file renewed, but a deleted pod has lost its folder.
+            with contextlib.suppress(OSError):
+                uids = os.listdir(os.path.join(os.path.dirname(os.path.dirname(socket)), "pods"))
+                return tuple(each for each in recorded if each.name in uids)
+        return recorded
 
     def _poll(self, wake: Callable[[], None]) -> None:
         while True:
@@ -77,3 +113,8 @@ class PodSource(Source):
             self.read_anew()
             if self._latest != earlier:
                 wake()
+            # Listing has made the kubelet forget the pods that have ended, but only in its memory.
+            may_be_stale = self._unlisted or any(s.has_ended for s in self._sightings.values())
+            if may_be_stale and self.rewrite_checkpoint and time.monotonic() >= self._rewrite_at:
+                self._rewrite_at = time.monotonic() + _REWRITE_SECONDS
+                self.rewrite_checkpoint()

@@ -1,6 +1,8 @@
 """The device plugins' answers, and requests that a real kubelet would not make."""
 
+import contextlib
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,13 +11,14 @@ import pytest
 import yaml
 
 from lab import faults, guests, hosts
-from lab.agent import Agent
+from lab.agent import Agent, in_process
 from lab.fabric.boards import Hgx
 from lab.node.stand_in import StandInKubelet
 from lab.waiting import until
+from node_agent.features.kubelet.source import PodSource
 
 A100, ONE, OTHER, A2 = "gpu.c5c3.io/10de_20f1", "0000:b1:00.0", "0000:ca:00.0", "0000:17:00.0"
-TOPOLOGY = "nvidia.com/gpu-topo"
+TOPOLOGY, MDEVS = "nvidia.com/gpu-topo", "gpu.c5c3.io/nvidia-746"
 INVALID, REFUSED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION
 
 
@@ -299,3 +302,49 @@ def test_vfio_offers_no_gpu_that_may_be_a_guests_or_is_linked_to_others(
         node.write_text("<node/>")
         until(lambda: plugin.healthy == set(board.gpus(2)))
     assert "names 0000:ff:00.0, which is no GPU here" in agent.log()
+
+
+def test_a_gpu_that_only_an_init_container_has_is_held(kubelet, serving, mixed, tmp_path):
+    agent = serving(mixed, "vfio")
+
+    def refusal_to_decommission():
+        return agent.command("decommission", "--dry-run").stderr
+
+    kubelet.pods["both"] = A100, [ONE]
+    kubelet.init_containers = {"both": (A100, [OTHER]), "early": (MDEVS, [hosts.MDEV])}
+    kubelet.write_checkpoint()
+    error = refusal_to_decommission()
+    assert f"{OTHER} is held by the pod default/both" in error
+    assert f"{A2} is held by the pod uid-of-early" in error
+    # The checkpoint still has a pod that is gone, but the kubelet has removed its folder.
+    (tmp_path / "kubelet/pods/uid-of-both").mkdir(parents=True)
+    error = refusal_to_decommission()
+    assert (OTHER in error, A2 in error) == (True, False)
+    kubelet.checkpoint.write_text('{"Data": {"Entries": []}}')
+    assert f"{kubelet.checkpoint} cannot be read" in refusal_to_decommission()
+
+
+def test_the_checkpoint_bridges_a_restart_and_keeps_no_pod_that_has_ended(
+    kubelet, serving, host, tmp_path
+):
+    socket = tmp_path / "kubelet/pod-resources/kubelet.sock"
+    with contextlib.closing(in_process(serving(host, "vfio").config)) as agent:
+        source = agent.part(PodSource)
+
+        def holders():
+            source.read_anew()
+            return [(each.pod, *each.ids) for each in source.read().devices]
+
+        kubelet.pods, kubelet.init_containers = {"vm": (A100, [ONE])}, {"vm": (A100, [OTHER])}
+        kubelet.write_checkpoint()
+        both = [("default/vm", ONE), ("default/vm", OTHER)]
+        assert holders() == both
+        pods, kubelet.pods = kubelet.pods, {}
+        os.utime(socket, (0, 0))  # A new run of the kubelet, which lists no pods yet.
+        assert holders() == both
+        kubelet.pods = pods
+        assert holders() == both
+        kubelet.pods = {}
+        assert holders() == []
+        os.utime(socket, (1, 1))
+        assert holders() == []

@@ -61,6 +61,6 @@ def pod_annotations(reading: PodReading) -> dict[tuple[str, str], str]:
     """Return each pod's annotation, by its namespace and name."""
     held: dict[tuple[str, str], set[str]] = {}
     for each in reading.devices:
-        if each.resource == TOPOLOGY_RESOURCE:
+        if each.resource == TOPOLOGY_RESOURCE and each.namespace:
             held.setdefault((each.namespace, each.name), set()).update(each.ids)
     return {pod: ",".join(sorted(ids)) for pod, ids in held.items()}
