@@ -48,6 +48,9 @@ class Reconciler:
     def start(self) -> None:
         """Start its threads. Only the service calls this and the methods below."""
 
+    def wait_until_ready(self) -> None:
+        """Wait, for a limited time, until systemd may start what is ordered after the service."""
+
     def on_snapshot(self, snapshot: Snapshot) -> None:
         """Take note of a new snapshot. This must not wait: the next scan waits for it."""
 

@@ -62,6 +62,8 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
             spawn("api", server.serve)
 
     def wait(self) -> None:
+        for reconciler in self._agent.reconcilers:
+            reconciler.wait_until_ready()
         self._systemd.notify(b"READY=1")
         signals.wait_for_ever()
 
