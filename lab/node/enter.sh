@@ -81,13 +81,22 @@ inside() {
   containerd --config containerd.toml &
   until ctr --connect-timeout 1s version >/dev/null 2>&1; do sleep 0.1; done
   ctr --namespace k8s.io images import --snapshotter native image.tar
-  # Each line of input restarts the kubelet.
+  # Each line of input restarts the kubelet. After "halt", the containers end too, and the kubelet
+  # waits for one more line.
   while
     kubelet --config kubelet.json --kubeconfig kubeconfig --hostname-override "$name" \
       --cert-dir /run/certificates &
     read -r
   do
     kill -KILL $! && wait $! || true
+    if [ "$REPLY" = halt ]; then
+      for task in $(ctr --namespace k8s.io tasks list --quiet); do
+        ctr --namespace k8s.io tasks kill --signal KILL "$task" || true
+      done
+      while [ -n "$(ctr --namespace k8s.io tasks list --quiet)" ]; do sleep 0.1; done
+      touch halted
+      read -r || break
+    fi
   done
 }
 

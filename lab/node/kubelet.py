@@ -1,11 +1,12 @@
 """A kubelet and its containerd. They reach the lab's API server, and nothing else."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -96,10 +97,18 @@ class Kubelet(Server):
 
     def restart(self) -> None:
         """The kubelet alone. Its pods go on running."""
-        commands = self._processes[-1].stdin
-        assert commands
-        commands.write(b"\n")
-        commands.flush()
+        self._tell(b"\n")
+
+    @contextlib.contextmanager
+    def rebooting(self) -> Iterator[None]:
+        """End the kubelet and every container, and start the kubelet again after the block."""
+        self._tell(b"halt\n")
+        until((self.folder / "halted").exists)
+        (self.folder / "halted").unlink()
+        try:
+            yield
+        finally:
+            self._tell(b"\n")
 
     def node(self) -> Any:
         return self._cluster.get(f"/api/v1/nodes/{self.name}")
@@ -117,6 +126,12 @@ class Kubelet(Server):
         return {name: value for name, _, value in pairs}, {
             e for e in lines if e.startswith("/dev/")
         }
+
+    def _tell(self, line: bytes) -> None:
+        commands = self._processes[-1].stdin
+        assert commands
+        commands.write(line)
+        commands.flush()
 
     def __exit__(self, *_: object) -> None:
         self._processes[-1].communicate(timeout=60)

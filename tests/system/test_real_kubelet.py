@@ -45,6 +45,7 @@ def lab(cloud, tmp_path_factory):
     for numa, address in enumerate(PAIR):
         far.add(address, "10de:20f1", driver="nvidia", numa=numa)
     board = Hgx(far, folder / "board")
+    faults.boot(far)
     with contextlib.ExitStack() as stack:
         made = SimpleNamespace(board=board, pods=Pods(cluster))
         for name, host, plugins in (
@@ -185,6 +186,54 @@ def test_a_pod_keeps_its_partition_through_every_restart(lab):
     assert (now["containerID"], now["state"]) == (started[0]["containerID"], started[0]["state"])
     lab.pods.delete("keeper", "second")
     until(lambda: not board.active)
+
+
+def after_a_reboot(lab, name):
+    """Wait until the kubelet has started the pod again or rejected it, and return its status."""
+
+    def settled():
+        status = lab.pods.get(name)["status"]
+        restarted = any(
+            each["restartCount"] and "running" in each["state"]
+            for each in status.get("containerStatuses", ())
+        )
+        return (restarted or status["phase"] == "Failed") and status
+
+    return until(settled, 90, pause=0.2)
+
+
+def test_pods_survive_a_reboot_if_the_kubelet_starts_once_the_agent_is_ready(lab):
+    far, board = lab.far, lab.board
+    wanted = {"linked": "nvidia.com/gpu-h200-4x", "plain": TOPOLOGY}
+    for name, resource in wanted.items():
+        until(lambda resource=resource: far.kubelet.allocatable(resource) == 2)
+        lab.pods.create(name, resource, node="far", restartPolicy="Always")
+        assert lab.pods.settled(name)["status"]["phase"] == "Running"
+    active = board.active
+    with far.kubelet.rebooting():
+        far.service.close()
+        faults.boot(far.host)
+        board.restart(waits=False)
+        far.service.enter_context(far.agent.running())
+    for name in wanted:
+        status = after_a_reboot(lab, name)
+        assert status["phase"] == "Running", status
+    assert board.active == active
+    lab.pods.delete(*wanted)
+    until(lambda: not board.active)
+
+
+def test_the_kubelet_rejects_a_pod_for_good_if_it_starts_before_the_agent(lab):
+    far = lab.far
+    until(lambda: far.kubelet.allocatable(TOPOLOGY) == 2)
+    lab.pods.create("late", TOPOLOGY, node="far", restartPolicy="Always")
+    assert lab.pods.settled("late")["status"]["phase"] == "Running"
+    with far.kubelet.rebooting():
+        far.service.close()
+    status = after_a_reboot(lab, "late")
+    far.service.enter_context(far.agent.running())
+    assert (status["phase"], status["reason"]) == ("Failed", "UnexpectedAdmissionError")
+    lab.pods.delete("late")
 
 
 def test_in_gpu_mode_a_pod_gets_the_gpus_of_one_partition(lab):

@@ -6,13 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from node_agent.agent.agent import Agent
+from node_agent.features.fabric import fmpm
 from node_agent.features.fabric.controller import FabricController
 from node_agent.features.fabric.model import Board, FabricView, Strategy
 from node_agent.features.fabric.policy import facts
 from node_agent.features.fabric.settings import FabricOptions
 from node_agent.features.kubelet import nvidia_driver, partitions
-from node_agent.features.kubelet.model import FABRIC, TOPOLOGY, ContainerAllocation, Resource, Unit
-from node_agent.features.kubelet.policy import fabric, requests, resources
+from node_agent.features.kubelet.model import (
+    FABRIC,
+    TOPOLOGY,
+    ContainerAllocation,
+    PodDevices,
+    Resource,
+    Unit,
+)
+from node_agent.features.kubelet.policy import fabric, requests, resources, startup
 from node_agent.features.kubelet.source import PodSource, rules
 from node_agent.model.errors import BadInput, Refused, Unreachable
 from node_agent.model.snapshot import Snapshot
@@ -21,6 +29,8 @@ from node_agent.policy.topology import links
 from node_agent.threads import Latest
 
 LOG = logging.getLogger(__name__)
+
+_NO_ANSWER_YET = "Fabric Manager has not answered yet"
 
 
 class DeviceAllocator:
@@ -33,6 +43,9 @@ class DeviceAllocator:
         self._fabric = fabric
         self._view = fabric.view if fabric else Latest[FabricView]()
         self._snapshot: Snapshot | None = None
+        self._early: Snapshot | None = None
+        self.is_complete = False
+        """Whether the resources include all that the plugins will offer of the host as it is."""
         self._lock = threading.Lock()
         self._view.subscribe(self._update)
 
@@ -40,6 +53,19 @@ class DeviceAllocator:
         earlier, self._snapshot = self._snapshot, snapshot
         if snapshot != earlier:
             self._update()
+
+    def offer_early(self, snapshot: Snapshot) -> None:
+        """Offer pods the units that they have already, without waiting for any server.
+
+        The snapshot stands in until the first scan, and its board until Fabric Manager answers.
+        """
+        self._early = snapshot
+        self._update()
+
+    @property
+    def pod_devices(self) -> tuple[PodDevices, ...]:
+        reading = self._agent.part(PodSource).read()
+        return reading.devices if reading else ()
 
     def resource(self, name: str) -> Resource:
         """Return a resource by name. One whose last unit has gone still exists, empty."""
@@ -50,6 +76,8 @@ class DeviceAllocator:
     ) -> list[str]:
         """Return the ids of the best `size` of the available units, with all the required ones."""
         resource, snapshot = self.resource(name), self._snapshot
+        if snapshot is None:
+            raise _not_ready()
         needed = requests.look_up(resource, required)
         units = list(dict.fromkeys((*needed, *requests.look_up(resource, available))))
         if not max(len(needed), 1) <= size <= len(units):
@@ -58,7 +86,6 @@ class DeviceAllocator:
         # The kubelet may not have heard yet that a unit has just failed.
         if len(healthy := [each for each in units if not each.problem or each in needed]) >= size:
             units = healthy
-        assert snapshot
         topology = links.of(snapshot.host)
         if resource.plugin != FABRIC:
             return [each.id for each in requests.closest(units, needed, size, topology)]
@@ -76,7 +103,7 @@ class DeviceAllocator:
         """Allocate the units of all the containers, or raise and allocate none."""
         resource = self.resource(name)
         if self._agent.current is None:
-            raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
+            raise _not_ready()
         if not all(containers):
             raise BadInput("NoDevice", "A container asks for no device", "")
         for unit in requests.look_up(resource, [each for ids in containers for each in ids]):
@@ -108,14 +135,25 @@ class DeviceAllocator:
 
     def _update(self) -> None:
         with self._lock:
-            snapshot, view = self._snapshot, self._view.value
+            snapshot, view = self._snapshot or self._early, self._view.value
             if snapshot is None:
                 return
             board = snapshot.host.reading(Board)
+            has_board = view is not None and (board is not None or not view.board.modules)
+            if view is None and board and self._early:
+                view = FabricView(board, {}, None, (fmpm.SILENT, _NO_ANSWER_YET))
             if board is None:  # Until a scan has it, the board's GPUs would seem to have no plugin.
                 view = None
             elif view and not view.board.modules:  # Keep the board's units, as Unhealthy.
                 view = replace(view, board=board)
             earlier = self.resources.value or {}
             emptied = {name: replace(each, units={}) for name, each in earlier.items()}
-            self.resources.set(emptied | resources.resources(snapshot, self._rules, view))
+            offered = resources.resources(snapshot, self._rules, view)
+            if snapshot is self._early:
+                offered = startup.only_held(offered, self.pod_devices)
+            self.resources.set(emptied | offered)
+            self.is_complete = has_board or FABRIC not in self._rules.plugins or bool(self._early)
+
+
+def _not_ready() -> Unreachable:
+    return Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")

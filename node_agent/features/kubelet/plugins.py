@@ -34,6 +34,8 @@ class Plugins(Collector):
         self._metrics = metrics
         self._trigger = Trigger()
         self._lock = threading.Lock()
+        self._registering = threading.Lock()
+        self._tried: frozenset[str] = frozenset()
         self._stopping = False
         self._endpoints: dict[str, Endpoint] = {}
         self._registered: dict[str, tuple[str | None, float]] = {}
@@ -46,7 +48,14 @@ class Plugins(Collector):
         folders.follow(
             self._directory, lambda name: name.endswith(".sock"), self._trigger.pull, sockets=True
         )
+        # A kubelet admits pods some 50 ms after it makes this socket: too soon for the debounce.
+        folders.follow(self._directory, calls.REGISTRY.__eq__, self._on_kubelet, sockets=True)
         spawn("plugins", self._run)
+
+    @property
+    def has_tried_all(self) -> bool:
+        """Whether every resource has had its socket made, or has failed to."""
+        return self._tried.issuperset(self.allocator.resources.value or ())
 
     def check(self) -> None:
         self._trigger.pull()
@@ -77,14 +86,26 @@ class Plugins(Collector):
             endpoint.notify()
         self._trigger.pull()
 
+    def _on_kubelet(self) -> None:
+        self._serve_and_register_all()
+
+    def _serve_and_register_all(self) -> set[str]:
+        """Return the problems. The resources that pods have come first, since those pods wait."""
+        with self._registering:
+            held = {each.resource for each in self.allocator.pod_devices}
+            names = sorted(self.allocator.resources.value or (), key=lambda name: name not in held)
+            problems = set(filter(None, map(self._serve_and_register, names)))
+            self._tried = frozenset(names)
+            return problems
+
     def _run(self) -> None:
         pause = None
         while True:
             self._trigger.wait(pause)
             resources = self.allocator.resources.value or {}
-            problems = set(filter(None, map(self._serve_and_register, resources)))
+            problems = self._serve_and_register_all()
             self._metrics.count_source("kubelet", not problems)
-            unwatched = not all(each.watchers for each in self._endpoints.values())
+            unwatched = not all(each.watchers for each in list(self._endpoints.values()))
             pause = _RETRY_SECONDS if problems or unwatched else None
             # Overlapping partitions are normal and are not logged. `fabric list` shows them.
             problems |= {
