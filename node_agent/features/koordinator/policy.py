@@ -1,21 +1,25 @@
 """The node's Device object, in the form that Koordinator's scheduler parses."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.outcome import Verdict
+from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import listed
 from node_agent.model.usage import HolderKind, Topic
 from node_agent.model.vendor import VendorDevice
 from node_agent.policy import status, usage
 from node_agent.policy.usage import Unit
 
 PARTITIONS = "scheduling.koordinator.sh/gpu-partitions"
+# By default etcd takes objects of 1.5 MiB, and Kubernetes allows 256 KiB for all annotations.
+DEVICES_BYTES = 1 << 20
+PARTITIONS_BYTES = 192 << 10
 
 _LABELS = "node.koordinator.sh/gpu-"
 OWN_METADATA = (PARTITIONS, *(_LABELS + name for name in ("vendor", "model", "partition-policy")))
@@ -37,12 +41,23 @@ class Wanted:
     annotations: dict[str, str]
     devices: list[Json]
     notes: list[str]
+    oversized_files: list[str]
+    """The vendor files that are left out, since the object would be too large with them."""
 
 
-def wanted(snapshot: Snapshot, earlier: Sequence[Json], now: str) -> Wanted:
-    """Return the desired object. Conditions keep their times from the `earlier` devices."""
+def wanted(
+    snapshot: Snapshot,
+    earlier: Sequence[Json],
+    now: str,
+    minors: Mapping[PciAddress, int] | None = None,
+) -> Wanted:
+    """Return the desired object.
+
+    Conditions keep their times from the `earlier` devices. `minors` are the driver's own.
+    """
     notes: list[str] = []
-    devices = list(_numbered(_all_devices(snapshot), notes))
+    oversized = _oversized_files(snapshot, now)
+    devices = _numbered(_all_devices(snapshot, oversized), minors or {}, notes)
     labels, annotations = {}, {}
     if devices:
         first = next((each for each in devices if each.file), devices[0])
@@ -59,10 +74,11 @@ def wanted(snapshot: Snapshot, earlier: Sequence[Json], now: str) -> Wanted:
         verdict = _verdict(device, snapshot)
         last = {each.get("type"): each for each in conditions.get(device.uuid, ())}
         described.append(_describe(device, gpu, verdict, last, now))
-    return Wanted({_LABELS + k: v for k, v in labels.items() if v}, annotations, described, notes)
+    labels = {_LABELS + name: value for name, value in labels.items() if value}
+    return Wanted(labels, annotations, described, notes, oversized)
 
 
-def _all_devices(snapshot: Snapshot) -> list[VendorDevice]:
+def _all_devices(snapshot: Snapshot, without_files: Collection[str]) -> list[VendorDevice]:
     vendor = snapshot.host.vendor
     plain = (
         VendorDevice(
@@ -71,23 +87,73 @@ def _all_devices(snapshot: Snapshot) -> list[VendorDevice]:
         for address, gpu in snapshot.health.gpus.items()
         if not vendor.at(address)
     )
-    return [*vendor.devices, *plain]
+    return [*(each for each in vendor.devices if each.file not in without_files), *plain]
 
 
-def _numbered(devices: Sequence[VendorDevice], notes: list[str]) -> Iterator[VendorDevice]:
-    """Yield the devices with unique minors, since the scheduler knows a device by nothing else."""
-    stated, taken = {each.minor for each in devices}, set[int | None]()
-    unused = (minor for minor in itertools.count() if minor not in stated)
-    for device in devices:
-        if device.minor is None:
-            yield replace(device, minor=next(unused))
-        elif device.minor in taken:
-            notes.append(
-                f"{device.uuid} of {device.file} is left out: minor {device.minor} is taken."
-            )
+def _oversized_files(snapshot: Snapshot, now: str) -> list[str]:
+    """Return the vendor files for which there is no room. The smallest are given room first."""
+    by_file: dict[str, list[VendorDevice]] = {}
+    for device in snapshot.host.vendor.devices:
+        by_file.setdefault(device.file, []).append(device)
+    sizes = {
+        file: (
+            sum(_size(_describe(each, None, _verdict(each, snapshot), {}, now)) for each in found),
+            _size(_partitions(found)),
+        )
+        for file, found in by_file.items()
+    }
+    oversized, used, used_by_table = [], 0, 0
+    for file in sorted(sizes, key=lambda each: sum(sizes[each])):
+        devices, table = sizes[file]
+        if used + devices > DEVICES_BYTES or used_by_table + table > PARTITIONS_BYTES:
+            oversized.append(file)
         else:
-            taken.add(device.minor)
-            yield device
+            used, used_by_table = used + devices, used_by_table + table
+    return sorted(oversized)
+
+
+def _size(document: object) -> int:
+    return len(json.dumps(document, separators=(",", ":")))
+
+
+def _numbered(
+    devices: Sequence[VendorDevice], minors: Mapping[PciAddress, int], notes: list[str]
+) -> list[VendorDevice]:
+    """Return the devices whose minor is known and their own.
+
+    koordlet gives a container the GPU that has the minor, so a guess would give it another's.
+    """
+    by_driver = [each for each in devices if each.address in minors]
+    corrections: dict[tuple[str, int], int] = {}
+    for each in by_driver:
+        if each.address and each.minor is not None and each.minor != minors[each.address]:
+            corrections[each.vendor, each.minor] = minors[each.address]
+            notes.append(
+                f"{each.file} gives {each.address} the minor {each.minor}, and the driver's "
+                f"{minors[each.address]} is used instead."
+            )
+    numbered: dict[int, VendorDevice] = {}
+    unknown, repeated = [], []
+    for device in (*by_driver, *(each for each in devices if each.address not in minors)):
+        minor = minors.get(device.address, device.minor) if device.address else device.minor
+        if minor is None:
+            unknown.append(device.uuid)
+        elif minor in numbered:
+            repeated.append(f"{device.uuid} ({minor})")
+        else:
+            links = tuple(
+                replace(k, minors=tuple(corrections.get((device.vendor, m), m) for m in k.minors))
+                for k in device.links
+            )
+            numbered[minor] = replace(device, minor=minor, links=links)
+    if unknown:
+        notes.append(
+            f"Left out, since neither NVIDIA's driver nor a vendor file gives a minor: "
+            f"{listed(unknown, 8)}."
+        )
+    if repeated:
+        notes.append(f"Left out, since another device has the same minor: {listed(repeated, 8)}.")
+    return list(numbered.values())
 
 
 def _partitions(devices: Sequence[VendorDevice]) -> dict[str, list[Json]]:

@@ -10,9 +10,11 @@ from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.hypervisors import FIELD_MANAGER, HypervisorClient
 from node_agent.clients.kubernetes import APPLY, JSON, KubernetesApi
 from node_agent.features.koordinator import policy
+from node_agent.features.kubelet import nvidia_driver
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import StatusPart
 from node_agent.model.outcome import Change, Verdict
+from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed, timestamp
@@ -20,6 +22,7 @@ from node_agent.publish.publisher import DECOMMISSIONED, Publisher
 from node_agent.threads import Latest
 
 _VERSION = "scheduling.koordinator.sh/v1alpha1"
+_NVIDIA = "nvidia"
 
 
 class KoordinatorReconciler(Reconciler):
@@ -51,6 +54,8 @@ class KoordinatorPublisher:
         self._verdict = verdict
         self._report = agent.report
         self._dry_run = agent.dry_run
+        self._root = agent.sources.root
+        self._minors: dict[PciAddress, int] = {}
         self._known: Json | None = None
         """The object as last seen. It is empty if there is none, and None until it is read."""
 
@@ -96,11 +101,44 @@ class KoordinatorPublisher:
                 "alone. Stop that writer and delete the object, or switch [koordinator] off.",
             )
         earlier = (current.get("spec") or {}).get("devices") or []
-        wanted = policy.wanted(snapshot, earlier, timestamp(time.time()))
+        # Removing a field leaves no manager behind, not even the one who removed it.
+        if current and not earlier and not _writers(current):
+            return Verdict(
+                False,
+                "DeviceEmptied",
+                f"Someone else keeps the Device {self._host} empty, as koordlet does when its gate "
+                "Accelerators is on and it finds no device. The agent leaves it alone, so no GPU "
+                "is scheduled. Switch that gate off and delete the object.",
+            )
+        self._read_minors(snapshot)
+        wanted = policy.wanted(snapshot, earlier, timestamp(time.time()), self._minors)
         if not current or earlier != wanted.devices or _metadata_differs(current, wanted):
             self._apply(current, wanted)
+        if wanted.oversized_files:
+            cause = (
+                f"The Device {self._host} has room for {policy.DEVICES_BYTES >> 10} KiB of devices "
+                f"and {policy.PARTITIONS_BYTES >> 10} KiB of partitions, so it lacks those of "
+                f"{listed(wanted.oversized_files)}. The rest is in sync"
+            )
+            remedy = "Describe fewer devices or links in [vendor_files] directory."
+            raise Refused("DeviceTooLarge", cause, remedy)
         message = " ".join(("The Device object is in sync.", *wanted.notes))
         return Verdict(True, "SyncedWithNotes" if wanted.notes else "Synced", message)
+
+    def _read_minors(self, snapshot: Snapshot) -> None:
+        """Ask the driver. A GPU that is gone or silent keeps its minor, until another has it."""
+        drivers = {gpu.address: gpu.driver for gpu in snapshot.host.gpus}
+        read = {
+            address: minor
+            for address, driver in drivers.items()
+            if driver == _NVIDIA and (minor := nvidia_driver.minor(self._root, address)) is not None
+        }
+        kept = {
+            address: minor
+            for address, minor in self._minors.items()
+            if drivers.get(address, _NVIDIA) == _NVIDIA and minor not in read.values()
+        }
+        self._minors = kept | read
 
     def _read(self, crd_needed: bool = True) -> Json:
         reply = self._api.request("GET", self._path, allow=(404,))

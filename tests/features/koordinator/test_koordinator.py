@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from lab import paths
+from lab import faults, paths
 from lab.waiting import until
 
 SAMPLE = (paths.TEST_DATA / "vendor-file.json").read_text()
@@ -105,7 +105,7 @@ def test_both_examples_of_koordinators_proposal(shared, cloud, agent, folder, de
 def test_a_vendors_text_stays_text(placement, agent, folder, device, name, text):
     status = {"healthy": False, "errCode": text, "errMessage": text}
     (folder / "x").write_text(
-        json.dumps({"vendor": "芯", "model": text, "uuid": text, "status": status})
+        json.dumps({"vendor": "芯", "model": text, "uuid": text, "minor": 0, "status": status})
     )
     agent.json("sync")
     assert device()["spec"]["devices"][0]["conditions"][0]["status"] == "False"
@@ -123,3 +123,75 @@ def test_a_koordlet_that_writes_the_object_is_reported_and_not_fought(
     assert cloud.conditions(name)["GPUKoordinatorSynced"]["reason"] == "DeviceHasAnotherWriter"
     agent.json("withdraw")
     assert device()["spec"] == theirs["spec"]
+
+
+def test_a_device_that_koordlet_empties_is_reported_and_not_fought(
+    cloud, kubernetes, agent, folder, device, name
+):
+    (folder / "ex.json").write_text(SAMPLE)
+    agent.json("sync")
+    emptied = device() | {"spec": {}}
+    emptied["metadata"] |= {"labels": None, "annotations": None}
+    kubernetes.call("PUT", f"{DEVICES}/{name}", emptied, params={"fieldManager": "koordlet"})
+    assert "gate Accelerators" in agent.json("sync")["warnings"][0]
+    condition = cloud.conditions(name)["GPUKoordinatorSynced"]
+    assert (condition["status"], condition["reason"]) == ("False", "DeviceEmptied")
+    assert not device().get("spec")
+    kubernetes.call("DELETE", f"{DEVICES}/{name}")
+    agent.json("sync")
+    assert len(device()["spec"]["devices"]) == 2
+
+
+def test_a_minor_is_the_drivers_own_and_never_a_guess(cloud, agent, host, folder, device, name):
+    def minors():
+        return {
+            e["topology"]["busID"]: (e["minor"], e["health"]) for e in device()["spec"]["devices"]
+        }
+
+    first, second, third, on_vfio = (f"0000:{bus}:00.0" for bus in ("21", "22", "23", "20"))
+    host.add(on_vfio, "10de:20f1", driver="vfio-pci")
+    for address, minor in ((first, 2), (second, 0), (third, 1)):
+        host.add(address, "10de:20f1", driver="nvidia")
+        information = f"Bus Location: \t {address}\nDevice Minor: \t {minor}\nGPU Excluded:\t No"
+        host.write(host.root / "proc/driver/nvidia/gpus" / address, information=information)
+    counted_in_bus_order = [
+        {"vendor": "nvidia", "model": "A100", "uuid": f"GPU-{n}", "minor": n}
+        | {"topology": {"busID": address, "p2pLinks": [{"peerMinor": 1 - n}]}}
+        for n, address in enumerate((first, second))
+    ]
+    (folder / "pair.json").write_text(json.dumps(counted_in_bus_order))
+    agent.configure(health={"grace": 0})
+    with agent.running():
+        condition = until(lambda: cloud.conditions(name).get("GPUKoordinatorSynced"))
+        assert f"gives a minor: {on_vfio}." in condition["message"]
+        assert minors() == {first: (2, True), second: (0, True), third: (1, True)}
+        table = json.loads(device()["metadata"]["annotations"][PARTITIONS])
+        assert [each["minors"] for each in table["2"]] == [[0, 2]]
+        faults.fall_off_bus(host, third)
+        (host.root / "proc/driver/nvidia/gpus" / third / "information").unlink()
+        agent.announce_change()
+        until(lambda: minors() == {first: (2, True), second: (0, True), third: (1, False)})
+
+
+@pytest.mark.parametrize("part", ["devices", "partitions"])
+def test_vendor_files_that_do_not_fit_hold_back_nothing_else(
+    cloud, agent, folder, device, name, part
+):
+    def large(number):
+        links = [{"peerMinor": f"{peer},{peer + 1}", "type": "L" * 200} for peer in range(60)]
+        resources = {f"example.org/{'r' * 50}-{each}": 1 for each in range(600)}
+        bulk = {"resources": resources} if part == "devices" else {"topology": {"p2pLinks": links}}
+        return {"vendor": "v", "model": "m", "uuid": f"L-{number}", "minor": 100 + number, **bulk}
+
+    for index in range(3):
+        found = [large(10 * index + each) for each in range(10)]
+        (folder / f"a-{index}.json").write_text(json.dumps(found))
+    (folder / "ex.json").write_text(SAMPLE.replace("true}", 'false, "errCode": "E7"}', 1))
+    done = agent.command("sync")
+    assert (done.returncode, "a-2.json. The rest is in sync" in done.stderr) == (1, True), (
+        done.stderr
+    )
+    health = {each["id"]: each["health"] for each in device()["spec"]["devices"]}
+    assert (health["EX-0"], health["EX-1"], health["L-0"]) == (False, True, True)
+    assert cloud.conditions(name)["GPUKoordinatorSynced"]["reason"] == "DeviceTooLarge"
+    assert cloud.gpu(name, "0000:91:00.0")["healthReason"] == "VendorReported"
