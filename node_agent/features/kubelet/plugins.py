@@ -94,9 +94,17 @@ class Plugins(Collector):
         with self._registering:
             held = {each.resource for each in self.allocator.pod_devices}
             names = sorted(self.allocator.resources.value or (), key=lambda name: name not in held)
-            problems = set(filter(None, map(self._serve_and_register, names)))
+            problems, run = set[str](), self._kubelet_run()
+            for name in names:
+                if problem := self._serve_and_register(name):
+                    problems.add(problem)
+                if self._kubelet_run() != run:
+                    return problems  # The event for the new socket starts again from the first.
             self._tried = frozenset(names)
             return problems
+
+    def _kubelet_run(self) -> str | None:
+        return calls.socket_identity(os.path.join(self._directory, calls.REGISTRY))
 
     def _run(self) -> None:
         pause = None
@@ -134,7 +142,7 @@ class Plugins(Collector):
                     endpoint.start()
             except AgentError as error:
                 return str(error)
-        run = calls.socket_identity(os.path.join(self._directory, calls.REGISTRY))
+        run = self._kubelet_run()
         known, at = self._registered.get(name, ("", 0.0))
         if known == run and (endpoint.watchers or time.monotonic() < at + _WATCH_SECONDS):
             return None
