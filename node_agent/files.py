@@ -1,14 +1,18 @@
 """Reads files of limited size in any common encoding, and replaces files atomically."""
 
+import codecs
 import contextlib
 import errno
 import io
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 MAX_BYTES = 4 << 20
+CHUNK_BYTES = 1 << 16
+_HIGH_BYTES = bytes(range(128, 256))
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
@@ -16,28 +20,66 @@ class TooLargeError(OSError):
     """A file is larger than its reader's limit."""
 
 
-def read_bytes(path: str | Path, limit: int = MAX_BYTES) -> bytes:
-    """Return the content of a file or a pipe, unless it has more than `limit` bytes."""
-    content = bytearray()
+def read_chunks(path: str | Path, limit: int = MAX_BYTES) -> Iterator[bytes]:
+    """Yield the content of a file or a pipe, and raise once it is known to exceed `limit` bytes."""
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        while (size := max(size, len(content))) <= limit and (chunk := file.read(1 << 16)):
-            content += chunk
+        size, count = os.fstat(file.fileno()).st_size, 0
+        while size <= limit and (chunk := file.read(CHUNK_BYTES)):
+            count += len(chunk)
+            if (size := max(size, count)) <= limit:
+                yield chunk
     if size > limit:
         raise TooLargeError(errno.EFBIG, f"it is larger than {limit >> 20} MiB", str(path))
-    return bytes(content)
+
+
+def read_bytes(path: str | Path, limit: int = MAX_BYTES) -> bytes:
+    """Return the content of a file or a pipe, unless it has more than `limit` bytes."""
+    return b"".join(read_chunks(path, limit))
 
 
 def decode(raw: bytes) -> str:
     """Return the text with Unix line ends, whichever encoding and line ends it was saved with."""
+    return io.IncrementalNewlineDecoder(None, True).decode(_text(raw, _ENCODINGS), final=True)
+
+
+def decode_chunks(chunks: Iterable[bytes]) -> Iterator[str]:
+    """Decode a text that is too large to hold whole. Its line ends stay as they are."""
+    rest = iter(chunks)
+    first = next(rest, b"")
+    if wide := _utf_16(first):
+        yield from codecs.iterdecode(itertools.chain([first], rest), wide, "replace")
+        return
+    narrow, held = [each for each in _ENCODINGS if each != "utf_16"], b""
+    for chunk in itertools.chain([first], rest):
+        # The bytes after the last ASCII one may be half a character, so they wait for the rest.
+        chunk = held + chunk
+        whole = chunk.rstrip(_HIGH_BYTES) or chunk
+        held = chunk[len(whole) :]
+        yield _text(whole, narrow)
+    yield _text(held, narrow)
+
+
+def _utf_16(start: bytes) -> str | None:
+    """Name the kind of UTF-16 that a text starts in. There, every ASCII character has a zero."""
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if abs(even - odd) <= len(start) // 4:
+        return None
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf_16"
+    return "utf_16_le" if odd > even else "utf_16_be"
+
+
+def _text(raw: bytes, encodings: list[str]) -> str:
+    with contextlib.suppress(UnicodeDecodeError):
+        return raw.decode("utf-8-sig")
     import charset_normalizer
 
     # With a sample of one character, the first encoding that fits the whole file wins. Larger
     # samples judge how plausible the text looks, and take some valid UTF-8 for Windows-1252.
     found = charset_normalizer.from_bytes(
-        raw, 1, 1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        raw, 1, 1, threshold=100, cp_isolation=encodings, preemptive_behaviour=False
     )
-    return io.IncrementalNewlineDecoder(None, True).decode(str(found[0]), final=True)
+    return str(found[0])
 
 
 def read_text(path: str, limit: int = MAX_BYTES) -> str:
