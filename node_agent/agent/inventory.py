@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from node_agent.agent.agent import Agent
 from node_agent.agent.routes import Arguments, route
 from node_agent.documents import Document, convert
+from node_agent.host.sysroot import LIVE, origin_of
 from node_agent.model.finding import Code, Finding, Severity, ordered
 from node_agent.model.gpu import Health
 from node_agent.model.plain_json import Json
@@ -75,13 +76,15 @@ def gpus(agent: Agent, arguments: Arguments) -> Inventory:
     """List the GPUs."""
     snapshot = agent.snapshot()
     host, view = snapshot.host, snapshot.host.libvirt.view
-    # The kernel log's problem is left out: reading it mostly needs root, and this does not.
+    # A live kernel log's problem is left out: reading it mostly needs root, and this does not.
+    is_replay = origin_of(agent.settings.discovery.sysroot) != LIVE
+    log = host.signals.log.problem if host.signals.log and is_replay else None
     dcgm = host.signals.dcgm.problem if host.signals.dcgm else None
     files = (each.message for each in host.vendor.findings)
     return Inventory(
         convert([*describe.gpu_devices(host, snapshot.health).values()], list[GpuDevice]),
         describe.details(snapshot),
-        [*snapshot.warnings, *filter(None, [dcgm]), *files],
+        [*snapshot.warnings, *filter(None, [log, dcgm]), *files],
         describe.domain_capabilities(view) if view else None,
         describe.node_devices(view) if view else None,
     )

@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from node_agent.host.kernel_messages import RECORD_BYTES, parse
+from node_agent.host import saved_log
+from node_agent.host.kernel_messages import RECORD_BYTES, hides_xid, parse
 from node_agent.host.sysroot import Sysroot
 from node_agent.model.signals import LogEntry, LogReading
 from node_agent.threads import spawn
@@ -16,10 +17,10 @@ from node_agent.threads import spawn
 LOG = logging.getLogger(__name__)
 
 KMSG = "dev/kmsg"
-SAVED_LOG_LIMIT = 8 << 20
 
 _MOST_ENTRIES = 4096
 _SYSLOG_READ_ALL = 3
+_SYSLOG_BYTES = 8 << 20
 _SYSLOG_TAIL_BYTES = 1 << 20
 
 
@@ -46,10 +47,10 @@ class KernelLog:
         """Return the entries so far, or None if the sysroot has no log."""
         with self._lock:
             try:
+                if self._descriptor is None and self._is_saved():
+                    return self._read_saved()
                 self._catch_up()
             except OSError as error:
-                if isinstance(error, FileNotFoundError) and self._root.origin != "/":
-                    return None
                 problem = (
                     f"The kernel log cannot be read ({error.strerror}), so Xids go unseen. It "
                     "needs root with CAP_SYSLOG, which the shipped unit and DaemonSet have."
@@ -69,15 +70,35 @@ class KernelLog:
                 self._open()
             except OSError:  # Only a privileged container may open the device.
                 self._read_syslog()
-        elif _is_device(self._path):
-            self._open()
         else:
-            self._latest = {}
-            raw = self._root.read(KMSG, SAVED_LOG_LIMIT + 1)
-            if len(raw) > SAVED_LOG_LIMIT:
-                raise OSError(0, f"it is larger than {SAVED_LOG_LIMIT >> 20} MiB")
-            for number, line in enumerate(raw.decode("utf-8-sig", errors="replace").split("\n")):
-                self._keep(parse(line, number))
+            self._open()
+
+    def _is_saved(self) -> bool:
+        return self._root.origin != "/" and not _is_device(self._path)
+
+    def _read_saved(self) -> LogReading | None:
+        """Read a saved log anew. What can be read of it counts, even if the rest cannot."""
+        name = f"The saved kernel log {self._path}"
+        try:
+            raw = self._root.read(KMSG, saved_log.MAX_BYTES + 1)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            cause = f"{name} cannot be read ({error.strerror}), so Xids go unseen."
+            return LogReading(problem=f"{cause} Make it a plain file that this user may read.")
+        self._latest, problem = {}, None
+        for number, line in saved_log.lines(raw):
+            if not self._keep(parse(line, number)) and not problem and hides_xid(line):
+                problem = (
+                    f"{name} names an Xid in line {number + 1}, whose format is unknown, so it "
+                    "is not counted. Save the log with `dmesg` or `journalctl -k`."
+                )
+        if len(raw) > saved_log.MAX_BYTES:
+            problem = (
+                f"{name} is larger than {saved_log.MAX_BYTES >> 20} MiB, so Xids past that go "
+                "unseen. Save less of it, as with `dmesg --level warn,err,crit,alert,emerg`."
+            )
+        return LogReading(tuple(self._latest.values()), problem)
 
     def _open(self) -> None:
         descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
@@ -93,7 +114,7 @@ class KernelLog:
     def _read_syslog(self) -> None:
         """Read the lines that have come since the last call. Nothing announces a new one."""
         last = self._last_syslog_line
-        text = _syslog(_SYSLOG_TAIL_BYTES if last else SAVED_LOG_LIMIT)
+        text = _syslog(_SYSLOG_TAIL_BYTES if last else _SYSLOG_BYTES)
         lines = (text.rpartition(last)[2] if last else text).splitlines()
         if lines and b">[" not in lines[-1][:6] and lines[-1]:
             raise OSError(0, "it has no timestamps; boot with printk.time=1")

@@ -8,11 +8,27 @@ from node_agent.model.signals import LogEntry, Logged
 
 RECORD_BYTES = 8192
 
-# This matches the prefix of a /dev/kmsg record, or of a line from syslog(2), dmesg or the journal.
+_CLOCK = r"[0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]{1,9})?"
+_ISO_TIME = rf"[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}[T ]{_CLOCK}(?:Z|[+-][0-9:]{{2,5}})?"
+_BRACKETS = r"\[[^\]]{1,64}\]"
+_SYSLOG_TIME = (
+    rf"[^\s:]{{1,12}} +[0-9]{{1,2}}(?: [0-9]{{4}})? {_CLOCK}"
+    rf"|(?:[^\s:]{{1,12}} )?{_ISO_TIME}(?: [A-Z0-9+-]{{1,6}})?"
+    rf"|[0-9]{{1,12}}\.[0-9]{{6}}|{_BRACKETS}"
+)
+# Each form is spelt out, so that no other program's line passes by having "kernel:" in its text.
 _PREFIX = re.compile(
+    # A record of /dev/kmsg.
     r"[0-9]{1,4},(?P<position>[0-9]{1,19}),(?P<microseconds>[0-9]{1,19}),[^;]*;"
-    r"|<[0-9]{1,4}>(?:\[ *(?P<seconds>[0-9]{1,12}\.[0-9]{6})\])?(?:\[ *[TC][0-9]+\])? ?"
-    r"|(?:[^\[;]{0,80}? kernel: )?(?:\[[^\]]{1,40}\] )?"
+    # The journal and syslog's files, with or without the host's name and the priority.
+    rf"|(?:<[0-9]{{1,4}}>)?(?:{_SYSLOG_TIME}) (?:[\w.-]+ )?(?:kern\.[a-z]+ )?kernel: "
+    rf"(?:{_BRACKETS}){{0,2}} ?"
+    rf"|<[0-9]{{1,4}}>1 {_ISO_TIME} \S+ kernel:? - - - +(?:{_BRACKETS}){{0,2}} ?"
+    # The syslog call, and dmesg -r.
+    r"|<[0-9]{1,4}>(?:\[ *(?P<seconds>[0-9]{1,12}\.[0-9]{6})\])?(?: ?\[ *[TC][0-9]+\])? ?"
+    # dmesg, with or without the level, any of its times, and the caller.
+    rf"|(?:kernel: |[a-z0-9]{{3,8}} *:[a-z]{{3,6}} *: )?(?:{_ISO_TIME} |{_BRACKETS} ?)?"
+    r"(?:\[ *[TC][0-9]+\] )?"
 )
 _SLOT = r"(?P<slot>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[01][0-9a-fA-F])"
 _DEVICE = rf"{_SLOT}\.(?P<function>[0-7])"
@@ -63,6 +79,17 @@ _WORDINGS = {
 _OF_INTEREST = re.compile(r"NVRM|SXid|\(Fatal\)|DPC|amdgpu|wedged|giving up|NOT usable")
 _FATAL_NVLINK = re.compile(r"\sFatal\s+XC")
 _ACTION = re.compile(r"changed from .* to 0x([0-9a-fA-F]{1,2})\b")
+
+
+def is_of_interest(text: str) -> bool:
+    """Whether the text can hold a message that `parse` knows. This is a cheap first test."""
+    return bool(_OF_INTEREST.search(text))
+
+
+def hides_xid(line: str) -> bool:
+    """Whether the line names an Xid after a start that is in none of the known formats."""
+    prefix = _PREFIX.match(line)
+    return bool(prefix and not prefix.end() and line.find("NVRM: Xid (") > 0)
 
 
 def parse(line: str, number: int | None, uptime: float | None = None) -> LogEntry | None:
