@@ -6,11 +6,11 @@ import io
 import json
 import lzma
 import tarfile
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, AnyStr, cast
 
+from node_agent.host import saved_log
 from node_agent.host.memory_tree import Folder, Link, MemoryTree
 from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
@@ -20,10 +20,14 @@ FORMAT_VERSION = 1
 
 # A server with 226 PCI functions comes to 8,500 entries and 8 MiB.
 MAX_BYTES = 256 << 20
-MAX_ENTRIES = 250_000
+MAX_ENTRIES = 100_000
+MAX_KEPT_BYTES = 32 << 20
+"""The limit on the names and contents that stay in memory. Equal ones count once."""
 MAX_PATH = 1024
 
 _MIB = 1 << 20
+_READ_BYTES = saved_log.MAX_BYTES + 1
+"""No reader of a sysroot asks for more of a file than this, so the rest is not kept."""
 _RECAPTURE = "Copy it again, or make a new one with `node-agent capture`."
 _DECOMPRESSORS: dict[bytes, Callable[[str], io.BufferedIOBase]] = {
     b"\x1f\x8b": gzip.GzipFile,
@@ -34,9 +38,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[str], io.BufferedIOBase]] = {
 
 def load_archive(path: str) -> MemoryTree:
     try:
-        with tempfile.SpooledTemporaryFile(16 * _MIB) as plain:
-            _decompress(path, plain)
-            top = _unwrap(_read_entries(path, plain))
+        with _decompressed(path) as source:
+            top = _unwrap(_Loader(path).load(_Stream(path, source)))
     except PermissionError as error:
         cause = f"Cannot read {path}: {error.strerror}"
         raise BadInput("SysrootUnreadable", cause, "Check its permissions.") from None
@@ -44,47 +47,123 @@ def load_archive(path: str) -> MemoryTree:
         cause = f"{path} is corrupt, or is not a tarball: {one_line(str(error))}"
         raise BadInput("ArchiveCorrupt", cause, _RECAPTURE) from None
     tree = MemoryTree(path, top)
-    for link in _links(top):
+    # Any host has links such as dev/fd that lead outside. The tree never follows them, but under
+    # sys/ one would hide devices.
+    for link in _links({"sys": top.get("sys", {})}):
         if tree.resolve(link) is None:
             raise _escapes(path, link)
     _check_version(path, top.get(MANIFEST))
     return tree
 
 
-def _decompress(path: str, plain: IO[bytes]) -> None:
-    """Decompress the whole file, since a decompressor verifies its checksum only at the end."""
+def _decompressed(path: str) -> io.BufferedIOBase:
     with open(path, "rb") as raw:
         magic = raw.read(8)
     opener = next((how for start, how in _DECOMPRESSORS.items() if magic.startswith(start)), None)
-    with opener(path) if opener else open(path, "rb") as source:
-        while chunk := source.read(_MIB):
-            plain.write(chunk)
-            if plain.tell() > MAX_BYTES:
-                raise _too_large(path, f"{MAX_BYTES // _MIB} MiB")
-    plain.seek(0)
+    return opener(path) if opener else open(path, "rb")
 
 
-def _read_entries(path: str, plain: IO[bytes]) -> Folder:
-    top: Folder = {}
-    size = 0
-    with tarfile.open(fileobj=plain, mode="r:") as archive:
-        for count, member in enumerate(archive, 1):
-            size += member.size  # A sparse file is larger than the space that it takes.
-            if size > MAX_BYTES:
-                raise _too_large(path, f"{MAX_BYTES // _MIB} MiB")
-            if count > MAX_ENTRIES:
-                raise _too_large(path, f"{MAX_ENTRIES:,} entries")
-            if parts := _parts(path, member.name):
-                folder = _folder(path, top, parts[:-1], member.name)
-                if member.isdir():
-                    folder.setdefault(parts[-1], {})
-                else:
-                    folder[parts[-1]] = _content(path, archive, member, top)
+class _Stream:
+    """The decompressed tarball, of which only a limited amount can be read."""
+
+    def __init__(self, path: str, source: io.BufferedIOBase) -> None:
+        self._path = path
+        self._source = source
+        self.tell = source.tell
+        self.last_read = b""
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int) -> None:
+        self._check(position)
+        self._source.seek(position)
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MIB:  # tarfile reads an extended header whole, whatever its size.
+            raise tarfile.ReadError("it has a header that is larger than 1 MiB")
+        self.last_read = self._source.read(size)
+        self._check(self.tell())
+        return self.last_read
+
+    def _check(self, position: int) -> None:
+        if position > MAX_BYTES:
+            raise _too_large(self._path, f"{MAX_BYTES // _MIB} MiB")
+
+
+class _Loader:
+    """Builds the tree from a tarball's entries, within the limits."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._top: Folder = {}
+        self._shared: dict[object, object] = {}
+        self._entries = self._kept_bytes = 0
+
+    def load(self, stream: _Stream) -> Folder:
+        size = 0
+        with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+                size += member.size  # A sparse file is larger than the space that it takes.
+                if size > MAX_BYTES:
+                    raise _too_large(self._path, f"{MAX_BYTES // _MIB} MiB")
+                self._add(archive, member)
         # tarfile takes a damaged or missing header for the end of the archive.
-        plain.seek(archive.offset)
-        if plain.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        if stream.last_read != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it stops short of its end marker")
-    return top
+        while stream.read(_MIB):  # A decompressor verifies its checksum only at the end.
+            pass
+        return self._top
+
+    def _add(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        self._count_entry()
+        if parts := _parts(self._path, member.name):
+            folder, name = self._folder(parts[:-1], member.name), self._share(parts[-1])
+            if member.isdir():
+                folder.setdefault(name, {})
+            else:
+                folder[name] = self._content(archive, member)
+
+    def _folder(self, parts: list[str], name: str) -> Folder:
+        folder = self._top
+        for part in parts:
+            if part not in folder:
+                self._count_entry()
+                folder[self._share(part)] = {}
+            child = folder[part]
+            if isinstance(child, Link):
+                raise _escapes(self._path, name)
+            if isinstance(child, bytes):
+                raise tarfile.ReadError(f"{name} lies inside a file")
+            folder = child
+        return folder
+
+    def _content(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | Link:
+        if member.issym():
+            if len(member.linkname) > 4 * MAX_PATH:
+                raise _too_large(self._path, f"{4 * MAX_PATH} characters in a link")
+            return Link(self._share(member.linkname))
+        if member.islnk():
+            target = "/".join(_parts(self._path, member.linkname))
+            return MemoryTree(self._path, self._top).read(target)
+        if not (member.isfile() and (file := archive.extractfile(member))):
+            return b""  # A device node only needs to exist.
+        size = min(member.size, _READ_BYTES)
+        pieces = (file.read(min(_MIB // 2, size - at)) for at in range(0, size, _MIB // 2))
+        return self._share(b"".join(pieces))
+
+    def _share(self, value: AnyStr) -> AnyStr:
+        if value not in self._shared:
+            self._kept_bytes += len(value)
+            if self._kept_bytes > MAX_KEPT_BYTES:
+                raise _too_large(self._path, f"{MAX_KEPT_BYTES // _MIB} MiB of distinct content")
+        return cast(AnyStr, self._shared.setdefault(value, value))
+
+    def _count_entry(self) -> None:
+        self._entries += 1
+        if self._entries > MAX_ENTRIES:
+            raise _too_large(self._path, f"{MAX_ENTRIES:,} entries")
 
 
 def _parts(path: str, name: str) -> list[str]:
@@ -94,28 +173,6 @@ def _parts(path: str, name: str) -> list[str]:
     if len(name) > MAX_PATH:
         raise _too_large(path, f"{MAX_PATH} characters in a name")
     return parts
-
-
-def _folder(path: str, top: Folder, parts: list[str], name: str) -> Folder:
-    for part in parts:
-        child = top.setdefault(part, {})
-        if isinstance(child, Link):
-            raise _escapes(path, name)
-        if isinstance(child, bytes):
-            raise tarfile.ReadError(f"{name} lies inside a file")
-        top = child
-    return top
-
-
-def _content(
-    path: str, archive: tarfile.TarFile, member: tarfile.TarInfo, top: Folder
-) -> bytes | Link:
-    if member.issym():
-        return Link(member.linkname)
-    if member.islnk():
-        return MemoryTree(path, top).read("/".join(_parts(path, member.linkname)))
-    content = archive.extractfile(member) if member.isfile() else None
-    return content.read() if content else b""  # A device node only needs to exist.
 
 
 def _unwrap(top: Folder) -> Folder:
@@ -139,7 +196,7 @@ def _check_version(path: str, manifest: object) -> None:
     if not isinstance(manifest, bytes):
         return  # A plain tarball of sys/ has no manifest.
     try:
-        version = int(json.loads(manifest)["version"])
+        version = int(json.loads(manifest[:_MIB])["version"])
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise BadInput("ArchiveCorrupt", f"{MANIFEST} in {path} is corrupt", _RECAPTURE) from None
     if version > FORMAT_VERSION:

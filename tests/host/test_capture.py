@@ -144,6 +144,38 @@ def test_a_tarball_that_points_outside_itself_is_refused(cli, tmp_path, members)
     assert_refused(done, "outside")
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_tarball_with_a_hosts_usual_links_opens(mixed, discover, tmp_path, wrapped):
+    expected = discover(mixed)
+    links = {
+        "dev/fd": "/proc/self/fd",
+        "dev/stdin": "/proc/self/fd/0",
+        "dev/core": "/proc/kcore",
+        "proc/self": "4242",
+        "proc/4242/root": "/",
+        "etc/mtab": "../../../proc/mounts",
+        "etc/loop": "loop",
+    }
+    for name, target in links.items():
+        (mixed.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (mixed.root / name).symlink_to(target)
+    where = [tmp_path, mixed.root.name] if wrapped else [mixed.root, "."]
+    subprocess.run(["tar", "-cf", tmp_path / "host.tar", "-C", *where], check=True)
+    assert discover(tmp_path / "host.tar") == expected
+
+
+@pytest.mark.parametrize("climb", ["", "../" * 20])
+@pytest.mark.parametrize(("name", "target"), [("dev", "outside"), ("dev/kmsg", "outside/kmsg")])
+def test_a_link_that_leaves_the_tarball_is_never_followed(tmp_path, climb, name, target):
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "outside/kmsg").write_text("SECRET")
+    link = name, tarfile.SYMTYPE, f"{climb}{tmp_path / target}"
+    tree = archive.load_archive(str(tarball(tmp_path / "host.tar.gz", link)))
+    assert tree.resolve("dev/kmsg") is None
+    with pytest.raises(OSError, match=r"No such file|symbolic links"):
+        tree.read("dev/kmsg")
+
+
 def test_a_tarball_that_unpacks_too_large_is_refused(cli, tmp_path):
     with gzip.open(tmp_path / "large.tar.gz", "wb", compresslevel=1) as packed:
         for _ in range((archive.MAX_BYTES >> 20) + 1):
