@@ -1,14 +1,18 @@
 """Scrapes dcgm-exporter, and keeps only the values that are evidence about a GPU."""
 
 import contextlib
+import http.client
 import re
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from node_agent import files
 from node_agent.clients import replies
 from node_agent.clients.failures import network_cause
 from node_agent.host.attributes import Attributes, parse_address
@@ -16,20 +20,27 @@ from node_agent.host.sysroot import Sysroot
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import DcgmReading, DcgmValues
 from node_agent.policy import dcgm as fields
+from node_agent.threads import StillRunning, call_with_timeout
 
 NVIDIA_GPUS = "proc/driver/nvidia/gpus"
+MAX_WANTED_BYTES = 2 << 20
+"""The limit on the lines that are parsed. The others on the page cost next to nothing."""
 
 _WANTED = (
     *(fields.DOUBLE_BIT, fields.SINGLE_BIT, fields.LICENCE),
     *(*fields.REMAP_FAILURE, *fields.TEMPERATURE),
+)
+# A real line has under 1 KiB. A far longer one is passed over, like any other that is malformed.
+_WANTED_LINE = re.compile(
+    rb"^(?:\xef\xbb\xbf)?[ \t]*+((?:%s)\b.{0,16384}+)$" % "|".join(_WANTED).encode(), re.MULTILINE
 )
 _UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]+)\s*$", re.MULTILINE)
 
 
 def scrape(url: str, timeout: float, max_age: float, root: Sysroot) -> DcgmReading:
     try:
-        return DcgmReading(parse(_fetch(url, timeout), time.time() - max_age, root))
-    except (urllib3.exceptions.HTTPError, OSError) as error:
+        return DcgmReading(parse(_wanted_lines(_fetch(url, timeout)), time.time() - max_age, root))
+    except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError) as error:
         return _failed(url, network_cause(error))
     except UselessPageError as error:
         return _failed(url, str(error))
@@ -41,29 +52,68 @@ class UselessPageError(ValueError):
 
 def parse(text: str, oldest: float, root: Sysroot) -> dict[PciAddress, DcgmValues]:
     """Return each GPU's values. Of its series for MIG instances and pods, the worst counts."""
-    if not (samples := list(_samples(text))):
-        raise UselessPageError(f"it has none of the counters, such as {fields.TEMPERATURE[0]}")
     address_of = _identifier(root)
     found: dict[PciAddress, dict[str, list[int]]] = {}
-    for sample in samples:
+    has_counters = False
+    for sample in _samples(text):
+        has_counters = True
         if address := address_of(sample.labels):
             values = found.setdefault(address, {})
             if _is_evidence(sample, oldest):
                 values.setdefault(sample.name, []).append(int(sample.value))
+    if not has_counters:
+        raise UselessPageError(f"it has none of the counters, such as {fields.TEMPERATURE[0]}")
     if not found:
         raise UselessPageError("its GPUs' UUIDs are not this host's, so another node answers")
     return {address: _worst(values) for address, values in found.items() if values}
 
 
-def _fetch(url: str, timeout: float) -> str:
-    with (
-        urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(total=timeout)) as pool,
-        contextlib.closing(pool.request("GET", url, preload_content=False)) as reply,
-    ):
-        if reply.status != 200:
-            raise OSError(0, f"it answers {reply.status}")
-        body = replies.read_body(iter(lambda: reply.read1(replies.CHUNK_BYTES), b""), timeout)
-    return body.decode("utf-8-sig", errors="replace")
+def _fetch(url: str, timeout: float) -> bytes:
+    """Return the page within `timeout` in all. A socket's own timeout starts anew at each byte."""
+    connection, target = _connection(url, timeout)
+    opened: list[socket.socket] = []
+
+    def get() -> bytes:
+        with contextlib.closing(connection):
+            connection.connect()
+            opened.extend(filter(None, [connection.sock]))
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            connection.request("GET", target, preload_content=False)
+            with contextlib.closing(connection.getresponse()) as reply:
+                if reply.status != 200:
+                    raise OSError(0, f"it answers {reply.status}")
+                chunks = iter(lambda: reply.read1(replies.CHUNK_BYTES), b"")
+                return replies.read_body(chunks, timeout)
+
+    deadline = time.monotonic() + timeout
+    try:
+        return call_with_timeout(get, timeout, "dcgm-request")
+    except StillRunning:
+        for each in opened:  # This ends the thread, so that slow scrapes do not pile up.
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        raise TimeoutError from None
+
+
+def _connection(url: str, timeout: float) -> tuple[HTTPConnection, str]:
+    """Return a connection that is not open yet, and the path to ask for."""
+    with contextlib.suppress(ValueError, http.client.InvalidURL):  # These can quote a password.
+        parts = urllib3.util.parse_url(url)
+        if parts.host and parts.scheme in (None, "http", "https"):
+            kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+            port = parts.port or kind.default_port
+            return kind(parts.host.strip("[]"), port, timeout=timeout), parts.request_uri
+    raise OSError(0, "that is not an HTTP URL")
+
+
+def _wanted_lines(page: bytes) -> str:
+    kept = bytearray()
+    for line in _WANTED_LINE.finditer(page):
+        kept += line[1] + b"\n"
+        if len(kept) > MAX_WANTED_BYTES:
+            raise OSError(0, f"its health counters exceed {MAX_WANTED_BYTES >> 20} MiB")
+    return files.decode(bytes(kept))
 
 
 def _samples(text: str) -> Iterator[Sample]:
@@ -119,7 +169,7 @@ def _worst(values: Mapping[str, list[int]]) -> DcgmValues:
 
 
 def _failed(url: str, cause: str) -> DcgmReading:
-    place = re.sub(r"//[^/]*@", "//", url).partition("?")[0]
+    place = re.sub(r"//.*@", "//", url).partition("?")[0]
     return DcgmReading(
         problem=f"dcgm-exporter at {place} cannot be read ({cause}), so ECC errors and "
         "temperatures go unseen. Check that it runs, and [health] dcgm_url."

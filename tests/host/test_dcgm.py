@@ -1,8 +1,10 @@
+import threading
 import time
 
 import pytest
 
 from lab import faults
+from lab.servers.loopback import Loopback, QuietHandler
 from node_agent.clients import replies
 from node_agent.host import dcgm
 from node_agent.host.sysroot import open_sysroot
@@ -125,3 +127,38 @@ def test_a_wrong_server_or_an_endless_answer_is_named(scraping, exporter):
     for text, cause in (*((each, "none of the counters") for each in useless), endless):
         exporter.text = text
         assert cause in scraping().health.notes[0]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"",
+        b"HTTP/1.1 200 OK\r\nServer: ",
+        b"HTTP/1.0 200 OK\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n",
+    ],
+    ids=["status", "headers", "body", "chunk size"],
+)
+def test_an_exporter_that_drips_is_hung_up_on(host, start):
+    hung_up = threading.Event()
+
+    class Dripping(QuietHandler):
+        def do_GET(self):  # noqa: N802
+            try:
+                self.wfile.write(start)
+                for _ in range(400):
+                    self.wfile.write(b"1")
+                    time.sleep(0.05)
+            except OSError:
+                hung_up.set()
+
+    with Loopback(Dripping) as server:
+        reading = dcgm.scrape(server.url, 0.3, 60, open_sysroot(str(host.root)))
+        assert "timed out" in reading.problem
+        assert hung_up.wait(10)
+
+
+@pytest.mark.parametrize("url", ["http://user:SECRET/x@127.0.0.1:1", "ftp://user:SECRET@127.0.0.1"])
+def test_a_malformed_url_is_named_without_its_password(host, url):
+    problem = dcgm.scrape(url, 1, 60, open_sysroot(str(host.root))).problem
+    assert ("not an HTTP URL" in problem, "SECRET" in problem) == (True, False)
