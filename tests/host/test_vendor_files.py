@@ -4,7 +4,7 @@ import os
 import pytest
 
 from lab import paths
-from node_agent.host.vendor import document
+from node_agent.host.vendor import budget, document
 from node_agent.host.vendor.source import MAX_BYTES, VendorFiles
 
 SAMPLE = (paths.TEST_DATA / "vendor-file.json").read_text()
@@ -54,8 +54,11 @@ def test_the_forms_of_a_file(text, encoding):
         (SAMPLE.replace('"uuid"', '"id"'), "uuid is missing"),
         (" " * MAX_BYTES + SAMPLE, "larger than 1 MiB"),
         ("[" * 100_000, "too deeply"),
+        (json.dumps([json.loads(ONE)] * 257), "more than 256 devices"),
+        (json.dumps(json.loads(ONE) | {"topology": {"p2pLinks": [{}] * 257}}), "256 links"),
+        (json.dumps(json.loads(ONE) | {"resources": dict.fromkeys(range(33), 1)}), "32 resources"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_file_is_named_and_its_last_good_content_stays(folder, read, text, cause):
     good = read().devices
@@ -96,3 +99,19 @@ def test_a_bus_id_makes_a_gpu_of_any_vendors_card_but_never_of_a_disk(host, fold
         "clique": 0,
         "links": "X EXLINK",
     }
+
+
+def test_a_flood_of_files_crowds_out_no_small_one_and_hides_no_broken_card(folder, read):
+    for number in range(6):
+        devices = [json.loads(ONE) | {"uuid": f"{number}-{n}"} for n in range(256)]
+        if number == 5:
+            devices[-1] |= {"topology": {"busID": "0000:b1:00.0"}, "status": {"healthy": False}}
+        (folder / f"{number}.json").write_text(json.dumps(devices))
+    reading = read()
+    assert len(reading.devices) <= budget.MOST_DEVICES
+    assert sum(each.file == "a.json" for each in reading.devices) == 2
+    assert [each.healthy for each in reading.devices if each.file == "5.json"] == [False]
+    assert ["1,024 devices in all" in each.message for each in reading.findings] == [True] * 3
+    for number in range(3):
+        (folder / f"{number}.json").unlink()
+    assert (len(read().devices), read().findings) == (2 + 3 * 256, ())
