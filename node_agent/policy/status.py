@@ -1,9 +1,11 @@
 """The agent's share of a Hypervisor's status."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from node_agent.model.finding import Finding
+from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import AUDIT_PASSED, DEPLOYED_GROUP, Hypervisor
 from node_agent.model.outcome import Verdict
@@ -14,11 +16,13 @@ from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe, traits
 from node_agent.policy.doctor import audit
 from node_agent.policy.doctor.placement import TREE_CODES
+from node_agent.policy.health import report
 
 _DEVICE_BY_TRAIT = {traits.VGPU_CAPABLE: "vgpu", traits.PASSTHROUGH_CAPABLE: "pci-passthrough"}
 _HEALTH_FIELDS = ("healthReason", "healthMessage", "fenced")
 _MESSAGE_LIMIT = 2000
 _FINDINGS_LIMIT = 50
+_OTHERS_LIMIT = 3
 
 
 def own_fields(snapshot: Snapshot, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
@@ -84,6 +88,14 @@ def discovery_verdict(snapshot: Snapshot) -> Verdict:
     if host.libvirt.problem:
         return Verdict(False, host.libvirt.status.value, message)
     return Verdict(True, "DiscoveredWithWarnings" if warnings else "Discovered", message)
+
+
+def health_verdict(health: HostHealth) -> Verdict:
+    """Name only a few of the vendors' other devices, so that the message has room for the GPUs."""
+    others = [one_line(each, 300) for each in health.others[:_OTHERS_LIMIT]]
+    if more := len(health.others) - len(others):
+        others.append(f"The vendor files call {counted(more, 'more device')} Unhealthy.")
+    return report.verdict(replace(health, others=tuple(others)))
 
 
 def conditions_named(status: Mapping[str, Any], names: Collection[str]) -> dict[str, Json]:

@@ -1,5 +1,6 @@
 """Publishes the snapshot to this host's Hypervisor object."""
 
+import re
 import time
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
@@ -20,7 +21,7 @@ from node_agent.model.outcome import Change, Report, Verdict, describe_differenc
 from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import timestamp
-from node_agent.policy import schema, status
+from node_agent.policy import schema, status, status_size
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import report as health_report
 from node_agent.publish.hypervisor import custom_traits
@@ -35,6 +36,8 @@ from node_agent.state.store import Store
 
 _IN_SYNC = Verdict(True, "Synced", "The Hypervisor object is in sync.")
 _GPU_FIELDS = ("gpuDevices", "gpu")
+_TOO_LARGE = re.compile(r"too large|larger than max|Too long|with 413", re.IGNORECASE)
+"""The words of etcd, of its gRPC client and of the API server. The first two come as a 500."""
 
 
 class HypervisorPublisher:
@@ -178,6 +181,15 @@ class HypervisorPublisher:
         return wanted
 
     def _write_status(self, snapshot: Snapshot, obstacle: Verdict | None) -> Verdict:
+        try:
+            return self._write_within(status_size.MAX_BYTES, snapshot, obstacle)
+        except (Refused, Unreachable) as error:
+            if not _TOO_LARGE.search(str(error)):
+                raise
+        # Other writers have filled the object, or this cluster stores less than most.
+        return self._write_within(0, snapshot, obstacle)
+
+    def _write_within(self, limit: int, snapshot: Snapshot, obstacle: Verdict | None) -> Verdict:
         current = self._current
         dropped: set[str] = set()
         findings = self._findings(snapshot)
@@ -188,8 +200,9 @@ class HypervisorPublisher:
         parts = [part(snapshot, published) for part in self._features]
         for part in parts:
             fields["gpu"] |= part.fields
+        fields, too_large = status_size.fit(fields, limit)
         wanted = schema.fit(fields, self._schema, "status", dropped)
-        problems = [*filter(None, (_outdated(current, dropped), obstacle))]
+        problems = [*filter(None, (_outdated(current, dropped), obstacle, too_large))]
         verdict = _IN_SYNC
         if problems:
             verdict = replace(problems[0], message=" ".join(each.message for each in problems))
@@ -197,7 +210,7 @@ class HypervisorPublisher:
             **snapshot.lifecycle.verdicts,
             **{name: each for part in parts for name, each in part.conditions.items()},
             names.DISCOVERED: status.discovery_verdict(snapshot),
-            names.HEALTHY: health_report.verdict(snapshot.health),
+            names.HEALTHY: status.health_verdict(snapshot.health),
             names.HYPERVISOR_SYNCED: verdict,
             names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
         }
