@@ -19,7 +19,7 @@ _REASONS = {"Object contains unknown": "UnknownField", "Object missing required"
 
 def read(route: Route[A, Any], request: falcon.Request, in_path: Mapping[str, str]) -> A:
     if route.raw_body:
-        text = _body(request).decode(errors="replace")
+        text = body(request).decode(errors="replace")
         return convert({**in_path, route.raw_body: text}, route.arguments)
     flags = {"true": True, "false": False}
     query = {name: flags.get(str(value), value) for name, value in request.params.items()}
@@ -39,20 +39,25 @@ def read(route: Route[A, Any], request: falcon.Request, in_path: Mapping[str, st
         raise _refusal(next(reasons, "BadField"), message) from None
 
 
-def _body(request: falcon.Request) -> bytes:
+def body(request: falcon.Request, limit: int = MAX_BODY_BYTES) -> bytearray:
+    """Return the body, unless it is cut short or has more than `limit` bytes."""
+    if (request.content_length or 0) > limit:
+        raise _too_large(request, limit)
+    raw = bytearray()
     try:
-        raw: bytes = request.stream.read(MAX_BODY_BYTES + 1)
+        while len(raw) <= limit and (chunk := request.stream.read(MAX_BODY_BYTES)):
+            raw += chunk
     except (OSError, ValueError):
         raise _refusal("BadRequest", "The body is cut short.") from None
-    if len(raw) > MAX_BODY_BYTES:
-        raise _too_large(request)
+    if len(raw) > limit:
+        raise _too_large(request, limit)
     return raw
 
 
 def _json_body(request: falcon.Request) -> dict[str, Any]:
     """Parse the body as JSON whatever its Content-Type, since curl labels its data a form."""
     try:
-        return msgspec.json.decode(_body(request).strip() or b"{}", type=dict[str, Any])
+        return msgspec.json.decode(body(request).strip() or b"{}", type=dict[str, Any])
     except (ValueError, RecursionError):
         raise _refusal("BadJson", "The body must be a JSON object, or empty.") from None
 
@@ -66,13 +71,13 @@ class SizeLimit:
 
     def process_request(self, request: falcon.Request, _: falcon.Response) -> None:
         if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise _too_large(request)
+            raise _too_large(request, MAX_BODY_BYTES)
 
 
-def _too_large(request: falcon.Request) -> falcon.HTTPError:
+def _too_large(request: falcon.Request, limit: int) -> falcon.HTTPError:
     """Return the 413 error, after discarding the body so that the client sees the answer."""
     with contextlib.suppress(OSError, ValueError):
         while request.stream.read(MAX_BODY_BYTES):
             pass
-    limit = f"A body may have {MAX_BODY_BYTES} bytes."
-    return falcon.HTTPError(413, title="RequestTooLarge", description=limit)
+    cause = f"A body may have {limit} bytes."
+    return falcon.HTTPError(413, title="RequestTooLarge", description=cause)

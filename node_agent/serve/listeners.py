@@ -28,6 +28,7 @@ _THREADS = 20
 """Enough to fence sixteen cards at once, and still answer the probes."""
 _IDLE_SECONDS = 10
 _HEADER_BYTES = 16384
+_PIECE_BYTES = 65536
 _DISCARDED_BYTES = 32 << 20
 """An oversized body is read up to this size, so that its sender receives the error."""
 _REASONS = {
@@ -39,7 +40,44 @@ _REASONS = {
 _TLS_OPTIONS = ("tls_cert_file", "tls_key_file", "tls_client_ca_file")
 
 
+class _ChunkedBody(http.ChunkedRFile):
+    """A chunked body that is read in pieces. cheroot would hold each chunk in memory whole."""
+
+    _left = 0
+
+    def _fetch(self) -> None:
+        if self.closed:
+            return
+        if not self._left:
+            self._left = int(self.rfile.readline(_HEADER_BYTES).partition(b";")[0], 16)
+            self.bytes_read += self._left
+            if self._left < 0 or self.bytes_read > self.maxlen:
+                raise ValueError("The chunk is too large")
+            if not self._left:
+                self.closed = True
+                return
+        if not (piece := self.rfile.read(min(self._left, _PIECE_BYTES))):
+            raise ValueError("The chunk is cut short")
+        self.buffer += piece
+        self._left -= len(piece)
+        if not self._left and self.rfile.read(2) != b"\r\n":
+            raise ValueError("The chunk has no line end")
+
+
+class _Gateway(wsgi.Gateway_10):
+    def __init__(self, request: Any) -> None:
+        if request.chunked_read:
+            request.rfile = _ChunkedBody(request.conn.rfile, request.server.max_request_body_size)
+        super().__init__(request)
+
+
 class _Request(http.HTTPRequest):
+    def send_headers(self) -> None:
+        """Discard in pieces what the application has not read. cheroot would read it whole."""
+        while getattr(self.rfile, "remaining", 0) > 0 and self.rfile.read(_PIECE_BYTES):
+            pass
+        super().send_headers()
+
     def simple_response(self, status: str, msg: str = "") -> None:
         """Send cheroot's own errors in the same JSON format as the application's."""
         code, _, phrase = status.partition(" ")
@@ -70,6 +108,7 @@ class _Server(wsgi.Server):
             request_queue_size=64,
             timeout=_IDLE_SECONDS,
         )
+        self.gateway = _Gateway
 
     def error_log(self, msg: str = "", level: int = 20, traceback: bool = False) -> None:
         """Log only at debug level, since these are clients' failed handshakes and disconnects."""
