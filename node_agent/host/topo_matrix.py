@@ -6,6 +6,8 @@ from node_agent import files
 from node_agent.model.text import one_line
 from node_agent.model.topology import SavedLinks
 
+MAX_BYTES = 1 << 20
+
 # Some terminals lose the escape character, and keep the rest.
 _ESCAPES = re.compile(r"(?:\x1b|\^\[)?\[[0-9;]{1,9}m")
 _GPU = re.compile(r"GPU([0-9]{1,3})")
@@ -15,7 +17,7 @@ _DECORATION = " \t>|#`*\"'"
 
 def read(path: str) -> SavedLinks:
     try:
-        return SavedLinks(path, parse(files.read_text(path)))
+        return SavedLinks(path, parse(files.read_text(path, MAX_BYTES)))
     except OSError as error:
         cause = error.strerror
     except ValueError as error:

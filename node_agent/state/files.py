@@ -16,7 +16,7 @@ from node_agent.model.errors import BadInput
 
 T = TypeVar("T")
 
-MAX_BYTES = 8 << 20
+MAX_BYTES = 2 << 20
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 """The errors of a disk that is full or failing, as opposed to a wrong path or user."""
 
@@ -64,9 +64,10 @@ class StateFile(Generic[T]):
 
     def write(self, value: T, version: int | None = None) -> None:
         """Replace the file. The caller must hold a lock, since all writers use one draft file."""
+        content = self._encode(value, version or self._version)
         draft = self.path.with_suffix(".new")
         with files.replacing(self.path, draft) as file:
-            file.write(self._encode(value, version or self._version) + b" " * self._padding)
+            file.write(content.ljust(min(len(content) + self._padding, MAX_BYTES)))
             file.flush()
             give_to_owner_of_folder(draft)
 
@@ -87,7 +88,10 @@ class StateFile(Generic[T]):
     def _encode(self, value: T, version: int) -> bytes:
         stored = to_json(convert(value, self._formats[version]), order="sorted")
         stored["version"] = version
-        return msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n"
+        content = msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n"
+        if len(content) > MAX_BYTES:  # The next load would set it aside, and lose the fences.
+            raise OSError(errno.EFBIG, f"it would be larger than {MAX_BYTES >> 20} MiB")
+        return content
 
     def set_aside(self, suffix: str = "") -> None:
         self.path.rename(f"{self.path}.corrupt-{time.time_ns()}{suffix}")

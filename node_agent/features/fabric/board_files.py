@@ -13,8 +13,12 @@ from node_agent.model.errors import BadInput
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.text import one_line
 
+MAX_JSON_BYTES = 1 << 20
+MOST_TAGS = 250_000
+"""Parsed, a tag or an attribute takes far more memory than its text."""
+
 _GZIP = b"\x1f\x8b"
-_LOG = re.compile(r"<nvidia_smi_log>.*</nvidia_smi_log>", re.DOTALL)
+_START, _END = "<nvidia_smi_log>", "</nvidia_smi_log>"
 
 _Entry = tuple[str, object, PciId | None]
 
@@ -32,7 +36,7 @@ def read_modules(path: str) -> ModuleFile:
 
 def read_listing(path: str) -> Listing:
     try:
-        return fmpm_documents.parse_listing(files.read_text(path))
+        return fmpm_documents.parse_listing(files.read_text(path, MAX_JSON_BYTES))
     except (OSError, ValueError) as error:
         cause = f"Cannot read [fabric] table_file {path}: {getattr(error, 'strerror', error)}"
         raise BadInput("BadTableFile", cause, "Save the output of `fmpm -l` there.") from None
@@ -57,12 +61,19 @@ def _parse(path: str, raw: bytes) -> ModuleFile:
 
 def _unzipped(raw: bytes) -> bytes:
     try:
-        return zlib.decompressobj(wbits=31).decompress(raw, files.MAX_BYTES)
+        plain = zlib.decompressobj(wbits=31).decompress(raw, files.MAX_BYTES + 1)
     except zlib.error:
         raise ValueError("its compression is damaged") from None
+    if len(plain) > files.MAX_BYTES:
+        raise ValueError(f"it unpacks to more than {files.MAX_BYTES >> 20} MiB")
+    return plain
 
 
 def _from_json(text: str) -> Iterator[_Entry]:
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(
+            f"it is larger than {MAX_JSON_BYTES >> 20} MiB, and is not nvidia-smi's XML"
+        )
     try:
         # Objects are read as pairs, since a dict would hide an address that is given twice.
         pairs = json.loads(text, object_pairs_hook=tuple)
@@ -77,10 +88,13 @@ def _from_json(text: str) -> Iterator[_Entry]:
 
 def _from_xml(text: str) -> Iterator[_Entry]:
     """Yield each GPU's entry. Only the root element is parsed, so no entity can be declared."""
-    if not (found := _LOG.search(text)):
+    start, end = text.find(_START), text.rfind(_END)
+    if not 0 <= start < end:
         raise ValueError("it is truncated")
+    if text.count("<") + text.count("=") > MOST_TAGS:
+        raise ValueError(f"it has more than {MOST_TAGS:,} tags and attributes")
     try:
-        log = ElementTree.fromstring("\n" * text.count("\n", 0, found.start()) + found[0])
+        log = ElementTree.fromstring("\n" * text.count("\n", 0, start) + text[start:end] + _END)
     except ElementTree.ParseError as error:
         raise ValueError(f"its XML is malformed: {error}") from None
     for gpu in log.iterfind("gpu"):

@@ -14,11 +14,14 @@ from node_agent.model.errors import Unreachable
 from node_agent.model.text import one_line
 
 REGISTRY = "kubelet.sock"
+MAX_REPLY_BYTES = 2 << 20
+MOST_ASSIGNMENTS = 4096
+"""An assignment is the devices of one resource that one container has."""
 _TIMEOUT_SECONDS = 10.0
 _CHANNEL_OPTIONS = (
     ("grpc.default_authority", "localhost"),
     ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
     # Otherwise a new channel would inherit the last one's backoff.
     ("grpc.use_local_subchannel_pool", 1),
 )
@@ -43,6 +46,9 @@ def read_pods(path: str) -> PodReading:
             for each in container.devices:  # A resource is listed once for each NUMA node.
                 key = pod.namespace, pod.name, container.name, each.resource_name
                 held.setdefault(key, set()).update(each.ids)
+                if len(held) > MOST_ASSIGNMENTS:
+                    cause = f"it lists more than {MOST_ASSIGNMENTS:,} assignments of devices"
+                    raise _unreachable(path, cause)
     if socket_identity(path) != before:
         raise _unreachable(path, "it has just restarted")
     return PodReading(
@@ -82,6 +88,8 @@ def _call(path: str, method: str, request: Any, reply: str) -> Any:
         # For these codes the details come from gRPC itself, and differ each time.
         silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
         cause = "no answer" if silent else one_line(error.details() or "")
+        if "larger than max" in cause:
+            cause = f"its answer exceeds {MAX_REPLY_BYTES >> 20} MiB"
         raise _unreachable(path, cause) from None
 
 
