@@ -25,6 +25,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import annotation
 from node_agent.policy.health.annotation import Annotation
+from node_agent.policy.owners import CYBORG_TRAIT
 from node_agent.publish.publisher import FeatureStatus, ObservedState
 from node_agent.state.store import DiskStore, Store
 from node_agent.threads import Trigger
@@ -291,7 +292,7 @@ class Agent:
             built = self.current.placement if self.current else None
             if (
                 lifecycle != scan.state.lifecycle
-                or _allocations_in(self._placement) != _allocations_in(built)
+                or _users_in(self._placement) != _users_in(built)
                 or self.observed.effects.value != self._effects_used
             ):
                 self._last_scan = replace(scan, state=replace(scan.state, lifecycle=lifecycle))
@@ -319,12 +320,13 @@ class Agent:
     def _on_tree(self) -> None:
         """Take the allocations that the publisher has read, and scan if they have changed."""
         earlier, self._placement = self._placement, self.observed.tree.value
-        if _allocations_in(earlier) != _allocations_in(self._placement):
+        if _users_in(earlier) != _users_in(self._placement):
             self.wake.pull()
 
 
-def _allocations_in(reading: TreeReading | None) -> object:
+def _users_in(reading: TreeReading | None) -> object:
     allocations = reading.tree.allocations if reading and reading.tree else {}
-    return reading and str(reading.error), {
-        uuid: each for uuid, each in allocations.items() if each
-    }
+    children = reading.tree.children if reading and reading.tree else ()
+    cyborgs = {each.name for each in children if CYBORG_TRAIT in each.traits}
+    in_use = {uuid: each for uuid, each in allocations.items() if each}
+    return reading and str(reading.error), in_use, cyborgs

@@ -154,6 +154,7 @@ class SnapshotBuilder:
             replace(health, notes=(*notes, *health.notes)),
             state.lifecycle,
         )
+        snapshot = replace(snapshot, placement=placement)
         contributions = [
             holders.guests(snapshot),
             holders.allocations(snapshot, placement),
@@ -169,7 +170,6 @@ class SnapshotBuilder:
             usage=self._excusing(usage.work_out(snapshot, contributions, builds)),
             warnings=(*warnings, *scan.state_warnings, *filter(None, [scan.not_saved])),
             vacated=state.history.vacated,
-            placement=placement,
         )
         snapshot = owners.leave_to_plugins(snapshot)
         reported, otherwise = seen.fences if seen else state.effects, PENDING

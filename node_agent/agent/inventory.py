@@ -93,8 +93,9 @@ def gpus(agent: Agent, arguments: Arguments) -> Inventory:
 @route("GET", "/v1/findings")
 def findings(agent: Agent, arguments: Arguments) -> Findings:
     """Audit the host."""
-    snapshot = agent.snapshot()
-    found = ordered((*snapshot.all_findings, *_in_placement(agent, snapshot)))
+    in_placement = list(_in_placement(agent, agent.snapshot()))
+    # Placement also tells which cards are Cyborg's, so the snapshot is taken after reading it.
+    found = ordered((*agent.snapshot().all_findings, *in_placement))
     return Findings(convert([audit.describe(each) for each in found], list[FindingStatus]))
 
 

@@ -2,13 +2,14 @@
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from node_agent.agent.parts import Source
 from node_agent.conf.nova import USUAL_FILES, USUAL_FOLDERS
 from node_agent.conf.settings import Settings
-from node_agent.host import folders, mdevctl, timeouts, topo_matrix, uevents
+from node_agent.host import folders, mdevctl, processes, timeouts, topo_matrix, uevents
 from node_agent.host.attributes import Attributes
 from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
@@ -21,14 +22,18 @@ from node_agent.host.sysroot import open_sysroot
 from node_agent.host.vendor.source import VendorFiles, is_ignored
 from node_agent.host.vitals import read_vitals
 from node_agent.model.errors import AgentError
+from node_agent.model.gpu import Gpu
 from node_agent.model.host import Host
 from node_agent.model.nova import NovaReading
+from node_agent.model.pci import PciAddress
 from node_agent.model.signals import DcgmReading, LogEntry, Signals
+from node_agent.model.usage import Holder
 from node_agent.model.vendor import VendorReading
 from node_agent.model.virt import LibvirtReading
 from node_agent.policy import vendors
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health.assess import matters
+from node_agent.policy.nova import matching
 from node_agent.threads import Trigger, spawn
 
 LOG = logging.getLogger(__name__)
@@ -63,6 +68,8 @@ class Sources:
         self._scrape_asked = Trigger()
         self._new_scrapes: list[DcgmReading] = []
         self._last: Host | None = None
+        self._open_until = 0.0
+        self._open: dict[PciAddress, tuple[Holder, ...]] = {}
 
     def follow(self, wake: Callable[[], None], count: Callable[[str, bool], None]) -> None:
         """Call `wake` on every event. Do this before the first scan, so that none is missed."""
@@ -92,6 +99,7 @@ class Sources:
 
     def read_holders_anew(self) -> None:
         """Ask libvirt and the features' sources now, and wait for their answers."""
+        self._open_until = 0.0
         if self._libvirt:
             self._libvirt.read_anew()
         for source in self.features:
@@ -115,7 +123,7 @@ class Sources:
                 raise
             return self.with_holders(replace(self._last, sysfs_problem=str(error)))
         settings = self._settings()
-        nova = self._read_nova(settings)
+        nova = replace(self._read_nova(settings), release=settings.nova.release)
         matchable = nova.config and (nova.config.specs or nova.config.aliases)
         saved_links = settings.topology.nvlink_file
         log = self._log.read() if self._log else None
@@ -127,6 +135,7 @@ class Sources:
             saved_links=topo_matrix.read(saved_links) if saved_links else None,
             signals=replace(host.signals, log=log, dcgm=self._dcgm(scrape)),
         )
+        self._last = replace(self._last, open_by=self._open_by(self._last))
         return self.with_holders(self._last)
 
     def read_hardware(self) -> Host:
@@ -179,6 +188,21 @@ class Sources:
         if settings.nova.config_files is None and not settings.discovery.sysroot:
             return self._usual_nova.read()
         return self._nova.read(settings.nova.config_files or ())
+
+    def _open_by(self, host: Host) -> dict[PciAddress, tuple[Holder, ...]]:
+        """Find who has a card open that is offered whole. That is slow, so it is done seldom."""
+
+        def is_offered_whole(gpu: Gpu) -> bool:
+            if config := host.nova.config:
+                own = (each for each in host.functions if each.address == gpu.address)
+                return bool(matching.match(config.specs, own))
+            return self._settings().placement.builds_tree and not gpu.mdev_types
+
+        cards = [g.address for g in host.gpus if g.driver == "nvidia" and is_offered_whole(g)]
+        if time.monotonic() >= self._open_until or self._open.keys() != set(cards):
+            self._open = {card: tuple(found) for card, found in processes.by_card(self.root, cards)}
+            self._open_until = time.monotonic() + self._settings().discovery.interval / 2
+        return {card: found for card, found in self._open.items() if found}
 
     def _dcgm(self, scrape: DcgmReading | None) -> DcgmReading | None:
         """Count each scrape once. After a reset and `unfence`, an old count would fence anew."""

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from node_agent import __version__, files
-from node_agent.host import archive, mdevctl, pci_names, scan, vgpu
+from node_agent.host import archive, framebuffers, mdevctl, pci_names, scan, vgpu
 from node_agent.host.attributes import Attributes
 from node_agent.host.card import IOMMU_GROUPS
 from node_agent.host.memory_tree import Link
@@ -98,7 +98,7 @@ class _Recorder:
         for folder in _LINK_FOLDERS:
             self._add_folder_of_links(folder)
         for group in self._subfolders(IOMMU_GROUPS):
-            self._add_files(group, ("name", "type"))
+            self._add_files(group, ("name", "type", "reserved_regions"))
             self._add_folder_of_links(f"{group}/devices")
         for driver in self._subfolders("sys/bus/pci/drivers"):
             self._add_links(driver, "module", *(n for n in self.root.listdir(driver) if ":" in n))
@@ -109,7 +109,9 @@ class _Recorder:
         if real := self._enter(kernel):
             self._add_files(real, [release])
         for mdev in mdevctl.read_definitions(self.root):
-            self.entries[f"{mdevctl.DEFINITIONS}/{mdev.parent}/{mdev.uuid}"] = b""
+            self.entries[f"{mdevctl.DEFINITIONS}/{mdev.parent}/{mdev.uuid}"] = mdevctl.render(mdev)
+        if claims := framebuffers.excerpt(self.root):
+            self.entries[framebuffers.IOMEM] = claims
         vfio_folders = (scan.VFIO_NODES, f"{scan.VFIO_NODES}/devices")
         for folder in filter(None, map(self._enter, vfio_folders)):
             # Opening a VFIO node can make a guest fail to start, so only its name is recorded.

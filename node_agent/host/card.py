@@ -65,6 +65,9 @@ def _read_function(
     vfio_devices = (
         attributes.names(f"{path}/{vgpu.VFIO_DEVICE}") if vgpu.VFIO_DEVICE in entries else []
     )
+    regions = (
+        attributes.raw(f"{IOMMU_GROUPS}/{group}/reserved_regions") if group is not None else None
+    )
     return Function(
         address,
         product_id=attributes.pci_id(f"{path}/device"),
@@ -74,6 +77,7 @@ def _read_function(
         mdevs=vgpu.read_mdevs(attributes, path, address, entries),
         vendor_vfio=vgpu.read_vendor_vfio(attributes, path) if has_vendor_vfio else None,
         vfio_device=min(vfio_devices, default=None),
+        is_direct_mapped=b"direct" in (regions or b"").split(),
     )
 
 

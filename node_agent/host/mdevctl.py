@@ -1,9 +1,13 @@
 """Reads mdevctl's persistent mdev definitions."""
 
+import contextlib
+import json
+
 from node_agent.host.attributes import Attributes, parse_address
 from node_agent.host.sysroot import Sysroot
 from node_agent.host.vgpu import UUID
 from node_agent.model.gpu import Mdev
+from node_agent.model.pci import PciAddress
 
 DEFINITIONS = "etc/mdevctl.d"
 
@@ -14,5 +18,17 @@ def read_definitions(root: Sysroot) -> tuple[Mdev, ...]:
     for name in sorted(attributes.names(DEFINITIONS)):
         if parent := parse_address(name):  # The folder also holds scripts and non-PCI parents.
             uuids = filter(UUID.fullmatch, attributes.names(f"{DEFINITIONS}/{name}"))
-            definitions += (Mdev(uuid, None, parent) for uuid in sorted(uuids))
+            definitions += (_read(attributes, parent, name, uuid) for uuid in sorted(uuids))
     return tuple(definitions)
+
+
+def render(mdev: Mdev) -> bytes:
+    """Return a definition with only what the agent reads, and none of its free-form attributes."""
+    return json.dumps({"start": "auto" if mdev.autostart else "manual"}).encode()
+
+
+def _read(attributes: Attributes, parent: PciAddress, folder: str, uuid: str) -> Mdev:
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):
+        start = json.loads(attributes.raw(f"{DEFINITIONS}/{folder}/{uuid}") or b"").get("start")
+        return Mdev(uuid, None, parent, autostart=start == "auto")
+    return Mdev(uuid, None, parent)

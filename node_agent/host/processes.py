@@ -23,14 +23,24 @@ def arguments_of(root: Sysroot, program: str) -> list[str] | None:
     return None
 
 
-def with_open(root: Sysroot, functions: Collection[PciAddress]) -> list[Holder]:
+def with_open(
+    root: Sysroot, functions: Collection[PciAddress], among: list[str] | None = None
+) -> list[Holder]:
     """Return the visible processes that have a device node of these functions open or mapped."""
     nodes = {node for function in functions for node in _device_nodes(root, function)}
+    if among is None:
+        among = _pids(root) if nodes else []
     return [
         Holder(HolderKind.PROCESS, pid, Attributes(root).line(f"proc/{pid}/comm") or "")
-        for pid in (_pids(root) if nodes else ())
+        for pid in among
         if not nodes.isdisjoint(_files_of(root, pid))
     ]
+
+
+def by_card(root: Sysroot, cards: Collection[PciAddress]) -> list[tuple[PciAddress, list[Holder]]]:
+    """Return the same for each of several cards, looking at most processes only once."""
+    pids = [each.id for each in with_open(root, cards)]
+    return [(card, with_open(root, [card], pids)) for card in cards]
 
 
 def _pids(root: Sysroot) -> list[str]:

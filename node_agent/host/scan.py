@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from node_agent.host import timeouts
+from node_agent.host import framebuffers, timeouts
 from node_agent.host.attributes import Attributes, parse_address
 from node_agent.host.card import read_card
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
@@ -62,6 +62,7 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
         mdev_parents=attributes.addresses(MDEV_PARENTS),
         vfio_nodes=_read_vfio_nodes(attributes),
         unidentified=frozenset(unidentified),
+        framebuffers=framebuffers.read(root) if gpus else {},
         warnings=tuple(dict.fromkeys(attributes.warnings)),
     )
 

@@ -32,12 +32,16 @@ class Code(enum.Enum):
     UNMANAGED_DEVICE_NOT_BOUND = enum.auto()
     VFIO_NODE_MISSING = enum.auto()
     PASSTHROUGH_PF_HAS_VFS = enum.auto()
+    DEVICE_ON_WRONG_DRIVER = enum.auto()
+    PLATFORM_KEEPS_DEVICE = enum.auto()
+    DEVICE_OPEN_ON_HOST = enum.auto()
 
     VFS_DISABLED = enum.auto()
     VFS_WITHOUT_VGPU = enum.auto()
     MDEV_ON_VENDOR_VFIO = enum.auto()
     MDEV_ON_CLOUD_HYPERVISOR = enum.auto()
     MDEV_TYPE_UNSUPPORTED = enum.auto()
+    MDEV_TYPE_UNAVAILABLE = enum.auto()
     MDEV_ADDRESS_IS_PF = enum.auto()
     MDEV_ADDRESS_UNKNOWN = enum.auto()
     VGPU_OVERCOMMITTED = enum.auto()
@@ -45,6 +49,7 @@ class Code(enum.Enum):
     VF_TYPES_MIXED = enum.auto()
     MDEV_TYPE_UNCONFIGURED = enum.auto()
     MDEV_DEFINITION_ORPHANED = enum.auto()
+    MDEV_NOT_RUNNING = enum.auto()
     VF_WITHOUT_VGPU_TYPE = enum.auto()
 
     GUEST_MDEV_MISSING = enum.auto()
@@ -59,6 +64,9 @@ class Code(enum.Enum):
     ALIAS_UNMATCHED = enum.auto()
     ALIAS_FOR_OTHER_HOSTS = enum.auto()
     ALIAS_NOT_LIVE_MIGRATABLE = enum.auto()
+    ALIAS_REPEATED = enum.auto()
+    NOVA_RELEASE_MATTERS = enum.auto()
+    NOVA_OPTION_MISSPELT = enum.auto()
     NOVA_OPTION_IGNORED = enum.auto()
     NOVA_ORDER_UNKNOWN = enum.auto()
 
@@ -110,6 +118,9 @@ _WARNINGS = {
     Code.DEVICE_SPEC_UNMATCHED,
     Code.ALIAS_NOT_LIVE_MIGRATABLE,
     Code.NOVA_OPTION_IGNORED,
+    Code.ALIAS_REPEATED,
+    Code.NOVA_RELEASE_MATTERS,
+    Code.VF_WITHOUT_VGPU_TYPE,
     Code.NOVA_ORDER_UNKNOWN,
     Code.PASSTHROUGH_NOT_IN_PLACEMENT,
 }
@@ -117,7 +128,6 @@ _INFO = {
     Code.GPU_FENCED,
     Code.GPU_STILL_SCHEDULABLE,
     Code.HEALTH_NOT_CHECKED,
-    Code.VF_WITHOUT_VGPU_TYPE,
     Code.GPU_NOT_OFFERED,
     Code.ALIAS_FOR_OTHER_HOSTS,
     Code.NOVA_NOT_CHECKED,

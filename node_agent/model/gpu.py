@@ -44,6 +44,8 @@ class Mdev:
     parent: PciAddress
     iommu_group: int | None = None
     vfio_device: str | None = None
+    autostart: bool = False
+    """Whether mdevctl's definition says that it starts with its parent."""
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -77,6 +79,8 @@ class Function:
     vendor_vfio: VendorVfio | None = None
     vfio_device: str | None = None
     """Its node under /dev/vfio/devices, where the kernel has iommufd."""
+    is_direct_mapped: bool = False
+    """Whether the firmware demands a 1:1 mapping for its IOMMU group, as an RMRR does."""
 
     def count_mdevs(self, kind: str) -> int:
         return sum(mdev.type == kind for mdev in self.mdevs)
@@ -151,6 +155,12 @@ class Gpu:
     @property
     def vfs_are_off(self) -> bool:
         return bool(self.total_vfs and not self.vfs)
+
+    @property
+    def lacks_vfs(self) -> bool:
+        """Whether it needs VFs for vGPUs, and they are off. A T4 has VFs, and never uses them."""
+        before_ampere = self.id.vendor == "10de" and self.id.product < "2000"
+        return self.vfs_are_off and not before_ampere
 
     def could_have_vf(self, address: PciAddress) -> bool:
         """Whether a VF of this card could have the address, even while the VFs are off.

@@ -1,5 +1,6 @@
 """Everything that one scan reads from the machine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress, PciFunction
 from node_agent.model.signals import Signals
 from node_agent.model.topology import SavedLinks
+from node_agent.model.usage import Holder
 from node_agent.model.vendor import VendorReading
 from node_agent.model.virt import LibvirtReading
 
@@ -37,6 +39,8 @@ class Hardware:
     """Paths under /dev/vfio."""
     unidentified: frozenset[PciAddress] = frozenset()
     """Functions that are there, but whose class or ids could not be read."""
+    framebuffers: Mapping[PciAddress, str] = field(default_factory=dict)
+    """The firmware's framebuffer, by the name under which it takes part of a card's memory."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -55,6 +59,8 @@ class Host:
     functions: tuple[PciFunction, ...] = ()
     """The PCI functions. They are read only if Nova has a device_spec or an alias to match."""
     defined_mdevs: tuple[Mdev, ...] = ()
+    open_by: Mapping[PciAddress, tuple[Holder, ...]] = field(default_factory=dict)
+    """The processes that have a card open which libvirt would have to take from nvidia."""
     vendor: VendorReading = field(default_factory=VendorReading)
     saved_links: SavedLinks | None = None
     readings: tuple[object, ...] = ()

@@ -1,5 +1,6 @@
 """nova-compute's GPU configuration. `place` is always a file and line."""
 
+import re
 from dataclasses import dataclass
 
 from node_agent.model.finding import Code, Finding
@@ -38,6 +39,12 @@ class DeviceSpec:
     live_migratable: bool | None = None
     one_time_use: bool | None = None
     for_network: bool = False
+
+    @property
+    def has_valid_names(self) -> bool:
+        """Whether Placement accepts the names of its resource class and traits."""
+        names = (*self.traits, self.resource_class or "PGPU")
+        return all(re.fullmatch("[A-Z0-9_]{1,255}", name) for name in names)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +101,8 @@ class NovaReading:
 
     config: NovaConfig | None = None
     findings: tuple[Finding, ...] = ()
+    release: Release | None = None
+    """The release that reads these files, if the agent has been told."""
 
     @property
     def obstacle(self) -> Finding | None:

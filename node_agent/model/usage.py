@@ -61,7 +61,7 @@ class Holding:
 
 @dataclass(frozen=True, slots=True)
 class Owner:
-    """Who offers a card: Nova, the agent's own providers, or a device plugin."""
+    """Who offers a card: Nova, Cyborg, the agent's own providers, or a device plugin."""
 
     name: str
     remedy: str = ""
@@ -70,6 +70,7 @@ class Owner:
 
 
 NOVA = Owner("Nova", "take it out of nova.conf", in_placement=True)
+CYBORG = Owner("Cyborg", "disable it in Cyborg", in_placement=True)
 AGENT = Owner("the agent", in_placement=True)
 
 

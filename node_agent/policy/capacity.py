@@ -42,6 +42,22 @@ def at_most_available(gpu: Gpu, kind: MdevType) -> int | None:
     return certain if room is None else max(certain, min(room, sum(counts)))
 
 
+def why_none(gpu: Gpu, kind: MdevType) -> tuple[str, str]:
+    """Return a clause that says why the card can create no mdev of a type, and the remedy."""
+    if profile := kind.mig_profile:
+        name = f"{profile[0]}g.{profile[1]}gb"
+        cause = f"it has no free MIG instance of the profile {name}, and a reboot loses them all"
+        return cause, f"Create them, at each boot: nvidia-smi mig -i {gpu.address} -cgi {name}."
+    if others := sorted({mdev.type or "?" for mdev in gpu.mdevs} - {kind.name}):
+        remedy = "Move their guests, and remove them with mdevctl stop and mdevctl undefine."
+        return f"mdevs of {', '.join(others)} take up the card", remedy
+    if any(each.mig_profile and at_most_available(gpu, each) for each in gpu.mdev_types):
+        remedy = f"Choose a MIG-backed type, or run nvidia-smi -i {gpu.address} -mig 0."
+        return "it is in MIG mode", remedy
+    remedy = "Check its MIG mode, that nvidia-vgpu-mgr runs, and the kernel log."
+    return "its driver gives 0 available instances", remedy
+
+
 def can_create_all(gpu: Gpu, counts: Mapping[str, int]) -> bool:
     """Whether these mdevs fit on the card together. True also where the driver does not say."""
     wanted = {kind: counts[kind.name] for kind in gpu.mdev_types if counts.get(kind.name)}

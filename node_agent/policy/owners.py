@@ -1,13 +1,16 @@
 """Who offers each GPU. A plugin does not offer a GPU that anyone else would offer too."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.usage import AGENT, NOVA, Owner
+from node_agent.model.usage import AGENT, CYBORG, NOVA, Owner
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.inventory import configured_parents
+
+CYBORG_TRAIT = "OWNER_CYBORG"
 
 
 def of_cards(
@@ -17,6 +20,8 @@ def of_cards(
     owners: dict[PciAddress, tuple[Owner, ...]] = {}
     for card, owner in claims:
         owners[card] = (*owners.get(card, ()), owner)
+    for card in _cyborgs_cards(snapshot):
+        owners[card] = (*owners.get(card, ()), CYBORG)
     context = AuditContext(snapshot, builds=False)
     for gpu in snapshot.host.gpus:
         if gpu.address in owners and (
@@ -26,6 +31,17 @@ def of_cards(
     for offer in snapshot.offering.offers:
         owners.setdefault(offer.gpu, (AGENT if builds_tree else NOVA,))
     return owners
+
+
+def _cyborgs_cards(snapshot: Snapshot) -> set[PciAddress]:
+    """Cyborg names its providers after the service's host, which may not be the root's name."""
+    tree, cards = snapshot.placement.tree if snapshot.placement else None, set()
+    for child in tree.children if tree else ():
+        if CYBORG_TRAIT in child.traits and child.inventories:
+            with contextlib.suppress(ValueError):
+                if card := snapshot.card_of(PciAddress.parse(child.name.rpartition("_")[2])):
+                    cards.add(card.address)
+    return cards
 
 
 def leave_to_plugins(snapshot: Snapshot) -> Snapshot:

@@ -71,6 +71,11 @@ def _as_nova_would(host: Host, config: NovaConfig, backend: str | None) -> Offer
         gpu.address: "no device_spec or mdev type in nova.conf offers it" for gpu in host.gpus
     }
     why_not |= {
+        gpu.address: f"it can create no {section.type} now, or max_instances leaves it out"
+        for gpu in host.gpus
+        for _, section in inventory.configured_parents(config, gpu)
+    }
+    why_not |= {
         each.card: "nova.conf passes it through without report_in_placement"
         for each in matches
         if each.card in why_not and not config.report_in_placement

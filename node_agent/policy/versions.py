@@ -8,6 +8,11 @@ NOVA_VGPU_MIGRATION = (2024, 1)
 """The first Nova that can live-migrate vGPUs, and the first with max_instances."""
 NOVA_VFIO_VARIANTS = (2025, 1)
 """The first Nova with the managed and live_migratable tags."""
+NOVA_ALIAS_CHECKS = (2025, 1)
+"""The Nova whose later updates first check the aliases at start-up."""
+NOVA_ONE_TIME_USE = (2025, 2)
+LIBVIRT_VFIO_VARIANTS = "10.0.0"
+"""The first libvirt that leaves a managed device on a VFIO variant driver."""
 
 VGPU_MIGRATION = {"libvirt": "8.6.0", "QEMU": "8.1.0", "kernel": "5.18", "Nova": "2024.1"}
 VFIO_MIGRATION = {"libvirt": "10.0.0", "QEMU": "8.2.2", "Nova": "2025.1"}

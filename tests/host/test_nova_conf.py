@@ -83,7 +83,6 @@ def test_an_encoding_that_nova_refuses_is_read_and_reported(read, content, line)
         ("[devices]\nenabled_mdev_types = $mine\n[DEFAULT]\nmine = a", "NOVA_CONFIG_SYNTAX"),
         ('[pci]\ndevice_spec = {"address": {"bus": "%sx"}}' % ("(|)" * 40), "DEVICE_SPEC_INVALID"),
         ("[pci]\ndevice_spec = [%s{}]" % ("{}," * 2048), "NOVA_NOT_CHECKED"),
-        ('[pci]\nalias = {"name": "b", "resource_class": "x"}', "ALIAS_INVALID"),
         ('[pci]\nalias = {"name": "b", "live_migratable": true}', "ALIAS_INVALID"),
         (
             '[pci]\nalias = {"name": "a100", "vendor_id": "10de", "product_id": "20b0"}',

@@ -35,6 +35,13 @@ def alias(**tags):
     return f"[pci]\nalias = {json.dumps({'name': 'extra', 'vendor_id': '10de', **tags})}\n"
 
 
+def typed_l40s(host):
+    vfs = hosts.add_l40s(host, OTHER)
+    for vf in vfs:
+        host.add_vendor_vfio(vf, {}, current=1150)
+    return vfs
+
+
 @pytest.fixture
 def findings(cli, mixed, tmp_path):
     def run(text=HEALTHY, parts=(), devices=None, **sections):
@@ -104,7 +111,8 @@ def test_no_iommu_group(doctor, mixed):
             spec(address="41:00.1", managed="no"),
             "IOMMU_GROUP_NOT_VIABLE",
         ),
-        ("040300", "snd_hda_intel", spec(address="41:00.1"), None),
+        ("040300", "snd_hda_intel", spec(address="41:00.1") + alias(product_id="22ba"), None),
+        ("0c0330", "xhci_hcd", spec(vendor_id="10de", product_id="22ba"), "IOMMU_GROUP_NOT_VIABLE"),
         ("040300", "vfio-pci", "", None),
         ("060400", "pcieport", "", None),
         ("010802", "nvme", spec(address="41:00.1"), "IOMMU_GROUP_HAS_HOST_DEVICE"),
@@ -223,13 +231,15 @@ def test_a_defined_mdev_whose_parent_is_gone(doctor, mixed):
     mixed.write(mixed.root / "etc/mdevctl.d/0000:17:00.5", **{UUID: "{}"})
     assert doctor() == []
     mixed.remove_vfs(A2)
-    assert ("MDEV_DEFINITION_ORPHANED", A2) in doctor()
+    assert doctor() == [("VFS_DISABLED", A2)]
 
 
 def test_a_guest_whose_mdev_or_device_is_missing(doctor):
     defined = guests.mdev_node_device(UUID, "nvidia-746", "0000:17:00.5")
     assert doctor(parts=[guests.domain("a", UUID, running=False)]) == [("GUEST_MDEV_MISSING", None)]
-    assert doctor(parts=[guests.domain("a", UUID, running=False), defined]) == []
+    assert doctor(parts=[guests.domain("a", UUID, running=False), defined]) == [
+        ("GUEST_MDEV_MISSING", A2)
+    ]
     assert doctor(parts=[guests.domain("a", UUID), defined]) == [("GUEST_MDEV_MISSING", A2)]
     assert doctor(parts=[guests.domain("a", OTHER)]) == [("GUEST_DEVICE_MISSING", None)]
 
@@ -268,8 +278,11 @@ def test_an_alias_that_can_match_nothing(findings, doctor, mixed):
 def test_an_alias_for_other_hosts_is_no_error_while_this_hosts_gpus_have_theirs(doctor):
     assert doctor(HEALTHY + alias(product_id="2330")) == []
     assert doctor(HEALTHY.replace('"20f1"}\n[', '"20b5"}\n[')) == [("ALIAS_UNMATCHED", None)]
-    assert doctor(HEALTHY + alias(product_id="ffff")) == [("ALIAS_UNMATCHED", None)]
-    assert doctor(HEALTHY + alias(product_id="ffff"), nova={"other_aliases": "extra"}) == []
+    assert doctor(HEALTHY + alias(product_id="1e04")) == []
+    assert doctor(spec(address=A100) + alias(vendor_id="15b3", product_id="101e")) == [
+        ("MDEV_TYPE_UNCONFIGURED", A2),
+        ("PASSTHROUGH_NOT_IN_PLACEMENT", A100),
+    ]
 
 
 def test_live_migratable_in_the_spec_but_not_the_alias(doctor):
@@ -292,10 +305,13 @@ def test_mdevs_on_cloud_hypervisor(doctor, tmp_path):
 
 
 def test_vfs_that_nova_refuses_to_pool(doctor, mixed):
-    one, two = hosts.add_l40s(mixed, OTHER)
+    one, two = typed_l40s(mixed)
     first = HEALTHY + spec(address=one, managed="no")
-    assert doctor(first + spec(address=two, resource_class="x")) == [("VFS_MIXED", OTHER)]
-    assert doctor(first + spec(address=two, one_time_use="no")) == [("ONE_TIME_USE_ON_VF", OTHER)]
+    for tag, code in (
+        ({"resource_class": "x"}, "VFS_MIXED"),
+        ({"one_time_use": "no"}, "ONE_TIME_USE_ON_VF"),
+    ):
+        assert doctor(first + spec(address=two, managed="no", **tag)) == [(code, OTHER)]
 
 
 def test_passthrough_without_report_in_placement(doctor):
@@ -326,7 +342,7 @@ def test_a_wrong_or_missing_file_is_the_only_finding(doctor, tmp_path):
 
 def test_the_fleets_aliases_for_a_card_that_is_used_otherwise_here(doctor, mixed):
     assert doctor(HEALTHY + alias(product_id="25b6", device_type="type-PF")) == []
-    vf = hosts.add_l40s(mixed, OTHER)[0]
+    vf = typed_l40s(mixed)[0]
     nova = HEALTHY + "[filter_scheduler]\npci_in_placement = true\n"
     nova += spec(address=vf, managed="no", resource_class="big")
     small = alias(name="small", product_id="26b9", resource_class="small")
@@ -360,7 +376,7 @@ def test_vendor_vfio_functions_without_a_vgpu_or_with_different_ones(doctor, mix
     one, two = hosts.add_l40s(mixed, OTHER)
     broad = HEALTHY + spec(address={"bus": "41", "function": "[4-7]"}, managed="no")
     mixed.add_vendor_vfio(one, {}, current=1155)
-    assert doctor(broad) == []
+    assert doctor(broad) == [("VF_WITHOUT_VGPU_TYPE", OTHER)]
     mixed.add_vendor_vfio(two, {})
     assert doctor(broad) == [("VGPU_OVERCOMMITTED", OTHER)]
     mixed.add_vendor_vfio(two, {}, current=1150)

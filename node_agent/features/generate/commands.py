@@ -10,7 +10,7 @@ from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
 from node_agent.cmd.invocation import Invocation, not_empty
 from node_agent.features.fabric import hook_script
-from node_agent.features.generate import nova
+from node_agent.features.generate import nova, output_file
 from node_agent.features.generate.policy import alerts, crd, flavors, nova_conf, provider_config
 from node_agent.model.errors import BadInput
 
@@ -21,6 +21,12 @@ def add_commands(commands: CommandLine) -> None:
     summary = "print a file for the cluster, Nova, libvirt or KubeVirt"
     command = commands.add("generate", summary, generate)
     command.add_argument("what", choices=(*_OTHER_FILES, *_NOVA_FILES))
+    command.add_argument(
+        "--output",
+        metavar="FILE",
+        type=not_empty,
+        help="write this file instead, atomically, and only on success",
+    )
     repeated: dict[str, Any] = {"action": "append", "default": []}
     command.add_argument(
         "--passthrough",
@@ -59,6 +65,15 @@ def add_commands(commands: CommandLine) -> None:
 
 
 def generate(call: Invocation) -> int:
+    if call.arguments.output:
+        with output_file.saving(call.arguments.output, is_program=call.arguments.what == "hook"):
+            _print(call)
+    else:
+        _print(call)
+    return 0
+
+
+def _print(call: Invocation) -> None:
     given = call.arguments
     if given.what in _NOVA_FILES:
         _for_nova(call)
@@ -67,7 +82,6 @@ def generate(call: Invocation) -> int:
         raise BadInput("BadChoice", cause, f"They go with {', '.join(_NOVA_FILES)}.")
     else:
         _OTHER_FILES[given.what](call)
-    return 0
 
 
 def _definitions(call: Invocation) -> None:

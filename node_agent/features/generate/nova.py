@@ -8,6 +8,7 @@ from node_agent.features.generate.policy.choice import choose
 from node_agent.features.generate.policy.partitions import fix_partitions
 from node_agent.features.generate.policy.plan import Plan
 from node_agent.features.generate.policy.planner import PlanOptions, make_plan
+from node_agent.model.errors import Refused
 from node_agent.policy.providers import libvirt_name
 
 
@@ -21,7 +22,7 @@ def plan(
     named: Sequence[str] = (),
 ) -> Plan:
     """Make the plan. `sizes` and `named` choose fixed NVSwitch partitions, as for `lay_out`."""
-    snapshot, configured = agent.snapshot(), agent.settings
+    snapshot, configured = agent.reread(allocations=True), agent.settings
     board, partitions = snapshot.host.reading(Board), {}
     if sizes or named:
         from node_agent.features.fabric import api
@@ -39,6 +40,8 @@ def plan(
     )
     fixed = [str(gpu) for gpus in partitions.values() for gpu in gpus]
     made = make_plan(snapshot, choose(snapshot.host.gpus, [*passthrough, *fixed], vgpu), settings)
+    if not (made.pci_cards or made.mdev_cards):
+        raise Refused("NothingToOffer", " ".join(made.warnings).rstrip("."), "Choose other cards.")
     if board:
         fix_partitions(made, board, partitions)
     made.warnings[:0] = snapshot.host.warnings

@@ -113,7 +113,7 @@ class _Checker:
         if latest.placement and not self._tree_error:
             self._tree_error = latest.placement.error
         self._snapshot = replace(snapshot, usage=latest.usage)
-        self._subject = offering_context(
+        self._context = offering_context(
             self._snapshot, agent.settings.placement.builds_tree, agent.settings.nova.other_aliases
         )
 
@@ -127,7 +127,7 @@ class _Checker:
         expected = Expected(
             options.expected_gpu_count, options.expected_models, dict(options.expected_numa_nodes)
         )
-        passive = PassiveChecks(self._subject, settings.health.rules, expected)
+        passive = PassiveChecks(self._context, settings.health.rules, expected)
         yield from passive.of_host()
         for gpu in self._snapshot.host.gpus:
             yield from passive.of_gpu(gpu)
@@ -153,7 +153,7 @@ class _Checker:
         if result is Result.PASS and why_not:
             message += f" It was not opened: {why_not}."
         elif result is Result.PASS:
-            opened = smoke_tests.try_groups(self._agent, self._subject, gpu)
+            opened = smoke_tests.try_groups(self._agent, self._context, gpu)
             result, message = opened or (result, message)
         yield "vfio_group", (result, message)
 

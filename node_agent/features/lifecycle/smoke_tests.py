@@ -50,9 +50,7 @@ def try_mdev(agent: Agent, snapshot: Snapshot, gpu: Gpu) -> Outcome:
 def try_groups(agent: Agent, context: AuditContext, gpu: Gpu) -> Outcome | None:
     """Open the card's VFIO groups to see if they are viable. Return None if that shows nothing."""
     host = agent.machine
-    bound = (
-        f for f in context.passed_through(gpu) if is_passthrough_driver(f.driver) or f.vendor_vfio
-    )
+    bound = (f for f in context.given_out(gpu) if is_passthrough_driver(f.driver) or f.vendor_vfio)
     numbers = sorted({each.iommu_group for each in bound if each.iommu_group is not None})
     groups = [number for number in numbers if vfio.can_open(host, number)]
     try:

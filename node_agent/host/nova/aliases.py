@@ -65,11 +65,6 @@ def _parse(place: str, entry: Any) -> Alias:
 
 
 def _check(alias: Alias, earlier: Sequence[Alias], in_placement: bool) -> None:
-    if not (alias.vendor and alias.product) and not (alias.resource_class and in_placement):
-        raise ValueError(
-            "needs a vendor_id and a product_id, or else a resource_class and "
-            "[filter_scheduler] pci_in_placement"
-        )
     first = next((each for each in earlier if each.name == alias.name), None)
     if first is None:
         return

@@ -1,6 +1,5 @@
 """Parses and validates nova.conf's [pci] device_spec."""
 
-import re
 import string
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,6 @@ _NAMES = (
 )
 # Each field has its highest value and its width in hex digits.
 _ADDRESS_FIELDS = {"domain": (0xFFFF, 4), "bus": (0xFF, 2), "slot": (0x1F, 2), "function": (7, 1)}
-_CUSTOM_NAME = re.compile(r"[A-Z0-9_]{1,255}")
 _EXAMPLE = (
     'Correct it, as in device_spec = {"vendor_id": "10de", "product_id": "20f1", '
     '"address": "0000:84:00.0"}.'
@@ -83,8 +81,7 @@ def _parse(place: str, entry: Any, reported: bool) -> tuple[DeviceSpec, list[Pat
         one_time_use=one_time_use,
         for_network=bool(entry.get("physical_network")),
     )
-    names = (*spec.traits, spec.resource_class or "PGPU")
-    if reported and not all(map(_CUSTOM_NAME.fullmatch, names)):
+    if reported and not spec.has_valid_names:
         raise ValueError("has a resource_class or a trait whose name Placement refuses")
     return spec, address
 

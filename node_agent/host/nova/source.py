@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from node_agent import files
 from node_agent.conf import ini
+from node_agent.host.nova import spelling
 from node_agent.host.nova.aliases import read_aliases
 from node_agent.host.nova.device_specs import read_device_specs
 from node_agent.host.nova.mdev_sections import read_mdev_sections
@@ -51,10 +52,11 @@ def _expand(paths: Sequence[str]) -> Iterator[str]:
 def _parse(contents: Sequence[tuple[str, bytes]]) -> NovaReading:
     findings = [finding for path, raw in contents if (finding := _check_encoding(path, raw))]
     try:
-        options = Options([ini.parse(path, files.decode(raw)) for path, raw in contents])
+        parsed = [ini.parse(path, files.decode(raw)) for path, raw in contents]
     except ini.IniError as error:
         remedy = "Write [section] and name = value lines; indent only a value's further lines."
         return _unread(Code.NOVA_CONFIG_SYNTAX, f"{error}, so {WONT_START}.", remedy)
+    options = Options(parsed)
     reported = options.flag(("pci", "report_in_placement"))
     scheduled = options.flag(name := ("filter_scheduler", "pci_in_placement"))
     written = options.last(name)
@@ -65,6 +67,8 @@ def _parse(contents: Sequence[tuple[str, bytes]]) -> NovaReading:
         report_in_placement=reported,
         pci_in_placement=scheduled if written and written.value else None,
     )
+    enabled = [each.type for each in config.mdev_sections]
+    findings += spelling.check((each for file in parsed for each in file), enabled)
     return NovaReading(config, (*findings, *options.findings))
 
 

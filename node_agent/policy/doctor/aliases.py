@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
-from node_agent.model.nova import Alias
+from node_agent.model.nova import TYPE_PF, TYPE_VF, Alias
 from node_agent.model.pci import PciFunction, PciId
 from node_agent.model.text import listed, one_line
-from node_agent.policy import catalogue
+from node_agent.policy import versions
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova import matching
 from node_agent.policy.nova.matching import Match
@@ -29,8 +29,19 @@ def _alias(context: AuditContext, alternatives: list[Alias]) -> Iterator[Finding
     ]
     if not usable:
         yield _unusable(context, alternatives)
+    config = context.config
+    if len(alternatives) > 1 and config.report_in_placement and config.pci_in_placement is None:
+        yield Finding(
+            Code.ALIAS_REPEATED,
+            None,
+            f"{alternatives[1].place}: the alias {_quoted(alternatives[0])} is defined more than "
+            "once. If the controllers have pci_in_placement, as report_in_placement suggests, "
+            "they refuse it.",
+            "Give the devices one resource_class and keep one alias for it, or rename the others.",
+        )
+    can_migrate = not context.predates(versions.NOVA_VFIO_VARIANTS)
     for alias, found in usable:
-        if found.spec.live_migratable and alias.live_migratable is None:
+        if can_migrate and found.spec.live_migratable and alias.live_migratable is None:
             yield Finding(
                 Code.ALIAS_NOT_LIVE_MIGRATABLE,
                 context.card_at(found.function.address),
@@ -60,7 +71,12 @@ def _unusable(context: AuditContext, alternatives: list[Alias]) -> Finding:
     named = [
         (a, m) for a in alternatives for m in context.matches.values() if matching.alias_names(a, m)
     ]
-    present = [f for f in context.host.functions if f.id in map(_ids, alternatives)]
+    present = [
+        each
+        for each in context.host.functions
+        if each.id in map(_ids, alternatives)
+        and not context.is_cyborgs(context.card_at(each.address))
+    ]
     declared = alias.name in context.other_aliases
     if declared or _is_for_other_hosts(context, alternatives, named, present):
         message = f"{start} on this host, and seems meant for others."
@@ -89,20 +105,24 @@ def _is_for_other_hosts(
     Every compute host needs every alias. But while a GPU here has no usable alias, this one may be
     a faulty attempt at it.
     """
-    if not any(_ids(each) in catalogue.MODELS for each in alternatives):
-        return False
-    # It may name a card of this host only if it asks for another vGPU type's resource class.
+    # It may name a card of this host only for another way to offer it: as another vGPU type's
+    # resource class, or whole where this host gives out the VFs.
     if not all(
-        a.resource_class and m.spec.resource_class not in (None, a.resource_class) for a, m in named
+        (a.resource_class and m.spec.resource_class not in (None, a.resource_class))
+        or (a.device_type == TYPE_PF and m.device_type == TYPE_VF)
+        for a, m in named
     ):
         return False
     matched = [each for each in context.matches.values() if each.card in context.cards]
     offered = {each.gpu for each in context.offers} | {each.card for each in matched}
-    return (
-        all(any(_can_ask(context, a, each) for a in context.config.aliases) for each in matched)
-        and all(context.card_at(each.address) in offered for each in present)
-        and bool(offered or not context.gpus)
+    served = {
+        m.card for m in matched if any(_can_ask(context, a, m) for a in context.config.aliases)
+    }
+    vendors = {each.vendor for each in alternatives}
+    unserved = (
+        m for m in matched if m.card not in served and vendors & {None, m.function.id.vendor}
     )
+    return not any(unserved) and all(context.card_at(each.address) in offered for each in present)
 
 
 def _can_ask(context: AuditContext, alias: Alias, found: Match) -> bool:

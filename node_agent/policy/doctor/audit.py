@@ -9,7 +9,18 @@ from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy import vendors
-from node_agent.policy.doctor import aliases, guests, health, passthrough, specs, vendor_vfio, vgpu
+from node_agent.policy.doctor import (
+    aliases,
+    causes,
+    drivers,
+    guests,
+    health,
+    passthrough,
+    releases,
+    specs,
+    vendor_vfio,
+    vgpu,
+)
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.topology import links
 
@@ -18,6 +29,8 @@ _SETTLING_SECONDS = {
     Code.VFIO_NODE_MISSING: 5,
     Code.LIBVIRT_DIFFERS: 5,
     Code.GUEST_MDEV_MISSING: 5,
+    Code.MDEV_NOT_RUNNING: 5,
+    Code.DEVICE_OPEN_ON_HOST: 30,
     Code.PROVIDER_MISSING: 120,
     Code.PROVIDER_OVERSTOCKED: 120,
     Code.ALLOCATION_MISMATCH: 120,
@@ -29,16 +42,18 @@ def audit_host(context: AuditContext) -> tuple[Finding, ...]:
     rules = (
         health.check,
         passthrough.check,
+        drivers.check,
         vgpu.check,
         vendor_vfio.check,
         specs.check,
         aliases.check,
+        releases.check,
         guests.check,
         _files,
         _two_owners,
         _unchecked,
     )
-    return ordered(finding for rule in rules for finding in rule(context))
+    return ordered(causes.reduce(context, (each for rule in rules for each in rule(context))))
 
 
 def _files(context: AuditContext) -> Iterator[Finding]:
@@ -53,12 +68,12 @@ def _two_owners(context: AuditContext) -> Iterator[Finding]:
         if len(card.owners) > 1:
             names = " and ".join(owner.name for owner in card.owners)
             remedies = ", or ".join(owner.remedy for owner in card.owners if owner.remedy)
-            yield Finding(
-                Code.GPU_HAS_TWO_OWNERS,
-                address,
-                f"{address} would be offered by {names}, so no plugin offers it.",
-                f"Either {remedies}, or switch a plugin off.",
-            )
+            message = f"{address} would be offered by {names}, so no plugin offers it."
+            remedy = f"Either {remedies}, or switch a plugin off."
+            if all(owner.in_placement for owner in card.owners):
+                message = f"{address} is offered by {names}, so two guests can be given it."
+                remedy = f"Either {remedies}."
+            yield Finding(Code.GPU_HAS_TWO_OWNERS, address, message, remedy)
 
 
 def _unchecked(context: AuditContext) -> Iterator[Finding]:
@@ -70,7 +85,7 @@ def _unchecked(context: AuditContext) -> Iterator[Finding]:
     if context.builds or context.config_is_whole:
         for gpu in context.gpus:
             why_not = context.snapshot.offering.why_not.get(gpu.address)
-            if why_not and not context.passed_through(gpu):
+            if why_not and not (context.passed_through(gpu) or context.is_cyborgs(gpu.address)):
                 message = f"{gpu.address} is not offered: {why_not}."
                 remedy = "If that is not intended, see `node-agent generate nova-conf`."
                 yield Finding(Code.GPU_NOT_OFFERED, gpu.address, message, remedy)

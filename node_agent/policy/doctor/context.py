@@ -4,9 +4,10 @@ from collections.abc import Collection
 from functools import cached_property
 
 from node_agent.model.gpu import Function, Gpu
-from node_agent.model.nova import NovaConfig
+from node_agent.model.nova import NovaConfig, Release
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Offer, Snapshot
+from node_agent.model.usage import CYBORG, HolderKind
 from node_agent.model.virt import LibvirtView
 from node_agent.policy.nova import matching
 from node_agent.policy.nova.matching import Match
@@ -60,6 +61,37 @@ class AuditContext:
             return [function for function in gpu.functions if function.address in self.matches]
         whole = any(each.gpu == gpu.address and not each.mdev_type for each in self.offers)
         return [gpu.physical] if whole else []
+
+    def given_out(self, gpu: Gpu) -> list[Function]:
+        """Return those of `passed_through` that a flavor can ask for.
+
+        A spec by id matches Intel's PF and VFs alike, and the alias decides. Where no alias here
+        can ask for the card, the API hosts' are unknown, so all count.
+        """
+        matched = self.passed_through(gpu)
+        return [each for each in matched if self.has_alias(each.address)] or matched
+
+    def has_alias(self, function: PciAddress) -> bool:
+        """Whether one of this host's aliases can ask for the function."""
+        found, in_placement = self.matches.get(function), bool(self.config.pci_in_placement)
+        return bool(found) and any(
+            matching.alias_names(each, found)
+            and not matching.alias_objection(each, found, in_placement)
+            for each in self.config.aliases
+            if found
+        )
+
+    def predates(self, release: Release) -> bool:
+        """Whether Nova is known to be older than this release."""
+        return self.host.nova.release is not None and self.host.nova.release < release
+
+    def is_cyborgs(self, card: PciAddress | None) -> bool:
+        found = self.snapshot.usage.cards.get(card) if card else None
+        return bool(found and CYBORG in found.owners)
+
+    def guests_of(self, card: PciAddress) -> list[str]:
+        held = self.snapshot.usage.held_by(HolderKind.GUEST)
+        return [guest.name for guest, found in held.items() if any(h.card == card for h in found)]
 
     def mdev_offers(self, gpu: Gpu) -> list[Offer]:
         return [each for each in self.offers if each.gpu == gpu.address and each.mdev_type]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu
 from node_agent.model.pci import PciAddress
+from node_agent.model.provider import NOT_READ_YET
 from node_agent.model.text import counted, listed
 from node_agent.model.virt import Guest, LibvirtView, PciNodeDevice
 from node_agent.policy.doctor.context import AuditContext
@@ -38,29 +39,49 @@ def _devices(context: AuditContext, guest: Guest) -> Iterator[Finding]:
                 f"The guest {guest} holds {address}, which is gone.",
                 "Bring the device back, or move the guest by cold migration.",
             )
-        elif context.config_is_whole and address in context.cards.keys() - context.matches.keys():
+        elif _lacks_spec(context, address):
             yield Finding(
                 Code.GUEST_DEVICE_UNMATCHED,
                 context.card_at(address),
                 f"The guest {guest} holds {address}, which no device_spec matches.",
-                "Put its device_spec back until the guest has left.",
+                "If Nova gave it out, put its device_spec back until the guest has left."
+                + ("" if _owners_are_known(context) else " If Cyborg did, add none."),
             )
+
+
+def _lacks_spec(context: AuditContext, address: PciAddress) -> bool:
+    reading = context.snapshot.placement
+    if not context.config_is_whole or (reading and reading.error is NOT_READ_YET):
+        return False
+    is_unmatched = address in context.cards and address not in context.matches
+    return is_unmatched and not context.is_cyborgs(context.card_at(address))
+
+
+def _owners_are_known(context: AuditContext) -> bool:
+    """Only Placement tells whether a card is Cyborg's."""
+    return bool(context.snapshot.placement and context.snapshot.placement.tree)
 
 
 def _mdevs(context: AuditContext, guest: Guest) -> Iterator[Finding]:
     active = {mdev.uuid for gpu in context.gpus for mdev in gpu.mdevs}
     defined = context.defined_mdevs
+    remembered = {mdev.uuid: mdev.parent for gpu in context.snapshot.gpus for mdev in gpu.mdevs}
     for uuid in sorted(guest.mdevs - active):
-        parent = defined.get(uuid)
-        startable = parent in context.host.hardware.addresses and not guest.running
+        parent = defined.get(uuid) or remembered.get(uuid)
+        # libvirt does not start a defined mdev for its guest.
+        remedy = f"Start it with mdevctl start -u {uuid}."
+        if uuid not in defined:
+            remedy = (
+                f"Create it again with mdevctl start -u {uuid} -p PARENT -t TYPE, on the parent "
+                "that the guest's allocation names."
+            )
         on_other_device = uuid in defined and not (parent and context.card_at(parent))
-        if not (startable or on_other_device):
+        if not on_other_device:
             yield Finding(
                 Code.GUEST_MDEV_MISSING,
                 context.card_at(parent) if parent else None,
-                f"The guest {guest} holds the mdev {uuid}, which does not exist.",
-                f"Create it again with mdevctl start -u {uuid} -p PARENT -t TYPE, on the parent "
-                "that the guest's allocation names.",
+                f"The guest {guest} holds the mdev {uuid}, which is not running.",
+                remedy,
             )
 
 

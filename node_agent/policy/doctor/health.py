@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Health
 from node_agent.model.history import OFF_BUS
+from node_agent.model.pci import PciAddress
 from node_agent.model.usage import Topic
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import report, xids
@@ -17,7 +18,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
         if gpu.health is Health.UNHEALTHY and gpu.reason != OFF_BUS:
             remedy = "Move its guests, and reset or service the card."
             if not gpu.present:
-                remedy = f"If it was removed on purpose, run `node-agent forget {address}`."
+                remedy = _bring_back(address, has_guests=bool(context.guests_of(address)))
             yield Finding(Code.GPU_UNHEALTHY, address, message, remedy)
         elif gpu.health is Health.DEGRADED:
             yield Finding(Code.GPU_DEGRADED, address, message, "It stays schedulable. Watch it.")
@@ -41,3 +42,10 @@ def check(context: AuditContext) -> Iterator[Finding]:
         problems = (unknown.obstacle.cause, *problems)
     for problem in problems:
         yield Finding(Code.HEALTH_NOT_CHECKED, None, problem, "Then run doctor again.")
+
+
+def _bring_back(address: PciAddress, has_guests: bool) -> str:
+    steps = "power-cycle the host, and reseat or replace the card if it stays away."
+    if has_guests:
+        return f"Move its guests away by cold migration. Then {steps}"
+    return f"Drain and {steps} If it was removed on purpose, run `node-agent forget {address}`."

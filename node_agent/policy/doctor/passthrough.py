@@ -1,7 +1,6 @@
 """Checks that the hardware can be passed through to a guest."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
@@ -14,7 +13,6 @@ from node_agent.model.pci import (
 )
 from node_agent.model.text import counted, listed
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.doctor.vgpu import vfs_disabled
 
 
 def check(context: AuditContext) -> Iterator[Finding]:
@@ -29,9 +27,9 @@ def check(context: AuditContext) -> Iterator[Finding]:
                 "Drain the host and power-cycle it. If it recurs, reseat or replace the card.",
             )
         yield from _vfio_nodes(context, gpu)
-        functions = context.passed_through(gpu)
+        functions = context.given_out(gpu)
         yield from _groups_exist(context, gpu, functions)
-        yield from _unmanaged(context, gpu, functions)
+        yield from _platform(context, gpu, functions)
         yield from _vf_groups(gpu, functions)
         if gpu.physical in functions:
             yield from _whole_card(context, gpu)
@@ -89,28 +87,27 @@ def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
         )
 
 
-def _unmanaged(context: AuditContext, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
-    unbound = [
-        function
-        for function in functions
-        if (found := context.matches.get(function.address))
-        and not found.spec.managed
-        and not function.vendor_vfio
-        and not is_passthrough_driver(function.driver)
-    ]
-    if not unbound:
-        return
-    place = context.matches[unbound[0].address].spec.place
-    if gpu.vfs_are_off and gpu.driver == "nvidia":
-        yield replace(vfs_disabled(gpu, place), stops_guests=True)
-    else:
+def _platform(context: AuditContext, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+    """Report what the firmware or the host's kernel keeps of an offered card."""
+    if mapped := [each.address for each in functions if each.is_direct_mapped]:
         yield Finding(
-            Code.UNMANAGED_DEVICE_NOT_BOUND,
+            Code.PLATFORM_KEEPS_DEVICE,
             gpu.address,
-            f"{place}: managed is no, so libvirt will not rebind "
-            f"{listed(each.address for each in unbound)} from {unbound[0].driver or 'no driver'}.",
-            "Bind it to vfio-pci at boot, or remove the managed tag.",
-            stops_guests=not all(each.vfio_device for each in unbound),
+            f"The firmware reserves memory for the IOMMU group of {listed(mapped)} (an RMRR, or a "
+            "`direct` range in reserved_regions), so the kernel gives it to no guest.",
+            "Turn the firmware's shared memory features off for that slot, update the firmware, or "
+            "move the card to another slot.",
+            stops_guests=True,
+        )
+    framebuffer = context.host.hardware.framebuffers.get(gpu.address)
+    if framebuffer and gpu.physical in functions:
+        yield Finding(
+            Code.PLATFORM_KEEPS_DEVICE,
+            gpu.address,
+            f"The host's console ({framebuffer} in /proc/iomem) has part of the memory of "
+            f"{gpu.address}, which VFIO must reserve for a guest.",
+            "Make another display the primary one in the firmware, or boot with "
+            "initcall_blacklist=sysfb_init.",
         )
 
 
@@ -141,9 +138,13 @@ def _member(context: AuditContext, gpu: Gpu, member: GroupMember) -> Finding | N
     shares, found = _shares(gpu, member), context.matches.get(member.address)
     # A guest that gets the member too has libvirt rebind it. Without a nova.conf, whoever takes
     # the card may take all of its functions.
-    may_go_along = found and found.spec.managed
+    is_managed = bool(found and found.spec.managed)
+    # An alias for the GPU and none for the member means that no flavor asks for the member.
+    may_go_along = is_managed and (
+        context.has_alias(member.address) or not context.has_alias(gpu.address)
+    )
     is_certain = not (
-        may_go_along or (context.host.nova.absent and member.address.shares_slot(gpu.address))
+        is_managed or (context.host.nova.absent and member.address.shares_slot(gpu.address))
     )
     if kind := host_device_kind(member.pci_class):
         return Finding(
@@ -160,6 +161,7 @@ def _member(context: AuditContext, gpu: Gpu, member: GroupMember) -> Finding | N
         Code.IOMMU_GROUP_NOT_VIABLE,
         gpu.address,
         f"{shares}, which is on {member.driver} and which libvirt will not rebind.",
-        f"Bind {member.address} to vfio-pci at boot, or pass it through with the GPU.",
+        f"Bind {member.address} to vfio-pci at boot. Or pass it through with the GPU, by a "
+        "device_spec and an alias that the flavors ask for too.",
         is_certain,
     )

@@ -9,6 +9,7 @@ from node_agent.model.provider import Provider, ProviderTree
 from node_agent.model.text import listed, one_line
 from node_agent.model.usage import HolderKind
 from node_agent.policy import capacity, providers
+from node_agent.policy.doctor import causes
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.matching import MANAGED_BY_NOVA
 from node_agent.policy.providers import Device
@@ -28,7 +29,11 @@ _Children = list[tuple[Provider, Device]]
 """The child providers that have inventory, each with the device that its name stands for."""
 
 
-def check(context: AuditContext, tree: ProviderTree) -> Iterator[Finding]:
+def check(context: AuditContext, tree: ProviderTree) -> list[Finding]:
+    return causes.reduce(context, _check(context, tree), context.snapshot.all_findings)
+
+
+def _check(context: AuditContext, tree: ProviderTree) -> Iterator[Finding]:
     children = [
         (child, device)
         for child in tree.children

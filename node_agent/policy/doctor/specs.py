@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.nova import DeviceSpec
+from node_agent.model.pci import PciFunction
 from node_agent.policy import versions
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.doctor.vgpu import vfs_disabled
@@ -30,11 +31,14 @@ def _unmatched(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding]:
     off = [
         gpu
         for gpu in context.gpus
-        if gpu.vfs_are_off and any(matching.spec_matches(spec, vf) for vf in gpu.possible_vfs())
+        if gpu.lacks_vfs and any(matching.spec_matches(spec, vf) for vf in gpu.possible_vfs())
     ]
     if off:
         yield from (vfs_disabled(gpu, spec.place) for gpu in off)
         return
+    gone = (g for g in context.snapshot.gpus if g.address not in context.host.hardware.addresses)
+    if any(matching.spec_matches(spec, PciFunction(f, g.id)) for g in gone for f in g.functions):
+        return  # The card's own finding says that it is gone.
     swapped = replace(spec, vendor=spec.product, product=spec.vendor)
     hints = {"Its vendor_id and product_id are swapped.": swapped}
     if spec.address.single:
@@ -85,5 +89,16 @@ def _cards(context: AuditContext) -> Iterator[Finding]:
                 gpu.address,
                 f"{place}: {gpu.address} is passed through without [pci] report_in_placement. It "
                 "has no provider, so it cannot be fenced when it breaks.",
-                "Set report_in_placement = true. Nova does not let you turn it off again.",
+                _how_to_report(context),
             )
+
+
+def _how_to_report(context: AuditContext) -> str:
+    """Return the steps to report_in_placement, which refuses much that Nova otherwise accepts."""
+    steps = inventory.steps_before_reporting(context.config, context.matches.values())
+    verb = (
+        f"That option needs other changes first. {' '.join(steps)} Only then set"
+        if steps
+        else "Set"
+    )
+    return f"{verb} report_in_placement = true. Nova does not let you turn it off again."

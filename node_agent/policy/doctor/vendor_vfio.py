@@ -13,7 +13,7 @@ _NARROW = "Offer only the VFs that carry the type: see `node-agent generate nova
 
 def check(context: AuditContext) -> Iterator[Finding]:
     for gpu in context.gpus:
-        states = {f.address: f.vendor_vfio for f in context.passed_through(gpu) if f.vendor_vfio}
+        states = {f.address: f.vendor_vfio for f in context.given_out(gpu) if f.vendor_vfio}
         blank = [address for address, state in states.items() if state.current == 0]
         if useless := [address for address in blank if not states[address].creatable]:
             message = (

@@ -13,7 +13,7 @@ from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import capacity
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.nova.inventory import section_for
+from node_agent.policy.nova.inventory import configured_parents, section_for
 
 _GENERATE = "`node-agent generate nova-conf` prints the right section."
 
@@ -33,9 +33,11 @@ def check(context: AuditContext) -> Iterator[Finding]:
         yield from _limit(context, section)
     for gpu in context.gpus:
         yield from _vfs(context, gpu)
+        yield from _unavailable(context, gpu)
         yield from _overcommitment(context, gpu)
         yield from _unconfigured_mdevs(context, gpu)
     yield from _orphaned_definitions(context)
+    yield from _not_running(context)
 
 
 def vfs_disabled(gpu: Gpu, place: str) -> Finding:
@@ -64,7 +66,7 @@ def _listed_parents(context: AuditContext, section: MdevSection) -> Iterator[Fin
             if text != str(address):
                 message = f"{section.place}: {text} is in upper case, and so matches no device."
                 yield Finding(Code.MDEV_ADDRESS_UNKNOWN, card, message, f"Write {address}.")
-            elif gpu and (address in context.cards or gpu.vfs_are_off):
+            elif gpu and (address in context.cards or gpu.lacks_vfs):
                 yield from _parent(section, gpu, address)
             elif address not in context.host.hardware.mdev_parents:
                 unknown.append(address)
@@ -78,7 +80,7 @@ def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Fin
     function = next((each for each in gpu.functions if each.address == address), None)
     if function and section.type in function.mdev_available:
         return
-    if function is None or (gpu.vfs_are_off and not gpu.mdev_types):
+    if function is None or (gpu.lacks_vfs and not gpu.mdev_types):
         yield vfs_disabled(gpu, section.place)
     elif gpu.has_vgpu and not gpu.mdev_types:
         yield _on_vendor_vfio(section, gpu)
@@ -102,12 +104,13 @@ def _default_type(context: AuditContext, section: MdevSection) -> Iterator[Findi
         gpu
         for gpu in context.gpus
         if section_for(context.config, gpu.address) is section
+        and not context.is_cyborgs(gpu.address)
         and not (context.passed_through(gpu) or is_passthrough_driver(gpu.driver))
     ]
     off = [
         gpu
         for gpu in candidates
-        if gpu.vfs_are_off
+        if gpu.lacks_vfs
         and not gpu.mdev_types
         and (not supporting or gpu.address in was_vgpu or gpu.id in {g.id for g in supporting})
     ]
@@ -118,7 +121,8 @@ def _default_type(context: AuditContext, section: MdevSection) -> Iterator[Findi
         yield from (_on_vendor_vfio(section, gpu) for gpu in vendor)
     elif cards := [gpu for gpu in context.gpus if gpu.mdev_types] or candidates:
         yield from (_unsupported(section, gpu) for gpu in cards)
-    elif not context.host.hardware.mdev_parents:  # Other kinds of device have mdevs too.
+    # Other kinds of device have mdevs too, and a card that is gone may have been the one.
+    elif not context.host.hardware.mdev_parents and len(context.snapshot.gpus) == len(context.gpus):
         message = f"{section.place}: no GPU of this host has the type {section.type}."
         yield Finding(Code.MDEV_TYPE_UNSUPPORTED, None, message, "Remove it from nova.conf.")
 
@@ -155,9 +159,13 @@ def _on_vendor_vfio(section: MdevSection, gpu: Gpu) -> Finding:
 
 
 def _unsupported(section: MdevSection, gpu: Gpu) -> Finding:
-    has = listed(kind.name for kind in gpu.mdev_types) or f"none, on {gpu.driver or 'no driver'}"
-    remedy = "Choose one of its types." if gpu.mdev_types else "Load the vendor's vGPU manager."
-    message = f"{section.place}: {gpu.address} lacks the type {section.type}. It has {has}."
+    message = f"{section.place}: {gpu.address} lacks the type {section.type}. It has"
+    if gpu.mdev_types:
+        message += f" {listed(kind.name for kind in gpu.mdev_types)}."
+        remedy = "Choose one of its types."
+    else:
+        message += f" none, on {gpu.driver or 'no driver'}, so the vGPU manager is not loaded."
+        remedy = "Install and load the vendor's vGPU manager, in place of its ordinary driver."
     return Finding(Code.MDEV_TYPE_UNSUPPORTED, gpu.address, message, remedy)
 
 
@@ -176,6 +184,38 @@ def _vfs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
             "Check that the vGPU manager is loaded and nvidia-vgpu-mgr runs, then turn the VFs "
             "off and on with sriov-manage.",
         )
+
+
+def _unavailable(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
+    """Report a configured type of which the card has none, and can create none."""
+    sections = {section.type: section for _, section in configured_parents(context.config, gpu)}
+    for kind in (each for each in gpu.mdev_types if each.name in sections):
+        if gpu.count_mdevs(kind.name) or capacity.at_most_available(gpu, kind) != 0:
+            continue
+        # Where two types share a card, the guests of one may rightly have filled it.
+        if gpu.complete and (kind.mig_profile or not any(m.type in sections for m in gpu.mdevs)):
+            cause, remedy = capacity.why_none(gpu, kind)
+            message = f"{gpu.address} can create no {kind.name}, so Nova offers none: {cause}."
+            yield Finding(Code.MDEV_TYPE_UNAVAILABLE, gpu.address, message, remedy)
+
+
+def _not_running(context: AuditContext) -> Iterator[Finding]:
+    """Report the mdevs that should start with their parent. A guest's has its own finding."""
+    running = {mdev.uuid for gpu in context.gpus for mdev in gpu.mdevs}
+    held = {
+        uuid
+        for guest in (context.libvirt.guests if context.libvirt else ())
+        for uuid in guest.mdevs
+    }
+    for mdev in context.host.defined_mdevs:
+        if mdev.autostart and mdev.parent in context.cards and mdev.uuid not in running | held:
+            yield Finding(
+                Code.MDEV_NOT_RUNNING,
+                context.card_at(mdev.parent),
+                f"The mdev {mdev.uuid} is defined to start with {mdev.parent}, and is not running. "
+                "nova-compute starts every defined mdev when it starts, and stops if that fails.",
+                f"Run mdevctl start -u {mdev.uuid}, or mdevctl undefine -u {mdev.uuid}.",
+            )
 
 
 def _overcommitment(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
@@ -200,7 +240,8 @@ def _overcommitment(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
 
 
 def _unconfigured_mdevs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
-    for mdev in gpu.mdevs if context.config_is_whole else ():
+    is_novas = context.config_is_whole and not context.is_cyborgs(gpu.address)
+    for mdev in gpu.mdevs if is_novas else ():
         section = section_for(context.config, mdev.parent)
         if mdev.type and mdev.type != (section.type if section else None):
             yield Finding(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu
@@ -69,6 +70,17 @@ def pci_providers(
             first = found[0]
             offers.append(Offer(card, card, first.resource_class, len(found), traits=first.traits))
     return offers, refusals
+
+
+def steps_before_reporting(config: NovaConfig, matches: Iterable[Match]) -> list[str]:
+    """Return what must change before nova-compute starts with report_in_placement."""
+    steps = []
+    if named := [spec.place for spec in config.specs if spec.address is None]:
+        steps.append(f"Replace each devname by the device's address, at {listed(named)}.")
+    if odd := [spec.place for spec in config.specs if not spec.has_valid_names]:
+        steps.append(f"Use only capitals, digits and _ in the class and traits at {listed(odd)}.")
+    _, refusals = pci_providers(replace(config, report_in_placement=True), matches)
+    return steps + [f"For {each.device}: {each.remedy}" for each in refusals]
 
 
 def _refusals(card: PciAddress, found: Sequence[Match]) -> Iterator[Finding]:

@@ -59,7 +59,7 @@ def test_the_recorded_cards(shared, nova):
     a2, l40s = (shared / f"hosts/{name}.tar.gz" for name in ("dl360-a2-vgpu", "l40s-vendor-vfio"))
     config = nova("--vgpu", "08:00.0=A2-4Q", sysroot=a2, problems=["MDEV_TYPE_UNCONFIGURED"])
     assert config.mdev_sections[0].max_instances == 4
-    (spec,) = nova("--vgpu", "all=1155", sysroot=l40s).specs
+    (spec,) = nova("--vgpu", "all=1155", sysroot=l40s, problems=["VF_WITHOUT_VGPU_TYPE"]).specs
     assert spec.managed is False
 
 

@@ -50,6 +50,9 @@ def _all(gpus: Sequence[Gpu], wanted: str | None) -> list[tuple[Gpu, MdevType | 
     if found := [(gpu, kind) for gpu in gpus if (kind := _find_type(gpu, wanted))]:
         return [*found]
     remedy = "`node-agent discover --format yaml` lists the types."
+    if bare := [gpu for gpu in gpus if not gpu.has_vgpu]:
+        step = "Load the vGPU manager" + (", and turn the VFs on" if bare[0].lacks_vfs else "")
+        remedy += f" {listed(gpu.address for gpu in bare)} shows none. {step}."
     raise BadInput("BadChoice", f"No GPU has the type {one_line(wanted)}", remedy)
 
 
@@ -70,7 +73,7 @@ def _card(gpus: Sequence[Gpu], text: str) -> Gpu:
 def _require_type(gpu: Gpu, wanted: str) -> MdevType | VgpuType:
     if kind := _find_type(gpu, wanted):
         return kind
-    if gpu.vfs_are_off and not gpu.has_vgpu:
+    if gpu.lacks_vfs and not gpu.has_vgpu:
         cause = f"{gpu.address} shows no vGPU types while its VFs are off"
         raise Refused("VfsDisabled", cause, f"Run sriov-manage -e {gpu.address} first.")
     names = [f"{name} ({label})" for name, label, _ in _types(gpu)]

@@ -11,10 +11,13 @@ from node_agent.model.gpu import Function, Gpu, MdevType, VgpuType
 from node_agent.model.nova import HIGHEST_DOMAIN, TYPE_PCI, TYPE_PF, TYPE_VF, Release
 from node_agent.model.pci import PciId
 from node_agent.model.snapshot import VGPU, Snapshot
-from node_agent.model.text import listed, slug
+from node_agent.model.text import listed, one_line, slug
+from node_agent.model.usage import CYBORG
 from node_agent.model.virt import CLOUD_HYPERVISOR, QEMU
-from node_agent.policy import traits, versions
+from node_agent.policy import capacity, traits, versions
 from node_agent.policy.catalogue import NVIDIA
+from node_agent.policy.nova.inventory import steps_before_reporting
+from node_agent.policy.nova.matching import match
 
 _SAFE_TYPE = re.compile(r"[A-Za-z0-9_.+-]+")
 _PROFILE_GIGABYTES = re.compile(r"-([0-9]+)[A-Z]+$")
@@ -53,12 +56,15 @@ class _Planner:
             if kind and self._snapshot.backend == CLOUD_HYPERVISOR:
                 cause = f"{gpu.address} cannot carry vGPUs, since this host runs Cloud Hypervisor"
                 raise Refused("VgpuOnCloudHypervisor", cause, "Pass it through, or run QEMU here.")
-            if isinstance(kind, MdevType):
+            if CYBORG in self._snapshot.usage.cards[gpu.address].owners:
+                self._warn(gpu, "is Cyborg's, and is left out, since Nova would give it out too")
+            elif isinstance(kind, MdevType):
                 plan.mdev_cards.append(self._mdev_card(gpu, kind))
             else:
                 card = self._vendor_vfio(gpu, kind) if kind else self._passthrough(gpu)
                 plan.pci_cards.append(self._with_driver_tags(card))
         self._separate_types()
+        self._check_present_options()
         plan.migrate_vgpus = (
             any(card.gpu.id.vendor == NVIDIA for card in plan.mdev_cards)
             and self._settings.live_migration is not False
@@ -80,8 +86,12 @@ class _Planner:
             # Prefer VFs that carry an mdev. One with another type's offers nothing until that has
             # gone, and so keeps the count right both before and after.
             parents.sort(key=lambda vf: (not vf.count_mdevs(kind.name), not vf.mdevs))
-            parents = parents[: kind.max_instances]
-        if others := [mdev.uuid for mdev in gpu.mdevs if mdev.type != kind.name]:
+            room = gpu.count_mdevs(kind.name) + (capacity.at_most_available(gpu, kind) or 0)
+            parents = parents[: room if kind.mig_profile and room else kind.max_instances]
+        if not gpu.count_mdevs(kind.name) and capacity.at_most_available(gpu, kind) == 0:
+            cause, step = capacity.why_none(gpu, kind)
+            self._warn(gpu, f"offers nothing with this file yet: {cause}. {step.rstrip('.')}")
+        elif others := [mdev.uuid for mdev in gpu.mdevs if mdev.type != kind.name]:
             self._warn(gpu, f"has mdevs of other types, which take up room: {listed(others)}")
         has_limit = on_vfs and not self._settings.predates(versions.NOVA_VGPU_MIGRATION)
         return MdevCard(
@@ -109,6 +119,7 @@ class _Planner:
         # NVIDIA's VFs are useless without a vGPU. Intel's and AMD's are GPUs in themselves.
         if gpu.vfs and gpu.id.vendor != NVIDIA:
             return self._pci_card(gpu, gpu.vfs, TYPE_VF, "vf")
+        self._warn_of_vgpus(gpu)
         if gpu.vfs:
             self._warn(
                 gpu, f"has VFs on. Before a guest can have it: sriov-manage -d {gpu.address}"
@@ -121,6 +132,33 @@ class _Planner:
         if gpu.total_vfs:
             return self._pci_card(gpu, (gpu.physical,), TYPE_PF, "pf")
         return self._pci_card(gpu, (gpu.physical,), TYPE_PCI)
+
+    def _warn_of_vgpus(self, gpu: Gpu) -> None:
+        held = (each for each in self._snapshot.usage.holdings if each.card == gpu.address)
+        if guests := sorted({each.holder.name for each in held if not each.whole}):
+            self._warn(
+                gpu,
+                f"carries the vGPUs of {listed(guests, 8)}. Move those away and remove the vGPUs "
+                "before you use this file, or leave the card out",
+            )
+        elif gpu.mdevs:
+            self._warn(gpu, "has mdevs. Remove them with mdevctl before a guest can have it")
+
+    def _check_present_options(self) -> None:
+        """Warn of what Nova accepts now, and would refuse beside the options of this file."""
+        config = self._snapshot.host.nova.config
+        if config is None or not self._plan.pci_cards:
+            return
+        found = match(config.specs, self._snapshot.host.functions)
+        steps = [] if config.report_in_placement else steps_before_reporting(config, found)
+        names = [each.name for each in config.aliases]
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            steps.append(f"Keep only one alias named {listed(map(one_line, repeated))}.")
+        if steps:
+            self._plan.warnings.append(
+                "This file turns PCI in Placement on, with which nova-compute would not start on "
+                f"the present nova.conf. First: {' '.join(steps)}"
+            )
 
     def _vendor_vfio(self, gpu: Gpu, kind: VgpuType) -> PciCard:
         if self._settings.predates(versions.NOVA_VFIO_VARIANTS):
