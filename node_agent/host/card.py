@@ -28,7 +28,7 @@ def read_card(attributes: Attributes, address: PciAddress, pci_id: PciId) -> Gpu
     mdev_types = vgpu.read_mdev_types(attributes, (physical, *vfs))
     creatable = {name for each in (physical, *vfs) for name, n in each.mdev_available.items() if n}
     on_mig = any(kind.mig_profile for kind in mdev_types if kind.name in creatable)
-    gpu_instances = nvidia.count_gpu_instances(attributes, address) if on_mig else None
+    gpu_instances = nvidia.count_gpu_instances(attributes.root, address) if on_mig else None
     # No trait or provider depends on the attributes that are read after this.
     complete = len(attributes.warnings) == warnings
     vendor, model = _names(attributes.root, pci_id, subsystem)

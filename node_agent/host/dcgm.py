@@ -13,16 +13,16 @@ from prometheus_client.samples import Sample
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from node_agent import files
-from node_agent.clients import replies
+from node_agent.clients import replies, tls
 from node_agent.clients.failures import network_cause
-from node_agent.host.attributes import Attributes, parse_address
+from node_agent.host import nvidia
+from node_agent.host.attributes import parse_address
 from node_agent.host.sysroot import Sysroot
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import DcgmReading, DcgmValues
 from node_agent.policy import dcgm as fields
 from node_agent.threads import StillRunning, call_with_timeout
 
-NVIDIA_GPUS = "proc/driver/nvidia/gpus"
 MAX_WANTED_BYTES = 2 << 20
 """The limit on the lines that are parsed. The others on the page cost next to nothing."""
 
@@ -34,7 +34,6 @@ _WANTED = (
 _WANTED_LINE = re.compile(
     rb"^(?:\xef\xbb\xbf)?[ \t]*+((?:%s)\b.{0,16384}+)$" % "|".join(_WANTED).encode(), re.MULTILINE
 )
-_UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]+)\s*$", re.MULTILINE)
 
 
 def scrape(url: str, timeout: float, max_age: float, root: Sysroot) -> DcgmReading:
@@ -101,9 +100,13 @@ def _connection(url: str, timeout: float) -> tuple[HTTPConnection, str]:
     with contextlib.suppress(ValueError, http.client.InvalidURL):  # These can quote a password.
         parts = urllib3.util.parse_url(url)
         if parts.host and parts.scheme in (None, "http", "https"):
-            kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-            port = parts.port or kind.default_port
-            return kind(parts.host.strip("[]"), port, timeout=timeout), parts.request_uri
+            host, path = parts.host.strip("[]"), parts.request_uri
+            if parts.scheme != "https":
+                return HTTPConnection(host, parts.port or 80, timeout=timeout), path
+            trust = tls.client_context()
+            return HTTPSConnection(
+                host, parts.port or 443, timeout=timeout, ssl_context=trust
+            ), path
     raise OSError(0, "that is not an HTTP URL")
 
 
@@ -139,20 +142,10 @@ def _identifier(root: Sysroot) -> Callable[[Mapping[str, str]], PciAddress | Non
     Like servers share their bus ids, and the `gpu` index skips cards on other drivers, so only
     the UUID tells a card. A capture has no UUIDs, and its replay goes by the bus id.
     """
-    by_uuid = _addresses_by_uuid(root)
+    by_uuid = nvidia.addresses_by_uuid(root)
     if by_uuid or root.origin == "/":
         return lambda labels: by_uuid.get(labels.get("UUID") or labels.get("uuid", ""))
     return lambda labels: parse_address(labels.get("pci_bus_id", ""))
-
-
-def _addresses_by_uuid(root: Sysroot) -> dict[str, PciAddress]:
-    attributes = Attributes(root)
-    addresses = {}
-    for name in attributes.names(NVIDIA_GPUS):
-        found = _UUID.search(attributes.text(f"{NVIDIA_GPUS}/{name}/information") or "")
-        if found and (address := parse_address(name)):
-            addresses[found[1]] = address
-    return addresses
 
 
 def _worst(values: Mapping[str, list[int]]) -> DcgmValues:

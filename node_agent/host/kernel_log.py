@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from node_agent.host import saved_log
-from node_agent.host.kernel_messages import RECORD_BYTES, hides_xid, parse
+from node_agent.host.kernel_messages import RECORD_BYTES, hides_xid, join_syslog_lines, parse
 from node_agent.host.sysroot import Sysroot
 from node_agent.model.signals import LogEntry, LogReading
 from node_agent.threads import spawn
@@ -119,9 +119,9 @@ class KernelLog:
         if lines and b">[" not in lines[-1][:6] and lines[-1]:
             raise OSError(0, "it has no timestamps; boot with printk.time=1")
         uptime = None if last else time.monotonic()
-        for line in filter(None, lines):
-            self._keep(parse(line.decode(errors="replace"), None, uptime))
-            self._last_syslog_line = line
+        for message in join_syslog_lines(each.decode(errors="replace") for each in lines if each):
+            self._keep(parse(message, None, uptime))
+        self._last_syslog_line = next(filter(None, reversed(lines)), last)
 
     def _drain(self, descriptor: int, uptime: float | None = None) -> list[LogEntry]:
         # Only a record's first line is the message. The rest are keys and values.

@@ -1,6 +1,8 @@
 """Recognises the kernel's and the drivers' messages about a failing card, port or NVSwitch."""
 
+import itertools
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from node_agent.model.pci import PciAddress
@@ -122,3 +124,13 @@ def _recognise(message: str) -> LogEntry | None:
                 kind, device, int(parts["xid"]), is_fatal, int(action[1], 16) if action else None
             )
     return None
+
+
+def join_syslog_lines(lines: Iterable[str]) -> Iterator[str]:
+    """Yield whole messages. The syslog call repeats a message's prefix on each of its lines."""
+    for _, group in itertools.groupby(lines, key=lambda line: line.partition("] ")[0]):
+        first, *rest = group
+        if "NVRM: The NVIDIA GPU" in first:
+            yield "\\x0a".join((first, *(each.partition("] ")[2] for each in rest)))
+        else:
+            yield from (first, *rest)

@@ -2,24 +2,48 @@
 
 import re
 
-from node_agent.host.attributes import Attributes
+from node_agent.host import timeouts
+from node_agent.host.attributes import Attributes, parse_address
+from node_agent.host.sysroot import Sysroot
 from node_agent.model.pci import PciAddress
 
 GPUS = "proc/driver/nvidia/gpus"
 
 _CAPABILITIES = "proc/driver/nvidia/capabilities"
-_MINOR = re.compile(r"^Device Minor:\s*([0-9]{1,4})\s*$", re.MULTILINE)
+_MINOR = re.compile(r"^Device Minor:\s*([0-9]{1,3})\s*$", re.MULTILINE)
+# The driver shows question marks until it has initialised the card.
+_UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]{1,64})\s*$", re.MULTILINE)
 
 
-def device_minor(attributes: Attributes, gpu: PciAddress) -> int | None:
-    """Return the N of the GPU's /dev/nvidiaN, or None if the driver does not have the GPU."""
-    found = _MINOR.search(attributes.text(f"{GPUS}/{gpu}/information") or "")
+def device_minor(root: Sysroot, gpu: PciAddress) -> int | None:
+    """Return the N of the GPU's /dev/nvidiaN, or None if the driver does not tell."""
+    found = _MINOR.search(_information(root, gpu))
     return int(found[1]) if found else None
 
 
-def count_gpu_instances(attributes: Attributes, gpu: PciAddress) -> int | None:
+def visible_name(root: Sysroot, gpu: PciAddress) -> str:
+    """Return the UUID, or else the bus id. An index could shift onto another tenant's GPU."""
+    found = _UUID.search(_information(root, gpu))
+    return found[1] if found else f"{gpu.domain:08x}:{str(gpu).partition(':')[2]}"
+
+
+def addresses_by_uuid(root: Sysroot) -> dict[str, PciAddress]:
+    gpus = filter(None, map(parse_address, Attributes(root).names(GPUS)))
+    return {found[1]: gpu for gpu in gpus if (found := _UUID.search(_information(root, gpu)))}
+
+
+def count_gpu_instances(root: Sysroot, gpu: PciAddress) -> int | None:
     """Return how many MIG instances the GPU has, or None if the driver lists none."""
-    if (minor := device_minor(attributes, gpu)) is None:
+    if (minor := device_minor(root, gpu)) is None:
         return None
-    names = attributes.names(f"{_CAPABILITIES}/gpu{minor}/mig")
+    names = Attributes(root).names(f"{_CAPABILITIES}/gpu{minor}/mig")
     return sum(name.startswith("gi") for name in names) or None
+
+
+def _information(root: Sysroot, gpu: PciAddress) -> str:
+    path = f"{GPUS}/{gpu}/information"
+    try:
+        # The key is not the scan's, for a driver that hangs says nothing about the card's sysfs.
+        return timeouts.read((root.origin, path), lambda: Attributes(root).text(path)) or ""
+    except TimeoutError:
+        return ""

@@ -55,7 +55,7 @@ def _device_nodes(root: Sysroot, function: PciAddress) -> Iterator[str]:
         yield from (f"/dev/snd/{name}" for name in attributes.names(f"{path}/sound/{card}"))
     if (group := attributes.link_number(f"{path}/iommu_group")) is not None:
         yield f"/dev/vfio/{group}"
-    if (minor := nvidia.device_minor(attributes, function)) is not None:
+    if (minor := nvidia.device_minor(attributes.root, function)) is not None:
         yield f"/dev/nvidia{minor}"
 
 

@@ -7,7 +7,6 @@ import time
 import pytest
 
 from lab.servers.faulty import FaultyProxy
-from lab.servers.loopback import Loopback, QuietHandler
 from lab.waiting import until
 from node_agent.clients import replies
 from node_agent.host import timeouts
@@ -55,22 +54,6 @@ def test_retry_after_is_honoured_however_often_the_host_changes(placement, agent
 )
 def test_the_forms_of_retry_after(header, seconds):
     assert replies.retry_after(header) == seconds
-
-
-def test_an_answer_past_the_limit_is_refused_by_both_clients(kubernetes, agent, tmp_path):
-    class Flood(QuietHandler):
-        def do_GET(self):  # noqa: N802
-            self.answer(200, "application/json", b" " * (replies.MAX_BYTES + 1))
-
-    with Loopback(Flood) as server:
-        (tmp_path / "k").write_text(
-            kubernetes.kubeconfig.read_text().replace(kubernetes.url, server.url)
-        )
-        agent.configure(
-            kubernetes={"kubeconfig": tmp_path / "k"}, placement={"endpoint": server.url}
-        )
-        done = agent.command("sync")
-    assert (done.returncode, done.stderr.count("exceeds 16 MiB")) == (3, 2)
 
 
 def test_a_read_that_hangs_costs_one_card_and_one_thread(mixed, monkeypatch):

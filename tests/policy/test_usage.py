@@ -58,7 +58,8 @@ class World:
 
     def koordinator(self):
         with contextlib.closing(in_process(self.agent.config)) as agent:
-            devices = koordinator.wanted(agent.reread(allocations=True), [], "").devices
+            minors = {PciAddress.parse(self.gpu): 0}
+            devices = koordinator.wanted(agent.reread(allocations=True), [], "", minors).devices
         return next(each["health"] for each in devices if each["id"] == self.gpu)
 
     def fleet(self):

@@ -10,7 +10,7 @@ from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.hypervisors import FIELD_MANAGER, HypervisorClient
 from node_agent.clients.kubernetes import APPLY, JSON, KubernetesApi
 from node_agent.features.koordinator import policy
-from node_agent.features.kubelet import nvidia_driver
+from node_agent.host import nvidia
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import StatusPart
 from node_agent.model.outcome import Change, Verdict
@@ -131,7 +131,7 @@ class KoordinatorPublisher:
         read = {
             address: minor
             for address, driver in drivers.items()
-            if driver == _NVIDIA and (minor := nvidia_driver.minor(self._root, address)) is not None
+            if driver == _NVIDIA and (minor := nvidia.device_minor(self._root, address)) is not None
         }
         kept = {
             address: minor

@@ -11,7 +11,7 @@ from node_agent.features.fabric.controller import FabricController
 from node_agent.features.fabric.model import Board, FabricView, Strategy
 from node_agent.features.fabric.policy import facts
 from node_agent.features.fabric.settings import FabricOptions
-from node_agent.features.kubelet import nvidia_driver, partitions
+from node_agent.features.kubelet import partitions
 from node_agent.features.kubelet.model import (
     FABRIC,
     TOPOLOGY,
@@ -22,6 +22,7 @@ from node_agent.features.kubelet.model import (
 )
 from node_agent.features.kubelet.policy import fabric, requests, resources, startup
 from node_agent.features.kubelet.source import PodSource, rules
+from node_agent.host import nvidia
 from node_agent.model.errors import BadInput, Refused, Unreachable
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
@@ -128,9 +129,7 @@ class DeviceAllocator:
     def _allocation(self, resource: Resource, units: Sequence[Unit]) -> ContainerAllocation:
         if resource.plugin != TOPOLOGY:
             return requests.allocation(resource, units)
-        names = (
-            nvidia_driver.visible_name(self._agent.sources.root, unit.cards[0]) for unit in units
-        )
+        names = (nvidia.visible_name(self._agent.sources.root, unit.cards[0]) for unit in units)
         return ContainerAllocation({"NVIDIA_VISIBLE_DEVICES": ",".join(names)})
 
     def _update(self) -> None:
