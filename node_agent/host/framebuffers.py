@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from node_agent.host.attributes import parse_address
-from node_agent.host.sysroot import Sysroot
+from node_agent.host.sysroot import ATTRIBUTE_LIMIT, Sysroot
 from node_agent.model.pci import PciAddress
 
 IOMEM = "proc/iomem"
@@ -19,7 +19,7 @@ def read(root: Sysroot) -> dict[PciAddress, str]:
     raw = b""
     with contextlib.suppress(OSError):
         # The kernel gives this file a page at a time.
-        while len(raw) < _MOST_BYTES and (page := root.read(IOMEM, offset=len(raw))):
+        while len(raw) < _MOST_BYTES and (page := root.read(IOMEM, ATTRIBUTE_LIMIT, len(raw))):
             raw += page
     found: dict[PciAddress, str] = {}
     card, depth = None, 0
