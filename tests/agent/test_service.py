@@ -93,6 +93,10 @@ def test_the_interval_repairs_drift(cloud, kubernetes, placement, agent, name):
     with agent.running():
         cloud.wait_until_synced(name)
         placement.set_traits(name, {"CUSTOM_RACK_7"})
+        # A trait cannot be deleted while a provider that an earlier test has left still has it.
+        marked = placement.get("/resource_providers", required="CUSTOM_GPU_UNHEALTHY")
+        for each in marked["resource_providers"]:
+            placement.set_traits(each["name"], ())
         placement.call("DELETE", "/traits/CUSTOM_GPU_UNHEALTHY")
         kubernetes.call("DELETE", kubernetes.path(name))
         kubernetes.create_hypervisor(name)

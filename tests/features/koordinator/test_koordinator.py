@@ -179,12 +179,13 @@ def test_vendor_files_that_do_not_fit_hold_back_nothing_else(
 ):
     def large(number):
         links = [{"peerMinor": f"{peer},{peer + 1}", "type": "L" * 200} for peer in range(60)]
-        resources = {f"example.org/{'r' * 50}-{each}": 1 for each in range(600)}
+        resources = {f"example.org/{'r' * 50}-{each}": 1 for each in range(32)}
         bulk = {"resources": resources} if part == "devices" else {"topology": {"p2pLinks": links}}
         return {"vendor": "v", "model": "m", "uuid": f"L-{number}", "minor": 100 + number, **bulk}
 
+    count = 170 if part == "devices" else 10
     for index in range(3):
-        found = [large(10 * index + each) for each in range(10)]
+        found = [large(count * index + each) for each in range(count)]
         (folder / f"a-{index}.json").write_text(json.dumps(found))
     (folder / "ex.json").write_text(SAMPLE.replace("true}", 'false, "errCode": "E7"}', 1))
     done = agent.command("sync")
