@@ -1,11 +1,13 @@
 """Starts the agent's threads, and lets them wake each other and share values."""
 
+import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 _FIRST_PAUSE = 0.05
@@ -26,8 +28,7 @@ class StillRunning(Exception):
         self.thread = thread
 
 
-def call_with_timeout(work: Callable[[], T], seconds: float | None, name: str) -> T:
-    """Run `work` on a thread of its own, and return its result or raise its error."""
+def _start(work: Callable[[], T], name: str) -> tuple[threading.Thread, Future[T]]:
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -36,11 +37,24 @@ def call_with_timeout(work: Callable[[], T], seconds: float | None, name: str) -
         except Exception as error:
             outcome.set_exception(error)
 
-    thread = spawn(name, run)
+    return spawn(name, run), outcome
+
+
+def call_with_timeout(work: Callable[[], T], seconds: float | None, name: str) -> T:
+    """Run `work` on a thread of its own, and return its result or raise its error."""
+    thread, outcome = _start(work, name)
     thread.join(seconds)
     if not outcome.done():
         raise StillRunning(thread)
     return outcome.result()
+
+
+def side_by_side(name: str, work: Callable[[A], T], items: Iterable[A]) -> list[T]:
+    """Work on each item in a thread of its own. Wait for all, and raise the first error."""
+    started = [_start(functools.partial(work, each), name) for each in items]
+    for thread, _ in started:
+        thread.join()
+    return [outcome.result() for _, outcome in started]
 
 
 class Trigger:

@@ -65,6 +65,8 @@ class Agent:
         self.on_snapshot: Callable[[Snapshot], None] | None = None
         """The service's loop sets it, and is told of each new snapshot."""
         self.on_change: list[Report] = []
+        self.is_booting = False
+        """Whether neither libvirt nor Nova has started, so that nobody can take a card."""
         self.origin = origin_of(settings.discovery.sysroot)
         features = [*filter(None, (make(self) for make in sources))]
         self.sources = Sources(lambda: self.settings, features, keeps_copies=not dry_run)
@@ -167,6 +169,10 @@ class Agent:
         self._rebuild_last()
         self.publishing.publish_status(result := Changes.none(self.dry_run))
         return [failure.message for failure in result.errors]
+
+    def enter_boot(self) -> None:
+        """Work without libvirt and the servers, if the host really is still booting."""
+        self.is_booting = self.sources.go_without_libvirt()
 
     def set_withdrawn(self, withdrawn: bool) -> None:
         with self.store.update() as state:

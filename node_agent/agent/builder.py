@@ -199,7 +199,7 @@ class SnapshotBuilder:
 
     def _advance(self, scan: Scan, stored: State, change: HistoryChange | None) -> State:
         state, host = copy.copy(stored), scan.host
-        view, now = host.libvirt.view, self._clock()
+        view, now = host.libvirt.view if host.libvirt.is_current else None, self._clock()
         named = backend_of_uri(self._settings().libvirt.uri)
         state.backend = view.backend if view else named or state.backend
         self._count(state, host, scan.rules, now)
@@ -213,7 +213,7 @@ class SnapshotBuilder:
         return state
 
     def _count(self, state: State, host: Host, rules: HealthRules, now: float) -> None:
-        settings, view = self._settings(), host.libvirt.view
+        settings, view = self._settings(), host.libvirt.view if host.libvirt.is_current else None
         state.history = assess.assess(
             state.history, state.gpus, host, gpu_rules(settings), rules, now
         )

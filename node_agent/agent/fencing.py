@@ -116,8 +116,10 @@ def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
         message = f"The faults of the NVSwitch {address} are cleared."
         return GpuChanges(*outcome.fields(), str(address), message, None)
 
+    attended = {each.fence_source or "" for each in agent.reconcilers if not arguments.force}
+
     def change(state: State, card: Card, _: Host) -> History:
-        history, known = manual.unfence(state.history, card), on_record.card(card.address)
+        history, known = manual.unfence(state.history, card, attended), on_record.card(card.address)
         if arguments.clear_faults:
             return manual.clear_faults(history, card.address, known.faults if known else ())
         return history
@@ -126,7 +128,8 @@ def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
     address, now = card.address, snapshot.health.gpus.get(card.address)
     left = (now.message or "") if now else ""
     cleared = [f.reason for f in card.faults if arguments.clear_faults and f.message not in left]
-    lifted = card.by_command or cleared or (arguments.clear_faults and card.hold)
+    abandoned = card.by_work.keys() - attended
+    lifted = card.by_command or abandoned or cleared or (arguments.clear_faults and card.hold)
     if now and now.is_fenced:
         result.fail(_why_it_stays(now, arguments.clear_faults))
     elif address in (agent.observed.effects.value or Effects()).still_reserved:
@@ -156,7 +159,10 @@ def _why_it_stays(gpu: GpuHealth, has_cleared: bool) -> Refused:
     if BY_FINDING in sources:
         cause = f"{start}, for a finding. {gpu.fence.reason}"
         return Refused("FencedByFinding", cause, "See `node-agent doctor` for the remedy.")
-    if BY_FAULT in sources and has_cleared:
+    if BY_FAULT not in sources:
+        cause = f"{start} until {gpu.fence.until}. {gpu.fence.reason}"
+        return Refused("FencedByWork", cause, "If it is fit for a guest as it is, add --force.")
+    if has_cleared:
         cause = f"{start}, for a fault that is new or still reported. {gpu.message}"
         return Refused("NewFault", cause, "Once that has been seen to, clear its faults again.")
     remedy = f"If it has been seen to, run `node-agent unfence {gpu.address} --clear-faults`."

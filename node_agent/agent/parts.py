@@ -31,6 +31,9 @@ class Source:
 class Reconciler:
     """Acts on the snapshots. Every method has a default that does nothing."""
 
+    fence_source: str | None = None
+    """The source of the fences that it sets, and will lift, while it changes cards."""
+
     def publishers(self) -> Sequence[Publisher]:
         """Return its publishers. Each gets a thread, a backoff and metrics of its own."""
         return ()

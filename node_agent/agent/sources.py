@@ -23,7 +23,7 @@ from node_agent.host.vendor.source import VendorFiles, is_ignored
 from node_agent.host.vitals import read_vitals
 from node_agent.model.errors import AgentError
 from node_agent.model.gpu import Gpu
-from node_agent.model.host import Host
+from node_agent.model.host import Hardware, Host
 from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import DcgmReading, LogEntry, Signals
@@ -61,6 +61,7 @@ class Sources:
         self._vendors = VendorFiles(folder, first.state_path, keeps_copies) if folder else None
         self._log = KernelLog(self.root) if first.health.kernel_log else None
         self._libvirt = None
+        self._without_libvirt = LibvirtReading(absent=not first.libvirt.enabled)
         if uris := _libvirt_uris(first):
             self._libvirt = LibvirtWatcher(
                 uris, lambda: gpu_rules(settings()), first.libvirt.timeout
@@ -90,6 +91,19 @@ class Sources:
             folders.follow(folder, lambda name: name == "..data" or not is_ignored(name), wake)
         if self._settings().health.dcgm_url:
             spawn("dcgm", lambda: self._keep_scraping(wake, count))
+
+    def go_without_libvirt(self) -> bool:
+        """Read the guests from libvirt's files, unless it has started. Return whether it is so.
+
+        Connecting would start libvirt, and with it the guests that start by themselves.
+        """
+        from node_agent.host.libvirt import saved
+
+        if saved.has_libvirt_started(self.root):
+            return False
+        if self._settings().libvirt.enabled:
+            self._libvirt, self._without_libvirt = None, saved.read(self.root)
+        return True
 
     def resync(self) -> None:
         """Have the sources on other threads read again, without waiting for them."""
@@ -149,14 +163,17 @@ class Sources:
 
     def with_holders(self, host: Host) -> Host:
         """Return the host with the latest readings of libvirt and of the features' sources."""
-        switched_off = LibvirtReading(absent=not self._settings().libvirt.enabled)
-        libvirt = self._libvirt.latest() if self._libvirt else switched_off
+        libvirt = self._libvirt.latest() if self._libvirt else self._without_libvirt
         return replace(host, libvirt=libvirt, readings=tuple(s.read() for s in self.features))
 
     def with_cards_read_again(self, host: Host) -> Host:
         """Return the host with its GPUs and their vGPUs as they are now."""
         hardware = vendors.enrich(read_cards_again(self.root, host.hardware), host.vendor)
         return replace(host, hardware=hardware, defined_mdevs=mdevctl.read_definitions(self.root))
+
+    def read_card(self, gpu: Gpu) -> Gpu:
+        """Return one card as it is now, to whoever is changing it."""
+        return read_cards_again(self.root, Hardware((gpu,))).gpus[0]
 
     def vitals_have_changed(self) -> bool:
         """Check for the changes that the kernel does not announce, far more cheaply than a scan."""

@@ -49,7 +49,7 @@ def downgrade(agent: Agent) -> Changes:
             )
         if result.attempt(lambda: agent.publishing.hand_over(result)):
             with agent.store.update() as state:
-                state.history = manual.without_finding_fences(state.history)
+                state.history = manual.as_fences_by_hand(state.history)
             agent.store.save_as(PREVIOUS_RELEASES_VERSION)
             version = f"format {PREVIOUS_RELEASES_VERSION}"
             agent.report(Change("state", "rewrite", agent.settings.state_path, f"in {version}"))

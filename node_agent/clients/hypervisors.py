@@ -9,7 +9,7 @@ from urllib.parse import quote
 from node_agent.clients.kubernetes import APPLY, JSON, MERGE, METADATA_ONLY, KubernetesApi
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, Hypervisor
+from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, LAYOUT_LABEL, Hypervisor
 from node_agent.model.text import one_line, timestamp
 
 FIELD_MANAGER = "node-agent"
@@ -158,4 +158,5 @@ def parse(group: str, document: dict[str, Any]) -> Hypervisor:
         uid=metadata.get("uid"),
         fence_annotation=(metadata.get("annotations") or {}).get(FENCE_ANNOTATION),
         maintenance=spec.get("maintenance") or None,
+        layout=(metadata.get("labels") or {}).get(LAYOUT_LABEL) or None,
     )

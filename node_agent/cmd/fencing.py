@@ -28,7 +28,8 @@ def add_commands(commands: CommandLine) -> None:
     lifting.add_argument(
         "--force",
         action="store_true",
-        help="also release others' reservations, and one-time-use devices that await cleaning",
+        help="also release others' reservations, a card that a change has left fenced, and "
+        "one-time-use devices that await cleaning",
     )
     add(forget, "stop listing a GPU that was removed")
 

@@ -34,6 +34,9 @@ class Drivers:
             )
         return name
 
+    def is_loaded(self, module: str) -> bool:
+        return bool(self._driver_name(module))
+
     def check_permitted(self, address: PciAddress) -> None:
         for path in (f"{PCI_DEVICES}/{address}/driver_override", _PROBE):
             self._machine.check_writable(path, "vfio.conf")

@@ -1,4 +1,4 @@
-"""Creates, stops and undefines mdevs, and clears vendor VFIO types."""
+"""Creates, stops and undefines mdevs, and sets vendor VFIO types."""
 
 import shutil
 from collections.abc import Iterable
@@ -23,8 +23,12 @@ class Mdevs:
 
     def create(self, mdev: Mdev) -> bool:
         """Create an mdev, and return whether it exists. It is transient, so a reboot removes it."""
-        self._machine.write(_create_file(mdev), mdev.uuid)
+        self.ask_for(mdev)
         return self._machine.wait_until(lambda: self.exists(mdev))
+
+    def ask_for(self, mdev: Mdev) -> None:
+        """Write to the type's `create` file. The caller must see that the mdev appears."""
+        self._machine.write(_create_file(mdev), mdev.uuid)
 
     def exists(self, mdev: Mdev) -> bool:
         return self._machine.exists(_folder(mdev))
@@ -64,7 +68,10 @@ class Mdevs:
             self._machine.check_writable(path)
 
     def clear_vgpu_type(self, function: PciAddress) -> None:
-        self._machine.write(_type_file(function), "0")
+        self.set_vgpu_type(function, 0)
+
+    def set_vgpu_type(self, function: PciAddress, number: int) -> None:
+        self._machine.write(_type_file(function), str(number))
 
 
 def _folder(mdev: Mdev) -> str:

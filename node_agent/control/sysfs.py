@@ -88,12 +88,12 @@ class Machine:
         what = f"run {os.path.basename(command[0])}"
         return self.with_timeout(what, lambda: subprocess.run(command, capture_output=True))
 
-    def wait_until(self, condition: Callable[[], bool]) -> bool:
+    def wait_until(self, condition: Callable[[], bool], seconds: float = _SETTLING_SECONDS) -> bool:
         """Poll briefly, and return the condition. It mostly holds as soon as a write returns."""
-        deadline = time.monotonic() + _SETTLING_SECONDS
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return condition()
+        deadline, pause = time.monotonic() + seconds, 0.002
+        while not (holds := condition()) and time.monotonic() < deadline:
+            time.sleep(pause := min(1.5 * pause, 0.1))
+        return holds
 
     def unlink(self, relative: str) -> None:
         folder, name = os.path.split(relative)

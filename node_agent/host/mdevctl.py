@@ -8,6 +8,7 @@ from node_agent.host.sysroot import Sysroot
 from node_agent.host.vgpu import UUID
 from node_agent.model.gpu import Mdev
 from node_agent.model.pci import PciAddress
+from node_agent.model.text import one_line
 
 DEFINITIONS = "etc/mdevctl.d"
 
@@ -24,11 +25,13 @@ def read_definitions(root: Sysroot) -> tuple[Mdev, ...]:
 
 def render(mdev: Mdev) -> bytes:
     """Return a definition with only what the agent reads, and none of its free-form attributes."""
-    return json.dumps({"start": "auto" if mdev.autostart else "manual"}).encode()
+    start = "auto" if mdev.autostart else "manual"
+    return json.dumps({"mdev_type": mdev.type, "start": start}).encode()
 
 
 def _read(attributes: Attributes, parent: PciAddress, folder: str, uuid: str) -> Mdev:
     with contextlib.suppress(ValueError, AttributeError, RecursionError):
-        start = json.loads(attributes.raw(f"{DEFINITIONS}/{folder}/{uuid}") or b"").get("start")
-        return Mdev(uuid, None, parent, autostart=start == "auto")
+        stored = json.loads(attributes.raw(f"{DEFINITIONS}/{folder}/{uuid}") or b"")
+        kind = one_line(stored.get("mdev_type") or "", 200) or None
+        return Mdev(uuid, kind, parent, autostart=stored.get("start") == "auto")
     return Mdev(uuid, None, parent)

@@ -1,6 +1,8 @@
 """Looks at the host's processes: their command lines, and the device nodes that they have open."""
 
 import contextlib
+import os
+import time
 from collections.abc import Collection, Iterator
 
 from node_agent.host import nvidia
@@ -15,12 +17,25 @@ _NODES = {"drm": "/dev/dri", "accel": "/dev/accel", "vfio-dev": "/dev/vfio/devic
 
 def arguments_of(root: Sysroot, program: str) -> list[str] | None:
     """Return the arguments of a running program or script, or None if none can be seen."""
+    return next((words for _, words in _running(root, program)), None)
+
+
+def start_of(root: Sysroot, program: str) -> float | None:
+    """Return the time at which a running program started, or None if none can be seen."""
+    for pid, _ in _running(root, program):
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            ticks = int(root.read(f"proc/{pid}/stat").rpartition(b")")[2].split()[19])
+            uptime = float(root.read("proc/uptime").split()[0])
+            return time.time() - uptime + ticks / os.sysconf("SC_CLK_TCK")
+    return None
+
+
+def _running(root: Sysroot, program: str) -> Iterator[tuple[str, list[str]]]:
     for pid in _pids(root):
         with contextlib.suppress(OSError):
             words = root.read(f"proc/{pid}/cmdline").decode(errors="replace").split("\0")
             if any(word.rpartition("/")[2] == program for word in words[:2]):
-                return words
-    return None
+                yield pid, words
 
 
 def with_open(

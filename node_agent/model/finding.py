@@ -89,6 +89,10 @@ class Code(enum.Enum):
     PROVIDER_MISSING = enum.auto()
     ALLOCATION_MISMATCH = enum.auto()
 
+    LAYOUT_INVALID = enum.auto()
+    LAYOUT_NOVA_DIFFERS = enum.auto()
+    NOVA_RESTART_NEEDED = enum.auto()
+
     VENDOR_FILE_INVALID = enum.auto()
     VENDOR_DEVICE_REPEATED = enum.auto()
     VENDOR_DEVICE_ABSENT = enum.auto()
@@ -107,6 +111,8 @@ class Code(enum.Enum):
 
 
 _WARNINGS = {
+    Code.LAYOUT_NOVA_DIFFERS,
+    Code.NOVA_RESTART_NEEDED,
     Code.VENDOR_FILE_INVALID,
     Code.VENDOR_DEVICE_REPEATED,
     Code.VENDOR_DEVICE_ABSENT,

@@ -85,6 +85,8 @@ class Card:
     by_finding: FenceRequest | None = None
     upstream: tuple[str, ...] = ()
     """Its root bus and each port down to the card, as they were last numbered."""
+    by_work: Mapping[str, FenceRequest] = field(default_factory=dict)
+    """The fences of features that are changing the card, or have failed to, by fence source."""
 
     @property
     def is_fenced(self) -> bool:
@@ -92,7 +94,7 @@ class Card:
 
     @property
     def is_fenced_on_request(self) -> bool:
-        return bool(self.by_command or self.by_annotation or self.by_finding)
+        return bool(self.by_command or self.by_annotation or self.by_finding or self.by_work)
 
     @property
     def unhealthy(self) -> tuple[Fault, ...]:

@@ -20,6 +20,8 @@ CORE_CONDITIONS = (AUDIT_PASSED, DISCOVERED, HEALTHY, HYPERVISOR_SYNCED, PLACEME
 MESSAGE_LIMIT = 32768
 
 FENCE_ANNOTATION = "node-agent.c5c3.io/fence"
+LAYOUT_LABEL = "node-agent.c5c3.io/layout"
+LAYOUT_APPLIED = "GPULayoutApplied"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,7 @@ class Hypervisor:
     uid: str | None = None
     fence_annotation: str | None = None
     maintenance: str | None = None
+    layout: str | None = None
 
     @property
     def key(self) -> str:

@@ -93,6 +93,8 @@ class Obstacle:
     """A clause such as "0000:84:00.0 is fenced", or whole sentences for what is unknown."""
     remedy: str = ""
     kind: type[AgentError] = Refused
+    yields_to_command: bool = False
+    """Whether it stops only the service, since a person can vouch for what the agent cannot."""
 
     def error(self) -> AgentError:
         return self.kind(self.reason, self.cause, self.remedy)

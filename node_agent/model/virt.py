@@ -94,6 +94,7 @@ class LibvirtStatus(enum.Enum):
     CONNECTED = "LibvirtConnected"
     NOT_INSTALLED = "LibvirtBindingsMissing"
     UNREACHABLE = "LibvirtUnreachable"
+    NOT_STARTED = "LibvirtNotStarted"
 
 
 @dataclass(frozen=True, slots=True)

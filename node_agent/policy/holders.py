@@ -1,6 +1,6 @@
 """What the core's own sources say about who holds the GPUs: libvirt, Placement and sysfs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from node_agent.model.errors import Refused, Unreachable
 from node_agent.model.pci import PciAddress
@@ -16,7 +16,7 @@ from node_agent.model.usage import (
     Topic,
     Unknown,
 )
-from node_agent.model.virt import LibvirtReading, LibvirtStatus
+from node_agent.model.virt import Guest, LibvirtReading, LibvirtStatus
 from node_agent.policy import providers
 from node_agent.policy.providers import Device
 
@@ -28,6 +28,7 @@ def guests(snapshot: Snapshot) -> Contribution:
     host, view = snapshot.host, snapshot.host.libvirt.view
     # A guest's mdev may be only defined or only remembered, and so be absent from sysfs.
     mdevs = {m.uuid: (m.parent, m.type) for gpu in snapshot.gpus for m in gpu.mdevs}
+    mdevs |= {m.uuid: (m.parent, m.type) for m in host.defined_mdevs if m.type}
     mdevs |= {m.uuid: (m.parent, m.type) for m in (view.mdevs if view else ()) if m.parent}
     mdevs |= {m.uuid: (m.parent, m.type) for gpu in host.gpus for m in gpu.mdevs}
     in_groups = {member.address for gpu in host.gpus for member in gpu.group_members}
@@ -38,8 +39,10 @@ def guests(snapshot: Snapshot) -> Contribution:
             card, is_vf = _locate(snapshot, function)
             if card or function in in_groups:
                 holdings.append(Holding(holder, card, not is_vf, function))
+        parents = _parents_by_allocation(snapshot, guest, mdevs)
         for uuid in sorted(guest.mdevs):
             parent, kind = mdevs.get(uuid, (None, None))
+            parent = parents.get(uuid, parent)
             card = _locate(snapshot, parent)[0] if parent else None
             holdings.append(Holding(holder, card, False, parent, uuid, kind))
     return Contribution(tuple(holdings), _unknown_guests(host.libvirt))
@@ -83,10 +86,35 @@ def gpu_providers(
     for child in tree.children:
         if not (tree.root and (device := providers.device_of(tree.root.name, child.name))):
             continue
-        if card := snapshot.card_of(device.function):
-            yield child, device, card.address
+        card, is_vf = _locate(snapshot, device.function)
+        if card and (is_vf or card == device.function):
+            yield child, device, card
         elif device.function not in snapshot.host.hardware.addresses or providers.is_own(child):
             yield child, device, device.function
+
+
+def _parents_by_allocation(
+    snapshot: Snapshot, guest: Guest, known: Mapping[str, tuple[PciAddress | None, str | None]]
+) -> dict[str, PciAddress]:
+    """Return the parents of the guest's absent mdevs that only its allocations tell."""
+    tree = snapshot.placement.tree if snapshot.placement else None
+    running = {mdev.uuid for gpu in snapshot.host.gpus for mdev in gpu.mdevs} if guest.mdevs else ()
+    if tree is None or guest.mdevs.issubset(running):
+        return {}
+    booked = [
+        device.function
+        for child, device, _ in gpu_providers(snapshot, tree)
+        if device.is_mdev_parent
+        for _ in range(min(tree.allocations.get(child.uuid, {}).get(guest.id, 0), _MAX_FUNCTIONS))
+    ]
+    unexplained = []
+    for uuid in sorted(guest.mdevs):
+        parent = known.get(uuid, (None, None))[0]
+        if parent and parent in booked:
+            booked.remove(parent)
+        elif uuid not in running:
+            unexplained.append(uuid)
+    return dict(zip(unexplained, booked, strict=False))
 
 
 def _locate(snapshot: Snapshot, function: PciAddress) -> tuple[PciAddress | None, bool]:
@@ -102,7 +130,7 @@ def _locate(snapshot: Snapshot, function: PciAddress) -> tuple[PciAddress | None
 
 
 def _unknown_guests(libvirt: LibvirtReading) -> Unknown | None:
-    if libvirt.is_current or libvirt.absent:
+    if libvirt.is_current or libvirt.absent or libvirt.status is LibvirtStatus.NOT_STARTED:
         return None
     reason = Topic.GUESTS.value
     if libvirt.problem is None:

@@ -12,6 +12,7 @@ from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import (
+    CYBORG,
     CardUsage,
     Contribution,
     Holder,
@@ -24,6 +25,7 @@ from node_agent.model.usage import (
     Usage,
 )
 from node_agent.policy import holders, owners
+from node_agent.policy.doctor.context import AuditContext
 
 LEAVING = "leaving"
 """The fence source of every card of a host that is being decommissioned."""
@@ -187,6 +189,34 @@ def why_not_reconfigure(usage: Usage, unit: Unit | None, asker: Asker = ANYONE) 
         cause = f"{listed(unsure)} cannot be read whole, so what is on it is unknown"
         obstacles.append(Obstacle("DeviceUnreadable", cause, "See `node-agent doctor`."))
     return obstacles
+
+
+def why_not_out_of_reach(snapshot: Snapshot, card: PciAddress) -> Obstacle | None:
+    """Return why a new guest could still land on a fenced card, or None if none can."""
+    verdict, context = snapshot.health.gpus[card], AuditContext(snapshot, builds=False)
+    tree = snapshot.placement.tree if snapshot.placement else None
+    if CYBORG in snapshot.usage.cards[card].owners:
+        return Obstacle("FenceIneffective", f"{card} is Cyborg's", f"First {CYBORG.remedy}.")
+    if verdict.fence_holds:
+        return None
+    gpu, config = context.cards.get(card), context.config
+    by_pci = bool(gpu and context.passed_through(gpu))
+    asks_placement = not context.host.nova.config or (
+        config.report_in_placement and config.pci_in_placement is not False
+    )
+    if tree:
+        stocked = {of for each, _, of in holders.gpu_providers(snapshot, tree) if each.inventories}
+        reachable = card in stocked or (by_pci and not asks_placement)
+    else:
+        reachable = by_pci or bool(gpu and context.mdev_offers(gpu))
+    if not (reachable or (snapshot.host.nova.obstacle and not tree)):
+        return None
+    why = verdict.fence.effect.depends_on if verdict.fence else ""
+    cause = f"Nova could still schedule onto {card}. {why}"
+    if tree and card in stocked and (asks_placement or not by_pci):
+        return Obstacle("FenceIneffective", cause, "See GPUPlacementSynced.")
+    remedy = "Disable the host in Nova, and make the change by command."
+    return Obstacle("FenceIneffective", cause, remedy, yields_to_command=True)
 
 
 def is_doubt(obstacle: Obstacle) -> bool:

@@ -50,6 +50,7 @@ class HypervisorFacts:
     fence_annotation: str | None = None
     maintenance: str | None = None
     onboarding: str | None = None
+    layout: str | None = None
 
     @classmethod
     def of(cls, current: Hypervisor) -> Self:
@@ -60,6 +61,7 @@ class HypervisorFacts:
             current.fence_annotation,
             current.maintenance,
             current.onboarding,
+            current.layout,
         )
 
 

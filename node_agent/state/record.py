@@ -140,6 +140,7 @@ class _Card3(_CardBase):
     annotated_as: PciAddress | None
     by_finding: FenceRequest | None
     upstream: list[str]
+    by_work: dict[str, FenceRequest]
 
 
 class _HistoryBase(Document):

@@ -1,6 +1,7 @@
 """Moves a GPU's whole IOMMU group to VFIO, and back."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import msgspec
 
@@ -47,17 +48,36 @@ def bind(agent: Agent, address: PciAddress, at_boot: bool = False) -> Rebindings
     with agent.store.exclusively(OPERATION):
         snapshot = agent.scan()
         gpu, members = _read_group(agent, snapshot, address)
-        moving = [member for member in members if not is_vfio_driver(member.driver)]
-        if not moving:
+        if not (moving := _not_on_vfio(members)):
             return Rebindings([], agent.dry_run, [])
         # At boot, a shut-off guest that has the whole card is no obstacle: it needs this binding.
         _refuse((*_in_use(agent, gpu, Asker(restores=at_boot)), *rules.needed_by_host(moving)))
-        root, kernel = agent.sources.root, snapshot.host.hardware.kernel
-        targets = {each.address: vfio_driver(root, kernel, each) for each in moving}
-        if not agent.dry_run:
-            targets = _bind(agent, gpu, moving, targets)
-    changes = [Rebinding(each.address, each.driver, targets[each.address]) for each in moving]
-    return Rebindings(changes, agent.dry_run, [])
+        return Rebindings(move_to_vfio(agent, gpu), agent.dry_run, [])
+
+
+def check_group(agent: Agent, gpu: Gpu) -> None:
+    """Refuse if the host needs a member of the group. The card's VFs and mdevs do not count."""
+    moving = _not_on_vfio(_members(agent, gpu))
+    bare = [replace(m, vfs=0, mdevs=0) if m.address == gpu.address else m for m in moving]
+    _refuse(rules.needed_by_host(bare))
+
+
+def move_to_vfio(agent: Agent, gpu: Gpu) -> list[Rebinding]:
+    """Bind the group. The caller holds the operation's lock, and has asked who uses the card."""
+    moving = _not_on_vfio(_members(agent, gpu))
+    _refuse(rules.needed_by_host(moving))
+    root, kernel = agent.sources.root, agent.snapshot().host.hardware.kernel
+    targets = {each.address: vfio_driver(root, kernel, each) for each in moving}
+    if not agent.dry_run:
+        targets = _bind(agent, gpu, moving, targets)
+    return [Rebinding(each.address, each.driver, targets[each.address]) for each in moving]
+
+
+def move_to_host(agent: Agent, gpu: Gpu, driver: str) -> None:
+    """Bind the card to a host driver, and its group's other members to those that they had."""
+    recorded = agent.store.read().bindings
+    former = {m.address: recorded[m.address] for m in _other_members(gpu) if m.address in recorded}
+    _refuse(_put_back(agent, {gpu.address: Binding(driver, None), **former}))
 
 
 def restore(agent: Agent, address: PciAddress) -> Rebindings:
@@ -105,8 +125,16 @@ def hostdev(snapshot: Snapshot, address: PciAddress) -> tuple[str, list[str]]:
 
 def _read_group(agent: Agent, snapshot: Snapshot, address: PciAddress) -> tuple[Gpu, list[Member]]:
     if gpu := next((each for each in snapshot.host.gpus if each.address == address), None):
-        return gpu, [read_member(agent.sources.root, each) for each in _group(gpu)]
+        return gpu, _members(agent, gpu)
     raise manual.no_such_gpu(address, [each.address for each in snapshot.host.gpus])
+
+
+def _members(agent: Agent, gpu: Gpu) -> list[Member]:
+    return [read_member(agent.sources.root, each) for each in _group(gpu)]
+
+
+def _not_on_vfio(members: Iterable[Member]) -> list[Member]:
+    return [member for member in members if not is_vfio_driver(member.driver)]
 
 
 def _in_use(agent: Agent, gpu: Gpu, asker: Asker) -> list[AgentError]:

@@ -1,6 +1,6 @@
 """What `fence`, `unfence` and `forget` do to the history. Each raises if it may not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.errors import BadInput, Refused
@@ -43,9 +43,10 @@ def fence(history: History, card: Card, reason: str, now: float) -> History:
     return _replace_card(history, replace(card, by_command=FenceRequest(reason, since)))
 
 
-def unfence(history: History, card: Card) -> History:
-    """Lift the fence that `fence` made, and no other."""
-    return _replace_card(history, replace(card, by_command=None))
+def unfence(history: History, card: Card, attended: Collection[str] = ()) -> History:
+    """Lift the fence that `fence` made, and those of features that no longer attend to them."""
+    kept = {source: request for source, request in card.by_work.items() if source in attended}
+    return _replace_card(history, replace(card, by_command=None, by_work=kept))
 
 
 def clear_faults(history: History, address: PciAddress, on_record: Iterable[Fault]) -> History:
@@ -75,13 +76,31 @@ def clear_switch(history: History, switch: PciAddress) -> History:
     return replace(history, switch_faults=others)
 
 
-def without_finding_fences(history: History) -> History:
-    """Turn the findings' fences into fences by hand, which the previous release keeps."""
-    cards = (
-        replace(card, by_command=card.by_command or card.by_finding, by_finding=None)
-        for card in history.cards
-    )
+def set_work(
+    history: History, source: str, reasons: Mapping[PciAddress, str | None], now: float
+) -> History:
+    """Set a feature's fence on each of these cards, or lift it where the reason is None."""
+
+    def changed(card: Card) -> Card:
+        fences = dict(card.by_work)
+        earlier = fences.pop(source, None)
+        if reason := reasons[card.address]:
+            since = earlier.since if earlier else now
+            fences[source] = FenceRequest(one_line(reason, REASON_LIMIT), since)
+        return replace(card, by_work=fences)
+
+    cards = (changed(card) if card.address in reasons else card for card in history.cards)
     return replace(history, cards=tuple(cards))
+
+
+def as_fences_by_hand(history: History) -> History:
+    """Turn the findings' and features' fences into those that the previous release keeps."""
+
+    def changed(card: Card) -> Card:
+        request = card.by_command or card.by_finding or next(iter(card.by_work.values()), None)
+        return replace(card, by_command=request, by_finding=None, by_work={})
+
+    return replace(history, cards=tuple(map(changed, history.cards)))
 
 
 def forget(history: History, card: Card, seen: Sequence[SeenGpu], host: Host) -> History:

@@ -81,6 +81,8 @@ def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
         parts.append((BY_ANNOTATION, request.reason, request.since, until))
     if request := card.by_finding:
         parts.append((BY_FINDING, request.reason, request.since, "that finding is gone"))
+    for source, request in sorted(card.by_work.items()):
+        parts.append((source, request.reason, request.since, f"the {source} step has succeeded"))
     asked = bool(parts)
     if hold := card.hold:
         wait = f"{fences.hold_down(card, rules):g}"
