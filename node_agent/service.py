@@ -12,6 +12,7 @@ from node_agent.features.fleet import FleetFeature
 from node_agent.features.generate import GenerateFeature
 from node_agent.features.koordinator import KoordinatorFeature
 from node_agent.features.kubelet import KubeletFeature
+from node_agent.features.layout import LayoutFeature
 from node_agent.features.lifecycle import LifecycleFeature
 from node_agent.features.vfio import VfioFeature
 
@@ -19,6 +20,7 @@ FEATURES: tuple[Feature, ...] = (
     LifecycleFeature(),
     FleetFeature(),
     VfioFeature(),
+    LayoutFeature(),
     KoordinatorFeature(),
     FabricFeature(),
     KubeletFeature(),

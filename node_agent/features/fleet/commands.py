@@ -61,6 +61,9 @@ def fleet(call: Invocation) -> int:
     if unhealthy := document["unhealthyButSchedulable"]:
         hosts = listed((f"{count} on {host}" for host, count in unhealthy.items()), 10)
         print(f"\nGPUs that are unfit, and still schedulable: {hosts}.")
+    for reason in dict.fromkeys(each["reason"] for each in document["layoutDrift"]):
+        names = [each["host"] for each in document["layoutDrift"] if each["reason"] == reason]
+        print(f"\nNot in their layout ({reason}): {listed(names, 10)}.")
     if unknown := document["unknownHosts"]:
         print(f"\nNothing is known of {counted(len(unknown), 'host')}: {listed(unknown, 10)}.")
     return 0

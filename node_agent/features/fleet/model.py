@@ -107,6 +107,8 @@ class FleetHost:
     cards: tuple[Card, ...] | None = None
     """Its GPUs, or None if the host publishes nothing about them."""
     guests_known: bool = False
+    layout_drift: tuple[str, str] | None = None
+    """The reason and the message of GPULayoutApplied, while that is not true."""
 
 
 @dataclass(frozen=True, slots=True)

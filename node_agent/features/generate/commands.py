@@ -18,7 +18,7 @@ _NOVA_FILES = ("nova-conf", "provider-config", "flavors")
 
 
 def add_commands(commands: CommandLine) -> None:
-    summary = "print a file for the cluster, Nova, libvirt or KubeVirt"
+    summary = "print a layout, or a file for the cluster, Nova, libvirt or KubeVirt"
     command = commands.add("generate", summary, generate)
     command.add_argument("what", choices=(*_OTHER_FILES, *_NOVA_FILES))
     command.add_argument(
@@ -118,6 +118,12 @@ def _kubevirt(call: Invocation) -> None:
     call.show(document, "yaml")
 
 
+def _layout(call: Invocation) -> None:
+    from node_agent.features.generate import layout
+
+    call.show(layout.document(call.agent()), "yaml")
+
+
 def _for_nova(call: Invocation) -> None:
     given = call.arguments
     plan = nova.plan(
@@ -153,4 +159,5 @@ _OTHER_FILES: dict[str, Callable[[Invocation], None]] = {
     "alerts": _alerts,
     "hook": _hook,
     "kubevirt": _kubevirt,
+    "layout": _layout,
 }

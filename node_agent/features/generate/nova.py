@@ -8,6 +8,7 @@ from node_agent.features.generate.policy.choice import choose
 from node_agent.features.generate.policy.partitions import fix_partitions
 from node_agent.features.generate.policy.plan import Plan
 from node_agent.features.generate.policy.planner import PlanOptions, make_plan
+from node_agent.features.layout.settings import LayoutOptions
 from node_agent.model.errors import Refused
 from node_agent.policy.providers import libvirt_name
 
@@ -39,10 +40,17 @@ def plan(
         live_migration=live_migration,
     )
     fixed = [str(gpu) for gpus in partitions.values() for gpu in gpus]
-    made = make_plan(snapshot, choose(snapshot.host.gpus, [*passthrough, *fixed], vgpu), settings)
+    warnings: list[str] = []
+    if configured.of(LayoutOptions).file and not (passthrough or vgpu or fixed):
+        from node_agent.features.generate import layout
+
+        choice, warnings = layout.choice(agent, snapshot)
+    else:
+        choice = choose(snapshot.host.gpus, [*passthrough, *fixed], vgpu)
+    made = make_plan(snapshot, choice, settings)
     if not (made.pci_cards or made.mdev_cards):
         raise Refused("NothingToOffer", " ".join(made.warnings).rstrip("."), "Choose other cards.")
     if board:
         fix_partitions(made, board, partitions)
-    made.warnings[:0] = snapshot.host.warnings
+    made.warnings[:0] = (*snapshot.host.warnings, *warnings)
     return made

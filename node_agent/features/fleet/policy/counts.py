@@ -14,10 +14,13 @@ SLOT_COUNTS = ("free", "used", "fenced")
 def count(fleet: Iterable[FleetHost]) -> Json:
     models: dict[str, Counter[str]] = {}
     hosts: list[Json] = []
-    unknown, unhealthy = [], Counter[str]()
+    unknown, unhealthy, drift = [], Counter[str](), []
     for host in sorted(fleet, key=lambda each: each.name):
         if host.cards is None:
             unknown.append(host.name)
+        if host.layout_drift:
+            reason, message = host.layout_drift
+            drift.append({"host": host.name, "reason": reason, "message": message})
         on_host: dict[str, Counter[str]] = {}
         for card in host.cards or ():
             if card.unhealthy:
@@ -35,6 +38,7 @@ def count(fleet: Iterable[FleetHost]) -> Json:
         "hosts": hosts,
         "unknownHosts": unknown,
         "unhealthyButSchedulable": dict(unhealthy),
+        "layoutDrift": drift,
     }
 
 

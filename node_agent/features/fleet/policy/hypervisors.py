@@ -15,6 +15,7 @@ from node_agent.features.fleet.model import (
     Slots,
     Versions,
 )
+from node_agent.model.hypervisor import LAYOUT_APPLIED
 from node_agent.model.text import one_line
 from node_agent.model.virt import QEMU
 
@@ -69,6 +70,7 @@ class HostParser:
             free_memory_mib=_free(status, "memory", 1 << 20),
             cards=self._share(cards) if "cards" in mobility else None,
             guests_known=mobility.get("guests") is not None,
+            layout_drift=self._share(_layout_drift(status)),
         )
 
     def _share(self, value: Any) -> Any:
@@ -144,6 +146,13 @@ def _unavailable(spec: _Object, status: _Object, mobility: _Object) -> str | Non
     if conditions.get("Ready") == "False":
         return "not Ready"
     return "decommissioned" if mobility.get("decommissioned") else None
+
+
+def _layout_drift(status: _Object) -> tuple[str, str] | None:
+    for each in status.get("conditions") or ():
+        if each["type"] == LAYOUT_APPLIED and each["status"] == "False":
+            return one_line(each.get("reason", ""), 80), one_line(each.get("message", ""))
+    return None
 
 
 def _free(status: _Object, resource: str, unit: int) -> int | None:

@@ -9,13 +9,13 @@ from node_agent.model.text import listed, one_line
 
 ALL = "all"
 
-Choice = dict[PciAddress, MdevType | VgpuType | None]
-"""Each chosen card's vGPU type, or None to pass it through."""
+Choice = dict[PciAddress, dict[MdevType | VgpuType, int | None]]
+"""Each chosen card's vGPU types, with any counts. A card without a type is passed through."""
 
 
 def choose(gpus: Sequence[Gpu], passthrough: Sequence[str], vgpu: Sequence[str]) -> Choice:
     """Resolve the arguments. An address overrides `all`, and `all=TYPE` overrides plain `all`."""
-    choice: Choice = {}
+    choice: dict[PciAddress, MdevType | VgpuType | None] = {}
     requests = [_split(argument) for argument in vgpu] + [
         (address, None) for address in passthrough
     ]
@@ -31,9 +31,9 @@ def choose(gpus: Sequence[Gpu], passthrough: Sequence[str], vgpu: Sequence[str])
             for gpu, kind in _all(gpus, wanted):
                 choice.setdefault(gpu.address, kind)
     if not choice:
-        remedy = f"Give --passthrough ADDRESS or --vgpu ADDRESS=TYPE. {_inventory(gpus)}"
-        raise BadInput("BadChoice", "No GPU is chosen", remedy)
-    return choice
+        remedy = "Give --passthrough ADDRESS or --vgpu ADDRESS=TYPE, or set [layout] file."
+        raise BadInput("BadChoice", "No GPU is chosen", f"{remedy} {_inventory(gpus)}")
+    return {address: {kind: None} if kind else {} for address, kind in choice.items()}
 
 
 def _split(argument: str) -> tuple[str, str | None]:
@@ -47,7 +47,7 @@ def _split(argument: str) -> tuple[str, str | None]:
 def _all(gpus: Sequence[Gpu], wanted: str | None) -> list[tuple[Gpu, MdevType | VgpuType | None]]:
     if wanted is None:
         return [(gpu, None) for gpu in gpus]
-    if found := [(gpu, kind) for gpu in gpus if (kind := _find_type(gpu, wanted))]:
+    if found := [(gpu, kind) for gpu in gpus if (kind := find_type(gpu, wanted))]:
         return [*found]
     remedy = "`node-agent discover --format yaml` lists the types."
     if bare := [gpu for gpu in gpus if not gpu.has_vgpu]:
@@ -71,7 +71,7 @@ def _card(gpus: Sequence[Gpu], text: str) -> Gpu:
 
 
 def _require_type(gpu: Gpu, wanted: str) -> MdevType | VgpuType:
-    if kind := _find_type(gpu, wanted):
+    if kind := find_type(gpu, wanted):
         return kind
     if gpu.lacks_vfs and not gpu.has_vgpu:
         cause = f"{gpu.address} shows no vGPU types while its VFs are off"
@@ -81,7 +81,7 @@ def _require_type(gpu: Gpu, wanted: str) -> MdevType | VgpuType:
     raise BadInput("BadChoice", f"{gpu.address} has no type {one_line(wanted)}", remedy)
 
 
-def _find_type(gpu: Gpu, wanted: str) -> MdevType | VgpuType | None:
+def find_type(gpu: Gpu, wanted: str) -> MdevType | VgpuType | None:
     """Find a type by id, by name or by short name: nvidia-746, NVIDIA A2-4Q or A2-4Q."""
     found = [
         (name, kind)

@@ -1,7 +1,7 @@
 """Turns the operator's choice into the PCI functions, resource classes and aliases to configure."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from node_agent.features.generate.policy.choice import Choice
@@ -52,16 +52,19 @@ class _Planner:
     def plan_for(self, choice: Choice) -> Plan:
         plan = self._plan
         for gpu in (each for each in self._snapshot.host.gpus if each.address in choice):
-            kind = choice[gpu.address]
+            kinds = choice[gpu.address]
+            kind, count = next(iter(kinds.items()), (None, None))
             if kind and self._snapshot.backend == CLOUD_HYPERVISOR:
                 cause = f"{gpu.address} cannot carry vGPUs, since this host runs Cloud Hypervisor"
                 raise Refused("VgpuOnCloudHypervisor", cause, "Pass it through, or run QEMU here.")
             if CYBORG in self._snapshot.usage.cards[gpu.address].owners:
                 self._warn(gpu, "is Cyborg's, and is left out, since Nova would give it out too")
             elif isinstance(kind, MdevType):
-                plan.mdev_cards.append(self._mdev_card(gpu, kind))
+                for each, number in kinds.items():
+                    assert isinstance(each, MdevType)
+                    plan.mdev_cards.append(self._mdev_card(gpu, each, number, kinds))
             else:
-                card = self._vendor_vfio(gpu, kind) if kind else self._passthrough(gpu)
+                card = self._vendor_vfio(gpu, kind, count) if kind else self._passthrough(gpu)
                 plan.pci_cards.append(self._with_driver_tags(card))
         self._separate_types()
         self._check_present_options()
@@ -76,23 +79,36 @@ class _Planner:
         names = traits.gpu_traits(gpu, self._settings.model_traits)
         return names, traits.model_trait(gpu, self._settings.model_traits) or min(names)
 
-    def _mdev_card(self, gpu: Gpu, kind: MdevType) -> MdevCard:
+    def _mdev_card(
+        self, gpu: Gpu, kind: MdevType, count: int | None, beside: Iterable[MdevType | VgpuType]
+    ) -> MdevCard:
         if not _SAFE_TYPE.fullmatch(kind.name):
             cause = f"The mdev type {kind.name!r} has a name that nova.conf cannot hold"
             raise Refused("BadMdevType", cause, "Choose another type.")
         parents = [each for each in gpu.mdev_parents if kind.name in each.mdev_available]
         on_vfs = gpu.physical not in parents
-        if on_vfs and kind.max_instances:
+        chosen = {each.name for each in beside if isinstance(each, MdevType)}
+        if len(chosen) > 1 and not on_vfs:
+            cause = f"Nova offers only one mdev type of {gpu.address}, which is its own parent"
+            raise Refused("TypesMixed", cause, "Give the card one type in the layout.")
+        taken = {address for card in self._plan.mdev_cards for address in card.parents}
+        parents = [each for each in parents if each.address not in taken]
+        if on_vfs and (count or kind.max_instances):
             # Prefer VFs that carry an mdev. One with another type's offers nothing until that has
             # gone, and so keeps the count right both before and after.
             parents.sort(key=lambda vf: (not vf.count_mdevs(kind.name), not vf.mdevs))
             room = gpu.count_mdevs(kind.name) + (capacity.at_most_available(gpu, kind) or 0)
-            parents = parents[: room if kind.mig_profile and room else kind.max_instances]
+            parents = parents[
+                : count or (room if kind.mig_profile and room else kind.max_instances)
+            ]
         if not gpu.count_mdevs(kind.name) and capacity.at_most_available(gpu, kind) == 0:
             cause, step = capacity.why_none(gpu, kind)
             self._warn(gpu, f"offers nothing with this file yet: {cause}. {step.rstrip('.')}")
-        elif others := [mdev.uuid for mdev in gpu.mdevs if mdev.type != kind.name]:
+        elif others := [mdev.uuid for mdev in gpu.mdevs if mdev.type not in chosen]:
             self._warn(gpu, f"has mdevs of other types, which take up room: {listed(others)}")
+        # Nova drops a parent that could go past max_instances, and so cannot limit this one.
+        if not on_vfs and count and count < (kind.max_instances or 0):
+            self._warn(gpu, f"is offered with all {kind.max_instances} vGPUs, and not only {count}")
         has_limit = on_vfs and not self._settings.predates(versions.NOVA_VGPU_MIGRATION)
         return MdevCard(
             gpu,
@@ -160,14 +176,16 @@ class _Planner:
                 f"the present nova.conf. First: {' '.join(steps)}"
             )
 
-    def _vendor_vfio(self, gpu: Gpu, kind: VgpuType) -> PciCard:
+    def _vendor_vfio(self, gpu: Gpu, kind: VgpuType, count: int | None) -> PciCard:
         if self._settings.predates(versions.NOVA_VFIO_VARIANTS):
             cause = f"{gpu.address} uses vendor VFIO, which needs the managed tag of Nova 2025.1"
             raise Refused("NovaTooOld", cause, "Upgrade Nova, or correct [nova] version.")
         by_type = [(vf, vf.vendor_vfio) for vf in gpu.functions if vf.vendor_vfio]
         vfs = [vf for vf, state in by_type if state.current == kind.number]
         if not vfs:
-            vfs = [vf for vf, state in by_type if kind in state.creatable][: _capacity(gpu, kind)]
+            vfs = [vf for vf, state in by_type if kind in state.creatable][
+                : count or _capacity(gpu, kind)
+            ]
             self._warn(
                 gpu,
                 f"carries no such vGPU yet. At each boot, write {kind.number} to "

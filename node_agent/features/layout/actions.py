@@ -1,0 +1,174 @@
+"""Takes a plan's steps on the machine. Whoever calls this plans again to see what they did."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from node_agent.agent.agent import Agent
+from node_agent.control.drivers import Drivers
+from node_agent.control.mdevs import Mdevs
+from node_agent.control.sysfs import PCI_DEVICES
+from node_agent.features.layout.model import GpuInstance, Vgpu, vgpus_on
+from node_agent.features.layout.nvidia_smi import NOT_FOUND, NvidiaSmi
+from node_agent.features.layout.policy import mig, steps
+from node_agent.features.layout.policy.steps import Step
+from node_agent.features.layout.programs import NVIDIA_SMI, SRIOV_MANAGE, Output, Programs
+from node_agent.features.vfio import binding
+from node_agent.model.errors import Refused
+from node_agent.model.gpu import Gpu, Mdev
+from node_agent.model.text import counted
+from node_agent.policy.catalogue import NVIDIA
+
+LAG_SECONDS = 15.0
+"""The files for vGPUs can appear this long after their VFs."""
+
+_BUSY_ATTEMPTS, _BUSY_PAUSE = 6, 0.5
+_BAD_ARGUMENT = 2
+
+
+class Actions:
+    """The steps for one card, as it was when they were planned."""
+
+    def __init__(self, agent: Agent, programs: Programs, gpu: Gpu) -> None:
+        self._agent, self._programs, self._gpu = agent, programs, gpu
+        self._machine, self._address = agent.machine, gpu.address
+        self._mdevs = Mdevs(self._machine)
+        self._lag = min(LAG_SECONDS, self._machine.timeout)
+        self.last_output: Output | None = None
+
+    def check(self, plan: Sequence[Step]) -> None:
+        """Raise for a missing right or program, so that it leaves nothing half changed."""
+        self._machine.check_writable(
+            f"{PCI_DEVICES}/{self._address}/driver_override", "layout.conf"
+        )
+        changes_vfs = any(isinstance(each, steps.EnableVfs | steps.DisableVfs) for each in plan)
+        if changes_vfs and self._gpu.id.vendor == NVIDIA:
+            self._programs.require(SRIOV_MANAGE)
+        if steps.BindVfio() in plan:
+            Drivers(self._machine).load("vfio_pci")
+
+    def take(self, batch: Sequence[Step]) -> None:
+        """Take steps of one kind."""
+        for step in batch:
+            self._take(step)
+        # The kernel acts before a write returns, so this is one look for the whole batch.
+        made = {each.vgpu for each in batch if isinstance(each, steps.CreateVgpu)}
+        gone = {each.vgpu for each in batch if isinstance(each, steps.RemoveVgpu)}
+        if made or gone:
+            self._wait(lambda gpu: made <= (now := set(vgpus_on(gpu))) and not gone & now, 2)
+
+    def _take(self, step: Step) -> None:
+        match step:
+            case steps.RemoveVgpu(Vgpu(function, kind, uuid)) if function and uuid:
+                self._mdevs.stop(Mdev(uuid, kind, function))
+            case steps.RemoveVgpu(Vgpu(function)) if function:
+                self._mdevs.clear_vgpu_type(function)
+            case steps.CreateVgpu(Vgpu(function, kind, uuid)) if function and uuid:
+                self._create_mdev(Mdev(uuid, kind, function))
+            case steps.CreateVgpu(Vgpu(function, kind)) if function and kind:
+                self._mdevs.set_vgpu_type(function, int(kind))
+            case steps.Undefine(mdev):
+                self._mdevs.undefine(mdev)
+            case _:
+                self._change_card(step)
+
+    def _change_card(self, step: Step) -> None:
+        match step:
+            case steps.BindVfio():
+                with self._programs.turn(alone=True):
+                    binding.move_to_vfio(self._agent, self._gpu)
+            case steps.BindHost(driver):
+                with self._programs.turn(alone=True):
+                    binding.move_to_host(self._agent, self._gpu, driver)
+                self._wait(lambda gpu: gpu.has_vgpu or bool(gpu.total_vfs), 2)
+            case steps.DisableVfs():
+                self._set_vfs(0)
+            case steps.EnableVfs(count):
+                self._set_vfs(count)
+            case steps.SetMig(on):
+                self._set_mig(on)
+            case steps.SetMixing(on):
+                self._smi("vgpu", "-shm", int(on), "-i", self._address)
+            case steps.DestroyInstance(instance):
+                self._mig("-dci", "-gi", instance.id, allowed=NOT_FOUND)
+                self._mig("-dgi", "-gi", instance.id)
+            case steps.CreateInstance():
+                self._create_instance(step)
+            case steps.SetCompute(instance, slices):
+                self._set_compute(instance, slices)
+
+    def _create_mdev(self, mdev: Mdev) -> None:
+        if self._mdevs.exists(mdev):  # udev starts a defined one as soon as its parent appears.
+            return
+        if mdev.parent == self._address:  # It has one `create` file for all, so each is awaited.
+            self._mdevs.create(mdev)
+        else:
+            self._mdevs.ask_for(mdev)
+
+    def _set_vfs(self, count: int) -> None:
+        is_nvidia = self._gpu.id.vendor == NVIDIA
+        if is_nvidia:
+            self._sriov_manage("-e" if count else "-d")
+        else:
+            self._machine.write_in_subprocess(
+                f"{PCI_DEVICES}/{self._address}/sriov_numvfs", str(count)
+            )
+        said = f" {self.last_output}." if self.last_output else ""
+        # sriov-manage enables as many as the driver has, which the firmware may have capped.
+        if not self._wait(
+            lambda gpu: len(gpu.vfs) == count or (is_nvidia and bool(count and gpu.vfs)), 2
+        ):
+            cause = f"It does not have {counted(count, 'VF')} afterwards.{said}"
+            raise Refused("VfsNotSet", cause, "See the kernel log.")
+        if is_nvidia and count and not self._wait(_all_vfs_have_types, self._lag):
+            remedy = "Check that nvidia-vgpud and nvidia-vgpu-mgr ran first. It may need a reboot."
+            raise Refused("NoVgpuTypes", "Its VFs show no vGPU types", remedy)
+
+    def _sriov_manage(self, flag: str) -> None:
+        for attempts_left in reversed(range(_BUSY_ATTEMPTS)):
+            self.last_output = self._programs.run(SRIOV_MANAGE, flag, self._address, alone=True)
+            if "unbindLock" not in self.last_output.text:
+                return
+            time.sleep(_BUSY_PAUSE if attempts_left else 0)
+        remedy = "Stop what has the card open, such as DCGM and its exporter."
+        raise Refused("GpusOpen", str(self.last_output), remedy)
+
+    def _set_mig(self, on: bool) -> None:
+        # The status says nothing: it is 0 for a pending change, and may not be for a repeated one.
+        answer = self._programs.run(NVIDIA_SMI, "-i", self._address, "-mig", int(on), alone=True)
+        self.last_output, state = answer, NvidiaSmi(self._programs, self._gpu).mig
+        if state and state.enabled is not on and state.pending is on:
+            reset = self._programs.run(NVIDIA_SMI, "-r", "-i", self._address, alone=True)
+            if (state := NvidiaSmi(self._programs, self._gpu).mig) and state.enabled is not on:
+                cause = f"Its new MIG mode is pending until it is reset. {reset}"
+                raise Refused("MigPending", cause, "Stop what has the card open, or reboot.")
+
+    def _create_instance(self, step: steps.CreateInstance) -> None:
+        compute = ["-C"] if step.with_compute else []
+        placed = self._mig(
+            "-cgi", f"{step.profile.id}:{step.start}", *compute, allowed=_BAD_ARGUMENT
+        )
+        if placed.status:  # An older driver takes no start, and places the largest well by itself.
+            self._mig("-cgi", step.profile.id, *compute)
+
+    def _set_compute(self, instance: GpuInstance, slices: Sequence[int]) -> None:
+        self._mig("-dci", "-gi", instance.id, allowed=NOT_FOUND)
+        whole = mig.slices_of(instance.profile)
+        names = [f"{each}c.{instance.profile}" for each in reversed(slices) if each != whole]
+        self._mig("-gi", instance.id, "-cci", *([",".join(names)] if names else []))
+
+    def _mig(self, *arguments: object, allowed: int = 0) -> Output:
+        return self._smi("mig", "-i", self._address, *arguments, allowed=allowed)
+
+    def _smi(self, *arguments: object, allowed: int = 0) -> Output:
+        self.last_output = answer = self._programs.run(NVIDIA_SMI, *arguments)
+        if answer.status not in (0, allowed):
+            raise Refused("ProgramFailed", str(answer), "")
+        return answer
+
+    def _wait(self, condition: Callable[[Gpu], bool], seconds: float) -> bool:
+        read = self._agent.sources.read_card
+        return self._machine.wait_until(lambda: condition(read(self._gpu)), seconds)
+
+
+def _all_vfs_have_types(gpu: Gpu) -> bool:
+    return gpu.complete and all(vf.mdev_available or vf.vendor_vfio for vf in gpu.vfs)

@@ -1,0 +1,248 @@
+"""What a layout asks for, and what a card has."""
+
+import enum
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from node_agent.model.errors import Refused
+from node_agent.model.gpu import Gpu, Mdev
+from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.plain_json import Json, known
+
+FENCE_SOURCE = "layout"
+
+MIG_NAME = re.compile(r"(?:([1-8])c\.)?(([1-8])g\.[0-9]{1,4}gb(?:[+-][a-z][a-z.+,]*)?)")
+"""Its groups are the compute slices of a split instance, the profile, and the profile's slices."""
+
+
+class NotReady(Refused):
+    """A card cannot be planned yet, since its driver has not come up."""
+
+
+class CannotFit(Refused):
+    """A card cannot carry what the layout asks for."""
+
+    def __init__(self, cause: str, remedy: str = "Correct the layout.") -> None:
+        super().__init__("LayoutCannotFit", cause, remedy)
+
+
+class State(enum.StrEnum):
+    """How a card stands against its layout."""
+
+    APPLIED = "applied"
+    DRIFTED = "drifted"
+    WAITING = "waiting"
+    FAILED = "failed"
+    UNMANAGED = "unmanaged"
+
+
+class Dialect(enum.Enum):
+    """Whose file format an entry comes from."""
+
+    OWN = "layouts"
+    MIG_PARTED = "mig-configs"
+    VGPU_MANAGER = "vgpu-configs"
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """How one card is set up. What is None is left as it is, as far as the rest allows."""
+
+    passthrough: bool = False
+    vfs: int | None = None
+    mig: Mapping[str, int] | None = None
+    """The MIG instances by profile. An empty mapping means MIG mode with no instance."""
+    mig_off: bool = False
+    vgpus: Mapping[str, int | None] | None = None
+    """The vGPUs by the name of their type. A count of None means as many as fit."""
+
+    def as_entry(self) -> Json:
+        """Return it as the keys of an entry in the layout file."""
+        vgpus = dict(self.vgpus or {})
+        return known(
+            passthrough=self.passthrough or None,
+            vfs=self.vfs,
+            mig=False if self.mig_off else None if self.mig is None else dict(self.mig),
+            vgpu=next(iter(vgpus)) if None in vgpus.values() else vgpus or None,
+        )
+
+    def __str__(self) -> str:
+        words = ["passthrough"] if self.passthrough else []
+        if self.vfs is not None:
+            words.append(f"{self.vfs} VFs")
+        if self.mig_off or self.mig == {}:
+            words.append("MIG off" if self.mig_off else "MIG on")
+        counts = (*(self.mig or {}).items(), *(self.vgpus or {}).items())
+        words += (name if count is None else f"{count} x {name}" for name, count in counts)
+        return ", ".join(words) or "bare"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One entry of a layout. A card must meet every criterion that is not empty."""
+
+    shape: Shape
+    dialect: Dialect = Dialect.OWN
+    models: tuple[str, ...] = ()
+    ids: tuple[tuple[PciId, PciId | None], ...] = ()
+    """Pairs of an id and, optionally, a subsystem id."""
+    addresses: tuple[PciAddress, ...] = ()
+    indexes: tuple[int, ...] = ()
+    """Positions among the host's NVIDIA cards, by address."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A named list of entries, of which the last that picks a card wins."""
+
+    name: str
+    entries: tuple[Entry, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class VgpuKind:
+    """A vGPU type, whether it is an mdev type or one of vendor VFIO."""
+
+    id: str
+    """The name of the mdev type, or the vendor VFIO type's number."""
+    label: str
+    limit: int | None = None
+    memory_mib: int | None = None
+    profile_id: int | None = None
+    per_instance: int | None = None
+    """How many fit on one MIG instance."""
+
+    @property
+    def number(self) -> str:
+        """What NVIDIA's mdev type and vendor VFIO type have in common."""
+        return self.id.removeprefix("nvidia-")
+
+    @property
+    def short_name(self) -> str:
+        return self.label.rpartition(" ")[2]
+
+
+@dataclass(frozen=True, slots=True)
+class Vgpu:
+    """An mdev, or the type on a vendor VFIO function, which has no UUID."""
+
+    function: PciAddress | None
+    type: str | None
+    """The function and the type can be unknown for a vGPU that a guest names and that is gone."""
+    uuid: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class MigProfile:
+    """A size of MIG instance, and the memory slices at which it can start."""
+
+    id: int
+    name: str
+    starts: tuple[int, ...]
+    size: int
+    limit: int
+
+
+@dataclass(frozen=True, slots=True)
+class GpuInstance:
+    """A MIG instance on a card."""
+
+    id: int
+    profile: str
+    start: int
+    size: int
+    compute: tuple[int, ...] | None = None
+    """The slices of each of its compute instances, sorted. None if they are unknown."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mig:
+    """A card's MIG state. `enabled` is None on a card without MIG."""
+
+    enabled: bool | None
+    pending: bool | None = None
+    profiles: tuple[MigProfile, ...] = ()
+    instances: tuple[GpuInstance, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Modes:
+    """A card's vGPU modes. Each is None where the driver does not say."""
+
+    sriov: bool | None = None
+    can_mix: bool | None = None
+    mixes: bool | None = None
+    """Whether it is in heterogeneous mode, which allows vGPUs of several sizes."""
+
+
+class DriverView(Protocol):
+    """What only NVIDIA's driver can tell of a card. Each part costs a run of nvidia-smi."""
+
+    @property
+    def mig(self) -> Mig | None:
+        """None if the driver cannot be asked."""
+
+    @property
+    def modes(self) -> Modes: ...
+
+    @property
+    def kinds(self) -> tuple[VgpuKind, ...]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class CardRecord:
+    """What is remembered of one card."""
+
+    id: PciId
+    shape: Shape | None = None
+    """The shape that it was last seen to have."""
+    vgpus: tuple[Vgpu, ...] = ()
+    """Its vGPUs as they were last seen, so that the same ones come back."""
+    touched: bool = False
+    """Whether a change has begun and not ended well. It is written before the first step."""
+    vfs_before: int = 0
+    failure: str | None = None
+    changed_at: float | None = None
+    kinds: tuple[VgpuKind, ...] = ()
+    """Its vGPU types, which it shows only at times."""
+    knows_all_kinds: bool = False
+    profiles: tuple[MigProfile, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """The content of layout.json."""
+
+    label: str | None = None
+    """The Hypervisor's label as it was last seen, for when Kubernetes cannot be asked."""
+    cards: Mapping[PciAddress, CardRecord] = field(default_factory=dict)
+
+    def of(self, gpu: Gpu) -> CardRecord:
+        found = self.cards.get(gpu.address)
+        return found if found and found.id == gpu.id else CardRecord(gpu.id)
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """All that a plan for one card is made from."""
+
+    gpu: Gpu
+    driver: DriverView
+    record: CardRecord
+    host_name: str = ""
+    host_driver: str | None = None
+    """The loaded driver to bind it to, if it is not on one of the host's."""
+    defined: tuple[Mdev, ...] = ()
+    held: tuple[Vgpu, ...] = ()
+    """The vGPUs that guests name, whether or not they exist."""
+
+
+def vgpus_on(gpu: Gpu) -> list[Vgpu]:
+    typed = (
+        Vgpu(each.address, str(each.vendor_vfio.current))
+        for each in gpu.functions
+        if each.vendor_vfio and each.vendor_vfio.current
+    )
+    return [*(Vgpu(mdev.parent, mdev.type, mdev.uuid) for mdev in gpu.mdevs), *typed]
