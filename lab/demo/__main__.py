@@ -13,7 +13,7 @@ from pathlib import Path
 from lab import faults, guests, hosts, paths
 from lab.agent import Agent
 from lab.cloud import Cloud, plug_and_time, running_cloud
-from lab.demo import drains
+from lab.demo import drains, layouts
 from lab.demo.show import NAME, heading, print_wrapped, show_cloud, show_log
 from lab.sysfs import Sysfs
 from lab.waiting import until
@@ -69,6 +69,7 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
             _break_and_mend(cloud, service, host, card)
             if not sysroot:
                 drains.demonstrate(cloud, folder, service)
+                layouts.demonstrate(cloud, folder)
             if keep:
                 _keep(cloud, service, host)
 

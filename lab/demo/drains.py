@@ -5,7 +5,7 @@ from pathlib import Path
 from lab import guests, hosts
 from lab.agent import Agent
 from lab.cloud import Cloud
-from lab.demo.show import heading, print_wrapped
+from lab.demo.show import heading, print_wrapped, run
 from lab.waiting import until
 
 _BUSY, _SPARE = "hv-busy", "hv-spare"
@@ -28,18 +28,12 @@ def demonstrate(cloud: Cloud, folder: Path, service: Agent) -> None:
         checks = each.json("onboard")["checks"]
         passed = sum(check["result"] == "pass" for check in checks)
         print(f"{each.name} is onboarded: {passed} checks passed, {len(checks) - passed} skipped.")
-    _run(service, "fleet")
-    _run(service, "preflight")
-    _run(service, "preflight", "--host", _BUSY)
+    run(service, "fleet")
+    run(service, "preflight")
+    run(service, "preflight", "--host", _BUSY)
     heading(f"{service.name} goes into maintenance, and the service answers by itself")
     path = cloud.kubernetes.path(service.name)
     cloud.kubernetes.merge(path, {"spec": {"maintenance": "auto"}})
     answer = until(lambda: cloud.conditions(service.name).get("GPUEvictable"))
     print_wrapped(f"GPUEvictable={answer['status']}: ", [answer["message"]])
     cloud.kubernetes.merge(path, {"spec": {"maintenance": ""}})
-
-
-def _run(service: Agent, *command: str) -> None:
-    heading(f"node-agent {' '.join(command)}")
-    done = service.command(*command)
-    print(f"{done.stdout}{done.stderr}(exit status {done.returncode})")

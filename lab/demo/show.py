@@ -22,6 +22,12 @@ def print_wrapped(label: str, words: list[str]) -> None:
     )
 
 
+def run(agent: Agent, *command: str) -> None:
+    heading(f"node-agent {' '.join(command)}")
+    done = agent.command(*command)
+    print(f"{done.stdout}{done.stderr}(exit status {done.returncode})")
+
+
 def show_log(service: Agent, seen: int) -> None:
     for line in service.log().splitlines()[seen:]:
         print_wrapped(f"  {line.split()[1]} ", [line.partition("[-] ")[2]])

@@ -22,6 +22,7 @@ from node_agent.features.fleet.policy import counts, hypervisors
 from node_agent.features.fleet.status import describe_mobility
 from node_agent.features.koordinator import policy
 from node_agent.features.kubelet.policy import scoring
+from node_agent.features.layout import layout_file
 from node_agent.host import dcgm, kernel_messages, topo_matrix
 from node_agent.host.archive import load_archive
 from node_agent.host.functions import read_functions
@@ -279,6 +280,15 @@ TARGETS = {
     "node-annotation": Target(
         lambda data: scoring.scores({"n": scoring.parse(data.decode(errors="replace"))}, 2),
         _seeds('{"version": 1, "free": ["a", "b"], "bestScores": [0, 50], "singleLoss": [50, 50]}'),
+    ),
+    "layout": Target(
+        lambda data: layout_file.parse("layout.yaml", data),
+        _seeds(
+            "version: 1\nlayouts:\n  a:\n  - &e {id: 10de:25b6, vgpu: {A2-4Q: 2}, vfs: 16}\n"
+            "  - {<<: *e, address: [17:00.0], mig: {1c.2g.10gb: 2}}\n",
+            "version: v1\nmig-configs:\n  a:\n  - {device-filter: '0x233010DE', devices: [0], "
+            "mig-enabled: true, mig-devices: {1g.5gb+me: 1}}\n",
+        ),
     ),
     "fleet": Target(_fleet, _fleet_seed),
     "state": Target(

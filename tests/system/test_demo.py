@@ -11,7 +11,7 @@ def demo(*arguments):
     return done.stdout.split("Plugging in")
 
 
-def test_the_demo_shows_both_servers_a_new_gpu_a_fence_and_two_drains():
+def test_the_demo_shows_both_servers_a_new_gpu_a_fence_two_drains_and_a_layout():
     before, after = demo()
     assert "hv-demo_pci_0000_17_00_4" in before
     assert "instance-00000002 (shut off)" in before
@@ -20,6 +20,8 @@ def test_the_demo_shows_both_servers_a_new_gpu_a_fence_and_two_drains():
     assert "CUSTOM_PCI_10DE_2331=1" in after
     assert after.index("H100: none") < after.index("H100: hv-demo_0000:E3:00.0")
     assert after.index("There is a place for 2 guests") < after.index("so 1 short")
+    assert "one vGPU: hv-bare_pci_0000_17_00_4" in after
+    assert after.count("host: create vGPU 0000:17:00.0 A2-4Q") == 8
 
 
 def test_the_demo_runs_on_a_capture():

@@ -157,10 +157,11 @@ def test_the_unit_is_confined_and_reloads(rig):
             re.findall(r": (\d+\.\d)", rig.output(f"systemd-analyze security {arguments}"))[-1]
         )
 
-    drop_ins = "/usr/share/hypervisor-node-agent/drop-ins/*"
+    drop_ins = "/usr/share/hypervisor-node-agent/drop-ins/"
     rig.output(
         f"cd /tmp; cp /usr/lib/systemd/system/node-agent.service plain.service;"
-        f"cat plain.service {drop_ins} >all.service"
+        f"cat plain.service $(ls {drop_ins}* | grep -v layout) >all.service;"
+        f"cat all.service {drop_ins}layout.conf >layout.service"
     )
     figures = [
         exposure(each)
@@ -168,15 +169,16 @@ def test_the_unit_is_confined_and_reloads(rig):
             "--offline=yes /tmp/plain.service",
             "node-agent",
             "--offline=yes /tmp/all.service",
+            "--offline=yes /tmp/layout.service",
         )
     ]
     print(
-        "exposure: alone, as installed, with every drop-in:",
+        "exposure: alone, as installed, with every other drop-in, and with layout.conf:",
         figures,
         "memory:",
         rig.unit("MemoryPeak"),
     )
-    assert max(figures) < 3
+    assert (max(figures[:3]) < 3, figures[3] < 5) == (True, True)
     assert rig.cloud.conditions(NAME)["GPUHealthy"]["reason"] == "Healthy"
     rig.output(
         "printf '[nova]\\nversion = 2025.1\\n' >>/etc/node-agent/node-agent.conf;"
@@ -368,6 +370,48 @@ def test_it_comes_back_the_same_after_a_restart_a_kill_a_hang_and_a_reboot(rig):
 
     rig.guest.reboot()
     comes_back(0)
+
+
+def test_a_layout_outlasts_a_reboot_and_a_guest_starts_on_its_old_mdev(rig):
+    def is_applied():
+        return rig.cloud.conditions(NAME).get("GPULayoutApplied", {}).get("status") == "True"
+
+    def vfs():
+        return rig.output(f"cat {DEVICES}/{WITH_VFS}/sriov_numvfs")
+
+    # The driver of the card with VFs comes late.
+    load = f"echo 0 >{DEVICES}/{WITH_VFS}/sriov_drivers_autoprobe; modprobe nvme"
+    late = f"[Service]\nExecStart=sh -c 'sleep 40; {load}'\n[Install]\nWantedBy=multi-user.target"
+    entries = f"{{address: {WITH_VFS}, vfs: 2}}, {{address: {MDEV_PARENT}, vgpu: LAB-2Q}}"
+    mdev = str(uuid.uuid4())
+    rig.output("cat >/etc/systemd/system/late.service", late)
+    rig.output("cat >/etc/node-agent/layout.yaml", f"{{version: 1, layouts: {{a: [{entries}]}}}}")
+    rig.output(
+        f"echo {mdev} >{DEVICES}/{MDEV_PARENT}/mdev_supported_types/labgpu-2/create;"
+        f"{load}; cp /etc/node-agent/node-agent.conf /root/;"
+        "printf '[layout]\\nfile = /etc/node-agent/layout.yaml\\n'"
+        " >>/etc/node-agent/node-agent.conf;"
+        "cd /usr/share/hypervisor-node-agent; cp node-agent-layout.service /etc/systemd/system/;"
+        "ln -s $PWD/drop-ins/layout.conf /etc/systemd/system/node-agent.service.d/;"
+        "systemctl enable late node-agent-layout; systemctl restart node-agent"
+    )
+    rig.wait(is_applied)
+    before = sorted(rig.mdevs())
+    assert (vfs(), len(before), mdev in before) == ("2", 2, True)
+    domain = guests.domain("tenant", mdev, kind="qemu").replace("<type ", "<type machine='q35' ")
+    rig.output("virsh define /dev/stdin; virsh autostart tenant", domain)
+
+    rig.guest.reboot()
+    rig.wait(lambda: rig.guest.run("systemctl is-active libvirtd", check=False)[0] == 0)
+    journal = rig.output("journalctl -b -u node-agent-layout -o cat")
+    assert rig.output("systemctl show node-agent-layout -P Result") == "success", journal
+    assert (f"as {mdev}" in journal, "enable VFs" in journal) == (True, True)
+    assert (vfs(), sorted(rig.mdevs())) == ("2", before)
+    rig.wait(lambda: rig.output("virsh domstate tenant") == "running")
+    rig.output(
+        "virsh destroy tenant; virsh undefine tenant; cp /root/node-agent.conf /etc/node-agent/;"
+        "rm /etc/systemd/system/node-agent.service.d/layout.conf"
+    )
 
 
 def test_a_device_plugin_answers_from_the_confined_unit_before_any_kubelet_has_run(rig):

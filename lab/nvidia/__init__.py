@@ -1,0 +1,1 @@
+"""Stands in for NVIDIA's vGPU manager, sriov-manage and nvidia-smi, on a built host."""

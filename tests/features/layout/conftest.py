@@ -1,0 +1,78 @@
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+
+from lab.agent import Agent, in_process
+from lab.nvidia.driver import Driver
+from node_agent.agent import fencing
+from node_agent.agent.routes import Arguments
+
+
+class Site:
+    """A host with NVIDIA's stand-ins, and an agent that runs in this process."""
+
+    def __init__(self, agent, driver, cli):
+        self.agent, self.driver, self._cli = agent, driver, cli
+        self.file = Path(agent.config).with_name("layout.yaml")
+        agent.configure(layout={"file": self.file, **driver.options})
+        agent.configure(lifecycle={"device_timeout": 3})
+        agent.set_guests()
+        self.want()
+
+    def want(self, *entries):
+        self.file.write_text(f"version: 1\nlayouts:\n  main: [{', '.join(entries)}]\n")
+
+    def run(self, *arguments):
+        self.driver.settle()
+        done = self._cli("--config-file", self.agent.config, *arguments)
+        self.driver.settle()
+        return done
+
+    def json(self, *arguments, status=0):
+        done = self.run(*arguments, "--format", "json")
+        assert done.status == status, done.err
+        return json.loads(done.out)
+
+    def apply(self, *entries, status=0, flags=()):
+        if entries:
+            self.want(*entries)
+        self.result = self.json("layout", "apply", *flags, status=status)
+        return [each["action"] for each in self.result["changes"]]
+
+    @property
+    def errors(self):
+        return " ".join(each["message"] for each in self.result["errors"])
+
+    def cards(self):
+        shown = json.loads(self.run("layout", "show", "--format", "json").out)
+        return {each["pciAddress"]: each for each in shown["cards"]}
+
+    def states(self):
+        return {address: each["state"] for address, each in self.cards().items()}
+
+    def fences(self):
+        with contextlib.closing(in_process(self.agent.config)) as agent:
+            found = fencing.fences.run(agent, Arguments()).fences
+        return {each.pci_address: each.reason for each in found if "layout" in each.sources}
+
+    def mdevs(self):
+        folder = self.driver.host.root / "sys/bus/mdev/devices"
+        return {each.name: each.resolve().parent.name for each in folder.glob("*")}
+
+
+@pytest.fixture
+def driver(host):
+    with Driver(host) as running:
+        yield running
+
+
+@pytest.fixture
+def site(driver, cli, tmp_path):
+    return Site(Agent(tmp_path / "agent", "hv", driver.host.root, None, None), driver, cli)
+
+
+@pytest.fixture
+def in_cloud(cloud, driver, cli, name, tmp_path):
+    return Site(cloud.enrol(tmp_path / "agent", name, driver.host.root), driver, cli)

@@ -1,0 +1,158 @@
+"""After a reboot, guests get back the very vGPUs that they had."""
+
+import shutil
+import threading
+
+import pytest
+
+from lab import guests, paths
+from lab.servers.base import unused_port
+from node_agent.features.layout.state import RecordFile
+
+GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
+NOVAS = "11111111-2222-4333-8444-555555555555"
+
+
+def define(site, name, *devices):
+    """Put a guest in libvirt's folder, and make libvirt itself unreachable."""
+    text = guests.domain(name, *devices, running=False)
+    site.driver.host.write(site.driver.host.root / "etc/libvirt/qemu", **{f"{name}.xml": text})
+    site.agent.configure(libvirt={"uri": "test:///absent.xml"})
+
+
+def create(site, parent, kind, name):
+    (site.driver.host.path(parent) / "mdev_supported_types" / kind / "create").write_text(name)
+    site.driver.settle()
+
+
+@pytest.mark.parametrize("flags", [[], ["--boot"]])
+def test_an_mdev_of_novas_comes_back_on_its_parent_with_placement_down(in_cloud, flags):
+    site = in_cloud
+    site.driver.add(GPU, "A2")
+    site.apply("{vfs: 16}")
+    create(site, "0000:17:01.3", "nvidia-746", NOVAS)
+    site.agent.set_guests(guests.domain("tenant", NOVAS, running=False))
+    site.run("sync")
+    site.driver.reboot()
+    site.agent.configure(placement={"endpoint": f"http://127.0.0.1:{unused_port()}"})
+    if flags:
+        define(site, "tenant", NOVAS)
+    assert site.apply(flags=flags) == ["enable VFs", "create vGPU"]
+    assert site.mdevs() == {NOVAS: "0000:17:01.3"}
+
+
+def test_with_the_state_lost_the_allocation_names_the_parent(in_cloud, placement):
+    site, guest = in_cloud, guests.guest_id("tenant")
+    site.driver.add(GPU, "A2")
+    site.apply("{vgpu: A2-4Q}")
+    placement.allocate(f"{site.agent.name}_pci_0000_17_00_6", guest, VGPU=1)
+    site.agent.set_guests(guests.domain("tenant", NOVAS, running=False))
+    site.driver.reboot()
+    shutil.rmtree(site.agent.state_path)
+    site.apply()
+    assert (site.mdevs()[NOVAS], site.driver.vgpus(GPU)) == ("0000:17:00.6", {"A2-4Q": 4})
+
+
+@pytest.mark.parametrize(
+    ("model", "before", "after"),
+    [
+        ("A2", "vgpu: A2-4Q", "vgpu: A2-8Q"),
+        ("A100", "vgpu: {A100-1-5C: 1, A100-2-10C: 2}", "passthrough: true"),
+        ("L40S", "vgpu: {L40S-4Q: 3, L40S-24Q: 1}", "vgpu: L40S-12Q"),
+    ],
+)
+def test_a_guest_gets_what_it_had_although_the_layout_has_changed(site, model, before, after):
+    card = site.driver.add(GPU, model)
+    site.apply(f"{{{before}}}")
+    had = dict(card.vgpus)
+    define(site, "tenant", max(had))
+    site.driver.reboot()
+    site.apply(f"{{{after}}}", flags=["--boot"], status=1)
+    assert card.vgpus == had
+    assert f"{GPU} is waiting" in site.errors
+    assert list(site.fences()) == [GPU]
+
+
+def test_whole_cards_and_plain_vfs_come_back_for_their_guests(site, host):
+    site.driver.add(GPU, "H100")
+    site.driver.add_flex(OTHER)
+    site.apply("{passthrough: true}", "{model: Flex 170, vfs: 4}")
+    define(site, "tenant", GPU, "0000:3b:00.7")
+    site.driver.reboot()
+    site.apply(flags=["--boot"])
+    assert (site.driver.driver_of(GPU), host.path("0000:3b:00.7").exists()) == ("vfio-pci", True)
+
+
+def test_a_free_mdev_makes_way_for_a_guests_beside_a_running_guest(site):
+    site.driver.add(GPU, "T4")
+    site.apply("{vgpu: T4-4Q}")
+    busy = min(site.mdevs())
+    site.agent.set_guests(guests.domain("busy", busy), guests.domain("moved", NOVAS, running=False))
+    assert site.apply() == ["remove vGPU", "create vGPU"]
+    assert {busy, NOVAS} < site.mdevs().keys()
+
+
+def test_a_late_driver_is_waited_for_but_not_for_ever(site):
+    site.driver.add(GPU, "A2")
+    site.driver.add_flex(OTHER)
+    site.want("{vgpu: A2-8Q}", "{model: Flex 170, vfs: 2}")
+    site.driver.reboot(with_driver=False)
+    site.agent.configure(layout={"driver_wait": 0.6})
+    assert site.apply(flags=["--boot"], status=1) == ["enable VFs"]
+    assert f"{GPU} is waiting. Its vendor's driver is not loaded" in site.errors
+
+    site.agent.configure(layout={"driver_wait": 60})
+    late = threading.Timer(1, site.driver.load)
+    late.start()
+    site.apply(flags=["--boot"])
+    late.join()
+    assert site.driver.vgpus(GPU) == {"A2-8Q": 2}
+
+
+def test_a_broken_file_costs_no_guest_its_vgpu(site):
+    site.driver.add(GPU, "A2")
+    site.apply("{vgpu: A2-8Q}")
+    had = site.mdevs()
+    define(site, "tenant", min(had))
+    site.driver.reboot()
+    site.apply("{vpgu: A2-4Q}", flags=["--boot"], status=2)
+    assert site.mdevs() == had
+
+
+def test_once_libvirt_has_started_boot_gives_no_rights(site, host):
+    site.driver.add(GPU, "A2")
+    site.apply("{vgpu: A2-8Q}")
+    (host.root / "etc/libvirt/qemu").mkdir(parents=True)
+    host.write(host.root / "run", **{"libvirtd.pid": 1})
+    site.agent.set_guests(guests.domain("transient", min(site.mdevs())))
+    assert site.apply("{vgpu: A2-4Q}", flags=["--boot"], status=1) == []
+
+
+def test_with_unknown_guests_a_boot_adds_and_undoes_nothing(site):
+    site.driver.add(GPU, "A2")
+    site.apply("{vgpu: A2-8Q}", flags=["--boot"])
+    assert site.apply("{vgpu: A2-4Q}", flags=["--boot"], status=1) == []
+    assert "/etc/libvirt/qemu" in site.errors
+
+
+def test_the_record_of_version_1_opens_whole(site):
+    site.driver.add(GPU, "L40S")
+    site.agent.state_path.mkdir()
+    stored = shutil.copy(paths.TEST_DATA / "layout-v1.json", site.agent.state_path / "layout.json")
+    record = RecordFile(site.agent.state_path).read()
+    stored.unlink()
+    RecordFile(site.agent.state_path).update(lambda _: record)
+    assert stored.read_text() == (paths.TEST_DATA / "layout-v1.json").read_text()
+    define(site, "tenant", "0000:17:01.1")
+    site.apply("{vgpu: L40S-48Q}", flags=["--boot"], status=1)
+    assert {vf: each.id for vf, each in site.driver.cards[GPU].vgpus.items()} == {
+        "0000:17:01.1": "1153"
+    }
+
+
+def test_a_corrupt_record_is_set_aside(site):
+    site.driver.add(GPU, "T4")
+    site.apply("{vgpu: T4-4Q}")
+    (site.agent.state_path / "layout.json").write_text("{")
+    assert site.apply() == []
+    assert "layout.json.corrupt-" in site.run("discover").err
