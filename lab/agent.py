@@ -14,6 +14,7 @@ from typing import Any
 from lab import guests, paths, uevent
 from lab.api import Api
 from lab.inifile import Sections, write_ini
+from lab.launcher import Launcher
 from lab.servers.kubernetes import Kubernetes
 from lab.servers.placement import Placement
 from lab.waiting import until
@@ -23,11 +24,16 @@ from node_agent.conf.loader import Configuration, Origin
 from node_agent.conf.settings import Settings
 from node_agent.service import FEATURES
 
+launcher: Launcher | None = None
+"""The tests set this, so that their commands start quickly."""
+
 
 def command(
     *arguments: object, program: Path = paths.NODE_AGENT
 ) -> subprocess.CompletedProcess[str]:
     words = [str(each) for each in (program, *arguments)]
+    if launcher and program == paths.NODE_AGENT:
+        return launcher.run(words, timeout=120)
     return subprocess.run(words, capture_output=True, text=True, timeout=120, cwd="/")
 
 

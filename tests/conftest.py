@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 
+import lab.agent
 from lab import faults, hosts, paths
 from lab.agent import settings_of
 from lab.cloud import running_cloud
 from lab.inifile import write_ini
+from lab.launcher import Launcher
 from lab.servers.exporter import Exporter
 from lab.servers.kubernetes import CRDS
 from lab.servers.libvirtd import Libvirtd
@@ -32,6 +34,12 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_commands():
+    with Launcher() as lab.agent.launcher:
+        yield
 
 
 @pytest.fixture

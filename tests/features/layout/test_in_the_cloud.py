@@ -17,8 +17,11 @@ layouts:
 
 
 def free_vgpus(placement, name):
-    found = (placement.inventories(each).get("VGPU") for each in placement.names(name))
-    return sum(each["total"] - each["reserved"] for each in found if each)
+    """Each VF's provider has one. A single request is used, since providers come and go."""
+    tree = placement.find(name)["uuid"]
+    return len(
+        placement.get("/resource_providers", in_tree=tree, resources="VGPU:1")["resource_providers"]
+    )
 
 
 def test_the_label_picks_the_layout_and_an_allocation_makes_it_wait(in_cloud, cloud, name):
