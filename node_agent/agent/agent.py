@@ -113,7 +113,7 @@ class Agent:
                 fenced := self.builder.fence_findings(store, scan, snapshot, self.is_service)
             ):
                 self._last_scan, snapshot = fenced, self._build(fenced)
-            return self._make_current(snapshot)
+            return self._follow_use(snapshot) if save else self._make_current(snapshot)
 
     def reread(
         self, holders: bool = False, allocations: bool = False, cards: bool = False
@@ -159,10 +159,16 @@ class Agent:
                 reconciler.sync(result)
             publishing.publish(result, release)
             # The pass has read the allocations and judged the fences, which the status shows.
-            result.attempt(self._rebuild_last)
+            if result.attempt(self._rebuild_last) and self._allocations_change_use():
+                publishing.publish(result)
+                result.attempt(self._rebuild_last)
             if is_readable:
                 publishing.publish_status(result)
         return self.current or snapshot, result
+
+    def activity_of(self, provider_uuid: str) -> tuple[int, bool] | None:
+        """Ask for a provider's generation, and whether it has allocations. None if it is gone."""
+        return self._placement_client.activity(provider_uuid)
 
     def publish_lifecycle(self) -> list[str]:
         """Publish the lifecycle that an operation has just saved, and return warnings."""
@@ -280,6 +286,27 @@ class Agent:
     def _build(self, scan: Scan) -> Snapshot:
         self._effects_used = self.observed.effects.value
         return self.builder.build(scan, self._placement, self._effects_used)
+
+    def _follow_use(self, snapshot: Snapshot) -> Snapshot:
+        """Finish a scan that is saved: record the cards' use, and make the result current."""
+        assert self._last_scan
+        if followed := self.builder.follow_use(self.store, self._last_scan, snapshot):
+            self._last_scan, snapshot = followed, self._build(followed)
+        snapshot = self._make_current(snapshot)
+        for source in self.sources.features if not self.dry_run else ():
+            source.remember(snapshot, self._last_scan.state.history)
+        return snapshot
+
+    def _allocations_change_use(self) -> bool:
+        """Count what a command's pass has read in Placement. The service's next scan does that."""
+        if self.is_service or not (self.current and self._last_scan):
+            return False
+        with self.scanning():
+            stored = replace(self._last_scan.state, trees=self.store.read().trees)
+            self._last_scan, before = replace(self._last_scan, state=stored), self.current.uses
+            if self.current.placement != self._placement:
+                self.current = self._build(self._last_scan)
+            return self._follow_use(self.current).uses != before
 
     def _make_current(self, snapshot: Snapshot) -> Snapshot:
         if self.is_service:

@@ -18,7 +18,7 @@ from node_agent.model.provider import NOT_READ_YET, TreeReading
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Contribution, Obstacle, Topic, Unknown, Usage
 from node_agent.model.virt import backend_of_uri
-from node_agent.policy import holders, memory, owners, usage
+from node_agent.policy import holders, memory, owners, reuse, usage
 from node_agent.policy.doctor import audit, fencing
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import assess, effects, verdicts
@@ -126,11 +126,20 @@ class SnapshotBuilder:
         due = now + min(scan.rules.grace, _SETTLING_SECONDS) if may_wait else now
         self._fence_at = {card: min(self._fence_at.get(card, due), due) for card in new}
         reasons = {a: why for a, why in reasons.items() if self._fence_at.get(a, now) <= now}
-        if fencing.apply(history, reasons, now) == history:
+        return self._amend(store, scan, lambda old: fencing.apply(old, reasons, now))
+
+    def follow_use(self, store: Store, scan: Scan, snapshot: Snapshot) -> Scan | None:
+        """Record which cards tenants have used. Return the scan with that, if it has changed."""
+        reserved = {uuid for each in scan.state.trees.values() for uuid in each.reserved_before}
+        now = self._clock()
+        return self._amend(store, scan, lambda old: reuse.follow(old, snapshot, reserved, now))
+
+    def _amend(self, store: Store, scan: Scan, amend: Callable[[History], History]) -> Scan | None:
+        if amend(scan.state.history) == scan.state.history:
             return None
         try:
             with store.update(urgent=True) as state:
-                state.history = fencing.apply(state.history, reasons, now)
+                state.history = amend(state.history)
         except AgentError as error:
             return replace(scan, not_saved=str(error))
         self.stored = replace(scan.state, history=state.history)
@@ -154,7 +163,7 @@ class SnapshotBuilder:
             replace(health, notes=(*notes, *health.notes)),
             state.lifecycle,
         )
-        snapshot = replace(snapshot, placement=placement)
+        snapshot = replace(snapshot, placement=placement, uses=state.history.uses)
         contributions = [
             holders.guests(snapshot),
             holders.allocations(snapshot, placement),

@@ -12,13 +12,12 @@ from node_agent.agent.routes import Arguments, ChangeArguments, route
 from node_agent.documents import Document, convert
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.health import BY_ANNOTATION, BY_FAULT, BY_FINDING, Effects, GpuHealth
-from node_agent.model.history import Card, History
+from node_agent.model.history import REASON_LIMIT, Card, History
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.health import manual, report
-from node_agent.policy.health.annotation import REASON_LIMIT
 from node_agent.state.record import State
 
 _ADDRESS = r"^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[01][0-9a-fA-F]\.[0-7]$"
@@ -116,10 +115,11 @@ def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
         message = f"The faults of the NVSwitch {address} are cleared."
         return GpuChanges(*outcome.fields(), str(address), message, None)
 
-    attended = {each.fence_source or "" for each in agent.reconcilers if not arguments.force}
+    attended = {source for each in agent.reconcilers for source in each.fence_sources}
 
     def change(state: State, card: Card, _: Host) -> History:
-        history, known = manual.unfence(state.history, card, attended), on_record.card(card.address)
+        history = manual.unfence(state.history, card, attended, arguments.force)
+        known = on_record.card(card.address)
         if arguments.clear_faults:
             return manual.clear_faults(history, card.address, known.faults if known else ())
         return history
@@ -128,7 +128,7 @@ def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
     address, now = card.address, snapshot.health.gpus.get(card.address)
     left = (now.message or "") if now else ""
     cleared = [f.reason for f in card.faults if arguments.clear_faults and f.message not in left]
-    abandoned = card.by_work.keys() - attended
+    abandoned = card.by_work.keys() - (set() if arguments.force else attended)
     lifted = card.by_command or abandoned or cleared or (arguments.clear_faults and card.hold)
     if now and now.is_fenced:
         result.fail(_why_it_stays(now, arguments.clear_faults))

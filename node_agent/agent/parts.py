@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from node_agent.agent.changes import Changes
+from node_agent.model.history import History
 from node_agent.model.hypervisor import StatusPart
 from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
@@ -27,12 +28,15 @@ class Source:
         """Return what the reading says about the GPUs. The snapshot has no usage yet."""
         return Contribution()
 
+    def remember(self, snapshot: Snapshot, history: History) -> None:
+        """Take note of a scan that has been saved, by the service or a command. Never raise."""
+
 
 class Reconciler:
     """Acts on the snapshots. Every method has a default that does nothing."""
 
-    fence_source: str | None = None
-    """The source of the fences that it sets, and will lift, while it changes cards."""
+    fence_sources: tuple[str, ...] = ()
+    """The sources of the fences that it sets, and will lift, while it changes cards."""
 
     def publishers(self) -> Sequence[Publisher]:
         """Return its publishers. Each gets a thread, a backoff and metrics of its own."""

@@ -64,6 +64,11 @@ class PlacementClient:
         reply = self._session.request("GET", _path(provider.uuid, "allocations"))
         return {uuid: each["resources"] for uuid, each in reply["allocations"].items()}
 
+    def activity(self, uuid: str) -> tuple[int, bool] | None:
+        """Return a provider's generation and whether it has allocations, or None if it is gone."""
+        reply = self._session.request("GET", _path(uuid, "allocations"), allow=(404,))
+        return (reply[_GENERATION], bool(reply["allocations"])) if reply else None
+
     def consumer(self, uuid: str) -> Consumer:
         reply = self._session.request("GET", f"/allocations/{uuid}")
         amounts = {provider: each["resources"] for provider, each in reply["allocations"].items()}

@@ -29,6 +29,10 @@ class Machine:
         self.is_live = origin == "/"
         self.is_writable = os.path.isdir(origin)
 
+    def allowing(self, timeout: float) -> "Machine":
+        """Return the same access with another timeout."""
+        return Machine(self._origin, timeout)
+
     def path(self, relative: str) -> str:
         """Return the real path to write to. Refuse a capture, or a link out of the sysroot."""
         if not self.is_writable:
@@ -60,6 +64,16 @@ class Machine:
                 os.close(descriptor)
 
         self.with_timeout(f"write {text} to /{relative}", write)
+
+    def write_at(self, relative: str, offset: int, data: bytes) -> None:
+        """Change some bytes of a binary file, such as config space."""
+        path = self.path(relative)
+
+        def write() -> None:
+            with open(path, "r+b", buffering=0) as file:
+                os.pwrite(file.fileno(), data, offset)
+
+        self.with_timeout(f"write to /{relative}", write)
 
     def write_in_subprocess(self, relative: str, text: str) -> None:
         """Write from a child process, since a process with a thread stuck in sysfs cannot exit."""

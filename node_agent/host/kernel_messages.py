@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from node_agent.model.pci import PciAddress
 from node_agent.model.signals import LogEntry, Logged
+from node_agent.model.text import one_line
 
 RECORD_BYTES = 8192
+_KEPT_CHARACTERS = 400
 
 _CLOCK = r"[0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]{1,9})?"
 _ISO_TIME = rf"[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}[T ]{_CLOCK}(?:Z|[+-][0-9:]{{2,5}})?"
@@ -105,6 +107,7 @@ def parse(line: str, number: int | None, uptime: float | None = None) -> LogEntr
     return replace(
         entry,
         position=int(prefix["position"]) if prefix["position"] else number,
+        line=one_line(line, _KEPT_CHARACTERS),
         microseconds=int(stamp) if stamp else None,
         age=max(0, uptime - int(stamp) / 1e6) if uptime and stamp else 0,
     )

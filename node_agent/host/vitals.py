@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import replace
 
 from node_agent.host.attributes import Attributes, parse_address
@@ -65,19 +66,25 @@ def _answers(attributes: Attributes, path: str) -> bool | None:
     return None if len(ids) < 4 else ids != b"\xff" * 4
 
 
-def _serial(root: Sysroot, path: str) -> str | None:
-    """Return the PCIe Device Serial Number, if there is one. Reading it needs CAP_SYS_ADMIN."""
+def extended_capabilities(root: Sysroot, path: str) -> Iterator[tuple[int, int]]:
+    """Yield the id and the offset of each. Without CAP_SYS_ADMIN, this raises struct.error."""
     offset = _EXTENDED_CAPABILITIES
+    for _ in range(_MOST_CAPABILITIES):
+        (header,) = struct.unpack("<I", root.read(f"{path}/config", 4, offset))
+        yield header & 0xFFFF, offset
+        offset = header >> 20 & 0xFFC
+        if offset < _EXTENDED_CAPABILITIES or header == 0xFFFFFFFF:
+            break
+
+
+def _serial(root: Sysroot, path: str) -> str | None:
+    """Return the PCIe Device Serial Number, if there is one and it may be read."""
     with contextlib.suppress(OSError, struct.error):
-        for _ in range(_MOST_CAPABILITIES):
-            (header,) = struct.unpack("<I", root.read(f"{path}/config", 4, offset))
-            if header & 0xFFFF == _SERIAL_NUMBER:
+        for kind, offset in extended_capabilities(root, path):
+            if kind == _SERIAL_NUMBER:
                 halves = struct.unpack("<II", root.read(f"{path}/config", 8, offset + 4))
                 blank = halves == (0, 0) or 0xFFFFFFFF in halves
                 return None if blank else f"{halves[1]:08x}{halves[0]:08x}"
-            offset = header >> 20 & 0xFFC
-            if offset < _EXTENDED_CAPABILITIES or header == 0xFFFFFFFF:
-                break
     return None
 
 

@@ -93,6 +93,11 @@ class Code(enum.Enum):
     LAYOUT_NOVA_DIFFERS = enum.auto()
     NOVA_RESTART_NEEDED = enum.auto()
 
+    CLEANING_FAILED = enum.auto()
+    CLEANING_UNATTENDED = enum.auto()
+    GPU_REUSED_UNCLEANED = enum.auto()
+    GPU_NOT_CLEANED = enum.auto()
+
     VENDOR_FILE_INVALID = enum.auto()
     VENDOR_DEVICE_REPEATED = enum.auto()
     VENDOR_DEVICE_ABSENT = enum.auto()
@@ -111,6 +116,9 @@ class Code(enum.Enum):
 
 
 _WARNINGS = {
+    Code.CLEANING_UNATTENDED,
+    Code.GPU_REUSED_UNCLEANED,
+    Code.GPU_NOT_CLEANED,
     Code.LAYOUT_NOVA_DIFFERS,
     Code.NOVA_RESTART_NEEDED,
     Code.VENDOR_FILE_INVALID,

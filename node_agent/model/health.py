@@ -1,5 +1,6 @@
 """The verdict on each GPU, and on its fence."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,7 +9,17 @@ from node_agent.model.history import SwitchFault
 from node_agent.model.pci import PciAddress, PciId
 
 BY_FAULT, BY_COMMAND, BY_ANNOTATION, BY_FINDING = "fault", "command", "annotation", "finding"
+BY_CLEANING, BY_RESET = "cleaning", "reset"
 RESERVED, ALLOCATION, KUBELET = "reserved", "allocation", "kubelet"
+
+
+class Advice(enum.StrEnum):
+    """What an Unhealthy card's faults call for, the mildest first."""
+
+    WAIT = "wait"
+    RESET = "reset"
+    REBOOT = "reboot"
+    REPLACE = "replace"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +81,7 @@ class GpuHealth:
     reason: str | None = None
     message: str | None = None
     fence: Fence | None = None
+    advice: Advice | None = None
 
     @property
     def is_fenced(self) -> bool:

@@ -2,12 +2,15 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.use import Use
 
-GONE, OFF_BUS = "DeviceGone", "OffBus"
+GONE, OFF_BUS, RESET_FAILED = "DeviceGone", "OffBus", "ResetFailed"
+REASON_LIMIT = 200
+"""The most characters of a fence's reason."""
 
 
 class Lasts(enum.StrEnum):
@@ -87,6 +90,10 @@ class Card:
     """Its root bus and each port down to the card, as they were last numbered."""
     by_work: Mapping[str, FenceRequest] = field(default_factory=dict)
     """The fences of features that are changing the card, or have failed to, by fence source."""
+    use: Use | None = None
+    """Only a card that is cleaned between tenants has this record."""
+    tag: str | None = None
+    """A name that stays with the card when it moves, and that a replacement does not get."""
 
     @property
     def is_fenced(self) -> bool:
@@ -127,5 +134,13 @@ class History:
     def fenced(self) -> frozenset[PciAddress]:
         return frozenset(card.address for card in self.cards if card.is_fenced)
 
+    @property
+    def uses(self) -> dict[PciAddress, Use]:
+        return {card.address: card.use for card in self.cards if card.use}
+
     def card(self, address: PciAddress) -> Card | None:
         return next((card for card in self.cards if card.address == address), None)
+
+    def with_card(self, card: Card) -> "History":
+        cards = (card if each.address == card.address else each for each in self.cards)
+        return replace(self, cards=tuple(cards))

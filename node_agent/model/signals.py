@@ -59,6 +59,8 @@ class LogEntry:
     """When it was written, counted from the boot."""
     age: float = 0.0
     """The age in seconds of an entry that was written before the log was opened."""
+    line: str = field(default="", compare=False)
+    """The start of the line as it was read."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from node_agent.model.lifecycle import Lifecycle
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.provider import TreeReading
 from node_agent.model.usage import Usage
+from node_agent.model.use import Use
 
 VGPU = "VGPU"
 
@@ -76,6 +77,7 @@ class Snapshot:
     warnings: tuple[str, ...] = ()
     """The warnings about the machine, the features' sources and the state."""
     vacated: frozenset[PciAddress] = frozenset()
+    uses: Mapping[PciAddress, Use] = field(default_factory=dict)
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     placement: TreeReading | None = field(default=None, compare=False)
     """The provider tree from which the allocations in `usage` come."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.finding import Finding
 from node_agent.model.pci import PciAddress
+from node_agent.model.use import Cleaner
 
 
 class HolderKind(enum.StrEnum):
@@ -121,6 +122,7 @@ class Contribution:
     findings: tuple[Finding, ...] = ()
     warnings: tuple[str, ...] = ()
     kubelet_run: str | None = None
+    cleaner: Cleaner | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +154,11 @@ class Usage:
     unknown: Mapping[Topic, Unknown] = field(default_factory=dict)
     kubelet_run: str | None = None
     """An id for this run of the kubelet. A restarted kubelet lists no pods until it has synced."""
+    cleaner: Cleaner | None = None
+
+    def is_cleaned(self, card: PciAddress) -> bool:
+        """Whether the agent is to clean this card after each tenant."""
+        return bool(self.cleaner and card in self.cleaner.cards)
 
     def held_by(self, *kinds: HolderKind) -> dict[Holder, list[Holding]]:
         """Return the GPUs' devices and the mdevs that each holder of these kinds has."""

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Offer, SeenGpu, Snapshot
-from node_agent.policy import providers
+from node_agent.model.use import Stage, Use
+from node_agent.policy import providers, reuse
 from node_agent.policy.nova import forecast
 from node_agent.policy.nova.forecast import Forecast
+from node_agent.policy.nova.matching import ONE_TIME_USE
 from node_agent.policy.providers import Device
 from node_agent.policy.traits import UNHEALTHY
 
@@ -21,6 +23,8 @@ class Reserve(enum.Enum):
     BY_ALLOCATION = enum.auto()
     AS_IT_IS = enum.auto()
     NOTHING = enum.auto()
+    RELEASE = enum.auto()
+    """Its card has been cleaned, so the reservation for one-time use ends, whoever made it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,8 @@ class Target:
     reserve: Reserve = Reserve.AS_IT_IS
     forecast: Forecast | None = None
     """What Nova will do to it. Only an mdev provider that is or was fenced has one."""
+    whole: bool = False
+    """Whether to reserve the part that is allocated too, on any release."""
 
     @property
     def is_closed(self) -> bool:
@@ -89,6 +95,24 @@ def targets(
                 )  # Unlike a reservation, it still holds when the parent is back.
             result.append(_foreign(child, device, card, is_fenced, is_vacated, fate))
     return [*result, Target(root, snapshot.root_traits)]
+
+
+def for_one_time_use(target: Target, use: Use, can_reserve_in_use: bool, has_trait: bool) -> Target:
+    """Return the target of the PCI provider of a card that is cleaned between tenants.
+
+    A dirty card is reserved, so that there is no gap when its allocation ends. Where that would
+    keep a guest from migrating, it waits until the guest has gone. `has_trait` says whether the
+    agent's own providers can be marked as Nova marks its own.
+    """
+    if target.offer and has_trait:
+        target = replace(target, traits=target.traits | {ONE_TIME_USE})
+    if not use.is_dirty:
+        is_due = not target.is_closed and reuse.may_release(use, target.provider)
+        return replace(target, reserve=Reserve.RELEASE) if is_due else target
+    has_left = use.has_no_tenant or use.stage is Stage.LEFT
+    if has_left or can_reserve_in_use or ONE_TIME_USE in target.provider.traits:
+        return replace(target, reserve=Reserve.ALL, whole=True)
+    return target
 
 
 def _own(

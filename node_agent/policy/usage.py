@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from node_agent.model.gpu import Gpu, Health
+from node_agent.model.health import BY_RESET
 from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
@@ -70,6 +71,8 @@ class Asker:
     """Whether it holds the unit already, so that other holders and unknown sources do not count."""
     restores: bool = False
     """Whether it gives a stopped guest its devices back, as after a reboot."""
+    resets: bool = False
+    """Whether the reset that is under way on the card is its own."""
     does_without: frozenset[Topic] = frozenset()
     """The topics that may be unknown, because the asker knows them itself or only reports."""
     ignores: Callable[[Holding], bool] = lambda _: False
@@ -113,7 +116,9 @@ def work_out(snapshot: Snapshot, contributions: Sequence[Contribution], builds_t
     ]
     opened = (gpu.address for gpu in host.gpus if gpu.vitals.is_open)
     run = next(filter(None, (each.kubelet_run for each in contributions)), None)
-    return with_open(Usage(dict(sorted(cards.items())), tuple(holdings), unknown, run), opened)
+    cleaner = next(filter(None, (each.cleaner for each in contributions)), None)
+    found = Usage(dict(sorted(cards.items())), tuple(holdings), unknown, run, cleaner)
+    return with_open(found, opened)
 
 
 def with_open(usage: Usage, opened: Iterable[PciAddress]) -> Usage:
@@ -164,7 +169,7 @@ def why_not_give_out(usage: Usage, unit: Unit, asker: Asker = ANYONE) -> Obstacl
 def why_not_reconfigure(usage: Usage, unit: Unit | None, asker: Asker = ANYONE) -> list[Obstacle]:
     """Return all that keeps the unit from being changed, or the whole host for None.
 
-    A fence is no obstacle here, and a source that is away is one at once.
+    Of the fences, only that of a reset is an obstacle here. A source that is away is one at once.
     """
     on_host = unit is None
     unit = unit or Unit((*usage.cards, *filter(None, (each.card for each in usage.holdings))))
@@ -185,6 +190,12 @@ def why_not_reconfigure(usage: Usage, unit: Unit | None, asker: Asker = ANYONE) 
         Obstacle(HELD[kind], listed(found, 8, "; "), _REMEDIES[kind])
         for kind, found in causes.items()
     )
+    resetting = [
+        a for a, card in usage.cards.items() if a in unit.cards and BY_RESET in card.fences
+    ]
+    if resetting and not asker.resets:
+        cause = f"A reset of {listed(resetting)} has not ended"
+        obstacles.append(Obstacle("ResetUnderWay", cause, "Wait, or see `node-agent history`."))
     if unsure := [a for a, card in usage.cards.items() if a in unit.cards and not card.readable]:
         cause = f"{listed(unsure)} cannot be read whole, so what is on it is unknown"
         obstacles.append(Obstacle("DeviceUnreadable", cause, "See `node-agent doctor`."))

@@ -15,6 +15,7 @@ from node_agent.model.lifecycle import Decommission
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import HolderKind
 from node_agent.model.virt import LibvirtStatus
+from node_agent.policy import reuse
 from node_agent.policy.capacity import available_instances
 from node_agent.publish.publisher import ObservedState
 
@@ -101,6 +102,7 @@ class Metrics(Collector):
         if snapshot := self._snapshot():
             yield from _inventory(snapshot)
             yield from self._health(snapshot)
+            yield _cleaning(snapshot)
             findings = _gauge("findings", "Doctor's findings.", "code", "severity")
             found = (*snapshot.findings, *(self._observed.tree_findings.value or ()))
             for code, count in Tally(each.code for each in found).items():
@@ -146,6 +148,14 @@ def _inventory(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
         if host.libvirt.is_current:
             guests.add_metric([address], holders[gpu.address])
     yield from (count, info, mdevs, free, guests)
+
+
+def _cleaning(snapshot: Snapshot) -> GaugeMetricFamily:
+    text = "1 for a GPU that waits to be cleaned, or whose cleaning has failed."
+    gauge = _gauge("gpu_cleaning", text, _ADDRESS, "state")
+    for address, use in reuse.awaiting(snapshot).items():
+        gauge.add_metric([str(address), use.stage.value], 1)
+    return gauge
 
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:

@@ -1,6 +1,7 @@
 """The instance lock. The service holds it while it runs, as does a command that writes directly."""
 
 import contextlib
+import fcntl
 import os
 import time
 from pathlib import Path
@@ -36,6 +37,16 @@ class Instance:
         with contextlib.suppress(OSError, AgentError, CorruptError):
             return self._record.load()
         return None
+
+    def has_live_service(self) -> bool:
+        """Whether a service holds the lock. This creates nothing, so any reader may ask."""
+        with contextlib.suppress(FileNotFoundError):
+            try:
+                with open(self._folder / _FILE, "rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return self.service() is not None
+        return False
 
     def take_for_service(self, sysroot: str) -> None:
         """Take the lock, waiting for a command to end. Refuse to run beside another service."""

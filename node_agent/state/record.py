@@ -21,6 +21,7 @@ from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.provider import TreeLedger
 from node_agent.model.snapshot import SeenGpu
+from node_agent.model.use import ProviderMark, Stage
 from node_agent.state.files import StateFile
 
 FORMAT_VERSION = 3
@@ -135,12 +136,24 @@ class _Card2(_CardBase):
     faults: list[_Fault]
 
 
+class _Use(Document):
+    stage: Stage
+    since: float
+    guests: list[str]
+    boot: str | None
+    note: str | None
+    idle_as: ProviderMark | None
+    is_vouched_for: bool
+
+
 class _Card3(_CardBase):
     faults: list[_Fault3]
     annotated_as: PciAddress | None
     by_finding: FenceRequest | None
     upstream: list[str]
     by_work: dict[str, FenceRequest]
+    use: _Use | None
+    tag: str | None
 
 
 class _HistoryBase(Document):

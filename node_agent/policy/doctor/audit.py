@@ -12,6 +12,7 @@ from node_agent.policy import vendors
 from node_agent.policy.doctor import (
     aliases,
     causes,
+    cleaning,
     drivers,
     guests,
     health,
@@ -31,6 +32,7 @@ _SETTLING_SECONDS = {
     Code.GUEST_MDEV_MISSING: 5,
     Code.MDEV_NOT_RUNNING: 5,
     Code.DEVICE_OPEN_ON_HOST: 30,
+    Code.CLEANING_UNATTENDED: 120,
     Code.PROVIDER_MISSING: 120,
     Code.PROVIDER_OVERSTOCKED: 120,
     Code.ALLOCATION_MISMATCH: 120,
@@ -49,6 +51,7 @@ def audit_host(context: AuditContext) -> tuple[Finding, ...]:
         aliases.check,
         releases.check,
         guests.check,
+        cleaning.check,
         _files,
         _two_owners,
         _unchecked,

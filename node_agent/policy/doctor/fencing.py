@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu
-from node_agent.model.history import Card, FenceRequest, History
+from node_agent.model.history import REASON_LIMIT, Card, FenceRequest, History
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import one_line
 from node_agent.model.usage import Topic
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.health.annotation import REASON_LIMIT
 
 # Nova keeps the providers of a card that has lost its VFs or its vGPU manager.
 _NO_VGPUS = (

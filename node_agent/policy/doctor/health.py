@@ -4,11 +4,19 @@ from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Health
+from node_agent.model.health import Advice
 from node_agent.model.history import OFF_BUS
 from node_agent.model.pci import PciAddress
 from node_agent.model.usage import Topic
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import report, xids
+
+_REMEDIES = {
+    Advice.WAIT: "It returns once the fault has ended. If that lasts, move its guests.",
+    Advice.RESET: "Move its guests, and run `node-agent reset {address}`.",
+    Advice.REBOOT: "Drain and reboot the host. If the fault comes back, replace the card.",
+    Advice.REPLACE: "Move its guests, and service or replace the card.",
+}
 
 
 def check(context: AuditContext) -> Iterator[Finding]:
@@ -16,7 +24,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
     for address, gpu in health.gpus.items():
         message = f"{address} is {gpu.health}. {gpu.message}"
         if gpu.health is Health.UNHEALTHY and gpu.reason != OFF_BUS:
-            remedy = "Move its guests, and reset or service the card."
+            remedy = _REMEDIES[gpu.advice or Advice.WAIT].format(address=address)
             if not gpu.present:
                 remedy = _bring_back(address, has_guests=bool(context.guests_of(address)))
             yield Finding(Code.GPU_UNHEALTHY, address, message, remedy)

@@ -3,11 +3,10 @@
 import json
 from dataclasses import dataclass
 
+from node_agent.model.history import REASON_LIMIT
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import listed, one_line
-
-REASON_LIMIT = 200
 
 
 @dataclass(frozen=True, slots=True)

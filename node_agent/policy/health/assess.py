@@ -53,6 +53,7 @@ def assess(
     gpus = {gpu.address: gpu for gpu in hardware.gpus}
     cards = []
     for card in identity.match_cards(known, hardware, recent=now - rules.grace):
+        card = card if card.tag else replace(card, tag=f"{card.address} {now:.3f}")
         tracker, gpu = FaultTracker(card, rules, now), gpus.get(card.address)
         if rebooted:
             tracker.after_reboot()
@@ -60,7 +61,7 @@ def assess(
             tracker.check_sysfs(gpu)
         elif card.address not in hardware.unidentified and not is_left_out(card):
             tracker.mark_missing()
-        tracker.check_log(each for each in entries if _concerns(each, card, gpu))
+        tracker.check_log(each for each in entries if concerns(each, card, gpu))
         tracker.check_fabric(switch_faults)
         if gpu and host.signals.dcgm and card.address in host.signals.dcgm.gpus:
             tracker.check_dcgm(host.signals.dcgm.gpus[card.address])
@@ -167,7 +168,8 @@ def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card
             yield Card(gpu.address, gpu.id, vendor, model)
 
 
-def _concerns(entry: LogEntry, card: Card, gpu: Gpu | None) -> bool:
+def concerns(entry: LogEntry, card: Card, gpu: Gpu | None) -> bool:
+    """Whether a kernel message is about this card, or about a port above it."""
     if entry.device is None:
         return True
     is_pcie_error = entry.kind in (Logged.FATAL_PCIE_ERROR, Logged.CONTAINMENT)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from node_agent.model import signals
 from node_agent.model.gpu import Gpu, Health
-from node_agent.model.health import HealthRules
-from node_agent.model.history import GONE, OFF_BUS, Card, Fault, Lasts, SwitchFault
+from node_agent.model.health import BY_RESET, HealthRules
+from node_agent.model.history import GONE, OFF_BUS, RESET_FAILED, Card, Fault, Lasts, SwitchFault
 from node_agent.model.pci import is_passthrough_driver
 from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
 from node_agent.model.vendor import VendorDevice
@@ -20,7 +20,7 @@ VENDOR_REPORTED, FABRIC_DOWN = "VendorReported", "FabricDown"
 _HYSTERESIS_DEGREES = 3
 """How far a card must cool below the limit, so that one that hovers there does not flap."""
 _STALE_ENTRY_SECONDS = 60
-_LINK_NARROWED, _RESET_FAILED = "LinkNarrowed", "ResetFailed"
+_LINK_NARROWED = "LinkNarrowed"
 _LOGGED_FAULTS = {
     Logged.CONTAINMENT: (
         "FatalPcieError",
@@ -28,7 +28,7 @@ _LOGGED_FAULTS = {
         Lasts.UNTIL_QUIET,
     ),
     Logged.DRIVER_GAVE_UP: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
-    Logged.RESET_FAILED: (_RESET_FAILED, "It did not come back from a reset", Lasts.UNTIL_RESET),
+    Logged.RESET_FAILED: (RESET_FAILED, "It did not come back from a reset", Lasts.UNTIL_RESET),
     Logged.UNCORRECTABLE_ERROR: (
         "UncorrectableError",
         "The driver logged an uncorrectable hardware error",
@@ -63,6 +63,8 @@ class FaultTracker:
     def after_reboot(self) -> None:
         self._counters = {}
         self._was_reset()
+        work = {source: each for source, each in self._card.by_work.items() if source != BY_RESET}
+        self._card = replace(self._card, by_work=work)
         # Time in which the host was down is not time in which the card failed to answer.
         if not any(fault.is_absence for fault in self._card.faults):
             self._card = replace(self._card, silent_since=None)
@@ -96,7 +98,7 @@ class FaultTracker:
                 self._add(reason, text, Health.UNHEALTHY, lasts, entry.age)
             elif entry.kind is Logged.DRIVER_LOADED:
                 if self._card.id.vendor == NVIDIA and not is_passthrough_driver(self._card.driver):
-                    self._clear(*set(self._lasting(Lasts.UNTIL_RESET)) - {_RESET_FAILED})
+                    self._clear(*set(self._lasting(Lasts.UNTIL_RESET)) - {RESET_FAILED})
             elif entry.kind is Logged.RESET_SUCCEEDED or xids.announces_recovery(entry):
                 self._clear(*self._lasting(Lasts.UNTIL_RESET))
             elif entry.kind is Logged.XID:
@@ -160,7 +162,7 @@ class FaultTracker:
         A new driver says nothing about a card whose reset has failed.
         """
         measured = set(self._lasting(Lasts.WHILE_SEEN)) - {GONE, OFF_BUS, _LINK_NARROWED}
-        cured = set(self._lasting(Lasts.UNTIL_RESET)) - ({_RESET_FAILED} if only_driver else set())
+        cured = set(self._lasting(Lasts.UNTIL_RESET)) - ({RESET_FAILED} if only_driver else set())
         self._clear(*cured, *measured)
 
     def _check_link(self, vitals: Vitals) -> None:

@@ -24,7 +24,7 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
         return card.serial is not None and card.serial == gpu.vitals.serial
 
     def same_ports(card: Card, gpu: Gpu) -> bool:
-        return paths.get(card.address) == _path(gpu.upstream)
+        return paths.get(card.address) == port_path(gpu.upstream)
 
     def same_address(card: Card, gpu: Gpu) -> bool:
         return card.address == gpu.address
@@ -54,14 +54,14 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
     return sorted(cards, key=lambda card: card.address)
 
 
-def _path(upstream: Sequence[str]) -> tuple[str, ...]:
+def port_path(upstream: Sequence[str]) -> tuple[str, ...]:
     """Return the root bus and each port's device and function, which no renumbering changes."""
     return (*upstream[:1], *(port.rpartition(":")[2] for port in upstream[1:]))
 
 
 def _expected_paths(known: Sequence[Card], hardware: Hardware) -> dict[PciAddress, tuple[str, ...]]:
     """Return the path at which to look for each card that is behind a port."""
-    paths = {card.address: _path(card.upstream) for card in known if len(card.upstream) > 1}
+    paths = {card.address: port_path(card.upstream) for card in known if len(card.upstream) > 1}
     buses = {f"pci{each.domain:04x}:{each.bus:02x}" for each in hardware.addresses if paths}
     found = {gpu.upstream[0] for gpu in hardware.gpus if len(gpu.upstream) > 1}
     before = {path[0] for path in paths.values()}
@@ -80,7 +80,7 @@ def _could_be(card: Card, gpu: Gpu) -> bool:
 def _as_found(card: Card | None, gpu: Gpu) -> Card:
     card = card or Card(gpu.address, gpu.id, gpu.vendor, gpu.model)
     if card.upstream:
-        moved = _path(card.upstream) != _path(gpu.upstream)
+        moved = port_path(card.upstream) != port_path(gpu.upstream)
     else:  # An older state has no ports, and noted the link inside a card that has a switch.
         moved = card.address != gpu.address or gpu.vitals.has_switch
     if moved:  # Another slot has another link, and another port.

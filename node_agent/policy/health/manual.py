@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.history import Card, Fault, FenceRequest, History, Lasts
+from node_agent.model.health import BY_CLEANING
+from node_agent.model.history import REASON_LIMIT, Card, Fault, FenceRequest, History, Lasts
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import SeenGpu
 from node_agent.model.text import listed, one_line
-from node_agent.policy.health.annotation import REASON_LIMIT
+from node_agent.model.use import Use
 
 
 def card_at(address: PciAddress, history: History, seen: Sequence[SeenGpu]) -> Card:
@@ -40,13 +41,17 @@ def no_such_gpu(address: PciAddress, gpus: Iterable[PciAddress]) -> BadInput:
 
 def fence(history: History, card: Card, reason: str, now: float) -> History:
     since = card.by_command.since if card.by_command else now
-    return _replace_card(history, replace(card, by_command=FenceRequest(reason, since)))
+    return history.with_card(replace(card, by_command=FenceRequest(reason, since)))
 
 
-def unfence(history: History, card: Card, attended: Collection[str] = ()) -> History:
+def unfence(
+    history: History, card: Card, attended: Collection[str] = (), force: bool = False
+) -> History:
     """Lift the fence that `fence` made, and those of features that no longer attend to them."""
-    kept = {source: request for source, request in card.by_work.items() if source in attended}
-    return _replace_card(history, replace(card, by_command=None, by_work=kept))
+    kept = {s: request for s, request in card.by_work.items() if s in attended and not force}
+    if force or (BY_CLEANING in card.by_work and BY_CLEANING not in kept):
+        card = replace(card, use=Use(is_vouched_for=True))
+    return history.with_card(replace(card, by_command=None, by_work=kept))
 
 
 def clear_faults(history: History, address: PciAddress, on_record: Iterable[Fault]) -> History:
@@ -68,7 +73,7 @@ def clear_faults(history: History, address: PciAddress, on_record: Iterable[Faul
     cleared = replace(card, faults=standing, widest_link=None)
     if not cleared.unhealthy:  # Otherwise it keeps its place among those that max_fenced allows.
         cleared = replace(cleared, hold=None, relapses=0, lifted_at=None)
-    return _replace_card(history, cleared)
+    return history.with_card(cleared)
 
 
 def clear_switch(history: History, switch: PciAddress) -> History:
@@ -113,8 +118,3 @@ def forget(history: History, card: Card, seen: Sequence[SeenGpu], host: Host) ->
     functions = (each for gpu in seen if gpu.address == card.address for each in gpu.functions)
     others = tuple(each for each in history.cards if each is not card)
     return replace(history, cards=others, vacated=history.vacated.union(functions))
-
-
-def _replace_card(history: History, card: Card) -> History:
-    cards = (card if each.address == card.address else each for each in history.cards)
-    return replace(history, cards=tuple(cards))

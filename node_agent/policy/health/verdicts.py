@@ -17,13 +17,13 @@ from node_agent.model.history import Card, History, Lasts
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.text import counted
-from node_agent.policy.health import fences
+from node_agent.policy.health import advice, fences
 
 _UNTIL = {
     Lasts.WHILE_SEEN: "it has been healthy for {wait} s",
     Lasts.UNTIL_QUIET: "it has had no such error for {wait} s",
-    Lasts.UNTIL_RESET: "{wait} s after a reboot or a driver reload, or `{clear}` after a reset",
-    Lasts.UNTIL_UNFENCE: "it has been serviced, and `{clear}` is run",
+    Lasts.UNTIL_RESET: "{wait} s after a reboot or a driver reload, or `{reset}` has passed",
+    Lasts.UNTIL_UNFENCE: "it has been serviced or replaced, and `{clear}` is run",
 }
 
 
@@ -39,6 +39,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
             reason=reason,
             message=message,
             fence=_fence(card, rules, len(history.cards)),
+            advice=advice.for_card(card),
         )
     moments = (moment for card in history.cards for moment in _timers(card, rules))
     return HostHealth(
@@ -88,7 +89,8 @@ def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
         wait = f"{fences.hold_down(card, rules):g}"
         durations = (each.lasts for each in card.unhealthy)
         longest = max(durations, key=list(Lasts).index, default=Lasts.WHILE_SEEN)
-        until = _UNTIL[longest].format(wait=wait, clear=f"{unfence} --clear-faults")
+        reset = f"node-agent reset {card.address}"
+        until = _UNTIL[longest].format(wait=wait, clear=f"{unfence} --clear-faults", reset=reset)
         parts.append((BY_FAULT, hold.reason, hold.since, until))
     if not parts:
         return None

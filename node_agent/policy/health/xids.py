@@ -18,6 +18,9 @@ class Meaning:
     is_site_rule: bool = False
 
 
+REBOOT = "a reboot"
+"""The last words of a fault that a reset will not cure."""
+
 _RECOVERY_ACTION = 154
 _NVLINK_5 = range(144, 151)
 
@@ -34,7 +37,7 @@ _NEEDS_RESET = {
     46: "it stopped processing",
     62: "its micro-controller halted",
     74: "an NVLink error",
-    79: "it fell off the bus, and the host needs a reboot",
+    79: f"it fell off the bus, and the host needs {REBOOT}",
     95: "an uncontained memory error",
     109: "a context switch timed out",
     110: "a security fault",
@@ -103,6 +106,6 @@ def _in_catalogue(entry: LogEntry) -> Meaning | None:
     if xid == _RECOVERY_ACTION and entry.action is not None:
         if request := _ACTIONS_FOR_PEERS.get(entry.action):
             return Meaning(Health.DEGRADED, Lasts.UNTIL_RESET, f"which asks {request}")
-        step = "a reboot" if entry.action in _REBOOTS else "a reset"
+        step = REBOOT if entry.action in _REBOOTS else "a reset"
         return Meaning(Health.UNHEALTHY, Lasts.UNTIL_RESET, f"which asks for {step}")
     return Meaning(Health.DEGRADED, Lasts.UNTIL_QUIET, _SUSPECT.get(xid, "a case for support"))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.clients.failures import retry_when_stale
@@ -20,13 +20,15 @@ from node_agent.model.provider import Provider, ProviderTree, TreeLedger, TreeRe
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import Topic
+from node_agent.model.use import Use
 from node_agent.policy import providers, traits
 from node_agent.policy.doctor import placement as tree_rules
 from node_agent.policy.doctor.audit import Settling
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health.effects import effects
 from node_agent.policy.inventories import moves_over_capacity
-from node_agent.policy.tree import Target, targets
+from node_agent.policy.nova.matching import ONE_TIME_USE
+from node_agent.policy.tree import Target, for_one_time_use, targets
 from node_agent.publish.placement.reader import AllocationCache
 from node_agent.publish.placement.root import RootFinder
 from node_agent.publish.placement.tree import SYSTEM, Tree
@@ -185,9 +187,10 @@ class PlacementPublisher:
 
         def plan() -> list[Target]:
             children, allocated = self._tree.children, update.ledger.current.allocated
-            return targets(
+            found = targets(
                 snapshot, root, children, self._builds, fenced, history.vacated, allocated
             )
+            return self._with_uses(found, root, history.uses)
 
         update = self._new_update(root)
         planned = plan()
@@ -207,6 +210,21 @@ class PlacementPublisher:
             self._judge(snapshot, fenced, planned, update)
         self._last_ledger = update.ledger.current
         return update
+
+    def _with_uses(
+        self, planned: list[Target], root: Provider, uses: Mapping[PciAddress, Use]
+    ) -> list[Target]:
+        # Without Nova, nobody moves an allocation, so a reservation traps no guest.
+        can_reserve = self._builds or moves_over_capacity(self._release())
+        has_trait = self._builds and bool(uses) and self._tree.has_standard_trait(ONE_TIME_USE)
+
+        def adjusted(target: Target) -> Target:
+            device = providers.device_of(root.name, target.provider.name)
+            if device and not device.is_mdev_parent and (use := uses.get(device.function)):
+                return for_one_time_use(target, use, can_reserve, has_trait)
+            return target
+
+        return list(map(adjusted, planned)) if uses else planned
 
     def _new_update(self, root: Provider, whole: bool = False) -> TreeUpdate:
         whole = whole or moves_over_capacity(self._release())

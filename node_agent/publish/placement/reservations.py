@@ -7,7 +7,7 @@ sent, and drops the note whenever the write is known not to have happened.
 import copy
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.provider import Inventory, Provider
@@ -31,6 +31,11 @@ class Reservations:
         self._tree = tree
         self._ledger = ledger
         self._whole = whole
+        self._wholly: set[str] = set()
+
+    def reserve_wholly(self, uuids: Iterable[str]) -> None:
+        """Have these providers closed as with `whole`, during this pass."""
+        self._wholly = set(uuids)
 
     def reconcile(self) -> None:
         """Drop from the ledger each reservation that Placement does not show to be the agent's."""
@@ -97,7 +102,7 @@ class Reservations:
         pending = []
         for provider, wanted in changes:
             # Nova reserves all of a one-time-use device that is in use, and needs 2025.2 for it.
-            whole = self._whole or ONE_TIME_USE in provider.traits
+            whole = self._whole or provider.uuid in self._wholly or ONE_TIME_USE in provider.traits
             target = closed(wanted, {} if whole else self.in_use(provider))
             if target == wanted:  # Guests and others' reservations leave nothing to reserve.
                 self.set_open(provider, wanted)

@@ -22,6 +22,7 @@ class Tree:
         self._unused_at: dict[str, int] = {}
         self._traits: set[str] = set()
         self._classes: set[str] = set()
+        self._standard: dict[str, bool] = {}
 
     @property
     def root(self) -> Provider | None:
@@ -57,6 +58,12 @@ class Tree:
         else:
             self._classes = self._client.resource_classes()
             self._traits = self._client.custom_traits()
+
+    def has_standard_trait(self, name: str) -> bool:
+        """Whether this Placement knows the trait. Only an upgrade adds one, so it is asked once."""
+        if name not in self._standard:
+            self._standard[name] = bool(self._client.existing_traits([name]))
+        return self._standard[name]
 
     def ensure_traits(self, names: Set[str]) -> None:
         for name in sorted(names - self._traits):

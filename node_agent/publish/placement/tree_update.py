@@ -41,8 +41,13 @@ class TreeUpdate:
             return [*filter(None, (self._tree.providers.get(t.provider.uuid) for t in chosen))]
 
         self.reservations.reconcile()
+        self.reservations.reserve_wholly(each.provider.uuid for each in targets if each.whole)
         self.reservations.close(present(t for t in targets if t.reserve is Reserve.ALL))
-        freed = [each for each in targets if each.gpu in release and not each.is_closed]
+        freed = [
+            each
+            for each in targets
+            if each.reserve is Reserve.RELEASE or (each.gpu in release and not each.is_closed)
+        ]
         try:
             self.allocation.update(targets, [each.provider.uuid for each in freed])
         except (Stale, Unreachable):
@@ -102,7 +107,8 @@ class TreeUpdate:
         kept = set() if lift_fences else {traits.UNHEALTHY}
         for provider in sorted(self._tree.providers.values(), key=lambda p: p.parent_uuid is None):
             if providers.is_own(provider) and delete_providers:
-                if not self._is_needed(provider):
+                # The record of use outlasts the provider, so a dirty card is not laundered.
+                if not self._is_needed(provider, keep_if_dirty=not lift_fences):
                     self._tree.delete(provider)
                     continue
                 self.notes.append(f"{provider.name} is in use or reserved, and stays")
@@ -150,10 +156,10 @@ class TreeUpdate:
             with self._store.update() as state:
                 state.trees.pop(self._root.uuid, None)
 
-    def _is_needed(self, provider: Provider) -> bool:
+    def _is_needed(self, provider: Provider, keep_if_dirty: bool = True) -> bool:
         """Whether deleting it would drop an allocation, a child or someone else's reservation."""
         reserved = any(each.reserved for each in self.reservations.without_own(provider).values())
-        reserved |= self.reservations.awaits_cleaning(provider)
+        reserved |= keep_if_dirty and self.reservations.awaits_cleaning(provider)
         return reserved or self._tree.in_use(provider)
 
     def _blocker(self, target: Target, blockers: Sequence[Target]) -> str | None:
