@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from node_agent.agent.feature import Feature
 from node_agent.cmd import main as command_line
 from node_agent.conf import loader
+from node_agent.features.cleaning import CleaningFeature
 from node_agent.features.fabric import FabricFeature
 from node_agent.features.fleet import FleetFeature
 from node_agent.features.generate import GenerateFeature
+from node_agent.features.history import HistoryFeature
 from node_agent.features.koordinator import KoordinatorFeature
 from node_agent.features.kubelet import KubeletFeature
 from node_agent.features.layout import LayoutFeature
@@ -17,12 +19,14 @@ from node_agent.features.lifecycle import LifecycleFeature
 from node_agent.features.vfio import VfioFeature
 
 FEATURES: tuple[Feature, ...] = (
+    HistoryFeature(),
     LifecycleFeature(),
     FleetFeature(),
     VfioFeature(),
     LayoutFeature(),
     KoordinatorFeature(),
     FabricFeature(),
+    CleaningFeature(),
     KubeletFeature(),
     GenerateFeature(),
 )

@@ -58,6 +58,11 @@ def add_commands(commands: CommandLine) -> None:
         help="other hosts have other models or types: use numbered groups and a class per type",
     )
     command.add_argument(
+        "--one-time-use",
+        action="store_true",
+        help="have Nova reserve each whole card after a tenant, until it has been cleaned",
+    )
+    command.add_argument(
         "--live-migration",
         action=argparse.BooleanOptionalAction,
         help="configure it even where versions are unknown, or leave it out",
@@ -134,6 +139,7 @@ def _for_nova(call: Invocation) -> None:
         given.live_migration,
         given.partitions,
         given.partition,
+        given.one_time_use,
     )
     output.print_warnings(plan.warnings)
     if given.what == "provider-config":

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from node_agent.agent.agent import Agent
+from node_agent.features.cleaning.settings import CleaningOptions
 from node_agent.features.fabric.model import Board
 from node_agent.features.generate.policy.choice import choose
+from node_agent.features.generate.policy.one_time_use import tag_whole_cards
 from node_agent.features.generate.policy.partitions import fix_partitions
 from node_agent.features.generate.policy.plan import Plan
 from node_agent.features.generate.policy.planner import PlanOptions, make_plan
@@ -21,6 +23,7 @@ def plan(
     live_migration: bool | None,
     sizes: str | None = None,
     named: Sequence[str] = (),
+    one_time_use: bool = False,
 ) -> Plan:
     """Make the plan. `sizes` and `named` choose fixed NVSwitch partitions, as for `lay_out`."""
     snapshot, configured = agent.reread(allocations=True), agent.settings
@@ -52,5 +55,7 @@ def plan(
         raise Refused("NothingToOffer", " ".join(made.warnings).rstrip("."), "Choose other cards.")
     if board:
         fix_partitions(made, board, partitions)
+    if one_time_use:
+        tag_whole_cards(made, settings, configured.of(CleaningOptions).enabled)
     made.warnings[:0] = (*snapshot.host.warnings, *warnings)
     return made

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from node_agent.agent.agent import Agent
 from node_agent.control.drivers import Drivers
 from node_agent.control.mdevs import Mdevs
+from node_agent.control.programs import Output
 from node_agent.control.sysfs import PCI_DEVICES
 from node_agent.features.layout.model import GpuInstance, Vgpu, vgpus_on
 from node_agent.features.layout.nvidia_smi import NOT_FOUND, NvidiaSmi
 from node_agent.features.layout.policy import mig, steps
 from node_agent.features.layout.policy.steps import Step
-from node_agent.features.layout.programs import NVIDIA_SMI, SRIOV_MANAGE, Output, Programs
+from node_agent.features.layout.programs import NVIDIA_SMI, SRIOV_MANAGE, Programs
 from node_agent.features.vfio import binding
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Gpu, Mdev

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from node_agent.agent import work
 from node_agent.agent.agent import Agent
+from node_agent.features.history.model import Kind
+from node_agent.features.history.recorder import Recorder
 from node_agent.features.layout.actions import Actions
 from node_agent.features.layout.inspection import Inspector
 from node_agent.features.layout.model import FENCE_SOURCE, CardRecord, Layout, State
@@ -108,6 +110,9 @@ class Applier:
             assert aim is not None
             record = Reshaping(agent, self._inspector, card, aim).run(ready[number].steps)
             self._source.record.set_cards({card.gpu.address: record})
+            outcome = f"has failed. {record.failure}" if record.failure else "has succeeded."
+            message = f"The change to {aim}, for the layout {self._layout.name}, {outcome}"
+            agent.part(Recorder).add(card.gpu.address, Kind.LAYOUT, message)
             return record.failure
 
         ended = side_by_side("layout", reshape, range(len(ready)))

@@ -30,7 +30,7 @@ _LONGEST_PAUSE = 3600.0
 class LayoutController(Reconciler):
     """Looks at the cards whenever they, their holders or the layout change, and at each resync."""
 
-    fence_source = FENCE_SOURCE
+    fence_sources = (FENCE_SOURCE,)
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

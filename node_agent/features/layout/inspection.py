@@ -33,17 +33,17 @@ class Inspector:
         self.programs = Programs(agent.settings)
 
     def cards(self, snapshot: Snapshot, record: Record) -> list[Card]:
-        return [
-            Card(
-                gpu,
-                NvidiaSmi(self.programs, gpu),
-                record.of(gpu),
-                self._agent.settings.host,
-                self._host_driver(gpu),
-                _on(gpu, snapshot.host.defined_mdevs),
-            )
-            for gpu in snapshot.host.gpus
-        ]
+        return [self.card(gpu, snapshot, record) for gpu in snapshot.host.gpus]
+
+    def card(self, gpu: Gpu, snapshot: Snapshot, record: Record) -> Card:
+        return Card(
+            gpu,
+            NvidiaSmi(self.programs, gpu),
+            record.of(gpu),
+            self._agent.settings.host,
+            self._host_driver(gpu),
+            _on(gpu, snapshot.host.defined_mdevs),
+        )
 
     def again(self, card: Card) -> Card:
         """Return the card as it is after a step."""

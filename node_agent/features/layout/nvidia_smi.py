@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
+from node_agent.control.programs import Output
 from node_agent.features.layout.model import (
     GpuInstance,
     Mig,
@@ -13,7 +14,7 @@ from node_agent.features.layout.model import (
     VgpuKind,
 )
 from node_agent.features.layout.policy.target import is_on_host_driver
-from node_agent.features.layout.programs import NVIDIA_SMI, Output, Programs
+from node_agent.features.layout.programs import NVIDIA_SMI, Programs
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Gpu
 from node_agent.model.text import one_line

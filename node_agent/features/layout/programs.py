@@ -4,16 +4,14 @@ import contextlib
 import fcntl
 import os
 import shutil
-import signal
-import subprocess
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from node_agent.conf.settings import Settings
+from node_agent.control import programs
+from node_agent.control.programs import Output
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.model.errors import Refused
-from node_agent.model.text import one_line
 from node_agent.threads import StillRunning, call_with_timeout
 
 SRIOV_MANAGE, NVIDIA_SMI = "sriov_manage", "nvidia_smi"
@@ -22,19 +20,7 @@ _USUAL = {SRIOV_MANAGE: "/usr/lib/nvidia/sriov-manage", NVIDIA_SMI: "nvidia-smi"
 _AT_ONCE = threading.BoundedSemaphore(4)
 """The programs share the agent's memory limit."""
 _TURNS = 8
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    """What a program printed on both its streams, and its status, which proves nothing."""
-
-    command: str
-    status: int
-    text: str
-
-    def __str__(self) -> str:
-        said = one_line(self.text[-300:])
-        return f"`{self.command}` ended with status {self.status}" + (f": {said}" if said else "")
+_OUTPUT_BYTES = 4 << 20
 
 
 class Programs:
@@ -58,31 +44,17 @@ class Programs:
 
     def run(self, option: str, *arguments: object, alone: bool = False) -> Output:
         command = [self.require(option), *map(str, arguments)]
-        name = " ".join((os.path.basename(command[0]), *command[1:]))
-        # systemd takes any message on its socket for the service's own, and credentials stay here.
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(("OS_", "NOTIFY_SOCKET"))}
+        timeout = self._options.timeout
         with self.turn(alone) as lock, _AT_ONCE:
             try:
-                process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    env=kept | {"LC_ALL": "C"},
-                    pass_fds=lock,
-                    start_new_session=True,
-                )
+                output = programs.run(command, timeout, _OUTPUT_BYTES, lock)
             except OSError as error:
-                cause = f"`{name}` cannot be run: {error.strerror}"
+                cause = f"{command[0]} cannot be run: {error.strerror}"
                 raise Refused("ProgramMissing", cause, f"Check [layout] {option}.") from None
-            try:
-                printed, _ = process.communicate(timeout=self._options.timeout)
-            except subprocess.TimeoutExpired:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                cause = f"`{name}` did not end within {self._options.timeout:g} s"
-                raise Refused("ProgramTimeout", cause, "See the kernel log.") from None
-        return Output(name, process.returncode, printed.decode(errors="replace"))
+        if output.status is None:
+            cause = f"`{output.command}` did not end within {timeout:g} s"
+            raise Refused("ProgramTimeout", cause, "See the kernel log.")
+        return output
 
     @contextlib.contextmanager
     def turn(self, alone: bool) -> Iterator[tuple[int, ...]]:

@@ -14,7 +14,9 @@ from node_agent.state.files import CorruptError, StateFile, reporting
 FILE = "layout.json"
 
 
-class _Shape(Document):
+class StoredShape(Document):
+    """The stored form of a Shape."""
+
     passthrough: bool
     vfs: int | None
     mig: dict[str, int] | None
@@ -22,7 +24,9 @@ class _Shape(Document):
     vgpus: dict[str, int | None] | None
 
 
-class _Vgpu(Document):
+class StoredVgpu(Document):
+    """The stored form of a Vgpu."""
+
     function: PciAddress
     type: str | None
     uuid: str | None
@@ -47,8 +51,8 @@ class _Profile(Document):
 
 class _Card(Document):
     id: PciId
-    shape: _Shape | None
-    vgpus: list[_Vgpu]
+    shape: StoredShape | None
+    vgpus: list[StoredVgpu]
     touched: bool
     vfs_before: int
     failure: str | None

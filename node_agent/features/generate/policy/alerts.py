@@ -7,6 +7,7 @@ from node_agent.policy import dcgm
 
 _GPU = "{{ $labels.pci_address }} on {{ $labels.instance }}"
 _DCGM_GPU = "GPU {{ $labels.gpu }} ({{ $labels.UUID }}) on {{ $labels.instance }}"
+_HAVE_OWN_ALERTS = "GPU_UNHEALTHY|GPU_OFF_BUS|CLEANING_FAILED"
 _DOCTOR = "Run `node-agent doctor` on the host."
 
 
@@ -53,8 +54,22 @@ def _agent_rules(interval: float) -> list[dict[str, Any]]:
             "`node-agent forget`.",
         ),
         _rule(
+            "GPUCleaningFailed",
+            'node_agent_gpu_cleaning{state="failed"}',
+            ("1m", "warning"),
+            f"{_GPU} has failed its cleaning, and is not offered",
+            "`node-agent history` has the checks, and `node-agent clean` tries again.",
+        ),
+        _rule(
+            "GPUWaitsForCleaning",
+            'node_agent_gpu_cleaning{state="waiting"}',
+            ("30m", "warning"),
+            f"{_GPU} has waited half an hour to be cleaned",
+            f"It is not offered meanwhile. {_DOCTOR}",
+        ),
+        _rule(
             "GPUAuditFailed",
-            'node_agent_findings{severity="error",code!~"GPU_UNHEALTHY|GPU_OFF_BUS"} > 0',
+            f'node_agent_findings{{severity="error",code!~"{_HAVE_OWN_ALERTS}"}} > 0',
             ("15m", "warning"),
             "{{ $labels.instance }} has the finding {{ $labels.code }}",
             _DOCTOR,

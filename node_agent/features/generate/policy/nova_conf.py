@@ -78,6 +78,7 @@ def _device_spec(card: PciCard, function: PciAddress) -> Json:
         resource_class=card.resource_class,
         traits=",".join(sorted(card.traits)),
         managed=None if card.managed else "no",
+        one_time_use=card.one_time_use or None,
         live_migratable="yes" if card.live_migratable else None,
     )
 

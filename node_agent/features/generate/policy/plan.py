@@ -39,6 +39,7 @@ class PciCard:
     resource_class: str | None = None
     managed: bool = True
     live_migratable: bool = False
+    one_time_use: bool = False
     gpus_per_guest: int | None = None
     """For a GPU of an NVSwitch board, how many of this alias a guest must take."""
 

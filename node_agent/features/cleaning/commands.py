@@ -1,0 +1,63 @@
+"""The `clean` and `reset` commands. They run in their own process: the service is confined."""
+
+from collections.abc import Callable
+
+from node_agent.agent.agent import Agent
+from node_agent.agent.feature import CommandLine
+from node_agent.cmd import output
+from node_agent.cmd.invocation import Invocation
+from node_agent.features.cleaning import cleaning, repair
+from node_agent.features.cleaning.claim import card_at
+from node_agent.features.cleaning.outcome import Outcome
+from node_agent.model.errors import AgentError
+from node_agent.model.health import Effects
+from node_agent.model.pci import PciAddress
+from node_agent.policy.health import manual, report
+
+
+def add_commands(commands: CommandLine) -> None:
+    summary = "reset and check an idle GPU, and release it if it passes"
+    cleans = commands.add("clean", summary, clean, dry_run=True)
+    resets = commands.add("reset", "try to bring an idle, faulty GPU back", reset, dry_run=True)
+    for command in (cleans, resets):
+        command.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
+    cleans.add_argument(
+        "--accept-rom", action="store_true", help="take its ROM as it is, after a firmware update"
+    )
+
+
+def clean(call: Invocation) -> int:
+    return _run(call, lambda agent, card: cleaning.clean(agent, card, call.arguments.accept_rom))
+
+
+def reset(call: Invocation) -> int:
+    return _run(call, repair.reset)
+
+
+def _run(call: Invocation, operation: Callable[[Agent, PciAddress], Outcome]) -> int:
+    address = manual.parse_address(call.arguments.address)
+    agent = call.writer(publishes=True)
+    address = card_at(agent, address).address
+    with agent.collecting() as made:
+        try:
+            result = operation(agent, address)
+        except AgentError as error:
+            (result := Outcome.start(agent, address)).fail(error)
+    result.changes[:0] = made.changes
+    summary = None
+    if result.passed and not result.dry_run:
+        summary = result.message = f"{result.message} {_standing(agent, address)}"
+    if call.wants_table and result.checks:
+        rows = ((each.name, each.result.upper(), each.message) for each in result.checks)
+        output.print_table(("CHECK", "RESULT", "MESSAGE"), rows)
+        print()
+    return call.report(result, summary)
+
+
+def _standing(agent: Agent, address: PciAddress) -> str:
+    gpu = agent.snapshot().health.gpus[address]
+    if gpu.fence:
+        return report.fence_sentence(gpu, "It").rstrip(".") + "."
+    if address in (agent.observed.effects.value or Effects()).still_reserved:
+        return "Its provider is still reserved."
+    return "It has no fence."

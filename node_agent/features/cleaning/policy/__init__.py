@@ -1,0 +1,1 @@
+"""Which cards are cleaned, how they are reset, and whether they pass."""

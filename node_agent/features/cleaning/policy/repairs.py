@@ -1,0 +1,58 @@
+"""When the service tries to repair a card, and what a reset does to its faults."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from node_agent.features.cleaning.model import Attempt
+from node_agent.model.gpu import Health
+from node_agent.model.health import Advice
+from node_agent.model.history import RESET_FAILED, Card, Fault, Lasts
+from node_agent.model.text import listed, one_line
+
+KEEPS_FAILING = "KeepsFailing"
+
+_DAY = 86400.0
+_WEEK = 7 * _DAY
+
+
+def reasons_of(card: Card) -> tuple[str, ...]:
+    return tuple(each.reason for each in card.unhealthy)
+
+
+def next_step(
+    card: Card, attempts: Sequence[Attempt], boot: str | None, limit: int, now: float
+) -> tuple[Advice, str]:
+    """Return RESET, or what a person must do instead and why, for faults that call for a reset."""
+    faults = set(reasons_of(card))
+    same = [each for each in recent(attempts, now) if faults.intersection(each.faults)]
+    names = listed(sorted(faults))
+    if any(each.passed is False and each.boot != boot for each in same):
+        return Advice.REPLACE, f"{names} has come back after a reset and a reboot"
+    if any(each.passed is not None and now - each.time < _DAY for each in same):
+        return Advice.REBOOT, f"{names} has come back after a reset"
+    if sum(now - each.time < _DAY for each in attempts) >= limit:
+        return Advice.REBOOT, f"It has {names}, and has used up its repairs for the day"
+    return Advice.RESET, ""
+
+
+def recent(attempts: Sequence[Attempt], now: float) -> tuple[Attempt, ...]:
+    return tuple(each for each in attempts if now - each.time < _WEEK)[-50:]
+
+
+def without_cured_faults(card: Card) -> Card:
+    return replace(card, faults=tuple(f for f in card.faults if f.lasts is not Lasts.UNTIL_RESET))
+
+
+def without_hold_down(card: Card, now: float) -> Card:
+    return replace(card, hold=None, lifted_at=now) if card.hold and not card.unhealthy else card
+
+
+def given_up(card: Card, advice: Advice, why: str, now: float) -> Card:
+    """Return the card with a fault that says what to do. A reboot ends one that asks for it."""
+    reason, step, lasts = RESET_FAILED, "reboot the host", Lasts.UNTIL_RESET
+    if advice is Advice.REPLACE:
+        reason, step, lasts = KEEPS_FAILING, "replace the card", Lasts.UNTIL_UNFENCE
+    fault = Fault(
+        reason, f"{one_line(why, 150).rstrip('.')}, so {step}", Health.UNHEALTHY, lasts, now
+    )
+    return replace(card, faults=(fault, *(each for each in card.faults if each.reason != reason)))
