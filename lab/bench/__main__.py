@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from lab.bench import (
+    cleaning,
     doctor,
     fabric,
     fence,
@@ -35,6 +36,7 @@ BENCHMARKS = {
         latency,
         fence,
         layout,
+        cleaning,
         preflight,
         idle,
         fleet,

@@ -178,7 +178,7 @@ def test_the_unit_is_confined_and_reloads(rig):
         "memory:",
         rig.unit("MemoryPeak"),
     )
-    assert (max(figures[:3]) < 3, figures[3] < 5) == (True, True)
+    assert (max(figures[:2]) < 2.5, figures[2] <= 3, figures[3] < 4) == (True, True, True)
     assert rig.cloud.conditions(NAME)["GPUHealthy"]["reason"] == "Healthy"
     rig.output(
         "printf '[nova]\\nversion = 2025.1\\n' >>/etc/node-agent/node-agent.conf;"
@@ -412,6 +412,71 @@ def test_a_layout_outlasts_a_reboot_and_a_guest_starts_on_its_old_mdev(rig):
         "virsh destroy tenant; virsh undefine tenant; cp /root/node-agent.conf /etc/node-agent/;"
         "rm /etc/systemd/system/node-agent.service.d/layout.conf"
     )
+
+
+def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
+    def history(address, kind):
+        found = rig.api("GET", f"history?address={address}")["events"]
+        return [each for each in found if each["kind"] == kind]
+
+    def is_reserved():
+        (inventory,) = rig.cloud.placement.inventories(f"{NAME}_{SWITCHED}").values()
+        return inventory["reserved"] == 1
+
+    card = f"{DEVICES}/{SWITCHED}"
+    rig.output(
+        "printf '[cleaning]\\nenabled = true\\ncommand = echo checked\\n'"
+        " >>/etc/node-agent/node-agent.conf;"
+        "ln -s /usr/share/hypervisor-node-agent/drop-ins/cleaning.conf"
+        " /etc/systemd/system/node-agent.service.d/;"
+        "systemctl daemon-reload; systemctl restart node-agent"
+    )
+    rig.wait(lambda: rig.has_published() and rig.gpu(SWITCHED).get("driver") == "vfio-pci")
+    methods = rig.output(f"cat {card}/reset_method")
+    domain = guests.domain("tenant", SWITCHED, kind="qemu").replace(
+        "<type ", "<type machine='q35' "
+    )
+    rig.output("virsh define /dev/stdin; virsh start tenant", domain.replace("'yes'", "'no'"))
+    rig.wait(is_reserved)
+    assert (
+        "held by the guest tenant" in rig.guest.run(f"node-agent reset {SWITCHED}", check=False)[1]
+    )
+    rig.output("virsh destroy tenant; virsh undefine tenant")
+    (cleaned,) = rig.wait(lambda: history(SWITCHED, "cleaning"))
+    assert "reset by bus, and has passed" in cleaned["message"], cleaned
+    assert cleaned["lines"][-1].startswith(f"checked {SWITCHED} ")
+    rig.wait(lambda: not is_reserved())
+    assert rig.output(f"cat {card}/reset_method") == methods
+
+    # This card has a ROM, and a register that only a real reset clears.
+    rig.guest.monitor("device_add", driver="bochs-display", id="new", bus="port4")
+    rig.wait(
+        lambda: HOT_PLUGGED in rig.output("cat /var/lib/node-agent/cleaning.json; ls " + DEVICES)
+    )
+    rig.wait(lambda: rig.gpu(HOT_PLUGGED) and history(HOT_PLUGGED, "card"))
+    done = rig.wait(
+        lambda: (
+            (r := rig.guest.run(f"node-agent clean {HOT_PLUGGED}", check=False))[0] == 0 and r[1]
+        )
+    )
+    assert re.search(r"rom +PASS", done), done
+
+    # The driver logs the fault again after each reset, until the card is a new device.
+    rig.bind(WITH_AUDIO, "vfio-pci")
+    inode = f"stat -c %i {DEVICES}/{WITH_AUDIO}/"
+    before = rig.output(inode)
+    result = json.loads(rig.output(f"node-agent reset {WITH_AUDIO} --format json"))
+    print("the ladder on a card with audio:", result["method"], result["warnings"])
+    rig.output(f"echo 1 >{DEVICES}/{WITH_AUDIO}/remove")
+    rig.wait(lambda: rig.gpu(WITH_AUDIO).get("healthReason") == "DeviceGone")
+    result = json.loads(rig.output(f"node-agent reset {WITH_AUDIO} --format json"))
+    assert (result["method"], rig.output(inode) != before) == ("remove and rescan", True)
+    rig.wait(lambda: rig.gpu(WITH_AUDIO).get("driver") == "vfio-pci")
+    rig.wait(lambda: WITH_AUDIO not in rig.cloud.fences(NAME))
+
+    rig.output(f"echo 'NVRM: Xid (PCI:{SWITCHED[:-2]}): 119, pid=1, name=lab' >/dev/kmsg")
+    assert "has passed" in rig.wait(lambda: history(SWITCHED, "reset"))[-1]["message"]
+    rig.wait(lambda: not is_reserved())
 
 
 def test_a_device_plugin_answers_from_the_confined_unit_before_any_kubelet_has_run(rig):

@@ -147,3 +147,12 @@ def test_a_failing_question_about_links_is_only_a_warning(bench):
     bench.board.fail("--get-nvlink-failed-devices", -2)
     assert "Failed links may go unseen" in bench.json("activate", "--size", 8)["warnings"][0]
     assert bench.board.changes == ["-a 0"]
+
+
+@pytest.mark.parametrize("command", ["clean", "reset"])
+def test_no_gpu_of_an_active_partition_is_reset(bench, command):
+    gpu = bench.json("activate", "--partition", 3)["gpus"][0]
+    bench.board.host.write(gpu, reset="", reset_method="flr")
+    assert "fabric deactivate 3" in bench(command, gpu).err
+    bench.json("deactivate", 3)
+    assert bench(command, gpu).status == 0

@@ -16,6 +16,8 @@ CASES = {
     "GPUDegraded": (f'node_agent_gpu_fault{{{GPU},health="Degraded",reason="X"}}', None, "1"),
     "GPUFenceIneffective": (f"node_agent_gpu_fence_effective{{{GPU}}}", "1", "0"),
     "GPUFencedForLong": (f"node_agent_gpu_fenced{{{GPU}}}", "0", "1"),
+    "GPUCleaningFailed": (f'node_agent_gpu_cleaning{{{GPU},state="failed"}}', None, "1"),
+    "GPUWaitsForCleaning": (f'node_agent_gpu_cleaning{{{GPU},state="waiting"}}', None, "1"),
     "GPUAuditFailed": (f'node_agent_findings{{{AGENT},severity="error",code="X"}}', None, "2"),
     "GPUPartitionFailed": (f'node_agent_fabric_partitions{{{AGENT},state="Failed"}}', "0", "1"),
     "NodeAgentSourceDown": (f'node_agent_source_up{{{AGENT},source="dcgm"}}', "1", "0"),
