@@ -23,5 +23,8 @@ class Lifecycle:
     """The operations' last results, by the condition that shows them."""
     onboarding: str | None = None
     """The id of the operator's last onboarding that needs no further answer."""
+    fenced_for: str | None = None
+    fenced_cards: frozenset[PciAddress] = frozenset()
+    """The cards that have been fenced for the onboarding `fenced_for`. Each is fenced only once."""
     test_mdevs: dict[str, PciAddress] = field(default_factory=dict)
     """The parent of each mdev that a smoke test has created, by the mdev's UUID."""

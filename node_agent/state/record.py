@@ -185,6 +185,11 @@ class _Lifecycle(Document):
     test_mdevs: dict[Annotated[str, Meta(pattern=r"^[0-9a-f-]{36}\Z")], PciAddress]
 
 
+class _Lifecycle3(_Lifecycle):
+    fenced_for: str | None
+    fenced_cards: set[PciAddress]
+
+
 class _Base(Document):
     sysroot: str
     withdrawn: bool
@@ -195,7 +200,6 @@ class _Base(Document):
 
 class _SinceVersion2(_Base):
     announced: dict[str, str]
-    lifecycle: _Lifecycle
     bindings: dict[PciAddress, Binding]
 
 
@@ -205,12 +209,14 @@ class _Version1(_Base):
 
 class _Version2(_SinceVersion2):
     trees: dict[str, _Tree]
+    lifecycle: _Lifecycle
     history: _History2 = msgspec.field(name="health")
 
 
 class _Version3(_SinceVersion2):
     trees: dict[str, _Tree3]
     effects: dict[PciAddress, _Effect]
+    lifecycle: _Lifecycle3
     history: _History3 = msgspec.field(name="health")
 
 

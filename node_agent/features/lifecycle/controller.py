@@ -11,12 +11,12 @@ from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.features.fleet.policy import report
 from node_agent.features.fleet.preflight import plan_drain
 from node_agent.features.fleet.status import describe_mobility
-from node_agent.features.lifecycle import conditions
+from node_agent.features.lifecycle import conditions, onboarding_fence
 from node_agent.features.lifecycle.decommission import decommission
 from node_agent.features.lifecycle.decommission import verdict as decommission_verdict
 from node_agent.features.lifecycle.evictions import EvictionClient
 from node_agent.features.lifecycle.model import Eviction
-from node_agent.features.lifecycle.onboard import onboard
+from node_agent.features.lifecycle.onboard import run_checks
 from node_agent.features.lifecycle.policy import leaving
 from node_agent.features.lifecycle.settings import LifecycleOptions
 from node_agent.model import hypervisor as names
@@ -109,12 +109,16 @@ class OperatorController:
         return True
 
     def _onboard(self, facts: HypervisorFacts, lifecycle: Lifecycle, _: Snapshot) -> None:
-        wanted = facts.onboarding not in (None, lifecycle.onboarding) and not facts.terminating
+        agent, onboarding = self._agent, None if facts.terminating else facts.onboarding
+        onboarding_fence.follow(agent, onboarding)
+        now = self._store.read().lifecycle
         # It is retried at each resync and not at each scan, since the test mdev causes a scan.
-        if wanted and self._is_due("onboard", (facts.onboarding, self._resyncs)):
-            before = lifecycle.verdicts.get(conditions.ONBOARDED)
-            result = onboard.run(self._agent, ChangeArguments())
-            _log(conditions.ONBOARDED, before, result.verdict())
+        inputs = (onboarding, now.fenced_cards, self._resyncs)
+        if onboarding not in (None, now.onboarding) and self._is_due("onboard", inputs):
+            result = run_checks(agent, all_again=False)
+            _log(
+                conditions.ONBOARDED, lifecycle.verdicts.get(conditions.ONBOARDED), result.verdict()
+            )
 
     def _preflight(self, facts: HypervisorFacts, lifecycle: Lifecycle, snapshot: Snapshot) -> None:
         known = self._evictions.known

@@ -8,7 +8,7 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.routes import ChangeArguments, route
 from node_agent.documents import Document
-from node_agent.features.lifecycle import conditions, smoke_tests
+from node_agent.features.lifecycle import conditions, onboarding_fence, smoke_tests
 from node_agent.features.lifecycle.model import Check, Result
 from node_agent.features.lifecycle.policy import leaving, published
 from node_agent.features.lifecycle.policy.checks import Expected, Outcome, PassiveChecks
@@ -57,6 +57,11 @@ class Onboarding(Document):
 @route("POST", "/v1/onboard", slot_seconds=0)
 def onboard(agent: Agent, arguments: ChangeArguments) -> Onboarding:
     """Run the onboarding checks."""
+    return run_checks(agent, all_again=True)
+
+
+def run_checks(agent: Agent, all_again: bool) -> Onboarding:
+    """While the operator onboards the host, `all_again` tests the cards that have passed too."""
     with agent.store.exclusively(OPERATION):
         _end_decommission(agent)
         if agent.dry_run:
@@ -64,6 +69,11 @@ def onboard(agent: Agent, arguments: ChangeArguments) -> Onboarding:
         else:
             smoke_tests.clean_up(agent)
             snapshot, synced = agent.reconcile()
+            if (facts := agent.observed.hypervisor.value) and facts.onboarding:
+                before = onboarding_fence.fenced(snapshot)
+                onboarding_fence.follow(agent, facts.onboarding, all_again)
+                if onboarding_fence.fenced(agent.snapshot()) != before:
+                    snapshot, synced = agent.reconcile()
         checker = _Checker(agent, snapshot, {each.reason: each.error() for each in synced.errors})
         checks = list(checker.checks())
         result = Onboarding(
@@ -73,6 +83,8 @@ def onboard(agent: Agent, arguments: ChangeArguments) -> Onboarding:
             [*synced.warnings, *(each.message for each in synced.errors)],
             checker.met_an_outage and bool(snapshot.host.gpus),
         )
+        if not agent.dry_run:
+            result.warnings += onboarding_fence.settle(agent, checks)
         with agent.store.update() as state:
             state.lifecycle.verdicts[conditions.ONBOARDED] = result.verdict()
             if result.passed and checker.hypervisor:
@@ -112,7 +124,7 @@ class _Checker:
         self._tree = latest.placement.tree if latest.placement else None
         if latest.placement and not self._tree_error:
             self._tree_error = latest.placement.error
-        self._snapshot = replace(snapshot, usage=latest.usage)
+        self._snapshot = replace(snapshot, usage=latest.usage, placement=latest.placement)
         self._context = offering_context(
             self._snapshot, agent.settings.placement.builds_tree, agent.settings.nova.other_aliases
         )
@@ -172,14 +184,17 @@ class _Checker:
             return "the kubelet could give the card to a pod"
         if found.cards[gpu.address].unhealthy:
             return "the card is Unhealthy"
+        is_fenced = onboarding_fence.SOURCE in found.cards[gpu.address].fences
+        if is_fenced and not usage.why_not_out_of_reach(self._snapshot, gpu.address):
+            return None
         return None if self._nova_cannot_schedule() else "Nova could schedule a guest here"
 
     def _nova_cannot_schedule(self) -> bool:
         builds = self._agent.settings.placement.builds_tree
         if self._tree_error:
             return False
-        if self.hypervisor and self.hypervisor.onboarding:
-            return True
+        if self.hypervisor and self.hypervisor.onboarding and not builds:
+            return False  # The operator may enable the host at any moment.
         if self._tree and self._tree.root:
             return not leaving.nova_could_schedule(self._tree.root, builds)
         return builds

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.parts import Reconciler
-from node_agent.features.lifecycle import smoke_tests
+from node_agent.features.lifecycle import onboarding_fence, smoke_tests
 from node_agent.features.lifecycle.settings import LifecycleOptions
 from node_agent.model.outcome import Change
 from node_agent.model.snapshot import Snapshot
@@ -26,15 +26,19 @@ class LifecycleReconciler(Reconciler):
         self._agent = agent
         self._controller: OperatorController | None = None
         self._has_scanned = False
+        settings = agent.settings
+        self._answers = settings.kubernetes.enabled and settings.of(LifecycleOptions).enabled
+        self.fence_sources = (onboarding_fence.SOURCE,) if self._answers else ()
 
     def sync(self, result: Changes) -> None:
+        facts = self._agent.observed.hypervisor.value
+        if self._answers and facts and not self._controller:
+            onboarding_fence.follow(self._agent, None if facts.terminating else facts.onboarding)
         if self._clean_up():
             self._agent.reread(cards=True)
 
     def start(self) -> None:
-        settings = self._agent.settings
-        answers = settings.kubernetes.enabled and settings.of(LifecycleOptions).enabled
-        if answers and not self._agent.dry_run:
+        if self._answers and not self._agent.dry_run:
             from node_agent.features.lifecycle.controller import OperatorController
 
             self._controller = OperatorController(self._agent)

@@ -1,5 +1,6 @@
 """The service answers the Hypervisor and its Evictions."""
 
+import json
 import re
 import subprocess
 import sys
@@ -157,3 +158,49 @@ def test_the_manuals_example_controller(cloud, placement, agent, neighbour, name
         [],
         "True",
     )
+
+
+def test_a_card_is_fenced_until_it_passes_and_only_while_the_host_is_onboarding(
+    cloud, kubernetes, placement, agent, mixed, name
+):
+    def sources():
+        return {address: each["sources"] for address, each in cloud.fences(name).items()}
+
+    path, everything = kubernetes.path(name), ["0000:17:00.0", ONE, "0000:ca:00.0"]
+    set_condition(kubernetes, path, "Onboarding", "False", "Succeeded")
+    agent.json("sync")
+    assert sources() == {}
+    set_condition(kubernetes, path, "Onboarding", "True", "Initial")
+    agent.json("sync")
+    assert sources() == {each: ["onboarding"] for each in everything}
+    assert placement.candidates(name, "VGPU:1") == []
+
+    (mixed.path(ONE) / "iommu_group").unlink()
+    with agent.running():
+        until(lambda: cloud.conditions(name)["GPUOnboarded"]["reason"] == "ChecksFailed")
+        until(lambda: list(sources()) == [ONE] and placement.candidates(name, "VGPU:1"))
+        assert "failed the onboarding check iommu" in cloud.fences(name)[ONE]["reason"]
+        time.sleep(1.5)
+        writes = cloud.writes()
+        agent.hang_up()
+        time.sleep(1.5)
+        assert cloud.writes() == writes
+        set_condition(kubernetes, path, "Onboarding", "False", "Succeeded")
+        until(lambda: "onboarding" not in sources().get(ONE, ()))
+
+
+@pytest.mark.parametrize("fence_holds", [True, False])
+def test_beside_nova_a_device_is_tested_only_behind_the_fence(
+    kubernetes, placement, beside_nova, name, tmp_path, fence_holds
+):
+    conf = "[devices]\nenabled_mdev_types = nvidia-746\n"
+    (tmp_path / "nova.conf").write_text(conf)
+    beside_nova.configure(nova={"config_files": tmp_path / "nova.conf"})
+    placement.create(name, VCPU=8)
+    placement.create(f"{name}_pci_0000_17_00_5", name, VGPU=1)
+    if not fence_holds:
+        beside_nova.configure(placement={"enabled": False})
+    set_condition(kubernetes, kubernetes.path(name), "Onboarding", "True", "Testing")
+    checks = json.loads(beside_nova.command("onboard", "--format", "json").stdout)["checks"]
+    test = next(each for each in checks if each["name"] == "mdev_test")
+    assert test["result"] == ("pass" if fence_holds else "skip"), test

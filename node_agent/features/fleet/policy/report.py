@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 from node_agent.features.fleet.model import Drain, InstanceMove
 from node_agent.model.outcome import Verdict
-from node_agent.model.text import counted
+from node_agent.model.text import counted, listed
+
+_STOP_THEM = "The operator would retry a live migration for ever, so stop each such guest."
 
 
 def verdict(drain: Drain) -> Verdict:
@@ -22,7 +24,11 @@ def verdict(drain: Drain) -> Verdict:
     stops = len(_stopping(drain.moves))
     message = f"There is a place for {counted(len(drain.moves), 'guest')}"
     if stops:
-        return Verdict(True, "StopStartRequired", f"{message}, with a stop and start for {stops}.")
+        names = listed((move.id for move in _stopping(drain.moves)), 20)
+        cold = f"Only a cold migration can move {names}. {_STOP_THEM}"
+        return Verdict(
+            True, "StopStartRequired", f"{message}, with a stop and start for {stops}. {cold}"
+        )
     return Verdict(True, "Evictable", f"{message}, and none has to be stopped.")
 
 
@@ -33,7 +39,9 @@ def stop_and_start(drain: Drain) -> Verdict:
         return Verdict(False, "NoneNeeded", "No running guest needs a stop and start.")
     ids = ", ".join(move.id for move in moves)
     reasons = " ".join(f"{move.name}: {move.reasons[1]}" for move in moves[:20])
-    return Verdict(True, "StopStartRequired", f"These guests must be stopped: {ids}. {reasons}")
+    return Verdict(
+        True, "StopStartRequired", f"These guests must be stopped: {ids}. {_STOP_THEM} {reasons}"
+    )
 
 
 def _stopping(moves: Iterable[InstanceMove]) -> list[InstanceMove]:
