@@ -57,6 +57,8 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         self.setUp()
         warnings.simplefilter("ignore")  # Nova's test set-up turns deprecations into errors.
         nova.virt.libvirt.host.Host.get_online_cpus.return_value = set(range(CPUS))
+        disk = nova.virt.libvirt.driver.LibvirtDriver._get_local_gb_info
+        disk.return_value = {"total": 4096, "used": 0, "free": 4096}
         # The guests have no disks to copy.
         driver = nova.virt.libvirt.driver.LibvirtDriver
         mock.patch.object(driver, "migrate_disk_and_power_off", return_value="{}").start()
@@ -148,7 +150,8 @@ def main() -> None:
 
     def application(environ: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
         if not environ["PATH_INFO"].startswith("/lab/"):
-            environ["HTTP_X_AUTH_USER"], environ["HTTP_X_ROLES"] = "admin", "admin,member,reader"
+            roles = environ.get("HTTP_X_ROLES", "admin,member,reader")
+            environ["HTTP_X_AUTH_USER"], environ["HTTP_X_ROLES"] = "admin", roles
             environ["HTTP_X_AUTH_PROJECT_ID"] = deployment.api_fixture.project_id
             reply: Iterable[bytes] = api(environ, respond)
             return reply

@@ -25,8 +25,9 @@ _AUDIT_POLICY = {
 
 
 class Kubernetes(Server):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, with_rights: bool = True) -> None:
         super().__init__(folder)
+        self._with_rights = with_rights
         self.url = f"https://127.0.0.1:{self.port}"
         self.group = DOCUMENTED_GROUP
         self.certificate = folder / "server.crt"
@@ -63,6 +64,7 @@ class Kubernetes(Server):
             "service-account-issuer": self.url,
             "service-account-key-file": "server.key",
             "service-account-signing-key-file": "server.key",
+            "client-ca-file": "server.crt",
             "token-auth-file": "users.csv",
             "allow-privileged": "true",
             "authorization-mode": "RBAC",
@@ -73,7 +75,17 @@ class Kubernetes(Server):
         self._launch(server, *(f"--{name}={value}" for name, value in flags.items()))
         self._wait_until_up(lambda: self.answers("/readyz"))
         until(lambda: self.answers("/api/v1/namespaces/default"))
-        self._grant_agent()
+        if self._with_rights:
+            self._grant_agent()
+
+    def start_controllers(self) -> None:
+        """Start those that sign certificates and create a DaemonSet's pods."""
+        self._launch(
+            paths.program(paths.KUBERNETES, "kube-controller-manager"),
+            *(f"--kubeconfig={self.admin_kubeconfig}", "--secure-port=0", "--leader-elect=false"),
+            "--controllers=csrsigning,daemonset",
+            *("--cluster-signing-cert-file=server.crt", "--cluster-signing-key-file=server.key"),
+        )
 
     def kubectl(self, *arguments: str, stdin: str | None = None) -> str:
         command = [

@@ -13,6 +13,7 @@ from lab.servers.base import Server
 from lab.servers.placement import Placement
 from lab.sysfs import Sysfs
 from lab.waiting import until
+from node_agent.model.plain_json import known
 
 _IMAGE = "155d900f-4e14-4e4c-a73d-069cbf4541e6"
 """One that Nova's stand-in for Glance has."""
@@ -67,14 +68,30 @@ class Nova(Server):
         if done.returncode:
             raise RuntimeError(done.stderr)
 
-    def boot(self, flavor: str, host: str) -> Any:
-        """Through the scheduler. Returns the server once it is ACTIVE or in ERROR."""
+    def boot(self, flavor: str, host: str | None = None, zone: str | None = None) -> Any:
+        """Through the scheduler. Returns the server once it is ACTIVE or in ERROR.
+
+        Only an admin may name a host. With a zone, a tenant asks.
+        """
         flavors = {each["name"]: each["id"] for each in self.get("/v2.1/flavors")["flavors"]}
         request = {"name": flavor, "flavorRef": flavors[flavor], "imageRef": _IMAGE}
-        body = {"server": request | {"networks": "none", "host": host}}
-        path = "/v2.1/servers/" + self.call("POST", "/v2.1/servers", body)["server"]["id"]
+        body = {"server": request | {"networks": "none"} | known(host=host, availability_zone=zone)}
+        headers = {"X-Roles": "member,reader"} if zone else {}
+        created = self.call("POST", "/v2.1/servers", body, headers=headers)
+        path = "/v2.1/servers/" + created["server"]["id"]
         until(lambda: self.get(path)["server"]["status"] != "BUILD", timeout=60, pause=0.2)
         return self.get(path)["server"]
+
+    def make_zone(self, name: str, *hosts: str) -> None:
+        request = {"aggregate": {"name": name, "availability_zone": name}}
+        made = self.call("POST", "/v2.1/os-aggregates", request)["aggregate"]
+        path = f"/v2.1/os-aggregates/{made['id']}"
+        for host in hosts:
+            self.call("POST", f"{path}/action", {"add_host": {"host": host}})
+
+    def delete(self, server: Any) -> None:
+        self.call("DELETE", f"/v2.1/servers/{server['id']}")
+        until(lambda: not self.answers(f"/v2.1/servers/{server['id']}"))
 
     def migrate(self, server: Any) -> Any:
         """Move a server cold to any other host, and confirm that. Returns it afterwards."""

@@ -3,9 +3,11 @@
 import time
 
 import pytest
+import requests
 
 from lab import agent as node_agent
 from lab import guests, hosts
+from lab.agent import Agent
 from lab.waiting import until
 from node_agent.host.libvirt import documents
 
@@ -59,22 +61,21 @@ def test_the_generated_flavors_boot_on_the_right_cards(
     cloud, nova, compute, functions_of, everything, beside_nova, name, tmp_path
 ):
     nova.run_commands(compute())
+    nova.make_zone(name, name)
     with beside_nova.running():
         cloud.wait_until_synced(name)
 
         def boot(flavor):
-            return functions_of(nova.boot(flavor, name))
+            return functions_of(nova.boot(flavor, zone=name))
 
-        a2_vfs = [boot("gpu.small.a2-nvidia-746-mixed") for _ in range(4)]
+        a2_vfs = [boot("gpu.small.a2-4q-mixed") for _ in range(4)]
         assert set().union(*a2_vfs) == {f"0000:17:00.{function}" for function in (4, 5, 6, 7)}
         # The T4 has VGPUs to spare, and the root has the A2's trait.
-        assert (
-            "No valid host" in nova.boot("gpu.small.a2-nvidia-746-mixed", name)["fault"]["message"]
-        )
-        assert boot("gpu.small.t4-nvidia-232-mixed") == {T4}
+        assert "No valid host" in nova.boot("gpu.small.a2-4q-mixed", name)["fault"]["message"]
+        assert boot("gpu.small.t4-4q-mixed") == {T4}
         assert boot("gpu.multi.a100-40gb-20f1") == A100S
         assert boot("gpu.dedicated.h100-80gb-2331-pf") == {H100}
-        assert boot("gpu.small.l40s-vgpu-1155-live") < {"0000:26:00.4", "0000:26:00.5"}
+        assert boot("gpu.small.l40s-24q-live") < {"0000:26:00.4", "0000:26:00.5"}
         assert boot("gpu.small.mi300x-74b5-vf") < {"0000:45:00.4", "0000:45:00.5"}
 
     libvirt = nova.control("hypervisor")
@@ -122,3 +123,45 @@ def test_nova_and_the_agent_settle_without_errors_or_writes(
     assert "CUSTOM_NVIDIA_A100_40GB" in placement.traits(f"{name}_0000:B1:00.0")
     assert nova.control("logged_errors") == []
     assert cloud.conditions(name)["GPUAuditPassed"]["reason"] == "Passed"
+
+
+def test_a_tenant_boots_each_flavor_for_cobaltcore(
+    nova, placement, host, functions_of, name, tmp_path
+):
+    hosts.add_t4(host, T4)
+    cards = [f"0000:{bus}:00.0" for bus in ("41", "42", "b1", "b2")]
+    for number, card in enumerate(cards):
+        host.add(card, "10de:20f1", driver="vfio-pci", numa=number // 2)
+    agent, conf = Agent(tmp_path / "agent", name, host.root, None, placement), tmp_path / "gpu.conf"
+    choice = ("--vgpu", f"{T4}=T4-1Q", "--passthrough", "all")
+    conf.write_text(
+        agent.json("generate", "nova-conf", *choice)["text"]
+        + "[compute]\ncpu_dedicated_set = 0-63\n"
+    )
+    agent.configure(nova={"config_files": conf})
+    assert nova.start_compute(name, host, [conf]) is None
+    nova.make_zone(name, name)
+    agent.json("sync")
+    made = agent.json("generate", "flavors", *choice, "--cobaltcore", "--sizes", "2,3,4")
+    for flavor in made["flavors"]:
+        body = {key: flavor[key] for key in ("vcpus", "ram", "disk")} | {
+            "name": name + flavor["name"]
+        }
+        path = (
+            "/v2.1/flavors/" + nova.call("POST", "/v2.1/flavors", {"flavor": body})["flavor"]["id"]
+        )
+        nova.call("POST", f"{path}/os-extra_specs", {"extra_specs": flavor["properties"]})
+    counts = []
+    for flavor in made["flavors"]:
+        server = nova.boot(name + flavor["name"], zone=name)
+        counts.append(len(functions_of(server)))
+        xml = nova.control("hypervisor")["guests"][server["id"]]
+        assert "<vcpupin" in xml
+        nova.delete(server)
+    assert counts == [1, 1, 2, 3, 4]
+
+    nova.call(
+        "POST", "/v2.1/flavors", {"flavor": {"name": name, "vcpus": 1, "ram": 512, "disk": 0}}
+    )
+    with pytest.raises(requests.HTTPError, match="zero disk"):
+        nova.boot(name, zone=name)

@@ -4,9 +4,9 @@ from node_agent.agent.feature import CommandLine, Feature
 
 
 class GenerateFeature(Feature):
-    """The feature that adds the `generate` command."""
+    """The feature that adds the commands `generate` and `patch-crd`."""
 
-    commands = ("generate",)
+    commands = ("generate", "patch-crd")
 
     def add_commands(self, command_line: CommandLine) -> None:
         from node_agent.features.generate import commands

@@ -11,8 +11,18 @@ from node_agent.cmd import output
 from node_agent.cmd.invocation import Invocation, not_empty
 from node_agent.features.fabric import hook_script
 from node_agent.features.generate import nova, output_file
-from node_agent.features.generate.policy import alerts, crd, flavors, nova_conf, provider_config
+from node_agent.features.generate.policy import (
+    alerts,
+    crd,
+    dashboard,
+    flavors,
+    gates,
+    nova_conf,
+    provider_config,
+    selectors,
+)
 from node_agent.model.errors import BadInput
+from node_agent.model.plain_json import Json
 
 _NOVA_FILES = ("nova-conf", "provider-config", "flavors")
 
@@ -58,6 +68,25 @@ def add_commands(commands: CommandLine) -> None:
         help="other hosts have other models or types: use numbered groups and a class per type",
     )
     command.add_argument(
+        "--cobaltcore",
+        action="store_true",
+        help="give flavors the keys that kvm-node-agent and Cortex need",
+    )
+    command.add_argument(
+        "--sizes",
+        metavar="N,...",
+        type=_sizes,
+        help="the numbers of whole GPUs that flavors are to have, beside one; by default 2",
+    )
+    command.add_argument(
+        "--disk", metavar="GB", type=_positive, default=40, help="flavors' root disk; by default 40"
+    )
+    command.add_argument(
+        "--selector",
+        metavar="LABELS",
+        help=f"the hosts that the gates hold, as for kubectl; by default {gates.DEFAULT_SELECTOR}",
+    )
+    command.add_argument(
         "--one-time-use",
         action="store_true",
         help="have Nova reserve each whole card after a tenant, until it has been cleaned",
@@ -67,6 +96,23 @@ def add_commands(commands: CommandLine) -> None:
         action=argparse.BooleanOptionalAction,
         help="configure it even where versions are unknown, or leave it out",
     )
+    commands.add("patch-crd", "add the GPU fields to the operator's CRD", _patch_crd, dry_run=True)
+
+
+def _positive(text: str) -> int:
+    if not (text.strip().isascii() and text.strip().isdecimal() and 0 < int(text[:12]) < 1 << 20):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return int(text)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(sorted({_positive(each) for each in text.split(",")}))
+
+
+def _patch_crd(call: Invocation) -> int:
+    from node_agent.features.generate.patch_crd import patch_crd
+
+    return patch_crd(call)
 
 
 def generate(call: Invocation) -> int:
@@ -80,6 +126,8 @@ def generate(call: Invocation) -> int:
 
 def _print(call: Invocation) -> None:
     given = call.arguments
+    if given.selector is not None and given.what != "gates":
+        raise BadInput("BadChoice", f"{given.what} takes no --selector", "It goes with gates.")
     if given.what in _NOVA_FILES:
         _for_nova(call)
     elif given.passthrough or given.vgpu or given.partitions or given.partition:
@@ -89,12 +137,17 @@ def _print(call: Invocation) -> None:
         _OTHER_FILES[given.what](call)
 
 
-def _definitions(call: Invocation) -> None:
-    definitions = [crd.hypervisor_crd(), crd.eviction_crd()]
+def _print_objects(call: Invocation, objects: list[Json]) -> None:
     if call.arguments.format == "json":
-        call.show({"apiVersion": "v1", "kind": "List", "items": definitions})
+        call.show({"apiVersion": "v1", "kind": "List", "items": objects})
     else:
-        output.print_yaml(definitions)
+        output.print_yaml(objects)
+
+
+def _gates(call: Invocation) -> None:
+    given = call.arguments.selector
+    selector = selectors.parse(gates.DEFAULT_SELECTOR if given is None else given)
+    _print_objects(call, gates.documents(selector))
 
 
 def _alerts(call: Invocation) -> None:
@@ -141,13 +194,13 @@ def _for_nova(call: Invocation) -> None:
         given.partition,
         given.one_time_use,
     )
+    options = flavors.Options(given.sizes, given.disk, given.cobaltcore)
+    wanted = flavors.flavors(plan, options) if given.what == "flavors" else []
     output.print_warnings(plan.warnings)
     if given.what == "provider-config":
         call.show(provider_config.document(plan), "yaml")
     elif given.what == "flavors":
-        _print_text(
-            call, flavors.render(plan), warnings=plan.warnings, flavors=[*flavors.flavors(plan)]
-        )
+        _print_text(call, flavors.render(wanted), warnings=plan.warnings, flavors=wanted)
     else:
         _print_text(call, nova_conf.render(plan), warnings=plan.warnings)
 
@@ -160,7 +213,9 @@ def _print_text(call: Invocation, text: str, **fields: object) -> None:
 
 
 _OTHER_FILES: dict[str, Callable[[Invocation], None]] = {
-    "crd": _definitions,
+    "crd": lambda call: _print_objects(call, [crd.hypervisor_crd(), crd.eviction_crd()]),
+    "gates": _gates,
+    "dashboard": lambda call: call.show(dashboard.document()),
     "crd-patch": lambda call: call.show(crd.deployed_patch()),
     "alerts": _alerts,
     "hook": _hook,

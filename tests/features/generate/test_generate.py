@@ -75,8 +75,7 @@ def test_two_types_on_one_model_get_a_class_each(nova, generate, mixed):
     classes = [section.resource_class for section in nova(*choice).mdev_sections]
     assert classes == ["CUSTOM_VGPU_NVIDIA_746", "CUSTOM_VGPU_NVIDIA_747"]
     assert (
-        f"resources1:{classes[1]}"
-        in properties(generate, *choice)["gpu.small.a2-nvidia-747-class-mixed"]
+        f"resources1:{classes[1]}" in properties(generate, *choice)["gpu.small.a2-8q-class-mixed"]
     )
 
 
@@ -130,17 +129,17 @@ def test_flavors_use_a_numbered_group_only_on_a_mixed_host_or_fleet(generate, mi
     choice = ("--vgpu", "all=A2-4Q", "--passthrough", "all")
     flavors = properties(generate, *choice)
     assert [name.split(".")[1] for name in flavors] == ["small", "dedicated", "multi"]
-    assert flavors["gpu.small.a2-nvidia-746-mixed"]["trait1:CUSTOM_NVIDIA_A2"] == "required"
+    assert flavors["gpu.small.a2-4q-mixed"]["trait1:CUSTOM_NVIDIA_A2"] == "required"
 
     for address in (A100, "0000:ca:00.0"):
         mixed.remove(address)
-    assert properties(generate, *choice)["gpu.small.a2-nvidia-746"] == {
+    assert properties(generate, *choice)["gpu.small.a2-4q"] == {
         "resources:VGPU": "1",
         "trait:CUSTOM_VGPU_CAPABLE": "required",
         "trait:CUSTOM_NVIDIA_A2": "required",
         "trait:CUSTOM_GPU_UNHEALTHY": "forbidden",
     }
-    fleet = properties(generate, *choice, "--mixed-fleet")["gpu.small.a2-nvidia-746-class-mixed"]
+    fleet = properties(generate, *choice, "--mixed-fleet")["gpu.small.a2-4q-class-mixed"]
     assert "resources1:CUSTOM_VGPU_NVIDIA_746" in fleet
 
 

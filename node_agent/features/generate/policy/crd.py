@@ -98,6 +98,14 @@ def deployed_patch() -> list[Schema]:
     ]
 
 
+def missing_from(deployed: Schema) -> list[Schema]:
+    """Return the patch for the deployed CRD as it is now, which is empty if it lacks nothing."""
+    version = deployed["spec"]["versions"][0]
+    fields = version["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"]
+    is_current = all(fields.get(name) == schema for name, schema in _gpu_fields().items())
+    return [] if is_current else deployed_patch()
+
+
 def _gpu_fields() -> dict[str, Schema]:
     device = _object(
         pciAddress=_string("The physical function's address."),

@@ -1,16 +1,31 @@
-"""The `openstack` commands for a shared, a dedicated and a multi-GPU flavor."""
+"""The `openstack` commands for the shared, the dedicated and the multi-GPU flavors."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from node_agent.features.generate.policy.plan import MdevCard, PciCard, Plan
+from node_agent.model.gpu import Gpu
 from node_agent.model.nova import TYPE_VF
 from node_agent.model.snapshot import VGPU
 from node_agent.model.text import slug
+from node_agent.model.virt import CLOUD_HYPERVISOR
+from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.traits import PASSTHROUGH_CAPABLE, UNHEALTHY, VGPU_CAPABLE
 
-_SHARED, _DEDICATED, _MULTI = (4, 8192), (16, 65536), (32, 131072)
+_SHARED, _DEDICATED = (4, 8192), (16, 65536)
+_GUESTS_SHARE = 7 / 8
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The command-line flags that shape the flavors."""
+
+    sizes: tuple[int, ...] | None
+    disk: int
+    cobaltcore: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,13 +37,43 @@ class Flavor:
     vcpus: int
     ram: int
     properties: dict[str, str]
+    disk: int = 0
 
 
-def flavors(plan: Plan) -> list[Flavor]:
-    found = [_vgpu(card, plan.mixed) for card in plan.mdev_cards]
+def flavors(plan: Plan, options: Options) -> list[Flavor]:
+    """Return the flavors. A size that cannot be had adds a warning to the plan."""
+    found = [(_vgpu(card, plan.mixed), 1) for card in plan.mdev_cards]
     for alias in dict.fromkeys(card.alias for card in plan.pci_cards):
-        found += _pci([card for card in plan.pci_cards if card.alias == alias])
-    return list({flavor.name: flavor for flavor in found}.values())
+        found += _pci([card for card in plan.pci_cards if card.alias == alias], plan, options)
+    if options.sizes and not any(card.device_type != TYPE_VF for card in plan.pci_cards):
+        plan.warnings.append("--sizes counts whole cards, and none is passed through.")
+    if options.cobaltcore and plan.backend is None:
+        plan.warnings.append("libvirt has not been read, so the flavors ask for QEMU.")
+    done = (
+        replace(_for_cobaltcore(f, n, plan) if options.cobaltcore else f, disk=options.disk)
+        for f, n in found
+    )
+    return list({flavor.name: flavor for flavor in done}.values())
+
+
+def _for_cobaltcore(flavor: Flavor, nodes: int, plan: Plan) -> Flavor:
+    """kvm-node-agent fails on a guest that is not pinned, and Cortex refuses one of no type."""
+    added = {
+        "hw:cpu_policy": "dedicated",
+        "hw:numa_nodes": str(nodes),
+        "capabilities:hypervisor_type": "CH" if plan.backend == CLOUD_HYPERVISOR else "QEMU",
+    }
+    if "group_policy" in flavor.properties:  # Else two free cards on two nodes could not be sold.
+        added["hw:pci_numa_affinity_policy"] = "preferred"
+    # Nova gives each of the guest's nodes an equal share.
+    vcpus, ram = (each - each % nodes for each in (flavor.vcpus, flavor.ram))
+    return replace(flavor, vcpus=vcpus, ram=ram, properties=flavor.properties | added)
+
+
+def _type_name(gpu: Gpu, label: str) -> str:
+    """Return the model and the type as tenants know it: l40s-12q for NVIDIA L40S-12Q."""
+    name = slug(label.rpartition(" ")[2] if gpu.id.vendor == NVIDIA else label)
+    return slug(gpu.model, name.removeprefix(slug(gpu.model.partition(" ")[0]) + "-"))
 
 
 def _vgpu(card: MdevCard, mixed: bool) -> Flavor:
@@ -47,11 +92,12 @@ def _vgpu(card: MdevCard, mixed: bool) -> Flavor:
     }
     # Flavors are cloud-wide. If two forms shared a name, their properties would ask for two vGPUs.
     form = "" if card.resource_class == VGPU else "class"
-    name = f"gpu.small.{slug(card.gpu.model, card.type, form, 'mixed' if mixed else '')}"
+    name = f"gpu.small.{slug(_type_name(card.gpu, card.label), form, 'mixed' if mixed else '')}"
     return Flavor(name, f"One {card.label}", *_SHARED, properties)
 
 
-def _pci(cards: list[PciCard]) -> Iterator[Flavor]:
+def _pci(cards: list[PciCard], plan: Plan, options: Options) -> Iterator[tuple[Flavor, int]]:
+    """Yield each flavor with the number of NUMA nodes that its devices span."""
     card = cards[0]
     traits = {f"trait:{card.model_trait}": "required"}
     if card.vgpu_type:
@@ -59,27 +105,48 @@ def _pci(cards: list[PciCard]) -> Iterator[Flavor]:
     elif card.device_type != TYPE_VF:
         traits[f"trait:{PASSTHROUGH_CAPABLE}"] = "required"
 
-    def flavor(kind: str, label: str, size: tuple[int, int], count: int) -> Flavor:
+    def flavor(name: str, label: str, size: tuple[int, int], count: int) -> tuple[Flavor, int]:
         properties = {"pci_passthrough:alias": f"{card.alias}:{count}", **traits}
         if count > 1:
             properties["group_policy"] = "none"
-        return Flavor(f"gpu.{kind}.{card.alias}", label, *size, properties)
+        on_nodes = sorted(Counter(each.gpu.numa_node for each in cards).values(), reverse=True)
+        nodes = 1 + sum(held < count for held in accumulate(on_nodes[:-1]))
+        return Flavor(f"gpu.{name}", label, *size, properties), nodes
 
-    if card.device_type == TYPE_VF:
-        label = f"One {card.label}" if card.vgpu_type else f"One VF of an {card.label}"
-        yield flavor("small", label, _SHARED, 1)
-        return
-    if card.gpus_per_guest and card.resource_class:
-        size = (_DEDICATED[0] * card.gpus_per_guest, _DEDICATED[1] * card.gpus_per_guest)
-        yield flavor("partition", card.label, size, card.gpus_per_guest)
-        return
-    yield flavor("dedicated", f"One whole {card.label}", _DEDICATED, 1)
-    if len(cards) > 1 and not card.gpus_per_guest:
-        yield flavor("multi", f"Two whole {card.label}", _MULTI, 2)
+    if card.vgpu_type:
+        name = slug(_type_name(card.gpu, card.label), "live" if card.live_migratable else "")
+        yield flavor(f"small.{name}", f"One {card.label}", _SHARED, 1)
+    elif card.device_type == TYPE_VF:
+        yield flavor(f"small.{card.alias}", f"One VF of an {card.label}", _SHARED, 1)
+    elif card.gpus_per_guest and card.resource_class:
+        count = card.gpus_per_guest
+        yield flavor(f"partition.{card.alias}", card.label, _size(count, plan), count)
+    else:
+        yield flavor(f"dedicated.{card.alias}", f"One whole {card.label}", _DEDICATED, 1)
+        for count in (each for each in options.sizes or (2,) if each > 1):
+            if count <= len(cards) and not card.gpus_per_guest:
+                name, many = (
+                    (card.alias, "Two") if count == 2 else (f"{card.alias}-x{count}", count)
+                )
+                yield flavor(
+                    f"multi.{name}", f"{many} whole {card.label}", _size(count, plan), count
+                )
+            elif options.sizes:
+                why = "use --partitions" if card.gpus_per_guest else f"the host offers {len(cards)}"
+                plan.warnings.append(f"No flavor has {count} {card.label}: {why}.")
 
 
-def render(plan: Plan) -> str:
-    wanted = flavors(plan)
+def _size(count: int, plan: Plan) -> tuple[int, int]:
+    """Return the vCPUs and MiB for this many cards. A large flavor is cut to fit the host."""
+    vcpus, ram = (count * each for each in _DEDICATED)
+    cpus = int(_GUESTS_SHARE * sum(cell.cpus for cell in plan.cells))
+    memory = int(_GUESTS_SHARE * sum(cell.memory_mib or 0 for cell in plan.cells))
+    if count <= 2 or cpus < count or memory < 1024 * count:
+        return vcpus, ram
+    return min(vcpus, cpus - cpus % count), min(ram, memory - memory % (1024 * count))
+
+
+def render(wanted: list[Flavor]) -> str:
     keys = (key for flavor in wanted for key in flavor.properties if key.startswith("trait"))
     lines = ["# Placement refuses a flavor's trait, even a forbidden one, until that trait exists."]
     lines += (
@@ -87,7 +154,7 @@ def render(plan: Plan) -> str:
         for trait in sorted({key.partition(":")[2] for key in keys})
     )
     for flavor in wanted:
-        size = ("--vcpus", str(flavor.vcpus), "--ram", str(flavor.ram), "--disk", "0")
+        size = ("--vcpus", str(flavor.vcpus), "--ram", str(flavor.ram), "--disk", str(flavor.disk))
         settings = [shlex.join(("--property", f"{k}={v}")) for k, v in flavor.properties.items()]
         lines += (
             f"\n# {flavor.label}.",

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.virt import NumaCell
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,8 @@ class Plan:
     root_traits: frozenset[str]
     mixed: bool
     """Whether a flavor's trait could be met by the root while its vGPU comes from another card."""
+    backend: str | None = None
+    cells: tuple[NumaCell, ...] = ()
     mdev_cards: list[MdevCard] = field(default_factory=list)
     pci_cards: list[PciCard] = field(default_factory=list)
     migrate_vgpus: bool = False

@@ -47,7 +47,9 @@ class _Planner:
         self._snapshot = snapshot
         self._settings = settings
         mixed = settings.mixed_fleet or len({gpu.traits for gpu in snapshot.gpus}) > 1
-        self._plan = Plan(settings.root_name, snapshot.root_traits, mixed)
+        view = snapshot.host.libvirt.view
+        cells = view.cells if view else ()
+        self._plan = Plan(settings.root_name, snapshot.root_traits, mixed, snapshot.backend, cells)
 
     def plan_for(self, choice: Choice) -> Plan:
         plan = self._plan
