@@ -85,12 +85,18 @@ def main() -> None:
     def from_pip(what: str, prefix: Path) -> Callable[[], None]:
         return partial(ensure, what, prefix, _requirements(prefix).read_text(), install_with_pip)
 
+    def from_conda(what: str, prefix: Path, wanted: str) -> Callable[[], None]:
+        return partial(ensure, what, prefix, wanted, partial(install_from_conda, wanted=[wanted]))
+
     recipe = " ".join(_KUBERNETES_PACKAGES)
     jobs: list[Callable[[], None]] = [
         from_pip("Placement and Keystone", paths.OPENSTACK),
         from_pip("Placement 2024.1", paths.OLD_PLACEMENT),
         partial(ensure, "etcd and Kubernetes", paths.KUBERNETES, recipe, install_kubernetes),
+        from_conda("Helm", paths.HELM, "kubernetes-helm=4"),
     ]
+    if "--image" in sys.argv:
+        jobs = [from_conda("buildah", paths.LAB / "buildah", "buildah=1.43")]
     if "--system" in sys.argv:
         recipe = "".join(each.read_text() for each in (_RIG / "build.sh", _RIG / "driver/labgpu.c"))
         jobs.insert(0, partial(ensure, "a guest for QEMU", paths.RIG, recipe, build_guest))

@@ -28,6 +28,9 @@ spec:
         # It decommissions while the node is offboarded. With a time limit, the operator would
         # wait for this pod to go.
         - {key: kvm.cloud.sap/offboarding, operator: Exists, effect: NoExecute}
+        # Gardener keeps this taint until onboarding ends, and onboarding waits for the agent.
+        - {key: node.gardener.cloud/critical-components-not-ready, operator: Exists, effect: NoSchedule}
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: node-agent
           image: hypervisor-node-agent
