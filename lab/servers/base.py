@@ -57,6 +57,15 @@ class Server:
         finally:
             self._signal(signal.SIGCONT)
 
+    @contextlib.contextmanager
+    def thawed(self) -> Iterator[None]:
+        """Let a frozen server run for a while."""
+        self._signal(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGSTOP)
+
     def call(self, method: str, path: str, body: object = None, **options: Any) -> Any:
         reply = self.http.request(method, self.url + path, json=body, timeout=30, **options)
         if not reply.ok:

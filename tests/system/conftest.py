@@ -5,9 +5,16 @@ from node_agent.host.libvirt import documents
 
 
 @pytest.fixture(scope="session")
-def nova(cloud, tmp_path_factory):
-    with Nova(tmp_path_factory.mktemp("nova"), cloud.placement) as running:
+def started_nova(cloud, tmp_path_factory):
+    with Nova(tmp_path_factory.mktemp("nova"), cloud.placement) as running, running.frozen():
         yield running
+
+
+@pytest.fixture
+def nova(started_nova):
+    """Nova takes a third of a core while idle, so it runs only during the tests that use it."""
+    with started_nova.thawed():
+        yield started_nova
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import time
 import uuid
 
 import pytest
+import requests
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -68,7 +69,7 @@ class World:
             self.allocations[card] = self.placement.allocate(
                 self.provider(card), tenant, **{CLASS: 1}
             )
-        except RuntimeError:
+        except requests.HTTPError:
             return None
         if card in self.dirty:
             self.violations.append(f"{card} has reached a second tenant uncleaned")
@@ -80,7 +81,7 @@ class World:
         return tenant
 
     def set_reserved(self, card, reserved):
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(requests.HTTPError):
             inventory = {CLASS: {"total": 1, "reserved": reserved}}
             self.placement.put(self.provider(card), "inventories", inventory)
             return True
