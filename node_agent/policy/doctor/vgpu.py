@@ -189,14 +189,18 @@ def _vfs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
 def _unavailable(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
     """Report a configured type of which the card has none, and can create none."""
     sections = {section.type: section for _, section in configured_parents(context.config, gpu)}
-    for kind in (each for each in gpu.mdev_types if each.name in sections):
-        if gpu.count_mdevs(kind.name) or capacity.at_most_available(gpu, kind) != 0:
-            continue
+    kinds = [each for each in gpu.mdev_types if each.name in sections]
+    lacking = [
+        k for k in kinds if not gpu.count_mdevs(k.name) and capacity.at_most_available(gpu, k) == 0
+    ]
+    for kind in lacking:
         # Where two types share a card, the guests of one may rightly have filled it.
         if gpu.complete and (kind.mig_profile or not any(m.type in sections for m in gpu.mdevs)):
             cause, remedy = capacity.why_none(gpu, kind)
             message = f"{gpu.address} can create no {kind.name}, so Nova offers none: {cause}."
-            yield Finding(Code.MDEV_TYPE_UNAVAILABLE, gpu.address, message, remedy)
+            # Placement keeps the inventory that Nova reported before.
+            code, is_useless = Code.MDEV_TYPE_UNAVAILABLE, lacking == kinds
+            yield Finding(code, gpu.address, message, remedy, stops_guests=is_useless)
 
 
 def _not_running(context: AuditContext) -> Iterator[Finding]:
