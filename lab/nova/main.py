@@ -42,7 +42,7 @@ class Errors(logging.Handler):
 
 class Deployment(base.ServersTestBase):  # type: ignore[misc]
     ADMIN_API = True
-    ADDITIONAL_FILTERS = ["PciPassthroughFilter"]  # noqa: RUF012
+    ADDITIONAL_FILTERS = ["PciPassthroughFilter", "NUMATopologyFilter"]  # noqa: RUF012
 
     def _setup_services(self) -> None:
         self.placement_fixture.endpoint = PLACEMENT
@@ -55,6 +55,7 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
 
     def begin(self) -> None:
         self.setUp()
+        self.useFixture(importlib.import_module("nova.tests.fixtures").RealPolicyFixture())
         warnings.simplefilter("ignore")  # Nova's test set-up turns deprecations into errors.
         nova.virt.libvirt.host.Host.get_online_cpus.return_value = set(range(CPUS))
         disk = nova.virt.libvirt.driver.LibvirtDriver._get_local_gb_info
@@ -151,7 +152,8 @@ def main() -> None:
     def application(environ: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
         if not environ["PATH_INFO"].startswith("/lab/"):
             roles = environ.get("HTTP_X_ROLES", "admin,member,reader")
-            environ["HTTP_X_AUTH_USER"], environ["HTTP_X_ROLES"] = "admin", roles
+            environ["HTTP_X_AUTH_USER"] = "admin" if "admin" in roles else "tenant"
+            environ["HTTP_X_ROLES"] = roles
             environ["HTTP_X_AUTH_PROJECT_ID"] = deployment.api_fixture.project_id
             reply: Iterable[bytes] = api(environ, respond)
             return reply

@@ -154,6 +154,7 @@ def test_a_tenant_boots_each_flavor_for_cobaltcore(
     counts = []
     for flavor in made["flavors"]:
         server = nova.boot(name + flavor["name"], zone=name)
+        assert server["status"] == "ACTIVE", flavor
         counts.append(len(functions_of(server)))
         xml = nova.control("hypervisor")["guests"][server["id"]]
         assert "<vcpupin" in xml

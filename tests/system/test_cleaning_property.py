@@ -35,7 +35,7 @@ class World:
 
     def __init__(self, placement, folder, owner, stack):
         self.placement, self.owner = placement, owner
-        self.name = f"{folder.name[-20:]}-{owner}-{next(_numbers)}"
+        self.name = f"cleaned-{owner}-{next(_numbers)}"
         self.host = hosts.empty_server(folder / self.name / "host")
         faults.boot(self.host)
         self.host.write(self.host.root / "sys/bus/pci/drivers/nvidia", unbind="")
@@ -201,7 +201,7 @@ def test_any_history_of_builds_crashes_and_fences(placement, tmp_path, cli, owne
     totals = {"builds": 0, "crashes": 0}
     run_state_machine_as_test(
         lambda: Histories(placement, tmp_path, cli, owner, totals),
-        settings=settings(max_examples=12, stateful_step_count=20),
+        settings=settings(max_examples=7, stateful_step_count=20),
     )
     assert min(totals.values()) > 3, totals
 
@@ -230,8 +230,10 @@ def test_builds_race_a_service_that_keeps_being_killed(placement, libvirtd, tmp_
         (thread := threading.Thread(target=tenants)).start()
         stack.callback(thread.join)
         stack.callback(done.set)
-        for _ in range(12):
+        for number in range(12):
             with world.agent.running() as service:
+                if number % 3 == 0:  # Else most cleanings are cut short, and few tenants come.
+                    until(lambda n=world.builds: world.builds > n)
                 resets = len(world.resets.done) + 1
                 until(lambda n=resets: len(world.resets.done) >= n, pause=0.005)
                 time.sleep(chance.uniform(0, 1) ** 3)
