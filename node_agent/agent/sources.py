@@ -15,6 +15,7 @@ from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt.source import SYSTEM_URIS
 from node_agent.host.libvirt.watcher import LibvirtWatcher
+from node_agent.host.nameplates import Nameplates
 from node_agent.host.nova.source import NovaSource
 from node_agent.host.nova.usual_files import UsualFiles
 from node_agent.host.scan import list_functions, read_boot_id, read_cards_again, scan
@@ -55,6 +56,7 @@ class Sources:
         list_functions(self.root)
         self.features = features
         self._settings = settings
+        self._nameplates = Nameplates(self.root)
         self._nova = NovaSource()
         self._usual_nova = UsualFiles(self.root, USUAL_FILES, USUAL_FOLDERS)
         folder = first.vendor_files.directory
@@ -144,6 +146,7 @@ class Sources:
         self._last = replace(
             host,
             nova=nova,
+            nameplates=self._nameplates.read(host.gpus),
             functions=read_functions(self.root) if matchable else (),
             defined_mdevs=mdevctl.read_definitions(self.root),
             saved_links=topo_matrix.read(saved_links) if saved_links else None,

@@ -13,6 +13,13 @@ _CAPABILITIES = "proc/driver/nvidia/capabilities"
 _MINOR = re.compile(r"^Device Minor:\s*([0-9]{1,3})\s*$", re.MULTILINE)
 # The driver shows question marks until it has initialised the card.
 _UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]{1,64})\s*$", re.MULTILINE)
+_FIRMWARE = re.compile(r"^Video BIOS:\s*([0-9A-Fa-f.]{1,32})\s*$", re.MULTILINE)
+
+
+def uuid_and_firmware(root: Sysroot, gpu: PciAddress) -> tuple[str | None, str | None]:
+    text = _information(root, gpu)
+    uuid, firmware = _UUID.search(text), _FIRMWARE.search(text)
+    return uuid[1] if uuid else None, firmware[1].upper() if firmware else None
 
 
 def device_minor(root: Sysroot, gpu: PciAddress) -> int | None:

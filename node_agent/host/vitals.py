@@ -32,8 +32,9 @@ def read_vitals(attributes: Attributes, address: PciAddress) -> tuple[Health, Vi
     path, root = f"{PCI_DEVICES}/{address}", attributes.root
     ports = _ports(attributes, path)
     has_switch = len(ports) > 1
-    vitals = Vitals(errors=_read_errors(attributes, path, ports), has_switch=has_switch)
     is_asleep = is_suspended(attributes, path)
+    errors = _read_errors(attributes, path, ports)
+    vitals = Vitals(errors=errors, is_asleep=is_asleep, has_switch=has_switch)
     if is_asleep and not answers_asleep(attributes, path):
         return Health.UNKNOWN, vitals
     if not (answers := _answers(attributes, path)):

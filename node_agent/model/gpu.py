@@ -87,6 +87,17 @@ class Function:
 
 
 @dataclass(frozen=True, slots=True)
+class Nameplate:
+    """What a card's driver and the host's firmware tell of it. None is unknown."""
+
+    driver_version: str | None = None
+    firmware: str | None = None
+    uuid: str | None = None
+    slot: str | None = None
+    """The name that the firmware gives its physical slot."""
+
+
+@dataclass(frozen=True, slots=True)
 class Gpu:
     """A physical GPU as one scan of sysfs found it."""
 

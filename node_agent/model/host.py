@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from node_agent.model.gpu import Gpu, Mdev
+from node_agent.model.gpu import Gpu, Mdev, Nameplate
 from node_agent.model.nova import NovaReading
 from node_agent.model.pci import PciAddress, PciFunction
 from node_agent.model.signals import Signals
@@ -61,6 +61,7 @@ class Host:
     defined_mdevs: tuple[Mdev, ...] = ()
     open_by: Mapping[PciAddress, tuple[Holder, ...]] = field(default_factory=dict)
     """The processes that have a card open which libvirt would have to take from nvidia."""
+    nameplates: Mapping[PciAddress, Nameplate] = field(default_factory=dict)
     vendor: VendorReading = field(default_factory=VendorReading)
     saved_links: SavedLinks | None = None
     readings: tuple[object, ...] = ()
@@ -72,6 +73,9 @@ class Host:
 
     def reading(self, kind: type[T]) -> T | None:
         return next((each for each in self.readings if isinstance(each, kind)), None)
+
+    def nameplate(self, card: PciAddress) -> Nameplate:
+        return self.nameplates.get(card) or Nameplate()
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:

@@ -22,6 +22,7 @@ class Vitals:
     """AER totals, by where they are counted and their severity."""
     is_open: bool = False
     """Whether some process has the card open through VFIO."""
+    is_asleep: bool = field(default=False, compare=False)
     has_switch: bool = False
     """Whether the card carries a PCIe switch of its own, between the GPU and the slot."""
 

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from node_agent.model.gpu import Function, Gpu
+from node_agent import __version__
+from node_agent.model.gpu import Function, Gpu, Nameplate
 from node_agent.model.health import GpuHealth, HostHealth
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
@@ -79,9 +80,10 @@ def details(snapshot: Snapshot) -> Json:
     return known(
         count=len(host.gpus),
         models=model_summary(host),
+        agentVersion=__version__,
         kernel=host.hardware.kernel,
         numaNodes=[known(id=node.id, cpus=node.cpus) for node in host.hardware.numa_nodes],
-        devices=[_card(gpu) for gpu in host.gpus],
+        devices=[_card(gpu, host.nameplate(gpu.address)) for gpu in host.gpus],
         libvirt=_libvirt(view) if view else None,
         guestsKnown=host.libvirt.is_current,
         guests=_guests(snapshot.usage) if view else None,
@@ -127,7 +129,7 @@ def node_devices(view: LibvirtView) -> list[Json] | None:
     ]
 
 
-def _card(gpu: Gpu) -> Json:
+def _card(gpu: Gpu, nameplate: Nameplate) -> Json:
     members = [
         known(
             pciAddress=str(member.address),
@@ -143,6 +145,8 @@ def _card(gpu: Gpu) -> Json:
     return known(
         pciAddress=str(gpu.address),
         subsystemId=_text(gpu.subsystem),
+        driverVersion=nameplate.driver_version,
+        firmwareVersion=nameplate.firmware,
         iommuGroupMembers=members or None,
         totalVfs=gpu.total_vfs or None,
         vfs=[_virtual_function(vf) for vf in gpu.vfs] or None,
