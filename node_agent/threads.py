@@ -1,9 +1,10 @@
 """Starts the agent's threads, and lets them wake each other and share values."""
 
 import functools
+import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
@@ -55,6 +56,19 @@ def side_by_side(name: str, work: Callable[[A], T], items: Iterable[A]) -> list[
     for thread, _ in started:
         thread.join()
     return [outcome.result() for _, outcome in started]
+
+
+def read_ahead(name: str, items: Iterator[T]) -> Iterator[T]:
+    """Yield the items, while a thread fetches the next one."""
+
+    def fetch() -> list[T]:
+        return list(itertools.islice(items, 1))
+
+    fetched = fetch()
+    while fetched:
+        _, coming = _start(fetch, name)
+        yield fetched.pop()
+        fetched = coming.result()
 
 
 class Trigger:

@@ -14,6 +14,10 @@ spec:
         apiVersions: ["*"]
         operations: ["*"]
         resources: [devices]
+      - apiGroups: [coordination.k8s.io]
+        apiVersions: ["*"]
+        operations: ["*"]
+        resources: [leases]
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [CREATE]
@@ -32,7 +36,7 @@ spec:
         : request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
     - name: owner
       expression: >-
-        request.resource.resource in ['hypervisors', 'devices'] ? request.name
+        request.resource.resource in ['hypervisors', 'devices', 'leases'] ? request.name
         : request.resource.resource == 'evictions' ? oldObject.spec.hypervisor
         : object.involvedObject.?kind.orValue('') == 'Hypervisor' ? object.involvedObject.name
         : '/'

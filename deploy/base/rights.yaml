@@ -51,6 +51,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # The heartbeats. For another [kubernetes] lease_namespace, grant the same there.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -20,12 +20,11 @@ from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.health import Effects
 from node_agent.model.outcome import Change, Report
 from node_agent.model.pci import PciAddress
-from node_agent.model.provider import NOT_READ_YET, TreeReading
+from node_agent.model.provider import NOT_READ_YET, TreeReading, without_generations
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import annotation
 from node_agent.policy.health.annotation import Annotation
-from node_agent.policy.owners import CYBORG_TRAIT
 from node_agent.publish.publisher import FeatureStatus, ObservedState
 from node_agent.state.store import DiskStore, Store
 from node_agent.threads import Trigger
@@ -325,7 +324,7 @@ class Agent:
             built = self.current.placement if self.current else None
             if (
                 lifecycle != scan.state.lifecycle
-                or _users_in(self._placement) != _users_in(built)
+                or without_generations(self._placement) != without_generations(built)
                 or self.observed.effects.value != self._effects_used
             ):
                 self._last_scan = replace(scan, state=replace(scan.state, lifecycle=lifecycle))
@@ -353,13 +352,5 @@ class Agent:
     def _on_tree(self) -> None:
         """Take the allocations that the publisher has read, and scan if they have changed."""
         earlier, self._placement = self._placement, self.observed.tree.value
-        if _users_in(earlier) != _users_in(self._placement):
+        if without_generations(earlier) != without_generations(self._placement):
             self.wake.pull()
-
-
-def _users_in(reading: TreeReading | None) -> object:
-    allocations = reading.tree.allocations if reading and reading.tree else {}
-    children = reading.tree.children if reading and reading.tree else ()
-    cyborgs = {each.name for each in children if CYBORG_TRAIT in each.traits}
-    in_use = {uuid: each for uuid, each in allocations.items() if each}
-    return reading and str(reading.error), in_use, cyborgs

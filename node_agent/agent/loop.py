@@ -12,6 +12,7 @@ from node_agent.agent.log import ServiceLog
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
 from node_agent.model.health import Effects
+from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Topic
 from node_agent.policy.health.annotation import Annotation
@@ -121,6 +122,8 @@ class ReconcileLoop:
             self._publishing.start(self._agent.observed, self._metrics.count_pass)
         if snapshot != earlier:
             self._publishing.nudge()
+        elif without_generations(snapshot.placement) != without_generations(earlier.placement):
+            self._publishing.status_has_changed()
         for reconciler in self._agent.reconcilers:
             reconciler.on_snapshot(snapshot)
         self._metrics.count_sources(snapshot.host)

@@ -11,6 +11,7 @@ from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, LAYOUT_LABEL, Hypervisor
 from node_agent.model.text import one_line, timestamp
+from node_agent.threads import read_ahead
 
 FIELD_MANAGER = "node-agent"
 
@@ -38,14 +39,16 @@ class HypervisorClient:
                 )
         raise self._crd_missing()
 
-    def all(self) -> Iterator[dict[str, Any]]:
-        """Yield every host's Hypervisor, fetching a page at a time."""
+    def all(self, group: str) -> Iterator[dict[str, Any]]:
+        """Yield every host's Hypervisor. One page is fetched while the last one is worked on."""
+        for page in read_ahead("list", self._api.pages(f"/apis/{group}/v1/hypervisors", {})):
+            yield from page["items"]
+
+    def served_group(self) -> str:
         for group in self._groups:
-            path = f"/apis/{group}/v1/hypervisors"
-            if self._api.request("GET", f"{path}?limit=1", allow=(404,)).status != 404:
-                for page in self._api.pages(path, {}):
-                    yield from page["items"]
-                return
+            path = f"/apis/{group}/v1/hypervisors?limit=1"
+            if self._api.request("GET", path, allow=(404,)).status != 404:
+                return group
         raise self._crd_missing()
 
     def apply_status(self, current: Hypervisor, status: dict[str, Any]) -> Hypervisor:

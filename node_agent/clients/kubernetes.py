@@ -88,11 +88,14 @@ class KubernetesApi:
             return self._checked(login, f"{method} {path}", response, allow)
 
     def pages(
-        self, path: str, query: Mapping[str, str], headers: dict[str, str] | None = None
+        self,
+        path: str,
+        query: Mapping[str, str],
+        headers: dict[str, str] | None = None,
+        size: int = _PAGE_SIZE,
     ) -> Iterator[dict[str, Any]]:
         """Yield a list one page at a time, so that the whole list is never in memory."""
         more: dict[str, str] = {}
-        size = _PAGE_SIZE
         while True:
             parameters = urlencode({**query, "limit": size, **more})
             try:

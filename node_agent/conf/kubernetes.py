@@ -15,3 +15,8 @@ class KubernetesOptions(Group, section="kubernetes"):
         choices=[None, *API_GROUPS],
     )
     timeout: float = seconds("Timeout of one API request, in seconds.", default=5, max=600)
+    lease_namespace: str = text(
+        "The namespace of the agents' heartbeat Leases. It must be the same for the whole fleet.",
+        default="default",
+        regex=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$",
+    )

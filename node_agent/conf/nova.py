@@ -23,6 +23,11 @@ class NovaOptions(Group, section="nova"):
         regex=r"^(20[0-9]{2}\.[12])?$",
         mutable=True,
     )
+    endpoint: str | None = text(
+        "Nova's API, from which `explain --flavor` reads a flavor with the credentials in "
+        "[placement]. By default, the one in Keystone's catalog.",
+        regex=r"^(https?://[^@\s]+)?$",
+    )
     other_aliases: tuple[str, ...] = items(
         "PCI aliases that are meant for other hosts, and so need not match a device here.",
         mutable=True,

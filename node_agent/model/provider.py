@@ -81,3 +81,13 @@ class TreeReading:
 
 NOT_READ_YET = Unreachable("NotReady", "Placement has not been read yet", "Try again.")
 """The error that stands until an agent has first read Placement."""
+
+
+def without_generations(reading: TreeReading | None) -> object:
+    """Return the part of a reading that decides who has a card, and who could get one."""
+    tree = reading.tree if reading else None
+    if tree is None:
+        return reading and str(reading.error), {}, None, {}
+    in_use = {uuid: each for uuid, each in tree.allocations.items() if each}
+    children = {each.name: (each.traits, each.inventories) for each in tree.children}
+    return reading and str(reading.error), in_use, tree.root and tree.root.traits, children

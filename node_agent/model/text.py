@@ -44,6 +44,14 @@ def listed(items: Iterable[object], limit: int = 4, separator: str = ", ") -> st
     return separator.join(words[:limit]) + more
 
 
+def nearest(name: str, names: Iterable[str]) -> str | None:
+    """Return a sentence with the names that are most like a wrong one, if any is."""
+    import difflib
+
+    close = difflib.get_close_matches(name[:300], list(names), cutoff=0.5)
+    return f"The nearest names are {', '.join(close)}." if close else None
+
+
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 

@@ -12,6 +12,7 @@ from node_agent.policy import catalogue
 PASSTHROUGH_CAPABLE = "CUSTOM_GPU_PASSTHROUGH_CAPABLE"
 VGPU_CAPABLE = "CUSTOM_VGPU_CAPABLE"
 UNHEALTHY = "CUSTOM_GPU_UNHEALTHY"
+DISABLED = "COMPUTE_STATUS_DISABLED"
 
 # Placement refuses a query that names a trait which does not exist, even as forbidden.
 FLAVOR_TRAITS = frozenset({PASSTHROUGH_CAPABLE, VGPU_CAPABLE, UNHEALTHY})

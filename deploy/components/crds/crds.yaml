@@ -22,6 +22,15 @@ spec:
     - name: GPUs
       type: integer
       jsonPath: .status.gpu.count
+    - name: Free
+      type: integer
+      jsonPath: .status.gpu.counts.free
+    - name: Used
+      type: integer
+      jsonPath: .status.gpu.counts.used
+    - name: Fenced
+      type: integer
+      jsonPath: .status.gpu.counts.fenced
     - name: Models
       type: string
       jsonPath: .status.gpu.models

@@ -110,13 +110,23 @@ spec:
         summary: The agent on {{ $labels.instance }} has stopped looking at its host
         description: A failing GPU would go unnoticed. Read its log, and restart it.
     - alert: NodeAgentDown
-      expr: up == 0 and on (job, instance) max_over_time(node_agent_build_info[1d])
+      expr: up == 0 and on (job, instance) (max_over_time(node_agent_build_info[1d])
+        or ALERTS{alertname="NodeAgentDown"})
       for: 10m
       labels:
         severity: warning
       annotations:
         summary: The agent on {{ $labels.instance }} does not answer
         description: Fences stay as they are, and no new one is made.
+    - alert: NodeAgentSilent
+      expr: time() - kube_lease_renew_time > 600 and on (namespace, lease) kube_lease_owner{owner_kind="Hypervisor"}
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: The agent on {{ $labels.lease }} has let its Lease expire
+        description: Its Hypervisor's status is old, and no plan counts its GPUs as
+          free.
   - name: node-agent-dcgm
     rules:
     - alert: GPUDoubleBitErrors

@@ -10,14 +10,14 @@ from node_agent.agent.routes import Route
 
 
 class FleetFeature(Feature):
-    """The feature that adds `preflight`, `fleet` and this host's `status.gpu.mobility`."""
+    """The feature that answers questions about many hosts, and publishes this host's part."""
 
-    commands = ("preflight", "fleet")
+    commands = ("preflight", "fleet", "rollout", "explain")
 
     def reconciler(self, agent: Agent) -> Reconciler:
-        from node_agent.features.fleet.status import MobilityStatus
+        from node_agent.features.fleet.status import FleetStatus
 
-        return MobilityStatus(agent)
+        return FleetStatus(agent)
 
     def routes(self) -> Sequence[Route[Any, Any]]:
         from node_agent.features.fleet.preflight import preflight

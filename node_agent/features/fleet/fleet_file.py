@@ -1,7 +1,8 @@
-"""Reads a saved list of Hypervisor objects, of which only one is in memory at a time."""
+"""Reads a saved list of Hypervisors, Evictions and Leases, with one in memory at a time."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from node_agent.model.errors import BadInput
 MAX_BYTES = 512 << 20
 MAX_OBJECT_BYTES = 2 << 20
 MOST_HOSTS = 25_000
+KINDS = ("Hypervisor", "Eviction", "Lease")
 
 _REMEDY = "Save it with `kubectl get hypervisors -o json > FILE`."
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -21,11 +23,14 @@ def read(path: str) -> Iterator[dict[str, Any]]:
     """Yield the objects one at a time, from a List, a bare array or a single object."""
     try:
         text = _JsonStream(files.decode_chunks(files.read_chunks(path, MAX_BYTES)))
+        seen = Counter[str]()
         for number, item in enumerate(_items(text), 1):
-            if number > MOST_HOSTS:
-                raise files.TooLargeError(0, f"it has more than {MOST_HOSTS:,} hosts")
-            if not _is_hypervisor(item):
+            if not _is_known(item):
                 raise ValueError(f"object {number} is not a Hypervisor with a name")
+            seen[kind := item.get("kind", KINDS[0])] += 1
+            if seen[kind] > MOST_HOSTS:
+                what = "hosts" if kind == KINDS[0] else f"{kind}s"
+                raise files.TooLargeError(0, f"it has more than {MOST_HOSTS:,} {what}")
             yield item
     except files.TooLargeError as error:
         remedy = "Save only the hosts that matter, as with `kubectl get hypervisors -l LABEL`."
@@ -146,7 +151,7 @@ def _object_too_large() -> OSError:
     return files.TooLargeError(0, f"an object in it is larger than {MAX_OBJECT_BYTES >> 20} MiB")
 
 
-def _is_hypervisor(item: object) -> bool:
-    if not isinstance(item, dict) or item.get("kind", "Hypervisor") != "Hypervisor":
+def _is_known(item: object) -> bool:
+    if not isinstance(item, dict) or item.get("kind", KINDS[0]) not in KINDS:
         return False
     return isinstance(item.get("metadata"), dict) and isinstance(item["metadata"].get("name"), str)

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Self
 
 MDEV, VENDOR_VGPU, VF, WHOLE = "mdev", "vgpu", "vf", "whole"
 Strategy = Literal["live", "cold"]
+SILENT = "silent"
+"""Why a host is unavailable when its agent's Lease has expired."""
 
 
 class Kind(NamedTuple):
@@ -43,6 +45,22 @@ class Instance:
     """The mdevs of an unknown type, for which no destination can be found."""
 
 
+class Offer(NamedTuple):
+    """How a flavor can ask for a card's devices of one kind."""
+
+    resource_class: str | None = None
+    """None if they have no provider in Placement."""
+    traits: frozenset[str] = frozenset()
+    device_type: str | None = None
+    """Nova's type of PCI device. An mdev has none."""
+    product: str | None = None
+    """The product id of a VF, where it is not the card's."""
+    per_provider: int | None = None
+    """The most that is free on one provider, where the card has several."""
+    label: str | None = None
+    """The vGPU type as tenants know it."""
+
+
 @dataclass(frozen=True, slots=True)
 class Slots:
     """How many devices of one kind a card has in use and free."""
@@ -53,6 +71,9 @@ class Slots:
     idle: int = 0
     """How many of the free ones are existing mdevs, which take no more of the card."""
     live_migratable: bool = False
+    reserved: int = 0
+    """How many more would be free, if Placement did not have them reserved."""
+    offer: Offer = field(default_factory=Offer)
 
 
 class Layout(NamedTuple):
@@ -78,6 +99,10 @@ class Card:
     """Whether a device plugin offers it to pods, so that it has no slots for guests."""
     slots: tuple[Slots, ...] = ()
     layouts: tuple[Layout, ...] = ()
+    fenced_by: tuple[str, ...] = ()
+    numa_node: int | None = None
+    driver: str | None = None
+    firmware: str | None = None
 
     @property
     def takes_guests(self) -> bool:
@@ -91,6 +116,21 @@ class Versions(NamedTuple):
     qemu: str | None = None
     kernel: str | None = None
     nova: str | None = None
+    vgpu_manager: str | None = None
+
+
+class Alias(NamedTuple):
+    """A `[pci] alias` of a host's nova.conf."""
+
+    name: str
+    vendor: str | None = None
+    product: str | None = None
+    device_type: str | None = None
+    resource_class: str | None = None
+    traits: frozenset[str] = frozenset()
+    numa_policy: str = "legacy"
+    in_placement: bool = False
+    """Whether the scheduler asks Placement for its devices."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +149,20 @@ class FleetHost:
     guests_known: bool = False
     layout_drift: tuple[str, str] | None = None
     """The reason and the message of GPULayoutApplied, while that is not true."""
+    draining: bool = False
+    """Whether it is in maintenance or has a running Eviction."""
+    guests: tuple[Instance, ...] | None = None
+    """Its guests, if they are known and the question needs them."""
+    agent_version: str | None = None
+    traits: frozenset[str] = frozenset()
+    """The custom traits of its root provider."""
+    aliases: tuple[Alias, ...] = ()
+    numa_nodes: int | None = None
+
+    @property
+    def pool(self) -> tuple[str | None, str | None]:
+        """Guests move only among hosts that have the same zone and backend."""
+        return self.zone, self.backend
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +171,7 @@ class InstanceMove:
 
     id: str
     name: str
+    host: str
     running: bool
     strategy: Strategy
     destination: str | None
@@ -140,9 +195,9 @@ class Shortfall:
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    """The plan for moving every guest off a host."""
+    """The plan for moving every guest off some hosts at once."""
 
-    host: str
+    hosts: tuple[str, ...]
     moves: tuple[InstanceMove, ...] = ()
     undecided: bool = False
     """Whether the search reached its limit with neither a plan nor a proof that there is none."""
@@ -154,3 +209,32 @@ class Drain:
     @property
     def evictable(self) -> bool:
         return all(move.destination for move in self.moves)
+
+
+@dataclass(frozen=True, slots=True)
+class WaveMove:
+    """One guest's move in a rollout. Waves are counted from 1."""
+
+    wave: int
+    id: str
+    host: str
+    destination: str
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """A host that a rollout cannot drain, and the cards that would free it, by model."""
+
+    host: str
+    message: str
+    guests: tuple[str, ...] = ()
+    cards: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """An order in which to drain hosts. Each returns to service, empty, before the next wave."""
+
+    waves: list[list[str]]
+    moves: list[WaveMove]
+    blocked: list[Blocked]

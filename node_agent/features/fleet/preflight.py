@@ -1,7 +1,7 @@
-"""Plans a host's drain, and counts the fleet's GPUs. Neither changes anything."""
+"""Plans the drain of one host, or of several at once. It changes nothing."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -11,14 +11,16 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.routes import Arguments, route
 from node_agent.conf.settings import Settings
 from node_agent.documents import Document
-from node_agent.features.fleet import fleet_file
+from node_agent.features.fleet import reader, solver
 from node_agent.features.fleet.model import Drain, FleetHost, InstanceMove, Shortfall
-from node_agent.features.fleet.policy import counts, hypervisors, planner, report
+from node_agent.features.fleet.policy import planner, report
+from node_agent.features.fleet.policy.hypervisors import HostParser
+from node_agent.features.fleet.policy.packing import Effort
+from node_agent.features.fleet.reader import Fleet
 from node_agent.features.fleet.status import describe_mobility
-from node_agent.model.errors import BadInput, Refused
-from node_agent.model.plain_json import Json
+from node_agent.model.errors import Refused
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.text import one_line
+from node_agent.model.text import listed
 from node_agent.model.usage import Topic
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import describe
@@ -32,12 +34,17 @@ class PreflightArguments(Arguments):
     """A request to plan a host's drain."""
 
     host: _HostName | None = None
+    hosts: Annotated[
+        tuple[_HostName, ...], Meta(max_length=200, description="More hosts, for one plan of all.")
+    ] = ()
 
 
 class DrainPlan(Document):
     """The plan for a drain, which says whether every guest of the host has a destination."""
 
     host: str
+    """The first of `hosts`."""
+    hosts: list[str]
     evictable: bool
     undecided: bool
     message: str
@@ -50,13 +57,14 @@ class DrainPlan(Document):
 @route("POST", "/v1/preflight", slot_seconds=0)
 def preflight(agent: Agent, arguments: PreflightArguments) -> DrainPlan:
     """Plan an eviction."""
-    drain = plan_drain(agent.settings, lambda: agent.reread(holders=True), arguments.host)
-    return document(drain)
+    hosts = [*filter(None, [arguments.host]), *arguments.hosts]
+    return document(plan_drain(agent.settings, lambda: agent.reread(holders=True), hosts))
 
 
 def document(drain: Drain) -> DrainPlan:
     return DrainPlan(
-        drain.host,
+        drain.hosts[0],
+        list(drain.hosts),
         drain.evictable,
         drain.undecided,
         report.verdict(drain).message,
@@ -70,68 +78,48 @@ def document(drain: Drain) -> DrainPlan:
 def plan_drain(
     settings: Settings,
     read: Callable[[], Snapshot],
-    host: str | None = None,
+    hosts: Sequence[str] = (),
     path: str | None = None,
 ) -> Drain:
-    """Plan a drain of `host`, or by default of this one, from the cluster or the file `path`.
+    """Plan one drain of `hosts`, or by default of this one, from the cluster or the file `path`.
 
     This host's guests come from `read`. Those of another, or of a host that is named together with
     a file, come from its Hypervisor object.
     """
-    name, local = host or settings.host, None
-    if host is None or (host == settings.host and path is None):
+    names, local = list(dict.fromkeys(hosts or [settings.host])), None
+    if not hosts or (names == [settings.host] and path is None):
         snapshot = read()
         libvirt, unknown = snapshot.host.libvirt, snapshot.usage.unknown.get(Topic.GUESTS)
         if unknown and not (path and libvirt.status is LibvirtStatus.OFF):
             raise unknown.obstacle.error()
         if libvirt.absent:
-            return Drain(name)
+            return Drain((settings.host,))
         if not unknown:
-            local = describe.details(snapshot) | {"mobility": describe_mobility(settings, snapshot)}
-    if local and not local["mobility"]["guests"] and path is None:
-        return Drain(name)
+            details = describe.details(snapshot) | {
+                "mobility": describe_mobility(settings, snapshot)
+            }
+            own = {"metadata": {"name": settings.host}, "status": {"gpu": details}}
+            local = HostParser().parse(own, with_guests=True)
+    if local and not local.guests and path is None:
+        return Drain((settings.host,))
     with _planning:
-        return plan(name, _documents(settings, path), local)
+        return plan(names, reader.read(settings, path, set(names).__contains__), local)
 
 
-def plan(name: str, documents: Iterable[Json], local: Json | None = None) -> Drain:
-    """Plan a drain of the Hypervisor `name`. `local` replaces its published `status.gpu`."""
-    parser, own, fleet = hypervisors.HostParser(), None, dict[str, FleetHost]()
-    for document in documents:
-        if document["metadata"]["name"] == name:
-            own = document
-        else:
-            fleet[document["metadata"]["name"]] = parser.parse(document)
-    notes: tuple[str, ...] = ()
-    if own is None and local is None:
-        cause = f"There is no Hypervisor {one_line(name)}"
-        raise BadInput("NoSuchHost", cause, "See the names in `node-agent fleet`.")
-    if own is None:
-        own = {"metadata": {"name": name}}
-        notes = (f"There is no Hypervisor {name}, so this host counts as being in no zone.",)
-    if local:
-        own = {"metadata": own["metadata"], "status": {"gpu": local}}
-    guests = hypervisors.instances(own)
-    if guests is None:
-        cause = f"The Hypervisor {one_line(name)} does not say which guests it has"
-        raise Refused("GuestsUnknown", cause, "Check that host's agent, its libvirt, and the CRD.")
-    drain = planner.plan(parser.parse(own), guests, fleet.values())
-    return replace(drain, notes=(*notes, *drain.notes))
-
-
-def fleet(settings: Settings, path: str | None) -> Json:
-    found = map(hypervisors.HostParser().parse, _documents(settings, path))
-    return counts.count({host.name: host for host in found}.values())
-
-
-def _documents(settings: Settings, path: str | None) -> Iterator[Json]:
-    if path:
-        yield from fleet_file.read(path)
-    elif settings.kubernetes.enabled:
-        from node_agent.clients.hypervisors import connected
-
-        with connected(settings) as client:
-            yield from client.all()
+def plan(names: Sequence[str], fleet: Fleet, local: FleetHost | None = None) -> Drain:
+    """Plan a drain of these hosts. `local` stands in for what the only one has published."""
+    notes = list(fleet.notes)
+    if local is None:
+        sources = fleet.named(names)
+    elif published := fleet.hosts.get(local.name):
+        sources = [replace(local, zone=published.zone)]
     else:
-        cause = "The other hosts are unknown, since [kubernetes] enabled is false"
-        raise BadInput("BadConfiguration", cause, "Enable it, or give --fleet FILE.")
+        sources = [local]
+        notes.append(
+            f"There is no Hypervisor {local.name}, so this host counts as being in no zone."
+        )
+    if unknown := [each.name for each in sources if each.guests is None]:
+        cause = f"The Hypervisor {listed(unknown)} does not say which guests it has"
+        raise Refused("GuestsUnknown", cause, "Check that host's agent, its libvirt, and the CRD.")
+    drain = planner.plan(sources, fleet.hosts.values(), Effort(solver.solve))
+    return replace(drain, notes=(*notes, *drain.notes))

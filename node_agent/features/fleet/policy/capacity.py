@@ -2,11 +2,12 @@
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from node_agent.features.fleet.model import Card, FleetHost, Instance, Kind
+from node_agent.features.fleet.model import Card, FleetHost, Instance, Kind, Need
 
 Amounts = tuple[float, ...]
 """A vector of vCPUs, MiB of memory, and then a count for each kind of device in the drain."""
@@ -26,7 +27,7 @@ class Capacity(NamedTuple):
 
     def take(self, demand: Amounts) -> "Capacity | None":
         """Return what is left after this demand, or None if it does not fit."""
-        left = tuple(have - want for have, want in zip(self.free, demand, strict=True))
+        left = tuple(map(operator.sub, self.free, demand))
         if min(left) < 0:
             lacking = tuple(int(-each) if each < 0 else 0 for each in left)
             if not (self.flexible and _can_supply(self.flexible, lacking)):
@@ -54,10 +55,13 @@ class Dimensions:
         self.kinds: list[Kind] = sorted({need.kind for guest in guests for need in guest.needs})
         self._indexes = {kind: index for index, kind in enumerate(self.kinds, FIRST_KIND)}
         self._devices: dict[int, Capacity] = {}
+        self._demands: dict[tuple[Need, ...], Amounts] = {}
 
     def demand(self, guest: Instance) -> Amounts:
-        counts = Counter(need.kind for need in guest.needs)
-        return (guest.vcpus, guest.memory_mib, *(counts[kind] for kind in self.kinds))
+        if (devices := self._demands.get(guest.needs)) is None:
+            counts = Counter(need.kind for need in guest.needs)
+            devices = self._demands[guest.needs] = tuple(counts[kind] for kind in self.kinds)
+        return (guest.vcpus, guest.memory_mib, *devices)
 
     def capacity(self, host: FleetHost) -> Capacity:
         cards = (host.cards or ()) if host.guests_known else ()
@@ -66,6 +70,18 @@ class Dimensions:
             devices = self._devices[id(cards)] = self._of_cards(cards)
         sizes = (math.inf if n is None else n for n in (host.free_vcpus, host.free_memory_mib))
         return Capacity((*sizes, *devices.free), devices.flexible)
+
+    def emptied(self, host: FleetHost) -> Capacity:
+        """Return what the host could take if its guests had left. Fenced cards stay fenced."""
+        now, guests = self.capacity(host), map(self.demand, host.guests or ())
+        freed = [sum(each) for each in zip([0] * len(now.free), *guests, strict=True)]
+        fit, unfit = Counter[Kind](), Counter[Kind]()
+        for card in host.cards or ():
+            for slots in card.slots:
+                (fit if card.takes_guests else unfit)[slots.kind] += slots.used
+        for kind, index in self._indexes.items():
+            freed[index] = max(0, min(fit[kind], freed[index] - unfit[kind]))
+        return Capacity(tuple(map(operator.add, now.free, freed)), now.flexible)
 
     def _of_cards(self, cards: Sequence[Card]) -> Capacity:
         free, flexible = [0] * len(self.kinds), []

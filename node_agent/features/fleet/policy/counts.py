@@ -1,18 +1,101 @@
-"""Counts the fleet's GPUs and vGPU slots: free, used and fenced."""
+"""Counts the fleet's GPUs and vGPU slots: what can be sold now, and why the rest cannot."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from node_agent.features.fleet import model
-from node_agent.features.fleet.model import Card, FleetHost
+from node_agent.features.fleet.model import Card, FleetHost, Slots
 from node_agent.model.plain_json import Json
 
-GPU_COUNTS = ("total", "free", "used", "fenced", "unoffered", "unknown")
+GPU_COUNTS = ("total", "free", "used", "fenced", "unavailable", "unoffered", "unknown")
 SLOT_COUNTS = ("free", "used", "fenced")
+TYPE_COUNTS = (*SLOT_COUNTS, "unavailable")
+
+_FENCES = {
+    "fault": "faulty",
+    "command": "fenced by hand",
+    "annotation": "fenced by hand",
+    "finding": "no guest could start on it",
+    "reset": "being reset",
+    "cleaning": "waiting to be cleaned",
+    "layout": "waiting to be reshaped",
+    "onboarding": "still onboarding",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The filters of `fleet`. Each that is not empty must match, whatever the case."""
+
+    zones: Collection[str] = ()
+    models: Collection[str] = ()
+    types: Collection[str] = ()
+
+    def of(self, host: FleetHost) -> FleetHost | None:
+        """Return the host with only the cards and slots that match, or None if nothing does."""
+        if self.zones and not _is_among(self.zones, host.zone):
+            return None
+        if not (self.models or self.types):
+            return host
+        cards = [card for card in host.cards or () if self._has_model(card)]
+        if self.types:
+            narrowed = (replace(c, slots=tuple(filter(self._has_type, c.slots))) for c in cards)
+            cards = [card for card in narrowed if card.slots]
+        return replace(host, cards=tuple(cards)) if cards else None
+
+    def _has_model(self, card: Card) -> bool:
+        """Match whole words, so that A10 does not find an A100."""
+        name = f" {card.model} {card.id} ".casefold()
+        return not self.models or any(f" {each.casefold()} " in name for each in self.models)
+
+    def _has_type(self, slots: Slots) -> bool:
+        label = slots.offer.label or ""
+        names = (slots.kind.type, label, label.rpartition(" ")[2], label.rpartition("-")[2])
+        return slots.kind.form != model.WHOLE and _is_among(self.types, *names)
+
+
+@dataclass(slots=True)
+class _Tally:
+    """The counts of some cards of one model."""
+
+    gpus: Counter[str] = field(default_factory=Counter)
+    why_not: Counter[str] = field(default_factory=Counter)
+    slots: Counter[str] = field(default_factory=Counter)
+    types: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def add(self, card: Card, host: FleetHost) -> None:
+        state, why = _state(card, host)
+        self.gpus.update(("total", state))
+        self.why_not.update(filter(None, [why]))
+        closed = host.unavailable or not card.takes_guests
+        rest = "fenced" if card.fenced else "unavailable" if closed else "free"
+        shared = [slots for slots in card.slots if slots.kind.form != model.WHOLE]
+        for slots in shared:
+            name = slots.kind.type or "VF"
+            self.types[name].update({"used": slots.used, rest: slots.free})
+            self.types[name]["unavailable"] += slots.reserved
+            self.slots["used"] += slots.used
+            if slots.offer.label:
+                self.labels[name] = slots.offer.label
+        self.slots[rest] += _most_at_once(card, shared)
+
+    def row(self, name: str) -> Json:
+        return {
+            "model": name,
+            "gpus": {each: self.gpus[each] for each in GPU_COUNTS},
+            "whyNot": dict(self.why_not.most_common()),
+            "vgpuTypes": [
+                {"type": kind, "label": self.labels.get(kind)} | {n: found[n] for n in TYPE_COUNTS}
+                for kind, found in sorted(self.types.items())
+            ],
+            "vgpuSlots": {each: self.slots[each] for each in SLOT_COUNTS},
+        }
 
 
 def count(fleet: Iterable[FleetHost]) -> Json:
-    models: dict[str, Counter[str]] = {}
+    models, zones = defaultdict[str, _Tally](_Tally), defaultdict[tuple[str, str], _Tally](_Tally)
     hosts: list[Json] = []
     unknown, unhealthy, drift = [], Counter[str](), []
     for host in sorted(fleet, key=lambda each: each.name):
@@ -21,20 +104,20 @@ def count(fleet: Iterable[FleetHost]) -> Json:
         if host.layout_drift:
             reason, message = host.layout_drift
             drift.append({"host": host.name, "reason": reason, "message": message})
-        on_host: dict[str, Counter[str]] = {}
+        on_host = defaultdict[str, _Tally](_Tally)
         for card in host.cards or ():
-            if card.unhealthy:
-                unhealthy[host.name] += 1
-            tally = _tally(card, host.guests_known)
-            for totals in (on_host, models):
-                totals.setdefault(card.model, Counter()).update(tally)
-        hosts += (
-            {"host": host.name, "zone": host.zone, "unavailable": host.unavailable}
-            | _row(model, tally)
-            for model, tally in sorted(on_host.items())
-        )
+            unhealthy.update([host.name] if card.unhealthy else ())
+            for tally in (
+                on_host[card.model],
+                models[card.model],
+                zones[host.zone or "", card.model],
+            ):
+                tally.add(card, host)
+        place = {"host": host.name, "zone": host.zone, "unavailable": host.unavailable}
+        hosts += (place | row for row in _rows(on_host))
     return {
-        "models": [_row(model, tally) for model, tally in sorted(models.items())],
+        "models": list(_rows(models)),
+        "zones": [{"zone": key[0] or None} | zones[key].row(key[1]) for key in sorted(zones)],
         "hosts": hosts,
         "unknownHosts": unknown,
         "unhealthyButSchedulable": dict(unhealthy),
@@ -42,29 +125,51 @@ def count(fleet: Iterable[FleetHost]) -> Json:
     }
 
 
-def _tally(card: Card, guests_known: bool) -> Counter[str]:
-    """Count a card in one state: fenced comes before used, and a partly used card is used."""
+def of_host(host: FleetHost) -> dict[str, int]:
+    """Return the numbers for a Hypervisor's printer columns."""
+    states = Counter(_state(card, host)[0] for card in host.cards or ())
+    return {each: states[each] for each in SLOT_COUNTS}
+
+
+def why_not_free(cards: Iterable[Card], host: FleetHost) -> Counter[str]:
+    return Counter(_state(card, host)[1] or "in use" for card in cards)
+
+
+def _rows(tallies: dict[str, _Tally]) -> Iterator[Json]:
+    return (tallies[name].row(name) for name in sorted(tallies))
+
+
+def _state(card: Card, host: FleetHost) -> tuple[str, str | None]:
+    """Return the one state in which a card counts, and why, if it is neither free nor used."""
     if card.fenced:
-        state = "fenced"
-    elif card.unknown or not (guests_known or card.in_plugin):
-        state = "unknown"
-    else:
-        state = "used" if card.held else "free" if card.slots or card.in_plugin else "unoffered"
-    shared = [slots for slots in card.slots if slots.kind.form != model.WHOLE]
-    creatable = {slots.kind.type: slots.free - slots.idle for slots in shared}
+        return "fenced", next(
+            (why for by, why in _FENCES.items() if by in card.fenced_by), "fenced"
+        )
+    if card.unknown or not (host.guests_known or card.in_plugin):
+        return "unknown", "its use is unknown"
+    if card.held:
+        return "used", None
+    if card.unhealthy:
+        return "unavailable", "unfit, and still schedulable"
+    if host.unavailable:
+        return "unavailable", f"its host is {host.unavailable}"
+    if card.in_plugin or any(each.free for each in card.slots):
+        return "free", None
+    if any(each.reserved for each in card.slots):
+        return "unavailable", "reserved in Placement"
+    return "unoffered", "not offered"
+
+
+def _most_at_once(card: Card, shared: list[Slots]) -> int:
+    """Return how many more guests a card can take. It can take on only one of its layouts."""
     free = sum(slots.free for slots in shared)
-    if card.layouts:  # The card can take on only one of them.
-        competing = [[creatable.get(name, 0) for name in each.types] for each in card.layouts]
-        best = max(min(sum(n), each.limit) for n, each in zip(competing, card.layouts, strict=True))
-        free += best - sum(map(sum, competing))
-    used = sum(slots.used for slots in shared)
-    slots_state = "slots fenced" if card.fenced else "slots free"
-    return Counter({"total": 1, state: 1, "slots used": used, slots_state: free})
+    if not card.layouts:
+        return free
+    creatable = {slots.kind.type: slots.free - slots.idle for slots in shared}
+    competing = [[creatable.get(name, 0) for name in each.types] for each in card.layouts]
+    best = max(min(sum(n), each.limit) for n, each in zip(competing, card.layouts, strict=True))
+    return free + best - sum(map(sum, competing))
 
 
-def _row(model: str, tally: Counter[str]) -> Json:
-    return {
-        "model": model,
-        "gpus": {name: tally[name] for name in GPU_COUNTS},
-        "vgpuSlots": {name: tally[f"slots {name}"] for name in SLOT_COUNTS},
-    }
+def _is_among(wanted: Collection[str], *names: str | None) -> bool:
+    return any(each.casefold() == name.casefold() for each in wanted for name in names if name)

@@ -6,6 +6,7 @@ from node_agent.features.fleet import model
 from node_agent.features.fleet.model import FleetHost, Instance
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import versions
+from node_agent.policy.catalogue import NVIDIA
 
 
 def own_obstacles(guest: Instance, source: FleetHost) -> list[str]:
@@ -18,14 +19,30 @@ def own_obstacles(guest: Instance, source: FleetHost) -> list[str]:
     return list(dict.fromkeys(found or host_obstacles(guest, source)))
 
 
-def destination_obstacles(guest: Instance, destination: FleetHost) -> Iterator[str]:
+def destination_obstacles(
+    guest: Instance, source: FleetHost, destination: FleetHost
+) -> Iterator[str]:
     yield from host_obstacles(guest, destination)
+    ours, theirs = source.versions.vgpu_manager, destination.versions.vgpu_manager
+    # Two agents that publish no version are of an earlier release, and are taken to agree.
+    if ours != theirs and has_nvidia_vgpu(guest):
+        yield (
+            f"NVIDIA needs the same vGPU Manager on both hosts, and {source.name} has "
+            f"{ours or 'an unknown one'} while {destination.name} has {theirs or 'an unknown one'}"
+        )
     kinds = {need.kind for need in guest.needs if need.kind.form != model.MDEV}
     offered = (
         slots for card in destination.cards or () if card.takes_guests for slots in card.slots
     )
     if any(each.kind in kinds and each.free and not each.live_migratable for each in offered):
         yield f"the devices of {destination.name} are not marked live_migratable"
+
+
+def has_nvidia_vgpu(guest: Instance) -> bool:
+    kinds = (need.kind for need in guest.needs)
+    return any(
+        k.form in (model.MDEV, model.VENDOR_VGPU) and k.card.startswith(NVIDIA) for k in kinds
+    )
 
 
 def host_obstacles(guest: Instance, host: FleetHost) -> Iterator[str]:
@@ -35,7 +52,7 @@ def host_obstacles(guest: Instance, host: FleetHost) -> Iterator[str]:
         return
     floors = versions.VGPU_MIGRATION if model.MDEV in forms else {}
     floors = floors | (versions.VFIO_MIGRATION if forms - {model.MDEV} else {})
-    found = dict(zip(("libvirt", "QEMU", "kernel", "Nova"), host.versions, strict=True))
+    found = dict(zip(("libvirt", "QEMU", "kernel", "Nova"), host.versions, strict=False))
     for name, needed in floors.items():
         if not versions.numbers(version := found[name] or ""):
             hint = " ([nova] version is not set)" if name == "Nova" else ""

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from node_agent.features.fleet.model import MDEV, VENDOR_VGPU, VF, WHOLE
+from node_agent.features.fleet.policy.stock import Stock
 from node_agent.model.gpu import Function, Gpu, Health, MdevType
 from node_agent.model.health import GpuHealth
+from node_agent.model.nova import TYPE_PCI, TYPE_PF
 from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Offer
@@ -20,21 +22,46 @@ from node_agent.policy.usage import Asker
 # Holders are ignored, since the slots count them. Allocations may be unknown: Placement itself
 # refuses what is allocated, so its outage need not rewrite every host's status.
 _ASKER = Asker(does_without=frozenset({Topic.ALLOCATIONS}), ignores=lambda _: True)
+_MOST_ALIASES = 200
 
 
 def describe(context: AuditContext, nova_version: str | None) -> Json:
     """Return the cards and the guests. While the guests are unknown, the cards have no slots."""
     snapshot, view = context.snapshot, context.libvirt
     held = {guest.id: each for guest, each in snapshot.usage.held_by(HolderKind.GUEST).items()}
+    stock = Stock(context)
     return known(
         novaVersion=nova_version or None,
         decommissioned=bool(snapshot.lifecycle.decommission) or None,
-        cards=[_card(context, verdict) for verdict in snapshot.health.gpus.values()],
+        disabled=stock.is_disabled or None,
+        otherTraits=sorted(stock.other_root_traits) or None,
+        aliases=_aliases(context) or None,
+        cards=[_card(context, stock, verdict) for verdict in snapshot.health.gpus.values()],
         guests=[_guest(context, g, held.get(g.id, [])) for g in view.guests] if view else None,
     )
 
 
-def _card(context: AuditContext, verdict: GpuHealth) -> Json:
+def _aliases(context: AuditContext) -> list[Json]:
+    config = context.config
+    # The option belongs on the controllers. A host that reports to Placement implies it.
+    in_placement = config.pci_in_placement
+    in_placement = config.report_in_placement if in_placement is None else in_placement
+    return [
+        known(
+            name=each.name,
+            vendor=each.vendor,
+            product=each.product,
+            deviceType=each.device_type,
+            resourceClass=each.resource_class,
+            traits=sorted(each.traits) or None,
+            numaPolicy=each.numa_policy,
+            inPlacement=in_placement or None,
+        )
+        for each in config.aliases[:_MOST_ALIASES]
+    ]
+
+
+def _card(context: AuditContext, stock: Stock, verdict: GpuHealth) -> Json:
     found, address = context.snapshot.usage, verdict.address
     card, gpu = found.cards[address], context.cards.get(address)
     taken = [each for each in found.holdings if each.card == address]
@@ -44,19 +71,27 @@ def _card(context: AuditContext, verdict: GpuHealth) -> Json:
         gpu=str(address),
         id=str(verdict.id),
         model=f"{verdict.vendor} {verdict.model}",
+        numaNode=verdict.numa_node,
+        driverVersion=context.host.nameplate(address).driver_version,
+        firmwareVersion=context.host.nameplate(address).firmware,
         fenced=verdict.fence_holds or None,
+        fencedBy=list(verdict.fence.sources) if verdict.fence and verdict.fence_holds else None,
         held=bool(taken) or None,
         unhealthy=(is_unfit and not verdict.fence_holds) or None,
         unknown=bool(unsure and (context.libvirt or card.plugin)) or None,
         inPlugin=bool(card.plugin and not card.fences) or None,
     )
     offered = context.libvirt and not (unsure or usage.LEAVING in card.fences)
-    return described | (_slots_and_layouts(context, gpu, taken) if gpu and offered else {})
+    if not (gpu and offered):
+        return described
+    return described | _slots_and_layouts(context, stock, gpu, taken)
 
 
-def _slots_and_layouts(context: AuditContext, gpu: Gpu, taken: Sequence[Holding]) -> Json:
+def _slots_and_layouts(
+    context: AuditContext, stock: Stock, gpu: Gpu, taken: Sequence[Holding]
+) -> Json:
     whole_is_held = any(each.whole for each in taken)
-    slots = list(_pci_slots(context, gpu, taken, whole_is_held))
+    slots = list(_pci_slots(context, stock, gpu, taken, whole_is_held))
     creatable: dict[MdevType, int] = {}
     held_mdevs = {each.mdev for each in taken}
     for kind in gpu.mdev_types:
@@ -64,8 +99,9 @@ def _slots_and_layouts(context: AuditContext, gpu: Gpu, taken: Sequence[Holding]
         if offers and not whole_is_held:
             used = sum(each.mdev_type == kind.name for each in taken)
             idle, creatable[kind] = _free_mdevs(gpu, kind, offers, held_mdevs, used)
-            free = idle + creatable[kind]
-            slots.append(known(form=MDEV, type=kind.name, used=used, free=free, idle=idle or None))
+            described = known(form=MDEV, type=kind.name, label=kind.description, used=used)
+            described |= stock.describe(offers, idle + creatable[kind])
+            slots.append(described | known(idle=min(idle, described["free"]) or None))
     return known(slots=slots or None, layouts=_layouts(gpu, creatable))
 
 
@@ -100,7 +136,7 @@ def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[Json] | None:
 
 
 def _pci_slots(
-    context: AuditContext, gpu: Gpu, taken: Sequence[Holding], whole_is_held: bool
+    context: AuditContext, stock: Stock, gpu: Gpu, taken: Sequence[Holding], whole_is_held: bool
 ) -> Iterator[Json]:
     by_kind: dict[tuple[str, str | None], list[Function]] = {}
     for function in context.passed_through(gpu):
@@ -116,8 +152,18 @@ def _pci_slots(
             used = min(len(functions), used + sum(each.function is None for each in taken))
         matches = (context.matches.get(each.address) for each in functions)
         tagged = all(each and each.spec.live_migratable for each in matches)
-        free = len(functions) - used
-        yield known(form=form, type=kind, used=used, free=free, liveMigratable=tagged or None)
+        first, found = functions[0], context.matches.get(functions[0].address)
+        labels = {str(each.number): each.description for each in gpu.vgpu_types}
+        offers = [each for each in context.offers if each.gpu == gpu.address and not each.mdev_type]
+        yield known(
+            form=form,
+            type=kind,
+            label=labels.get(kind or "") if form == VENDOR_VGPU else None,
+            used=used,
+            liveMigratable=tagged or None,
+            deviceType=found.device_type if found else TYPE_PF if gpu.total_vfs else TYPE_PCI,
+            product=first.product_id if first.product_id != gpu.id.product else None,
+        ) | stock.describe(offers, len(functions) - used)
 
 
 def _pci_kind(context: AuditContext, gpu: Gpu, function: Function) -> tuple[str, str | None]:

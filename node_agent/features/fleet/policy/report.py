@@ -12,7 +12,11 @@ _STOP_THEM = "The operator would retry a live migration for ever, so stop each s
 def verdict(drain: Drain) -> Verdict:
     """Say whether the host can be drained. It names no destination: any build can change those."""
     if not drain.moves:
-        return Verdict(True, "NoGuests", f"{drain.host} has no guests.")
+        return Verdict(
+            True,
+            "NoGuests",
+            f"{listed(drain.hosts)} {'have' if drain.hosts[1:] else 'has'} no guests.",
+        )
     stranded = sum(move.destination is None for move in drain.moves)
     if drain.undecided:
         message = f"Undecided: the search reached its limit with {counted(stranded, 'guest')} left."

@@ -1,7 +1,7 @@
 """Says what a drain that cannot be planned is short of, and by how much."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from node_agent.features.fleet import model
 from node_agent.features.fleet.model import Instance, Need, Shortfall
@@ -21,13 +21,12 @@ def label(need: Need) -> str:
 
 def find(
     guests: Sequence[Instance],
-    placed: Collection[str],
+    stranded: Sequence[Instance],
     dimensions: Dimensions,
     capacities: Sequence[Capacity],
 ) -> tuple[Shortfall, ...]:
     labels = {need.kind: label(need) for guest in guests for need in guest.needs}
-    names = ["vCPUs", "MiB of memory", *(labels[kind] for kind in dimensions.kinds)]
-    stranded = [guest for guest in guests if guest.id not in placed]
+    names = ["vCPUs", "MiB of memory", *(labels.get(kind, "") for kind in dimensions.kinds)]
     found = [
         Shortfall.of(
             "unknown device",
@@ -51,9 +50,10 @@ def find(
                 name, wants, [capacity.most(index) for capacity in capacities]
             )
     if stranded and not found:
-        models = {need.kind: need.model for guest in guests for need in guest.needs}
+        models = {need.kind.card: need.model for guest in guests for need in guest.needs}
         for kind, needed, free in cards.short(capacities, demands):
-            name = f"{models[dimensions.kinds[kind - FIRST_KIND]]} cards"
+            card = dimensions.kinds[kind - FIRST_KIND].card
+            name = f"{models.get(card, card)} cards"
             message = (
                 f"{name}: {needed} needed, since each carries vGPUs of one size, and {free} free, "
                 f"so {needed - free} short."

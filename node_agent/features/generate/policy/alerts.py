@@ -3,7 +3,7 @@
 from typing import Any
 
 from node_agent.model.health import HealthRules
-from node_agent.policy import dcgm
+from node_agent.policy import dcgm, leases
 
 _GPU = "{{ $labels.pci_address }} on {{ $labels.instance }}"
 _DCGM_GPU = "GPU {{ $labels.gpu }} ({{ $labels.UUID }}) on {{ $labels.instance }}"
@@ -104,10 +104,20 @@ def _agent_rules(interval: float) -> list[dict[str, Any]]:
         ),
         _rule(
             "NodeAgentDown",
-            "up == 0 and on (job, instance) max_over_time(node_agent_build_info[1d])",
+            # Its own series keeps it firing once the agent's last sample is a day old.
+            "up == 0 and on (job, instance) "
+            '(max_over_time(node_agent_build_info[1d]) or ALERTS{alertname="NodeAgentDown"})',
             ("10m", "warning"),
             "The agent on {{ $labels.instance }} does not answer",
             "Fences stay as they are, and no new one is made.",
+        ),
+        _rule(
+            "NodeAgentSilent",
+            f"time() - kube_lease_renew_time > {leases.duration(interval)} "
+            'and on (namespace, lease) kube_lease_owner{owner_kind="Hypervisor"}',
+            ("5m", "warning"),
+            "The agent on {{ $labels.lease }} has let its Lease expire",
+            "Its Hypervisor's status is old, and no plan counts its GPUs as free.",
         ),
     ]
 

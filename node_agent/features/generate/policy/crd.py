@@ -13,6 +13,7 @@ _OPEN: Schema = {"x-kubernetes-preserve-unknown-fields": True}
 def hypervisor_crd() -> Schema:
     columns = [
         _column("GPUs", ".status.gpu.count", "integer"),
+        *_count_columns(),
         _column("Models", ".status.gpu.models"),
         _column("Health", _condition(names.HEALTHY, "reason")),
         _column("Discovered", _condition(names.DISCOVERED, "status")),
@@ -103,7 +104,28 @@ def missing_from(deployed: Schema) -> list[Schema]:
     version = deployed["spec"]["versions"][0]
     fields = version["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"]
     is_current = all(fields.get(name) == schema for name, schema in _gpu_fields().items())
-    return [] if is_current else deployed_patch()
+    patch = [] if is_current else deployed_patch()
+    # A patch cannot add to a list only once, so `deployed_patch` leaves the columns out.
+    columns = version.get("additionalPrinterColumns", [])
+    paths = {each["jsonPath"] for each in columns}
+    if more := [each for each in _count_columns("GPUs ") if each["jsonPath"] not in paths]:
+        unchanged = {
+            "path": "/metadata/resourceVersion",
+            "value": deployed["metadata"]["resourceVersion"],
+        }
+        path = "/spec/versions/0/additionalPrinterColumns"
+        patch += [
+            {"op": "replace", **unchanged},
+            {"op": "add", "path": path, "value": columns + more},
+        ]
+    return patch
+
+
+def _count_columns(prefix: str = "") -> list[Schema]:
+    names = ("Free", "Used", "Fenced")
+    return [
+        _column(prefix + each, f".status.gpu.counts.{each.lower()}", "integer") for each in names
+    ]
 
 
 def _gpu_fields() -> dict[str, Schema]:

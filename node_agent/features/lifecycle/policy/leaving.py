@@ -13,9 +13,9 @@ from node_agent.model.usage import HolderKind, Topic
 from node_agent.policy import providers, usage
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.inventories import released
+from node_agent.policy.traits import DISABLED
 from node_agent.policy.usage import Asker
 
-DISABLED = "COMPUTE_STATUS_DISABLED"
 HOST_ALONE = Asker(
     does_without=frozenset({Topic.ALLOCATIONS}),
     ignores=lambda holding: holding.holder.kind is HolderKind.ALLOCATION,

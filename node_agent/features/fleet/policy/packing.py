@@ -1,0 +1,183 @@
+"""Finds a host for each of some guests, all at once."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from node_agent.features.fleet.model import FleetHost, Instance
+from node_agent.features.fleet.policy import greedy, live, program
+from node_agent.features.fleet.policy.capacity import FIRST_KIND, Amounts, Capacity, Dimensions
+from node_agent.features.fleet.policy.search import Assignment, Budget, Group, Search, hardest_first
+
+_STEPS_IF_IMPOSSIBLE = 20_000
+
+
+class Guest(NamedTuple):
+    """A guest that has to move, and the host that it leaves."""
+
+    source: FleetHost
+    instance: Instance
+
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """How hard to try: the steps of the search, and the solver for what that leaves open."""
+
+    solve: program.Solve | None = None
+    steps: int = 300_000
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """The index of each guest's host, or None for a guest that has none."""
+
+    hosts: list[int | None]
+    undecided: bool
+    best: bool
+    """Whether it is certain that no packing has more live moves."""
+
+    @property
+    def complete(self) -> bool:
+        return None not in self.hosts
+
+
+def pack(
+    guests: Sequence[Guest],
+    hosts: Sequence[FleetHost],
+    capacities: Sequence[Capacity],
+    dimensions: Dimensions,
+    effort: Effort,
+) -> Packing:
+    alike: dict[tuple[Amounts, bool, str | None], list[int]] = {}
+    for index, (source, instance) in enumerate(guests):
+        if not instance.unknown_devices:
+            may_be_live = not live.own_obstacles(instance, source)
+            manager = source.versions.vgpu_manager if may_be_live and instance.needs else None
+            alike.setdefault((dimensions.demand(instance), may_be_live, manager), []).append(index)
+    groups = {
+        _group(
+            demand, [guests[n] for n in members], is_live, hosts, capacities, len(guests)
+        ): members
+        for (demand, is_live, _), members in alike.items()
+    }
+    assignment, impossible, best = _solve(list(groups), capacities, len(guests), effort)
+    chosen: list[int | None] = [None] * len(guests)
+    for group, members in groups.items():
+        for index, host in zip(members, assignment[group], strict=False):
+            chosen[index] = host
+    impossible |= any(guest.instance.unknown_devices for guest in guests)
+    return Packing(chosen, None in chosen and not impossible, best)
+
+
+def after(
+    packing: Packing,
+    guests: Sequence[Guest],
+    capacities: Sequence[Capacity],
+    dimensions: Dimensions,
+) -> list[Capacity]:
+    """Return what the hosts have left once the guests have moved."""
+    left = list(capacities)
+    for guest, host in zip(guests, packing.hosts, strict=True):
+        if host is not None:
+            left[host] = left[host].take(dimensions.demand(guest.instance)) or left[host]
+    return left
+
+
+def _group(
+    demand: Amounts,
+    guests: Sequence[Guest],
+    may_be_live: bool,
+    hosts: Sequence[FleetHost],
+    capacities: Sequence[Capacity],
+    enough: int,
+) -> Group:
+    """Find candidate hosts for identical guests.
+
+    It stops at `enough`, the drain's number of guests, since the others cannot fill that many.
+    """
+    live_hosts: list[int] = []
+    cold_hosts: list[int] = []
+    is_live_on: dict[tuple[int, int], bool] = {}
+    wanted = [(index, want) for index, want in enumerate(demand) if want][::-1]
+    for index, (host, capacity) in enumerate(zip(hosts, capacities, strict=True)):
+        if capacity.flexible:
+            if not capacity.take(demand):
+                continue
+        elif not _has(capacity.free, wanted):
+            continue
+        key = id(host.versions), id(host.cards)
+        if (is_live := is_live_on.get(key)) is None:
+            obstacles = live.destination_obstacles(guests[0].instance, guests[0].source, host)
+            is_live = may_be_live and not any(obstacles)
+            is_live_on[key] = is_live
+        if is_live:
+            live_hosts.append(index)
+        elif len(cold_hosts) < enough:
+            cold_hosts.append(index)
+        if len(live_hosts if may_be_live else cold_hosts) == enough:
+            break
+    cold = () if len(live_hosts) == enough else tuple(cold_hosts)
+    return Group(demand, len(guests), tuple(live_hosts), cold)
+
+
+def _has(free: Amounts, wanted: Sequence[tuple[int, float]]) -> bool:
+    for index, want in wanted:  # noqa: SIM110 - any() is three times slower, on every host
+        if free[index] < want:
+            return False
+    return True
+
+
+def _solve(
+    groups: Sequence[Group], capacities: Sequence[Capacity], guests: int, effort: Effort
+) -> tuple[Assignment, bool, bool]:
+    """Return the assignment, whether a complete one is impossible, and whether it is the best.
+
+    The groups that have a candidate host for every guest of the drain go last.
+    """
+    easy = [group for group in groups if len(group.live or group.cold) == guests]
+    components = list(_components([group for group in groups if group not in easy], capacities))
+    assignment: Assignment = {}
+    left, impossible, best, steps = list(capacities), False, True, effort.steps
+    for number, component in enumerate(sorted(components, key=len)):
+        share = steps // (len(components) - number)
+        budget = Budget(share // 2)
+        found = Search(component, capacities, budget).run()
+        budget.steps = max(0, budget.steps) + share // 2
+        impossible |= found.assignment is None and found.exhaustive
+        # A depth-first search seldom undoes an early mistake in time, but random restarts do.
+        tries = Budget(min(budget.steps, _STEPS_IF_IMPOSSIBLE)) if impossible else budget
+        chosen = found.assignment or greedy.most_placed(component, capacities, tries)
+        is_whole = all(len(chosen[group]) == group.size for group in component)
+        if effort.solve and not (is_whole or impossible):
+            found = program.assign(component, capacities, effort.solve)
+            chosen, impossible = (
+                found.assignment or chosen,
+                found.exhaustive and not found.assignment,
+            )
+        best &= found.exhaustive
+        steps -= share - max(0, budget.steps)
+        assignment |= chosen
+        for group, hosts in chosen.items():
+            for host in hosts:
+                left[host] = left[host].take(group.demand) or left[host]
+    assignment |= greedy.first_fit(hardest_first(easy), left)
+    return assignment, impossible, best
+
+
+def _components(groups: Sequence[Group], capacities: Sequence[Capacity]) -> Iterator[list[Group]]:
+    """Split the groups into sets that share no resource, and so can be searched separately."""
+    components: list[tuple[list[Group], set[tuple[int, int]]]] = []
+    for group in groups:
+        joined = [group]
+        wanted = {
+            (host, FIRST_KIND if index >= FIRST_KIND and capacities[host].flexible else index)
+            for host in group.hosts
+            for index, want in enumerate(group.demand)
+            if want and capacities[host].free[index] != math.inf
+        }
+        for others, theirs in [each for each in components if not wanted.isdisjoint(each[1])]:
+            components.remove((others, theirs))
+            joined, wanted = others + joined, wanted | theirs
+        components.append((joined, wanted))
+    return (joined for joined, _ in components)

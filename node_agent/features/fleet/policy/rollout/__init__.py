@@ -1,0 +1,1 @@
+"""Orders many hosts into waves, each of which can be drained at once."""

@@ -1,0 +1,62 @@
+"""What Placement would let a new guest have of this host's cards."""
+
+from collections.abc import Sequence
+
+from node_agent.model.plain_json import Json, known
+from node_agent.model.provider import Provider
+from node_agent.model.snapshot import Offer
+from node_agent.policy import holders, inventories, traits
+from node_agent.policy.doctor.context import AuditContext
+from node_agent.policy.providers import Device
+
+_FLAVORS_TRAITS = ("CUSTOM_", "HW_")
+
+
+class Stock:
+    """The last reading of the provider tree. Where there is none, it limits nothing."""
+
+    def __init__(self, context: AuditContext) -> None:
+        snapshot = self._snapshot = context.snapshot
+        tree = snapshot.placement.tree if snapshot.placement else None
+        found = holders.gpu_providers(snapshot, tree) if tree else ()
+        self._providers = {device: provider for provider, device, _ in found}
+        self._allocations = tree.allocations if tree else {}
+        self._builds = context.builds
+        of_root = tree.root.traits if tree and tree.root else frozenset()
+        self.is_disabled = traits.DISABLED in of_root
+        self.other_root_traits = {
+            each for each in of_root - snapshot.root_traits if each.startswith("CUSTOM_")
+        }
+        """The root's custom traits that `status.gpu.traits` does not have."""
+
+    def describe(self, offers: Sequence[Offer], free: int) -> Json:
+        """Return how a flavor asks for these offers, and how many of `free` devices it can get."""
+        if not offers:
+            return {"free": free}
+        providers = [self._providers.get(Device(o.function, bool(o.mdev_type))) for o in offers]
+        left = list(map(self._left, offers, providers))
+        # A fenced card's slots are counted as fenced, and so are not taken away here.
+        is_fenced = self._snapshot.health.gpus[offers[0].gpu].is_fenced
+        sellable = free if is_fenced else min(free, sum(left))
+        largest = max(each.total for each in offers) if is_fenced else max(left)
+        return known(
+            free=sellable,
+            reserved=free - sellable or None,
+            perProvider=largest if largest < sellable else None,
+            resourceClass=offers[0].resource_class,
+            traits=sorted(self._traits(offers[0], providers[0])) or None,
+        )
+
+    def _left(self, offer: Offer, provider: Provider | None) -> int:
+        if provider is None or offer.resource_class not in provider.inventories:
+            return offer.total  # It is about to be reported.
+        used = {offer.resource_class: sum(self._allocations.get(provider.uuid, {}).values())}
+        return inventories.free(provider.inventories, used).get(offer.resource_class, 0)
+
+    def _traits(self, offer: Offer, provider: Provider | None) -> set[str]:
+        """Return the traits that the provider has, or those that it is going to get."""
+        found = provider.traits if provider else offer.traits
+        card = self._snapshot.card_of(offer.gpu)
+        if card and (self._builds or offer.mdev_type):
+            found |= card.traits
+        return {each for each in found if each.startswith(_FLAVORS_TRAITS)}
