@@ -1,8 +1,9 @@
 """Hypervisor objects as agents publish them, for fleets too large to build host by host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from node_agent.features.fleet import reader
 from node_agent.features.fleet.policy.hypervisors import ZONE_LABEL
 
 Json = dict[str, Any]
@@ -43,6 +44,7 @@ def hypervisor(
     *,
     zone: str | None = None,
     capacity: tuple[int, int] | None = None,
+    maintenance: str | None = None,
     **versions: str | None,
 ) -> Json:
     """`capacity` is what is free, in vCPUs and MiB."""
@@ -61,4 +63,16 @@ def hypervisor(
         status["capacity"] = {"cpu": capacity[0] + 2, "memory": f"{capacity[1] + 1024}Mi"}
         status["allocation"] = {"cpu": "2000m", "memory": "1Gi"}
     metadata = {"name": name, "labels": {ZONE_LABEL: zone} if zone else {}}
-    return {"kind": "Hypervisor", "metadata": metadata, "spec": {}, "status": status}
+    spec = {"maintenance": maintenance} if maintenance else {}
+    return {"kind": "Hypervisor", "metadata": metadata, "spec": spec, "status": status}
+
+
+def parsed(documents: Iterable[Json]) -> reader.Fleet:
+    return reader.parse(documents, reader.everyone)
+
+
+def busy_host(name: str, cards: int, sizes: Sequence[int], **options: Any) -> Json:
+    """A host of A100s, with a guest for each of `sizes` that holds so many."""
+    held = [whole_card(int(number >= sum(sizes))) for number in range(cards)]
+    residents = [guest(f"{name}-{n}", *["whole"] * size) for n, size in enumerate(sizes)]
+    return hypervisor(name, held, residents, **options)

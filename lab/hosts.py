@@ -76,6 +76,17 @@ def add_a100(host: Sysfs, address: str, plugged: bool = True) -> Path:
     return host.add(address, "10de:20f1", driver="vfio-pci", numa=1, plugged=plugged)
 
 
+def add_nameplate(
+    host: Sysfs, address: str, driver: str, firmware: str, uuid: str = "", slot: str = ""
+) -> None:
+    """What NVIDIA's driver and the firmware's slot table say of a card."""
+    host.write(host.root / "sys/module/nvidia", version=driver)
+    lines = f"GPU UUID: \t {uuid or 'GPU-????'}\nVideo BIOS: \t {firmware}\nDevice Minor: \t 0"
+    host.write(host.root / "proc/driver/nvidia/gpus" / address, information=lines)
+    if slot:
+        host.write(host.root / "sys/bus/pci/slots" / slot, address=address.partition(".")[0])
+
+
 def add_ports(host: Sysfs, *bridges: str, ids: str = "10b5:8747") -> Path:
     """A root port and the bridges below it, each as bus:device. Returns the last one's folder."""
     folder = host.root / "sys/devices" / f"pci0000:{bridges[0][:2]}"

@@ -20,6 +20,7 @@ from node_agent.service import FEATURES
 
 DEPLOY = paths.PROJECT / "deploy"
 ONE = "0000:b1:00.0"
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
 STATUS = {"status": {"conditions": []}}
 
 
@@ -79,10 +80,12 @@ def test_the_whole_agent_works_with_a_pods_rights(
         until(lambda: cloud.events("mine"))
         until(lambda: cluster.get(eviction).get("status"))
         until(lambda: cluster.hypervisor("mine")["spec"].get("customTraits"))
+        until(lambda: cluster.answers(f"{LEASES}/mine"))
         assert agent.api.call("POST", "/v1/onboard").status == 200
     assert "forbidden" not in agent.log().lower()
     agent.json("withdraw")
     assert cluster.hypervisor("mine")["spec"]["customTraits"] == []
+    assert not cluster.answers(f"{LEASES}/mine")
 
 
 @pytest.mark.parametrize("identity", ["pod", "systemd"])
@@ -101,9 +104,10 @@ def test_a_node_writes_only_what_is_its_own(cluster, pods_token, identity):
             ),
             may(cluster, who, "PATCH", f"/apis/{cluster.group}/v1/evictions/{host}/status", STATUS),
             may(cluster, who, "POST", "/api/v1/namespaces/default/events", event),
+            may(cluster, who, "POST", LEASES, {"metadata": {"name": host, "namespace": "default"}}),
         ]
 
-    assert (writes("mine"), writes("theirs")) == ([True] * 4, [False] * 4)
+    assert (writes("mine"), writes("theirs")) == ([True] * 5, [False] * 5)
     for change in ({"spec": {"maintenance": "auto"}}, {"metadata": {"labels": {"a": "b"}}}):
         assert not may(cluster, who, "PATCH", cluster.path("mine"), change)
     assert not may(cluster, who, "DELETE", cluster.path("mine"), None)

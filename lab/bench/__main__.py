@@ -19,6 +19,7 @@ from lab.bench import (
     picker,
     preflight,
     rescan,
+    rollout,
     startup,
 )
 from lab.bench.report import Figure
@@ -38,6 +39,7 @@ BENCHMARKS = {
         layout,
         cleaning,
         preflight,
+        rollout,
         idle,
         fleet,
     )

@@ -70,6 +70,7 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
             if not sysroot:
                 drains.demonstrate(cloud, folder, service)
                 layouts.demonstrate(cloud, folder)
+                drains.plan_rollout(service)
             if keep:
                 _keep(cloud, service, host)
 

@@ -37,3 +37,9 @@ def demonstrate(cloud: Cloud, folder: Path, service: Agent) -> None:
     answer = until(lambda: cloud.conditions(service.name).get("GPUEvictable"))
     print_wrapped(f"GPUEvictable={answer['status']}: ", [answer["message"]])
     cloud.kubernetes.merge(path, {"spec": {"maintenance": ""}})
+
+
+def plan_rollout(service: Agent) -> None:
+    flavor = ("resources1:CUSTOM_PCI_10DE_20F1=1", "trait:CUSTOM_NVIDIA_H100_80GB=required")
+    run(service, "explain", "--property", *flavor)
+    run(service, "rollout")

@@ -17,8 +17,10 @@ from node_agent.features.fabric import board_files, fmpm_documents, state
 from node_agent.features.fabric.model import Board, FabricView
 from node_agent.features.fabric.policy import report as fabric_report
 from node_agent.features.fabric.policy.facts import Facts
-from node_agent.features.fleet import fleet_file, preflight
-from node_agent.features.fleet.policy import counts, hypervisors
+from node_agent.features.fleet import explain, fleet_file, preflight, reader
+from node_agent.features.fleet.policy import counts
+from node_agent.features.fleet.policy.request import Flavor
+from node_agent.features.fleet.policy.rollout import planner as rollout_planner
 from node_agent.features.fleet.status import describe_mobility
 from node_agent.features.koordinator import policy
 from node_agent.features.kubelet.policy import scoring
@@ -34,7 +36,7 @@ from node_agent.host.vendor import document as vendor_document
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
 from node_agent.model.vendor import VendorReading
-from node_agent.policy import describe
+from node_agent.policy import describe, leases
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import annotation
 from node_agent.policy.health import report as health_report
@@ -138,11 +140,17 @@ def _libvirt(data: bytes) -> None:
             parse(text)
 
 
+_FLAVOR = Flavor({"resources:VGPU": "1", "pci_passthrough:alias": "a:1", "hw:numa_nodes": "1"})
+
+
 def _fleet(data: bytes) -> None:
     with contextlib.suppress(AgentError):
-        found = list(fleet_file.read(_bench().file(data)))
-        json.dumps(counts.count(map(hypervisors.HostParser().parse, found)))
-        json.dumps(to_json(preflight.document(preflight.plan("s", found))))
+        objects = fleet_file.read(_bench().file(data))
+        fleet = reader.parse(objects, reader.everyone, lambda each: leases.has_expired(each, 0))
+        json.dumps(counts.count(fleet.hosts.values()))
+        json.dumps(to_json(explain.explain(_FLAVOR, fleet)))
+        json.dumps(to_json(rollout_planner.plan(fleet.hosts, fleet.hosts.values(), None)))
+        json.dumps(to_json(preflight.document(preflight.plan(["s"], fleet))))
 
 
 def _vendor_file(data: bytes) -> None:

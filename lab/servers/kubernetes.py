@@ -141,7 +141,9 @@ class Kubernetes(Server):
         return [(event["verb"], event["requestURI"]) for event in map(json.loads, lines)]
 
     def agent_writes(self) -> list[tuple[str, str]]:
-        return [each for each in self.agent_requests() if each[0] not in ("get", "list", "watch")]
+        """Those of the heartbeat are left out."""
+        requests = (each for each in self.agent_requests() if "/leases" not in each[1])
+        return [each for each in requests if each[0] not in ("get", "list", "watch")]
 
     def _wait_until_served(self, group: str, plural: str, version: str = "v1") -> None:
         until(lambda: self.answers(f"/apis/{group}/{version}/{plural}"))

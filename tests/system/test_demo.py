@@ -11,7 +11,7 @@ def demo(*arguments):
     return done.stdout.split("Plugging in")
 
 
-def test_the_demo_shows_both_servers_a_new_gpu_a_fence_two_drains_and_a_layout():
+def test_the_demo_shows_both_servers_a_new_gpu_a_fence_two_drains_a_layout_and_a_rollout():
     before, after = demo()
     assert "hv-demo_pci_0000_17_00_4" in before
     assert "instance-00000002 (shut off)" in before
@@ -22,6 +22,7 @@ def test_the_demo_shows_both_servers_a_new_gpu_a_fence_two_drains_and_a_layout()
     assert after.index("There is a place for 2 guests") < after.index("so 1 short")
     assert "one vGPU: hv-bare_pci_0000_17_00_4" in after
     assert after.count("host: create vGPU 0000:17:00.0 A2-4Q") == 8
+    assert "Wave 1: " in after.rpartition("==> node-agent rollout")[2]
 
 
 def test_the_demo_runs_on_a_capture():

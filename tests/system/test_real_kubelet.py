@@ -219,6 +219,8 @@ def test_pods_survive_a_reboot_if_the_kubelet_starts_once_the_agent_is_ready(lab
         status = after_a_reboot(lab, name)
         assert status["phase"] == "Running", status
     assert board.active == active
+    # A pod that this run of the kubelet was never seen to list leaves its partition idle.
+    far.agent.json("sync")
     lab.pods.delete(*wanted)
     until(lambda: not board.active)
 

@@ -9,9 +9,13 @@ import pytest
 from lab import fleets
 from lab.fleets import guest, hypervisor, vgpu_card, whole_card
 from node_agent.documents import to_json
-from node_agent.features.fleet import preflight
-from node_agent.features.fleet.policy import hypervisors, planner
+from node_agent.features.fleet import preflight, solver
+from node_agent.features.fleet.policy import hypervisors, planner, program
+from node_agent.features.fleet.policy.capacity import Dimensions
+from node_agent.features.fleet.policy.packing import Effort
+from node_agent.features.fleet.policy.search import Group
 from node_agent.features.fleet.preflight import plan
+from node_agent.model.plain_json import known
 
 OLD = {"qemu": "8.0.5"}
 
@@ -21,7 +25,9 @@ def document(planned):
 
 
 def drain(guests, *hosts, **source):
-    return document(plan("src", [hypervisor("src", guests=guests, **source), *hosts]))
+    return document(
+        plan(["src"], fleets.parsed([hypervisor("src", guests=guests, **source), *hosts]))
+    )
 
 
 def moves(result):
@@ -170,7 +176,7 @@ def test_hosts_that_are_no_destination():
     ]
     result = drain([guest("g", "whole")], *unfit, zone="z1")
     assert (moves(result), sum(result["hostsLeftOut"].values())) == ([("cold", None)], 7)
-    assert "blind" in result["notes"][0]
+    assert "blind" in result["notes"][-1]
     assert moves(drain([guest("g", "whole")], *unfit, host("fit"), zone="z1")) == [("cold", "fit")]
     agentless = host("kna", gpu=None, domainCapabilities={"hypervisorType": "kvm"})
     result = drain([guest("g"), guest("off", running=False)], agentless, zone="z1")
@@ -198,17 +204,95 @@ def test_it_says_what_is_short(guests, expected):
     assert expected in drain(guests, *hosts)["message"]
 
 
-def test_at_its_limit_it_is_undecided_and_not_impossible():
-    source = hypervisor(
-        "src", guests=[guest(f"g{n}", vcpus=v) for n, v in enumerate((3, 3, 2, 2, 2, 2))]
-    )
-    parser = hypervisors.HostParser()
-    hosts = [parser.parse(hypervisor(name, capacity=(7, 9999))) for name in "ab"]
-    result = document(
-        planner.plan(parser.parse(source), hypervisors.instances(source), hosts, steps=2)
-    )
+def with_effort(effort, guests, *hosts):
+    fleet = fleets.parsed([hypervisor("src", guests=guests), *hosts]).hosts
+    return document(planner.plan([fleet["src"]], fleet.values(), effort))
+
+
+def test_without_an_answer_from_the_solver_it_is_undecided_and_not_impossible():
+    guests = [guest(f"g{n}", vcpus=v) for n, v in enumerate((3, 3, 2, 2, 2, 2))]
+    hosts = [hypervisor(name, capacity=(7, 9999)) for name in "ab"]
+    result = with_effort(Effort(lambda _: program.Solution(), steps=2), guests, *hosts)
     assert (result["evictable"], result["undecided"], result["shortfalls"]) == (False, True, [])
     assert "Undecided" in result["message"]
+    assert with_effort(Effort(solver.solve, steps=2), guests, *hosts)["evictable"]
+
+
+def test_the_solver_agrees_with_the_search():
+    asked = []
+
+    def solve(given):
+        asked.append(solver.solve_here(given))
+        return asked[-1]
+
+    for seed in range(300):
+        guests, hosts = random_fleet(random.Random(seed))
+        capacities = fleets.parsed([hypervisor("src", guests=guests), *hosts]).hosts
+        dimensions = Dimensions(capacities["src"].guests)
+        room = [dimensions.capacity(capacities[h["metadata"]["name"]]) for h in hosts]
+        demands = Counter(map(dimensions.demand, capacities["src"].guests))
+        groups = [Group(d, n, tuple(range(len(room))), ()) for d, n in demands.items()]
+        found = program.assign(groups, room, solve)
+        assert (bool(found.assignment), found.exhaustive) == (
+            drain(guests, *hosts)["evictable"],
+            True,
+        ), seed
+    assert 100 < sum(each.values is None for each in asked) < 200
+
+
+def test_a_live_vgpu_needs_the_same_vgpu_manager():
+    def host(name, version, guests=()):
+        return hypervisor(name, [vgpu_card({"a": 1}, **known(driverVersion=version))], guests)
+
+    def move(*hosts):
+        source = host("src", "570.133.10", [guest("g", "a")])
+        return document(plan(["src"], fleets.parsed([source, *hosts])))["instances"][0]
+
+    older = move(host("old", "535.216.01"))
+    assert (older["strategy"], older["destination"]) == ("cold", "old")
+    assert "src has 570.133.10 while old has 535.216.01" in older["reasons"][1]
+    assert (
+        move(host("minor", "570.124.03"))["strategy"] == move(host("h", None))["strategy"] == "cold"
+    )
+    best = move(host("old", "535.216.01"), host("same", "570.133.10"))
+    assert (best["strategy"], best["destination"]) == ("live", "same")
+
+
+def test_two_drains_never_both_pass_on_the_same_cards():
+    passed = Counter()
+    for seed in range(150):
+        chance = random.Random(seed)
+        guests, hosts = random_fleet(chance)
+        cut = chance.randint(0, len(guests))
+        sources = [
+            hypervisor(name, guests=part, maintenance="auto")
+            for name, part in (("a", guests[:cut]), ("b", guests[cut:]))
+        ]
+        fleet = fleets.parsed([*sources, *hosts])
+        fits = drain(guests, *hosts)["evictable"]
+        together = plan(["a", "b"], fleet)
+        assert together.evictable == fits, seed
+        assert [each.host for each in together.moves] == ["a"] * cut + ["b"] * (len(guests) - cut)
+        each_alone = [plan([name], fleet).evictable for name in "ab"]
+        assert all(each_alone) == fits, seed
+        passed[sum(each_alone)] += 1
+    assert min(passed[number] for number in range(3)) > 10, passed
+
+
+def test_another_drain_takes_only_the_room_that_it_can_use():
+    def beside(*sizes, **options):
+        other = fleets.busy_host("other", 8, sizes, maintenance="auto", **options)
+        return drain([guest("g", "whole")], other, fleets.busy_host("spare", 2, []))
+
+    assert beside(1)["evictable"]
+    assert beside(4)["evictable"]  # That guest has nowhere to go anyway.
+    assert beside(2, zone="far")["evictable"]
+    refused = beside(2)
+    assert (refused["evictable"], refused["shortfalls"][0]["short"]) == (False, 1)
+    assert (
+        "Room is kept for 1 guest of other hosts that are being drained: other"
+        in refused["notes"][0]
+    )
 
 
 def test_a_large_drain_that_is_one_card_short_is_refuted_and_an_exact_one_is_found():

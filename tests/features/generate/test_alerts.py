@@ -24,6 +24,7 @@ CASES = {
     "NodeAgentPublisherDown": (f'node_agent_publisher_up{{{AGENT},publisher="x"}}', "1", "0"),
     "NodeAgentStuck": (f"node_agent_scan_duration_seconds_count{{{AGENT}}}", "1+1", "7"),
     "NodeAgentDown": (f"up{{{AGENT}}}", "1", "0"),
+    "NodeAgentSilent": ('kube_lease_renew_time{namespace="default",lease="hv1"}', "0+60", "60"),
     "GPUDoubleBitErrors": (f"DCGM_FI_DEV_ECC_DBE_VOL_TOTAL{{{DCGM}}}", str(0x7FFFFFF2), "1"),
     "GPUSingleBitErrors": (f"DCGM_FI_DEV_ECC_SBE_VOL_TOTAL{{{DCGM}}}", "0", "1"),
     "GPUTooHot": (f"DCGM_FI_DEV_GPU_TEMP{{{DCGM}}}", "85", "86"),
@@ -41,7 +42,8 @@ RENAMED = {
     "GPURowRemapFailed": (f"DCGM_FI_DEV_ROW_REMAP_FAILED{{{DCGM}}}", "0", "1"),
 }
 ALWAYS = [
-    (f"node_agent_build_info{{{AGENT}}}", "1"),
+    ('kube_lease_owner{namespace="default",lease="hv1",owner_kind="Hypervisor"}', "1"),
+    ('kube_lease_renew_time{namespace="kube-node-lease",lease="hv1"}', "0"),
     ('up{instance="db1",job="other"}', "0"),
     ('DCGM_FI_DEV_VGPU_LICENSE_STATUS{gpu="1",modelName="NVIDIA A100-SXM4-40GB"}', "0"),
 ]
@@ -61,7 +63,11 @@ def scenario(series, firing):
     samples = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
     return {
         "interval": "1m",
-        "input_series": [{"series": s, "values": values(v)} for s, v in (*series, *ALWAYS) if v],
+        "input_series": [
+            *({"series": s, "values": values(v)} for s, v in (*series, *ALWAYS) if v),
+            # An agent that is down gave its last sample more than a day ago.
+            {"series": f"node_agent_build_info{{{AGENT}}}", "values": "1 1 stale"},
+        ],
         "promql_expr_test": [{"expr": query, "eval_time": f"{MINUTES}m", "exp_samples": samples}],
     }
 

@@ -1,0 +1,111 @@
+"""`explain` against Nova's own scheduler, on seeded fleets that fill up."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from lab import guests, hosts
+
+T4, BUSES = "0000:3b:00.0", ("41", "42", "b1", "b2")
+NOVA = """\
+[devices]
+enabled_mdev_types = nvidia-232
+[pci]
+report_in_placement = true
+device_spec = {"product_id": "20f1", "traits": "FAST"}
+device_spec = {"product_id": "2331", "resource_class": "H100"}
+alias = {"name": "a100", "vendor_id": "10de", "product_id": "20f1", "traits": "FAST"}
+alias = {"name": "slow", "vendor_id": "10de", "product_id": "20f1", "traits": "SLOW"}
+alias = {"name": "h100", "vendor_id": "10de", "product_id": "2331", "resource_class": "H100", "device_type": "type-PF"}
+alias = {"name": "untyped", "vendor_id": "10de", "product_id": "2331", "resource_class": "H100"}
+alias = {"name": "classless", "vendor_id": "10de", "product_id": "2331", "device_type": "type-PF"}
+[filter_scheduler]
+pci_in_placement = true
+"""  # noqa: E501
+
+
+def random_host(chance, folder):
+    host = hosts.empty_server(folder)
+    if chance.random() < 0.6:
+        hosts.add_t4(host, T4)
+    for bus in chance.sample(BUSES, chance.randint(2, 4)):
+        ids, extra = chance.choice(
+            [("20f1", {})] * 3 + [("2331", {"sriov_totalvfs": 32, "sriov_numvfs": 0})]
+        )
+        host.add(f"0000:{bus}:00.0", f"10de:{ids}", driver="vfio-pci", numa=int(bus > "a"), **extra)
+    return host
+
+
+def random_properties(chance):
+    if chance.random() < 0.35:
+        group = chance.choice(("", "1"))
+        found = {f"resources{group}:VGPU": chance.choice("1123")}
+        trait = chance.choice(("CUSTOM_NVIDIA_T4", "CUSTOM_NVIDIA_A100_40GB", None))
+        return found | (
+            {f"trait{group}:{trait}": chance.choice(("required",) * 3 + ("forbidden",))}
+            if trait
+            else {}
+        )
+    alias = chance.choice(("a100",) * 5 + ("h100", "h100", "slow", "untyped", "classless"))
+    found = {"pci_passthrough:alias": f"{alias}:{chance.choice('1122')}", "group_policy": "none"}
+    if chance.random() < 0.5:
+        found["hw:numa_nodes"] = chance.choice("1123")
+    if chance.random() < 0.2:
+        found["hw:pci_numa_affinity_policy"] = "preferred"
+    if chance.random() < 0.2:
+        found["trait:CUSTOM_NVIDIA_T4"] = "required"
+    return found
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
+    chance, agents, conf = random.Random(seed), {}, tmp_path / "nova.conf"
+    conf.write_text(NOVA)
+    for trait in ("CUSTOM_SLOW", "CUSTOM_NVIDIA_T4", "CUSTOM_NVIDIA_A100_40GB"):
+        cloud.placement.call("PUT", f"/traits/{trait}")
+    cloud.placement.call("PUT", "/resource_classes/CUSTOM_PCI_10DE_2331")
+    for number in range(3):
+        host = random_host(chance, tmp_path / f"host{number}")
+        agent = agents[f"{name}-{number}"] = cloud.enrol(
+            tmp_path / f"agent{number}", f"{name}-{number}", host.root, "nova"
+        )
+        agent.configure(nova={"config_files": conf, "endpoint": f"{nova.url}/v2.1"})
+        agent.configure(
+            libvirt={"uri": guests.driver_uri(host.root / "libvirt.xml", guests.node_devices(host))}
+        )
+        assert nova.start_compute(agent.name, host, [conf], beside=bool(number)) is None
+        agent.json("sync")
+    nova.make_zone(name, *agents)
+
+    def explained(flavor):
+        items = [cloud.kubernetes.hypervisor(each) for each in agents]
+        (tmp_path / "fleet.json").write_text(json.dumps(items))
+        return agent.command(
+            "explain", "--flavor", flavor, "--fleet", tmp_path / "fleet.json", "--format", "json"
+        )
+
+    steps = Counter()
+    for number in range(22):
+        flavor, properties = f"{name}-flavor{number}", random_properties(chance)
+        body = {"flavor": {"name": flavor, "vcpus": 6, "ram": 1536, "disk": 1}}
+        path = "/v2.1/flavors/" + nova.call("POST", "/v2.1/flavors", body)["flavor"]["id"]
+        nova.call("POST", f"{path}/os-extra_specs", {"extra_specs": properties})
+        result = json.loads(explained(flavor).stdout)
+        server = nova.boot(flavor, zone=name)
+        assert (server["status"] == "ACTIVE") == result["schedulable"], (
+            properties,
+            result,
+            server.get("fault"),
+        )
+        steps.update(each["step"] for each in result["hosts"])
+        if result["schedulable"]:
+            chosen = server["OS-EXT-SRV-ATTR:host"]
+            assert chosen in [each["name"] for each in result["hosts"] if each["fits"]]
+            agents[chosen].json("sync")
+        else:
+            assert "No valid host" in server["fault"]["message"]
+    assert steps.keys() >= {None, "alias", "traits", "count", "NUMA"}, steps
+    unknown = explained(f"{name}-flavour1")
+    assert (unknown.returncode, f"nearest names are {name}-flavor1" in unknown.stderr) == (2, True)
