@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -30,6 +30,12 @@ class PlacementClient:
 
     def tree(self, root_uuid: str) -> list[Provider]:
         return self._list(in_tree=root_uuid)
+
+    def tree_without(self, root_uuid: str, traits: Collection[str]) -> list[Provider] | None:
+        """List the tree's providers that have none of these traits. None if one does not exist."""
+        params = {"in_tree": root_uuid, "required": ",".join(f"!{each}" for each in sorted(traits))}
+        reply = self._session.request("GET", "/resource_providers", params=params, allow=(400,))
+        return [_provider(each) for each in reply["resource_providers"]] if reply else None
 
     def names_under(self, short_name: str) -> set[str]:
         """Return the provider names that consist of `short_name` and a domain.
@@ -89,13 +95,13 @@ class PlacementClient:
         amounts: Mapping[str, Mapping[str, int]],
     ) -> None:
         """Set these providers' inventories and the consumer's allocations in one transaction."""
-        inventories = {
-            each.uuid: {_GENERATION: each.generation, "inventories": _inventories(each.inventories)}
-            for each in changed
-        }
-        allocations = {consumer.uuid: _allocations(consumer, amounts)}
-        body = {"inventories": inventories, "allocations": allocations}
-        self._session.request("POST", "/reshaper", body)
+        self._reshape(changed, {consumer.uuid: _allocations(consumer, amounts)})
+
+    def set_all_inventories(self, changed: Sequence[Provider]) -> list[Provider]:
+        """Set these providers' inventories in one transaction. That needs the service role."""
+        self._reshape(changed, {})
+        # The reshaper writes each inventory twice. A wrong guess only costs a new read.
+        return [replace(each, generation=each.generation + 2) for each in changed]
 
     def existing_traits(self, names: Collection[str]) -> set[str]:
         params = {"name": "in:" + ",".join(sorted(names))}
@@ -135,6 +141,14 @@ class PlacementClient:
     def set_inventories(self, provider: Provider, wanted: Mapping[str, Inventory]) -> Provider:
         generation = self._put(provider, "inventories", _inventories(wanted))
         return replace(provider, generation=generation, inventories=wanted)
+
+    def _reshape(self, changed: Iterable[Provider], allocations: Mapping[str, object]) -> None:
+        inventories = {
+            each.uuid: {_GENERATION: each.generation, "inventories": _inventories(each.inventories)}
+            for each in changed
+        }
+        body = {"inventories": inventories, "allocations": allocations}
+        self._session.request("POST", "/reshaper", body)
 
     def _put(self, provider: Provider, part: str, value: object) -> int:
         body = {_GENERATION: provider.generation, part: value}

@@ -79,6 +79,7 @@ class PlacementPublisher:
         self._observed = observed
         self._last_ledger: TreeLedger | None = None
         self._fresh = False
+        self._settled: Snapshot | None = None
         self._found_with: str | None = None
         if not settings.kubernetes.enabled:
             observed.hypervisor.tried.set()
@@ -100,6 +101,7 @@ class PlacementPublisher:
             with self._store.exclusively(_LOCK):
                 verdict = retry_when_stale(attempt, self._invalidate)
             self._audit(snapshot)
+        self._settled = snapshot
         self._observed.placement.set(verdict)
         return verdict
 
@@ -248,10 +250,13 @@ class PlacementPublisher:
                 state.effects = dict(found.fences)
 
     def _read(self, snapshot: Snapshot, uuid: str | None) -> None:
-        self._tree.check_traits(_trait_names(snapshot))
-        root = self._tree.root
-        if root and uuid in (None, root.uuid):
-            self._tree.load(root.uuid)
+        root, names = self._tree.root, _trait_names(snapshot)
+        is_same_root = root and uuid in (None, root.uuid)
+        # An idle resync costs one request. A fence does not wait for that shortcut to fail.
+        if not (is_same_root and snapshot == self._settled and self._tree.is_unchanged(names)):
+            self._tree.check_traits(names)
+            if root and is_same_root:
+                self._tree.load(root.uuid)
         if not (root := self._tree.root) or uuid not in (None, root.uuid):
             earlier = self._store.read().trees
             found = self._finder.find(uuid or self._root_uuid, snapshot.host, earlier)

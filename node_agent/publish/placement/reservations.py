@@ -8,6 +8,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.provider import Inventory, Provider
@@ -119,15 +120,13 @@ class Reservations:
                     levels[name].add(provider.inventories[name].reserved)
                 ledger.reserved_to[provider.uuid] = levels
                 ledger.reserved_before[provider.uuid] = {n: wanted[n].reserved for n in names}
-        for index, (provider, _, target) in enumerate(pending):
-            try:
-                self._tree.set_inventories(provider, target)
-            except AgentError as error:
-                unsent = [each.uuid for each, *_ in pending[index:]]
-                if isinstance(error, Unreachable):  # Without an answer, this one may have arrived.
-                    unsent = unsent[1:]
-                with self._ledger.recording() as ledger:
-                    for uuid in unsent:
-                        ledger.reserved_before[uuid] = earlier.reserved_before.get(uuid, {})
-                        ledger.reserved_to[uuid] = earlier.reserved_to.get(uuid, {})
-                raise
+        closing = [replace(provider, inventories=target) for provider, _, target in pending]
+        if errors := self._tree.set_all_inventories(closing):
+            with self._ledger.recording() as ledger:
+                # A write without an answer may have arrived.
+                for uuid in (
+                    u for u, error in errors.items() if not isinstance(error, Unreachable)
+                ):
+                    ledger.reserved_before[uuid] = earlier.reserved_before.get(uuid, {})
+                    ledger.reserved_to[uuid] = earlier.reserved_to.get(uuid, {})
+            raise next(iter(errors.values()))

@@ -4,11 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
 from node_agent.clients.placement import PlacementClient
+from node_agent.model.errors import AgentError
 from node_agent.model.outcome import Change, Report, describe_difference
 from node_agent.model.provider import Consumer, Inventory, Provider
 from node_agent.policy.providers import fence_consumer
+from node_agent.publish.placement.inventory_writer import InventoryWriter
 
 SYSTEM = "placement"
+
+_CHECKS_BETWEEN_READS = 30
 
 
 class Tree:
@@ -23,6 +27,8 @@ class Tree:
         self._traits: set[str] = set()
         self._classes: set[str] = set()
         self._standard: dict[str, bool] = {}
+        self._checks = 0
+        self._bulk = InventoryWriter(client)
 
     @property
     def root(self) -> Provider | None:
@@ -46,6 +52,26 @@ class Tree:
                 providers[listed.uuid] = self._client.fill(listed)
         self.providers = providers
         self._unused_at = {uuid: at for uuid, at in self._unused_at.items() if uuid in providers}
+
+    def is_unchanged(self, names: Set[str]) -> bool:
+        """Whether the tree is as last read, and these traits all still exist. It asks only once.
+
+        A trait that a provider has cannot be deleted. The others are forbidden in the listing,
+        which Placement refuses if one is unknown. That would hide a new provider with such a
+        trait, so now and then the answer is no.
+        """
+        root, self._checks = self.root, (self._checks + 1) % _CHECKS_BETWEEN_READS
+        if not (root and self._checks and names <= self._traits) or self._dry_run:
+            return False
+        unused = set(names).difference(*(each.traits for each in self.providers.values()))
+        listed = (
+            self._client.tree_without(root.uuid, unused) if unused else self._client.tree(root.uuid)
+        )
+        bare = {
+            uuid: replace(p, traits=frozenset(), inventories={})
+            for uuid, p in self.providers.items()
+        }
+        return listed is not None and {each.uuid: each for each in listed} == bare
 
     def forget_names(self) -> None:
         """Forget which traits and classes exist, since someone may have deleted an unused one."""
@@ -147,11 +173,31 @@ class Tree:
         else:
             self._ensure_classes(wanted.keys() - provider.inventories.keys())
             updated = self._client.set_inventories(provider, wanted)
+        return self._inventory_changed(updated)
+
+    def set_all_inventories(self, wanted: Sequence[Provider]) -> dict[str, AgentError]:
+        """Give many providers these inventories. Return each failure by the provider's UUID."""
+        errors = {}
+        if not self._dry_run:
+            for each in wanted:
+                self._ensure_classes(
+                    each.inventories.keys() - self.providers[each.uuid].inventories.keys()
+                )
+        for provider, outcome in zip(
+            wanted, wanted if self._dry_run else self._bulk.write(wanted), strict=True
+        ):
+            if isinstance(outcome, AgentError):
+                errors[provider.uuid] = outcome
+            else:
+                self._inventory_changed(outcome)
+        return errors
+
+    def _inventory_changed(self, updated: Provider) -> Provider:
         detail = " ".join(
             f"{name}={each.total}" + (f" (reserved {each.reserved})" if each.reserved else "")
-            for name, each in sorted(wanted.items())
+            for name, each in sorted(updated.inventories.items())
         )
-        self._changed("set inventory of", provider.name, detail)
+        self._changed("set inventory of", updated.name, detail)
         return self._keep(updated)
 
     def _ensure_classes(self, names: Iterable[str]) -> None:
