@@ -3,6 +3,7 @@ import subprocess
 import pytest
 
 from lab import guests, hosts
+from node_agent.features.fabric import hook_script
 
 
 def test_the_hook_serves_a_guest_and_protects_it_from_others(bench):
@@ -53,3 +54,26 @@ def test_the_hook_leaves_other_guests_alone(bench, board_is):
     assert bench.hook("prepare", guests.domain("g", "0000:fe:00.0")).status == 0
     with bench.board.state() as state:
         assert state["calls"] == []
+
+
+def test_the_script_starts_the_agent_only_for_a_guest_that_may_need_it(bench, tmp_path):
+    host, nic, gpu = bench.board.host, "0000:02:00.0", bench.board.addresses[1]
+    vf = hosts.add_l40s(host, "0000:26:00.0")[0]
+    script = hook_script.render(["echo"], str(tmp_path / "absent.sock"), str(host.devices))
+    raw = "<qemu:commandline><qemu:arg value='vfio-pci,host=53:00.0'/></qemu:commandline></domain>"
+
+    def starts_agent(xml):
+        command = ["sh", "-c", script, "hook", "g", "prepare"]
+        return bool(subprocess.run(command, input=xml, capture_output=True, text=True).stdout)
+
+    needless = [guests.domain("g", *each) for each in ([], [nic], [vf], [hosts.MDEV, nic, vf])]
+    assert list(map(starts_agent, needless)) == [False] * 4
+    needing = [
+        guests.domain("g", *each) for each in ([gpu], [nic, gpu], [gpu, vf], ["0000:fe:00.0"])
+    ]
+    needing += [needless[1].replace("</domain>", raw), needless[1].replace("0x2", "2")]
+    needing += [
+        guests.domain("g", gpu, nic).replace("'", '"'),
+        needless[1].replace("<address", "<x"),
+    ]
+    assert list(map(starts_agent, needing)) == [True] * 8
