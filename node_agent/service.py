@@ -16,6 +16,7 @@ from node_agent.features.koordinator import KoordinatorFeature
 from node_agent.features.kubelet import KubeletFeature
 from node_agent.features.layout import LayoutFeature
 from node_agent.features.lifecycle import LifecycleFeature
+from node_agent.features.show import ShowFeature
 from node_agent.features.vfio import VfioFeature
 
 FEATURES: tuple[Feature, ...] = (
@@ -28,6 +29,7 @@ FEATURES: tuple[Feature, ...] = (
     FabricFeature(),
     CleaningFeature(),
     KubeletFeature(),
+    ShowFeature(),
     GenerateFeature(),
 )
 """Reconcilers start in this order, so a feature comes after those that it uses."""

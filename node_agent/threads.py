@@ -78,9 +78,20 @@ class Trigger:
         self._pulled = threading.Event()
         self._pause = _FIRST_PAUSE
         self._quiet_until = 0.0
+        self._subjects: set[str | None] = set()
+        self._lock = threading.Lock()
 
-    def pull(self) -> None:
+    def pull(self, subject: str | None = None) -> None:
+        """`subject` says where to look. Without one, anything may have changed."""
+        with self._lock:
+            self._subjects.add(subject)
         self._pulled.set()
+
+    def take_subjects(self) -> list[str] | None:
+        """Return the subjects of the pulls since the last call, or None if one had none."""
+        with self._lock:
+            subjects, self._subjects = self._subjects, set()
+        return None if None in subjects else [each for each in subjects if each is not None]
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for a pull, and return False on timeout. The pause doubles while pulls continue."""

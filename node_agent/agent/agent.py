@@ -26,7 +26,7 @@ from node_agent.policy.doctor import audit
 from node_agent.policy.health import annotation
 from node_agent.policy.health.annotation import Annotation
 from node_agent.publish.publisher import FeatureStatus, ObservedState
-from node_agent.state.store import DiskStore, Store
+from node_agent.state.store import DiskStore, MemoryStore, Store
 from node_agent.threads import Trigger
 
 if TYPE_CHECKING:
@@ -91,21 +91,26 @@ class Agent:
         return self.current or self.scan()
 
     def scan(
-        self, change: HistoryChange | None = None, anew: bool = True, save: bool = False
+        self,
+        change: HistoryChange | None = None,
+        anew: bool = True,
+        save: bool = False,
+        only: Collection[str] = (),
     ) -> Snapshot:
         """Scan the host, and make a person's change to the history if there is one.
 
         Without `anew`, the sources that the service follows are not waited for. The service always
         saves the evidence. A command does so only with `save`, and else changes nothing.
+        `only` are the PCI functions that events have named, if nothing else calls for the scan.
         """
         anew, save = anew or not self.is_service, save or self.is_service
         if anew:
             self.sources.read_holders_anew()
         scrape = self.sources.scrape() if anew else None
         with self.scanning():
-            store = self.store if save else self._disk.peek()
+            store = self.store if save else self._peek()
             requested = self.fence_annotation() if save else None
-            read = functools.partial(self.sources.read, scrape)
+            read = functools.partial(self.sources.read, scrape, only)
             self._last_scan = scan = self.builder.record(store, read, requested, change, not save)
             snapshot = self._build(scan)
             if save and (
@@ -281,6 +286,14 @@ class Agent:
 
         assert self.settings.placement_login, "the configuration was loaded without credentials"
         return PlacementClient(PlacementSession(self.settings.placement_login()))
+
+    def _peek(self) -> Store:
+        """Return a copy of the state. A capture that has none here replays at its recorded time."""
+        store, recording = self._disk.peek(), self.sources.recording
+        if recording.state is None or store.read().gpus:
+            return store
+        self.builder.clock = lambda: recording.recorded_at
+        return MemoryStore(recording.state)
 
     def _build(self, scan: Scan) -> Snapshot:
         self._effects_used = self.observed.effects.value

@@ -64,7 +64,7 @@ class SnapshotBuilder:
         """The state as the last scan left it."""
         self._settings = settings
         self._sources = sources
-        self._clock = clock
+        self.clock = clock
         self._fence_at: dict[PciAddress, float] = {}
         self._away_since: dict[Topic, float] = {}
 
@@ -118,7 +118,7 @@ class SnapshotBuilder:
 
         With `may_wait`, a new finding must last a moment, as those of a rebinding do not.
         """
-        history, now = scan.state.history, self._clock()
+        history, now = scan.state.history, self.clock()
         reasons = {}
         if scan.rules.enforce and not snapshot.lifecycle.decommission:
             reasons = fencing.wanted(snapshot, history, self._settings().placement.builds_tree)
@@ -131,7 +131,7 @@ class SnapshotBuilder:
     def follow_use(self, store: Store, scan: Scan, snapshot: Snapshot) -> Scan | None:
         """Record which cards tenants have used. Return the scan with that, if it has changed."""
         reserved = {uuid for each in scan.state.trees.values() for uuid in each.reserved_before}
-        now = self._clock()
+        now = self.clock()
         return self._amend(store, scan, lambda old: reuse.follow(old, snapshot, reserved, now))
 
     def _amend(self, store: Store, scan: Scan, amend: Callable[[History], History]) -> Scan | None:
@@ -194,10 +194,10 @@ class SnapshotBuilder:
     def timers(self) -> list[float]:
         """Return the times at which a source will no longer be excused, or a finding will fence."""
         ends = (since + BRIEFLY_SECONDS for since in self._away_since.values())
-        return [at for at in (*ends, *self._fence_at.values()) if at > self._clock()]
+        return [at for at in (*ends, *self._fence_at.values()) if at > self.clock()]
 
     def _excusing(self, found: Usage) -> Usage:
-        now, away = self._clock(), [t for t, each in found.unknown.items() if each.has_last_value]
+        now, away = self.clock(), [t for t, each in found.unknown.items() if each.has_last_value]
         self._away_since = {topic: min(self._away_since.get(topic, now), now) for topic in away}
         excused = {
             topic: replace(found.unknown[topic], excused=True)
@@ -208,7 +208,7 @@ class SnapshotBuilder:
 
     def _advance(self, scan: Scan, stored: State, change: HistoryChange | None) -> State:
         state, host = copy.copy(stored), scan.host
-        view, now = host.libvirt.view if host.libvirt.is_current else None, self._clock()
+        view, now = host.libvirt.view if host.libvirt.is_current else None, self.clock()
         named = backend_of_uri(self._settings().libvirt.uri)
         state.backend = view.backend if view else named or state.backend
         self._count(state, host, scan.rules, now)

@@ -17,10 +17,11 @@ from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import counted
 from node_agent.policy.health import manual, report
 from node_agent.state.record import State
 
-_ADDRESS = r"^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[01][0-9a-fA-F]\.[0-7]$"
+ADDRESS_PATTERN = r"^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[01][0-9a-fA-F]\.[0-7]$"
 
 
 class GpuArguments(ChangeArguments):
@@ -31,22 +32,40 @@ class GpuArguments(ChangeArguments):
         Meta(
             description="The PCI address of a card, or of one of its VFs.",
             examples=["0000:17:00.0"],
-            extra_json_schema={"pattern": _ADDRESS},
+            extra_json_schema={"pattern": ADDRESS_PATTERN},
         ),
     ]
+
+
+_Reason = Annotated[str, Meta(min_length=1, max_length=REASON_LIMIT)]
+_Force = Annotated[bool, Meta(description="Release others' reservations too.")]
+_ClearFaults = Annotated[bool, Meta(description="Clear the faults too.")]
 
 
 class FenceArguments(GpuArguments):
     """Why the GPU is fenced, for whoever finds the fence."""
 
-    reason: Annotated[str, Meta(min_length=1, max_length=REASON_LIMIT)]
+    reason: _Reason
+
+
+class FenceAllArguments(ChangeArguments):
+    """Why all GPUs are fenced, for whoever finds the fences."""
+
+    reason: _Reason
 
 
 class UnfenceArguments(GpuArguments):
     """How much is to be released."""
 
-    force: Annotated[bool, Meta(description="Release others' reservations too.")] = False
-    clear_faults: Annotated[bool, Meta(description="Clear its faults too.")] = False
+    force: _Force = False
+    clear_faults: _ClearFaults = False
+
+
+class UnfenceAllArguments(ChangeArguments):
+    """How much is to be released, of every GPU."""
+
+    force: _Force = False
+    clear_faults: _ClearFaults = False
 
 
 class FenceStatus(Document, omit_defaults=True):
@@ -78,6 +97,16 @@ class GpuChanges(Changes):
     fence: FenceStatus | None
 
 
+class FenceChanges(Changes):
+    """What an operation on several GPUs has changed, and their fences afterwards."""
+
+    message: str
+    fences: list[FenceStatus]
+
+
+_CardChange = Callable[[State, Card, Host], History]
+
+
 @route("GET", "/v1/fences")
 def fences(agent: Agent, arguments: Arguments) -> Fences:
     """List the fences."""
@@ -87,23 +116,22 @@ def fences(agent: Agent, arguments: Arguments) -> Fences:
 @route("PUT", "/v1/fences/{address}")
 def fence(agent: Agent, arguments: FenceArguments) -> GpuChanges:
     """Fence a GPU."""
-    reason = manual.parse_reason(arguments.reason)
-
-    def change(state: State, card: Card, _: Host) -> History:
-        return manual.fence(state.history, card, reason, time.time())
-
-    # Neither a hung libvirt nor DCGM may delay a fence.
-    card, _, result = _apply(agent, arguments.address, change, anew=False)
-    if result.fence is None:
-        cause = f"Someone has unfenced {card.address} meanwhile"
-        result.fail(Refused("FenceLifted", cause, "Agree with them, and fence it again."))
-    elif result.fence.effective:
+    (card,), snapshot, outcome = _fence(agent, arguments.address, arguments.reason)
+    result = _of_one(card, snapshot, outcome)
+    if result.fence and result.fence.effective:
         result.message = f"{card.address} is fenced. It depends on this: {result.fence.depends_on}"
-    else:
+    elif result.fence:
         result.message = f"The fence on {card.address} is recorded."
-        cause = f"{card.address} is still schedulable. {result.fence.depends_on}"
-        result.fail(Refused("FenceIneffective", cause, "The fence works as soon as it can."))
     return result
+
+
+@route("PUT", "/v1/fences")
+def fence_all(agent: Agent, arguments: FenceAllArguments) -> FenceChanges:
+    """Fence every GPU."""
+    cards, snapshot, outcome = _fence(agent, None, arguments.reason)
+    holding = sum(each.fence_holds for each in snapshot.health.gpus.values())
+    message = f"Fenced: {holding} of {counted(len(cards), 'GPU')}."
+    return FenceChanges(*outcome.fields(), message, _fences(snapshot))
 
 
 @route("DELETE", "/v1/fences/{address}")
@@ -114,40 +142,89 @@ def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
         _, outcome = agent.reconcile(lambda state, _: manual.clear_switch(state.history, address))
         message = f"The faults of the NVSwitch {address} are cleared."
         return GpuChanges(*outcome.fields(), str(address), message, None)
+    (card,), snapshot, outcome = _unfence(agent, arguments.address, arguments)
+    result, now = _of_one(card, snapshot, outcome), snapshot.health.gpus.get(card.address)
+    result.message = f"The agent has no fence on {card.address}."
+    if now and now.is_fenced:
+        result.message = f"{card.address} is {report.standing(now)}."
+        result.message += " The fence by hand is lifted." if card.by_command else ""
+    if arguments.clear_faults and (cleared := _cleared(card, now)):
+        result.message += f" Cleared: {', '.join(cleared)}."
+    return result
 
+
+@route("DELETE", "/v1/fences")
+def unfence_all(agent: Agent, arguments: UnfenceAllArguments) -> FenceChanges:
+    """Lift every fence that was made by hand, and on request clear the GPUs' faults."""
+    cards, snapshot, outcome = _unfence(agent, None, arguments)
+    free = sum(not each.is_fenced for each in snapshot.health.gpus.values())
+    message = f"Without a fence: {free} of {counted(len(cards), 'GPU')}."
+    return FenceChanges(*outcome.fields(), message, _fences(snapshot))
+
+
+def _fence(agent: Agent, address: str | None, text: str) -> tuple[list[Card], Snapshot, Changes]:
+    reason = manual.parse_reason(text)
+
+    def change(state: State, card: Card, _: Host) -> History:
+        return manual.fence(state.history, card, reason, time.time())
+
+    # Neither a hung libvirt nor DCGM may delay a fence.
+    cards, snapshot, result = _apply(agent, address, change, anew=False)
+    for card in cards:
+        now = snapshot.health.gpus.get(card.address)
+        if not (now and now.fence):
+            cause = f"Someone has unfenced {card.address} meanwhile"
+            result.fail(Refused("FenceLifted", cause, "Agree with them, and fence it again."))
+        elif not now.fence_holds:
+            cause = f"{card.address} is still schedulable. {now.fence.effect.depends_on}"
+            result.fail(Refused("FenceIneffective", cause, "The fence works as soon as it can."))
+    return cards, snapshot, result
+
+
+def _unfence(
+    agent: Agent, address: str | None, wish: UnfenceArguments | UnfenceAllArguments
+) -> tuple[list[Card], Snapshot, Changes]:
+    on_record = agent.store.read().history
     attended = {source for each in agent.reconcilers for source in each.fence_sources}
 
     def change(state: State, card: Card, _: Host) -> History:
-        history = manual.unfence(state.history, card, attended, arguments.force)
+        history = manual.unfence(state.history, card, attended, wish.force)
         known = on_record.card(card.address)
-        if arguments.clear_faults:
+        # Among all the cards, one that is still gone keeps its fence, and stops no other.
+        if wish.clear_faults and (address or not any(each.is_absence for each in card.faults)):
             return manual.clear_faults(history, card.address, known.faults if known else ())
         return history
 
-    card, snapshot, result = _apply(agent, arguments.address, change, release=arguments.force)
-    address, now = card.address, snapshot.health.gpus.get(card.address)
-    left = (now.message or "") if now else ""
-    cleared = [f.reason for f in card.faults if arguments.clear_faults and f.message not in left]
-    abandoned = card.by_work.keys() - (set() if arguments.force else attended)
-    lifted = card.by_command or abandoned or cleared or (arguments.clear_faults and card.hold)
-    if now and now.is_fenced:
-        result.fail(_why_it_stays(now, arguments.clear_faults))
-    elif address in (agent.observed.effects.value or Effects()).still_reserved:
-        cause = f"{address} stays reserved, by someone else or until it has been cleaned"
-        remedy = f"If it is fit for a guest, run `node-agent unfence --force {address}`."
-        result.fail(Refused("StillReserved", cause, remedy))
-    elif not (lifted or any(each.system == "placement" for each in result.changes)):
+    cards, snapshot, result = _apply(agent, address, change, release=wish.force)
+    has_lifted, errors = (
+        any(each.system == "placement" for each in result.changes),
+        len(result.errors),
+    )
+    for card in cards:
+        now = snapshot.health.gpus.get(card.address)
+        abandoned = card.by_work.keys() - (set() if wish.force else attended)
+        cleared = wish.clear_faults and (card.hold or _cleared(card, now))
+        has_lifted |= bool(card.by_command or abandoned or cleared)
+        if now and now.is_fenced:
+            result.fail(_why_it_stays(now, wish.clear_faults))
+        elif card.address in (agent.observed.effects.value or Effects()).still_reserved:
+            cause = f"{card.address} stays reserved, by someone else or until it has been cleaned"
+            remedy = f"If it is fit for a guest, run `node-agent unfence --force {card.address}`."
+            result.fail(Refused("StillReserved", cause, remedy))
+    if not has_lifted and len(result.errors) == errors:
+        has_faults = any(card.faults for card in cards)
         remedy = (
-            "To clear its faults, add --clear-faults." if card.faults else "Nothing has changed."
+            "To clear its faults, add --clear-faults." if has_faults else "Nothing has changed."
         )
-        result.fail(Refused("NotFenced", f"{address} has no fence to lift", remedy))
-    result.message = f"The agent has no fence on {address}."
-    if now and now.is_fenced:
-        result.message = f"{address} is {report.standing(now)}."
-        result.message += " The fence by hand is lifted." if card.by_command else ""
-    result.message += f" Cleared: {', '.join(cleared)}." if cleared else ""
+        subject = cards[0].address if address else "This host"
+        result.fail(Refused("NotFenced", f"{subject} has no fence to lift", remedy))
     _require_saved(agent, result)
-    return result
+    return cards, snapshot, result
+
+
+def _cleared(before: Card, now: GpuHealth | None) -> list[str]:
+    left = (now.message or "") if now else ""
+    return [each.reason for each in before.faults if each.message not in left]
 
 
 def _why_it_stays(gpu: GpuHealth, has_cleared: bool) -> Refused:
@@ -178,37 +255,43 @@ def forget(agent: Agent, arguments: GpuArguments) -> GpuChanges:
         state.gpus = tuple(gpu for gpu in state.gpus if gpu.address != card.address)
         return history
 
-    card, _, result = _apply(agent, arguments.address, change)
+    (card,), snapshot, outcome = _apply(agent, arguments.address, change)
+    result = _of_one(card, snapshot, outcome)
     result.message = f"{card.address} ({card.vendor} {card.model}) is forgotten."
     _require_saved(agent, result)
     return result
 
 
 def _apply(
-    agent: Agent,
-    text: str,
-    change: Callable[[State, Card, Host], History],
-    release: bool = False,
-    anew: bool = True,
-) -> tuple[Card, Snapshot, GpuChanges]:
-    """Make the change and a pass. Return the card as it was before, the snapshot and the result."""
-    address = manual.parse_address(text)
+    agent: Agent, text: str | None, change: _CardChange, release: bool = False, anew: bool = True
+) -> tuple[list[Card], Snapshot, Changes]:
+    """Change one card, or all for None, and make a pass. Return the cards as they were before."""
+    address = None if text is None else manual.parse_address(text)
     found: list[Card] = []
     released: set[PciAddress] = set()
 
-    def on_card(state: State, host: Host) -> History:
+    def on_cards(state: State, host: Host) -> History:
         if state.withdrawn:
             remedy = "Run `node-agent sync` first."
             raise Refused("Withdrawn", "The agent has withdrawn from this host", remedy)
-        found.append(manual.card_at(address, state.history, state.gpus))
-        if release:
-            released.add(found[-1].address)
-        return change(state, found[-1], host)
+        found[:] = (
+            [manual.card_at(address, state.history, state.gpus)] if address else state.history.cards
+        )
+        if not found:
+            raise BadInput("NoSuchGpu", "This host has no GPU", "See `node-agent discover`.")
+        for card in found:
+            state.history = change(state, card, host)
+            released.update([card.address] if release else ())
+        return state.history
 
-    snapshot, result = agent.reconcile(on_card, released, anew)
-    name = str(found[-1].address)
+    snapshot, result = agent.reconcile(on_cards, released, anew)
+    return found, snapshot, result
+
+
+def _of_one(card: Card, snapshot: Snapshot, outcome: Changes) -> GpuChanges:
+    name = str(card.address)
     standing = next((each for each in _fences(snapshot) if each.pci_address == name), None)
-    return found[-1], snapshot, GpuChanges(*result.fields(), name, "", standing)
+    return GpuChanges(*outcome.fields(), name, "", standing)
 
 
 def _require_saved(agent: Agent, result: Changes) -> None:

@@ -30,7 +30,7 @@ class ServiceLog:
         verdict = discovery_verdict(snapshot)
         clean = verdict.reason == "Discovered"
         self.summary(f"Found {verdict.message}", logging.INFO if clean else logging.WARNING)
-        for each in transitions.since(self._announced, snapshot.health):
+        for each in transitions.since(self._announced, snapshot):
             transitions.note(self._announced, each.topic, each.summary)
             if each.reason:
                 level = logging.WARNING if each.summary else logging.INFO

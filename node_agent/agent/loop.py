@@ -6,6 +6,7 @@ import math
 import random
 import threading
 import time
+from collections.abc import Collection
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.log import ServiceLog
@@ -92,19 +93,21 @@ class ReconcileLoop:
             if resync:
                 self._resync_asked.clear()
                 due = self._next_resync()
+            named = agent.wake.take_subjects() if pulled else None
             if pulled or resync or pause >= timer or agent.sources.vitals_have_changed():
-                self._scan()
+                is_due = resync or time.time() >= self._timer_at
+                self._scan(named if named and not is_due else ())
             if resync:
                 self._publishing.check()
                 agent.sources.resync()
                 for reconciler in agent.reconcilers:
                     reconciler.on_resync()
 
-    def _scan(self) -> None:
+    def _scan(self, only: Collection[str] = ()) -> None:
         began = time.monotonic()
         self._annotation_used = self._agent.fence_annotation()
         try:
-            self._agent.scan(anew=False)
+            self._agent.scan(anew=False, only=only)
         except AgentError as error:
             self._agent.current = None
             self._log.summary(str(error), logging.ERROR)

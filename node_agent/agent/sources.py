@@ -3,22 +3,29 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from node_agent.agent.parts import Source
 from node_agent.conf.nova import USUAL_FILES, USUAL_FOLDERS
 from node_agent.conf.settings import Settings
-from node_agent.host import folders, mdevctl, processes, timeouts, topo_matrix, uevents
+from node_agent.host import folders, mdevctl, processes, recording, timeouts, topo_matrix, uevents
 from node_agent.host.attributes import Attributes
 from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt.source import SYSTEM_URIS
 from node_agent.host.libvirt.watcher import LibvirtWatcher
 from node_agent.host.nameplates import Nameplates
-from node_agent.host.nova.source import NovaSource
+from node_agent.host.nova.source import NovaSource, read_files
 from node_agent.host.nova.usual_files import UsualFiles
-from node_agent.host.scan import list_functions, read_boot_id, read_cards_again, scan
+from node_agent.host.scan import (
+    buses_of,
+    list_functions,
+    read_boot_id,
+    read_cards_again,
+    scan,
+    scan_buses,
+)
 from node_agent.host.sysroot import open_sysroot
 from node_agent.host.vendor.source import VendorFiles, is_ignored
 from node_agent.host.vitals import read_vitals
@@ -39,6 +46,9 @@ from node_agent.threads import Trigger, spawn
 
 LOG = logging.getLogger(__name__)
 
+_ALL = ("",)
+"""The start of every function's name."""
+
 
 def gpu_rules(settings: Settings) -> GpuRules:
     return GpuRules(frozenset(settings.discovery.include), frozenset(settings.discovery.exclude))
@@ -54,6 +64,7 @@ class Sources:
         first = settings()
         self.root = open_sysroot(first.discovery.sysroot)
         list_functions(self.root)
+        self.recording = recording.read(self.root)
         self.features = features
         self._settings = settings
         self._nameplates = Nameplates(self.root)
@@ -71,10 +82,12 @@ class Sources:
         self._scrape_asked = Trigger()
         self._new_scrapes: list[DcgmReading] = []
         self._last: Host | None = None
+        self._hardware: Hardware | None = None
+        self._polled_at = 0.0
         self._open_until = 0.0
         self._open: dict[PciAddress, tuple[Holder, ...]] = {}
 
-    def follow(self, wake: Callable[[], None], count: Callable[[str, bool], None]) -> None:
+    def follow(self, wake: Callable[..., None], count: Callable[[str, bool], None]) -> None:
         """Call `wake` on every event. Do this before the first scan, so that none is missed."""
 
         def on_log_entry(entry: LogEntry) -> None:
@@ -130,24 +143,31 @@ class Sources:
 
         return dcgm.scrape(options.dcgm_url, options.dcgm_timeout, options.dcgm_max_age, self.root)
 
-    def read(self, scrape: DcgmReading | None = None) -> Host:
-        """Scan the machine. If sysfs cannot be read, the last scan stands in."""
+    def read(self, scrape: DcgmReading | None = None, only: Collection[str] = ()) -> Host:
+        """Scan the machine. If sysfs cannot be read, the last scan stands in.
+
+        With `only`, events have named these functions, and other cards need not be read again.
+        """
         try:
-            host = self.read_hardware()
+            host, buses = self._read_hardware(only)
         except AgentError as error:
             if self._last is None:
                 raise
             return self.with_holders(replace(self._last, sysfs_problem=str(error)))
         settings = self._settings()
-        nova = replace(self._read_nova(settings), release=settings.nova.release)
+        release = settings.nova.release or self.recording.nova_release
+        nova = replace(self._read_nova(settings), release=release)
         matchable = nova.config and (nova.config.specs or nova.config.aliases)
+        known = self._last.functions if self._last else ()
         saved_links = settings.topology.nvlink_file
         log = self._log.read() if self._log else None
         self._last = replace(
             host,
             nova=nova,
             nameplates=self._nameplates.read(host.gpus),
-            functions=read_functions(self.root) if matchable else (),
+            functions=read_functions(self.root, known, buses if known else _ALL)
+            if matchable
+            else (),
             defined_mdevs=mdevctl.read_definitions(self.root),
             saved_links=topo_matrix.read(saved_links) if saved_links else None,
             signals=replace(host.signals, log=log, dcgm=self._dcgm(scrape)),
@@ -157,12 +177,30 @@ class Sources:
 
     def read_hardware(self) -> Host:
         """Read sysfs and the vendors' files alone, which needs no other program's answer."""
+        return self._read_hardware((), remember=False)[0]
+
+    def _read_hardware(
+        self, only: Collection[str], remember: bool = True
+    ) -> tuple[Host, tuple[str, ...]]:
+        """Return the host, and the buses that were read for it."""
         vendor = self._vendors.read() if self._vendors else VendorReading()
         rules = replace(
             gpu_rules(self._settings()), described=frozenset(map(str, vendor.addresses))
         )
-        hardware = vendors.enrich(scan(self.root, rules), vendor)
-        return Host(hardware, vendor=vendor, signals=Signals(read_boot_id(self.root)))
+        # Events must not keep the other cards' vitals from being polled.
+        is_recent = time.monotonic() < self._polled_at + 2 * self._settings().health.interval
+        last, buses, found = self._hardware, buses_of(only), None
+        if remember:
+            self._hardware = None  # After a failed read, the next one is whole.
+        if buses and last and is_recent:
+            found = scan_buses(self.root, rules, last, buses)
+        if found is None:
+            found, buses = scan(self.root, rules), _ALL
+        if remember:
+            self._hardware = found
+            self._polled_at = time.monotonic() if buses == _ALL else self._polled_at
+        signals = Signals(read_boot_id(self.root))
+        return Host(vendors.enrich(found, vendor), vendor=vendor, signals=signals), buses
 
     def with_holders(self, host: Host) -> Host:
         """Return the host with the latest readings of libvirt and of the features' sources."""
@@ -185,6 +223,7 @@ class Sources:
             return True
         if self._log and self._log.read() != host.signals.log:
             return True
+        self._polled_at = time.monotonic()
         try:
             return any(
                 timeouts.read(
@@ -203,19 +242,35 @@ class Sources:
         if self._log:
             self._log.close()
 
+    def nova_files(self) -> Sequence[tuple[str, bytes]]:
+        """Return the path and the content of each of Nova's files, or none if one is unreadable."""
+        settings = self._settings()
+        paths = settings.nova.config_files
+        if paths is None and settings.discovery.sysroot:
+            return self.recording.nova_files
+        try:
+            return read_files(self._usual_nova.paths() if paths is None else paths)
+        except OSError:
+            return ()
+
     def _read_nova(self, settings: Settings) -> NovaReading:
+        if settings.nova.config_files is not None:
+            return self._nova.read(settings.nova.config_files)
         # This machine's Nova has nothing to do with another machine's recording.
-        if settings.nova.config_files is None and not settings.discovery.sysroot:
-            return self._usual_nova.read()
-        return self._nova.read(settings.nova.config_files or ())
+        if settings.discovery.sysroot:
+            return self._nova.parse(self.recording.nova_files)
+        return self._usual_nova.read()
 
     def _open_by(self, host: Host) -> dict[PciAddress, tuple[Holder, ...]]:
         """Find who has a card open that is offered whole. That is slow, so it is done seldom."""
 
+        whole = (each for each in host.functions if not each.physfn)
+        specs = host.nova.config.specs if host.nova.config else ()
+        matched = {each.function.address for each in matching.match(specs, whole)}
+
         def is_offered_whole(gpu: Gpu) -> bool:
-            if config := host.nova.config:
-                own = (each for each in host.functions if each.address == gpu.address)
-                return bool(matching.match(config.specs, own))
+            if host.nova.config:
+                return gpu.address in matched
             return self._settings().placement.builds_tree and not gpu.mdev_types
 
         cards = [g.address for g in host.gpus if g.driver == "nvidia" and is_offered_whole(g)]

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from node_agent.clients.kubernetes import APPLY, JSON, MERGE, METADATA_ONLY, KubernetesApi
+from node_agent.clients.kubernetes import (
+    APPLY,
+    JSON,
+    MERGE,
+    METADATA_LIST,
+    METADATA_ONLY,
+    KubernetesApi,
+)
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, LAYOUT_LABEL, Hypervisor
@@ -44,6 +51,17 @@ class HypervisorClient:
         for page in read_ahead("list", self._api.pages(f"/apis/{group}/v1/hypervisors", {})):
             yield from page["items"]
 
+    def document(self) -> dict[str, Any] | None:
+        """Return the whole object, or None if there is none of this name."""
+        reply = self._api.request("GET", self._path(self.served_group()), allow=(404,))
+        return None if reply.status == 404 else dict(reply.body)
+
+    def names(self) -> list[str]:
+        pages = self._api.pages(
+            f"/apis/{self.served_group()}/v1/hypervisors", {}, METADATA_LIST, 500
+        )
+        return [each["metadata"]["name"] for page in pages for each in page["items"]]
+
     def served_group(self) -> str:
         for group in self._groups:
             path = f"/apis/{group}/v1/hypervisors?limit=1"
@@ -66,6 +84,13 @@ class HypervisorClient:
         body = {"metadata": {"resourceVersion": current.resource_version}, part: fields}
         subresource = "/status" if part == "status" else ""
         return self._patch(current, f"{subresource}?fieldManager={FIELD_MANAGER}", body, MERGE)
+
+    def annotate(self, current: Hypervisor, key: str, value: str | None) -> Hypervisor:
+        """Set or remove an annotation, unless the object has changed since it was read."""
+        metadata = {"resourceVersion": current.resource_version, "annotations": {key: value}}
+        return self._patch(
+            current, f"?fieldManager={FIELD_MANAGER}-desk", {"metadata": metadata}, MERGE
+        )
 
     def status_schema(self, group: str) -> dict[str, Any] | None:
         """Return the schema of `status`, or None if it is not published yet.

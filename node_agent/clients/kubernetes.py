@@ -32,7 +32,7 @@ APPLY = {"Content-Type": "application/apply-patch+yaml"}
 METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
 METADATA_LIST = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
 
-_PAGE_SIZE = 50
+_PAGE_SIZE, _SMALL_OBJECTS_PAGE = 50, 1000
 _OTHER_SERVER = "another kind of server answers"
 _ROUTERS_404 = (b"", b"404 page not found")
 # The API server passes on etcd's refusal of a large object as a 500.
@@ -110,6 +110,12 @@ class KubernetesApi:
             if not token:
                 return
             more = {"continue": token}
+
+    def list_if_allowed(self, path: str) -> Iterator[dict[str, Any]] | None:
+        """Yield small objects, in long pages. Return None if they may not be listed."""
+        status = self.request("GET", f"{path}?limit=1", allow=(403, 404)).status
+        pages = self.pages(path, {}, size=_SMALL_OBJECTS_PAGE) if status == 200 else ()
+        return None if status == 403 else (each for page in pages for each in page["items"])
 
     def stream(
         self, path: str, seconds: float, headers: dict[str, str] | None = None

@@ -5,15 +5,23 @@ from collections.abc import Callable
 
 from node_agent.agent import fencing
 from node_agent.agent.feature import CommandLine
-from node_agent.agent.fencing import FenceArguments, GpuArguments, UnfenceArguments
-from node_agent.cmd.invocation import Invocation
+from node_agent.agent.fencing import (
+    FenceAllArguments,
+    FenceArguments,
+    GpuArguments,
+    UnfenceAllArguments,
+    UnfenceArguments,
+)
+from node_agent.cmd.invocation import Invocation, add_host
+from node_agent.model.errors import BadInput
 from node_agent.policy.health import manual
 
 
 def add_commands(commands: CommandLine) -> None:
     def add(run: Callable[[Invocation], int], summary: str) -> argparse.ArgumentParser:
         command = commands.add(run.__name__, summary, run, dry_run=True)
-        command.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
+        command.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address, or all")
+        add_host(command)
         return command
 
     add(fence, "take a GPU out of scheduling").add_argument(
@@ -31,24 +39,44 @@ def add_commands(commands: CommandLine) -> None:
         help="also release others' reservations, a card that a change has left fenced, and "
         "one-time-use devices that await cleaning",
     )
-    add(forget, "stop listing a GPU that was removed")
+    forgetting = commands.add("forget", "stop listing a GPU that was removed", forget, dry_run=True)
+    forgetting.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
 
 
 def fence(call: Invocation) -> int:
     reason = manual.parse_reason(call.arguments.reason)
+    if call.arguments.host:
+        return _from_a_desk(call, reason)
+    if call.arguments.address == manual.ALL:
+        of_all = call.perform(fencing.fence_all, FenceAllArguments(reason))
+        return call.report(of_all, of_all.message)
     result = call.perform(fencing.fence, FenceArguments(_address(call), reason))
     return call.report(result, result.message)
 
 
 def unfence(call: Invocation) -> int:
-    arguments = UnfenceArguments(_address(call), call.arguments.force, call.arguments.clear_faults)
-    result = call.perform(fencing.unfence, arguments)
+    flags = call.arguments.force, call.arguments.clear_faults
+    if call.arguments.host and any(flags):
+        cause = "--clear-faults and --force do not work through the annotation"
+        raise BadInput("BadArguments", cause, "Run the command on that host.")
+    if call.arguments.host:
+        return _from_a_desk(call, None)
+    if call.arguments.address == manual.ALL:
+        of_all = call.perform(fencing.unfence_all, UnfenceAllArguments(*flags))
+        return call.report(of_all, of_all.message)
+    result = call.perform(fencing.unfence, UnfenceArguments(_address(call), *flags))
     return call.report(result, result.message)
 
 
 def forget(call: Invocation) -> int:
     result = call.perform(fencing.forget, GpuArguments(_address(call)))
     return call.report(result, result.message)
+
+
+def _from_a_desk(call: Invocation, reason: str | None) -> int:
+    from node_agent.cmd import desk_fencing
+
+    return desk_fencing.run(call, reason)
 
 
 def _address(call: Invocation) -> str:

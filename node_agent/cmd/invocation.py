@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -28,6 +30,18 @@ def not_empty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return text
+
+
+def add_kubeconfig(command: argparse.ArgumentParser) -> None:
+    text = "by default [kubernetes] kubeconfig, or else the one that kubectl uses"
+    command.add_argument("--kubeconfig", metavar="FILE", type=not_empty, help=text)
+
+
+def add_host(command: argparse.ArgumentParser) -> None:
+    """Let a command about one host be run from anywhere."""
+    text = "go through that host's Hypervisor, from anywhere"
+    command.add_argument("--host", metavar="NAME", type=not_empty, help=text)
+    add_kubeconfig(command)
 
 
 class Invocation:
@@ -56,6 +70,27 @@ class Invocation:
     @cached_property
     def settings(self) -> Settings:
         return self.configuration().settings
+
+    @cached_property
+    def desk_settings(self) -> Settings:
+        """The settings for asking about other hosts. Without a kubeconfig, kubectl's is used."""
+        options = self.settings.kubernetes
+        listed = filter(None, os.environ.get("KUBECONFIG", "").split(os.pathsep))
+        usual = () if "KUBERNETES_SERVICE_HOST" in os.environ else ("~/.kube/config",)
+        found = (each for each in (*listed, *usual) if os.path.exists(os.path.expanduser(each)))
+        path = self.arguments.kubeconfig or options.kubeconfig or next(found, None)
+        return replace(self.settings, kubernetes=replace(options, kubeconfig=path))
+
+    @contextlib.contextmanager
+    def showing_progress(self, agent: Agent, start: str) -> Iterator[None]:
+        """Show each change on the terminal as it is made, until the block ends."""
+        with output.Progress() as progress:
+            progress.say(start)
+            agent.on_change.append(progress.say)
+            try:
+                yield
+            finally:
+                agent.on_change.remove(progress.say)
 
     def agent(self, dry_run: bool = True, settings: Settings | None = None) -> Agent:
         """Return an agent in this process. By default it can change nothing."""

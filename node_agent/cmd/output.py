@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 WIDTH = 120
+_LABEL_WIDTH = 12
 
 _RED, _GREEN, _YELLOW = 31, 32, 33
 _COLOURS = {
-    **dict.fromkeys(("Unhealthy", "ERROR", "fail", "failed", "still schedulable"), _RED),
+    **dict.fromkeys(("Unhealthy", "ERROR", "FAIL", "failed", "still schedulable"), _RED),
     **dict.fromkeys(("Degraded", "WARNING", "fenced", "drifted", "waiting"), _YELLOW),
-    **dict.fromkeys(("Healthy", "pass", "applied"), _GREEN),
+    **dict.fromkeys(("Healthy", "PASS", "applied"), _GREEN),
 }
 _STATES = re.compile(rf"\b({'|'.join(_COLOURS)})\b")
 
@@ -55,6 +56,15 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         cells = [[c] if len(c) <= w else _wrap(c, w) for c, w in zip(line, widths, strict=True)]
         for parts in itertools.zip_longest(*cells, fillvalue=""):
             print(coloured("  ".join(map(str.ljust, parts, widths)).rstrip()))
+
+
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    """Print each label and its value, which goes on in the next lines if it is long."""
+    width = min(shutil.get_terminal_size().columns, WIDTH) if sys.stdout.isatty() else WIDTH
+    for label, value in fields:
+        lines = _wrap(str(value), max(width - _LABEL_WIDTH, 40)) or [""]
+        for first, line in itertools.zip_longest([label], lines, fillvalue=""):
+            print(coloured(f"{first:<{_LABEL_WIDTH}}{line}".rstrip()))
 
 
 def print_changes(lines: Sequence[object], dry_run: bool, nothing: str | None) -> None:

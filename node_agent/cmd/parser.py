@@ -6,8 +6,8 @@ from typing import Any
 
 from node_agent import __version__
 from node_agent.agent.feature import Feature
-from node_agent.cmd import discover, doctor, fencing, publish, topology
-from node_agent.cmd.invocation import not_empty
+from node_agent.cmd import capture, discover, doctor, fencing, publish, topology
+from node_agent.cmd.invocation import Invocation, not_empty
 
 _EPILOG = (
     "Exit status: 0 done; 1 a check failed or an action was refused; 2 bad input or "
@@ -51,7 +51,7 @@ class Commands:
         return command
 
 
-def parse(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Namespace:
+def _build(features: Sequence[Feature], argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="node-agent",
         description="Finds this hypervisor's GPUs, and keeps the Kubernetes Hypervisor object "
@@ -62,13 +62,26 @@ def parse(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Namespac
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     _add_common(parser, 0)
     commands = Commands(parser)
-    for module in (discover, publish, doctor, fencing, topology):
+    for module in (discover, capture, publish, doctor, fencing, topology):
         module.add_commands(commands)
+    completing = commands.add("completion", "print a shell's completion script", _completion)
+    completing.add_argument("shell", choices=("bash", "zsh", "tcsh"))
     # A feature's commands are imported only if one is named, or if all must be listed.
     named = [each for each in features if set(each.commands).intersection(argv)]
     for feature in named if named or commands.names.intersection(argv) else features:
         feature.add_commands(commands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def _completion(call: Invocation) -> int:
+    import shtab
+
+    print(shtab.complete(_build(call.features, ()), call.arguments.shell))
+    return 0
+
+
+def parse(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Namespace:
+    arguments = _build(features, argv).parse_args(argv)
     given = vars(arguments)
     for name in ("config_file", "config_dir", "format", "sysroot", "debug", "log_file"):
         values = [given.pop(f"{name}_{depth}", None) for depth in range(_DEEPEST + 1)]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from oslo_config import cfg
-from oslo_log import log
+from oslo_log import _options as log_options
 
 from node_agent import __version__, files
 from node_agent.conf import credentials, ini, log_filter, mistakes, placement_login
@@ -56,7 +56,7 @@ class Configuration:
         self._conf = conf = cfg.ConfigOpts()
         for section, options in self._options.items():
             conf.register_opts(options, group=None if section == _DEFAULT else section)
-        log.register_options(conf)
+        _register_log_options(conf, may_log=origin.publishes)
         texts, self._assignments = [], list[ini.Assignment]()
         for path in _paths(origin):
             with _reading(path):
@@ -105,6 +105,8 @@ class Configuration:
 
     def set_up_logging(self) -> None:
         """Configure logging from oslo.log's options. Only the service does this."""
+        from oslo_log import log
+
         conf = self._conf
         levels = [*log.get_default_log_levels(), *(f"{name}=CRITICAL" for name in _QUIET)]
         conf.set_default("default_log_levels", levels)
@@ -190,6 +192,17 @@ def options_by_section(groups: Iterable[type[Group]]) -> dict[str, list[cfg.Opt]
     for group in (*CORE_GROUPS.values(), *groups):
         sections.setdefault(group.section, []).extend(group.options())
     return sections
+
+
+def _register_log_options(conf: cfg.ConfigOpts, may_log: bool) -> None:
+    """oslo.log itself is slow to import. Its entry point for sample files has the options."""
+    if may_log:
+        from oslo_log import log
+
+        log.register_options(conf)
+    else:
+        for group, options in log_options.list_opts():
+            conf.register_opts(options, group)
 
 
 def sample_options(groups: Iterable[type[Group]]) -> list[tuple[str, list[cfg.Opt]]]:

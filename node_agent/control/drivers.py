@@ -42,8 +42,12 @@ class Drivers:
             self._machine.check_writable(path, "vfio.conf")
 
     def current(self, address: PciAddress) -> str | None:
-        link = f"{PCI_DEVICES}/{address}/driver"
-        return os.path.basename(self._machine.path(link)) if self._machine.exists(link) else None
+        try:
+            return os.path.basename(
+                os.readlink(f"{self._machine.path(f'{PCI_DEVICES}/{address}')}/driver")
+            )
+        except OSError:
+            return None
 
     def move(self, address: PciAddress, driver: str | None, override: str | None) -> None:
         """Bind the function to `driver`, or to none, and leave driver_override at `override`."""

@@ -16,7 +16,7 @@ from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
 
 MANIFEST = "capture.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A server with 226 PCI functions comes to 8,500 entries and 8 MiB.
 MAX_BYTES = 256 << 20

@@ -6,24 +6,36 @@ line and guests' names, and the extended config space where a device keeps its s
 
 import gzip
 import io
-import json
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
+
 from node_agent import __version__, files
-from node_agent.host import archive, framebuffers, mdevctl, pci_names, scan, vgpu
+from node_agent.host import (
+    archive,
+    framebuffers,
+    mdevctl,
+    nameplates,
+    nvidia,
+    pci_names,
+    scan,
+    vgpu,
+)
 from node_agent.host.attributes import Attributes
 from node_agent.host.card import IOMMU_GROUPS
+from node_agent.host.evidence import Evidence
 from node_agent.host.memory_tree import Link
 from node_agent.host.power import answers_asleep, is_suspended
+from node_agent.host.recording import Manifest
 from node_agent.host.sysroot import ATTRIBUTE_LIMIT, PCI_DEVICES, Sysroot
 from node_agent.model.errors import BadInput
-from node_agent.model.pci import PciId
+from node_agent.model.gpu import Gpu
 
 _FUNCTION_FILES = (
     *("class", "vendor", "device", "subsystem_vendor", "subsystem_device", "revision"),
@@ -50,18 +62,27 @@ class Captured:
     warnings: tuple[str, ...]
 
 
-def capture(root: Sysroot, target: Path, gpu_ids: Iterable[PciId]) -> Captured:
-    recorder = _Recorder(root)
+def capture(
+    root: Sysroot, target: Path, gpus: Sequence[Gpu], evidence: Evidence | None = None
+) -> Captured:
+    recorder, evidence = _Recorder(root), evidence or Evidence()
     functions = scan.list_functions(root)
     for name in functions:
         recorder.add_function(f"{PCI_DEVICES}/{name}")
     recorder.add_machine()
-    if names := pci_names.excerpt(root, gpu_ids):
+    recorder.add_nameplates(gpus)
+    if names := pci_names.excerpt(root, (gpu.id for gpu in gpus)):
         recorder.entries[pci_names.LOCATIONS[0]] = names.encode()
-    manifest = {"version": archive.FORMAT_VERSION, "agentVersion": __version__}
-    recorder.entries[archive.MANIFEST] = json.dumps(manifest).encode() + b"\n"
+    manifest = Manifest(
+        archive.FORMAT_VERSION,
+        __version__,
+        evidence.recorded_at,
+        evidence.nova_files,
+        evidence.nova_release,
+    )
+    recorder.entries |= {**evidence.files, archive.MANIFEST: msgspec.json.encode(manifest) + b"\n"}
     _save(recorder.entries, target)
-    warnings = tuple(dict.fromkeys(recorder.attributes.warnings))
+    warnings = tuple(dict.fromkeys((*recorder.attributes.warnings, *evidence.warnings)))
     return Captured(len(functions), target.stat().st_size, warnings)
 
 
@@ -117,6 +138,22 @@ class _Recorder:
             # Opening a VFIO node can make a guest fail to start, so only its name is recorded.
             for path in (f"{folder}/{name}" for name in self.attributes.names(folder)):
                 self.entries[path] = None if self.root.is_dir(path) else b""
+
+    def add_nameplates(self, gpus: Sequence[Gpu]) -> None:
+        """Record the slots and the versions. Of what NVIDIA's driver says, the UUID is left out."""
+        for slot in self._subfolders(nameplates.SLOTS):
+            self._add_files(slot, ["address"])
+        for gpu, plate in zip(
+            gpus, nameplates.Nameplates(self.root).read(gpus).values(), strict=True
+        ):
+            if plate.driver_version and (
+                module := self._enter(f"{nameplates.MODULES}/{gpu.driver}")
+            ):
+                self._add_files(module, ["version"])
+            if gpu.driver == "nvidia":
+                self.entries |= nvidia.excerpt(self.root, gpu.address, plate.firmware)
+            elif plate.firmware and (path := self._enter(f"{PCI_DEVICES}/{gpu.address}")):
+                self.entries[f"{path}/{nameplates.AMD_FIRMWARE}"] = plate.firmware.encode()
 
     def _enter(self, path: str) -> str | None:
         """Record a folder and return its real path, or None if there is no such folder."""

@@ -1,15 +1,22 @@
 """Reads every PCI function, with the properties that a device_spec can match on."""
 
+from collections.abc import Iterable
+
 from node_agent.host.attributes import Attributes, parse_address
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
 from node_agent.model.pci import PciFunction, PciId
 
 
-def read_functions(root: Sysroot) -> tuple[PciFunction, ...]:
-    """Return the readable functions. The scan itself warns about a GPU's unreadable ones."""
+def read_functions(
+    root: Sysroot, last: Iterable[PciFunction] = (), only: tuple[str, ...] = ("",)
+) -> tuple[PciFunction, ...]:
+    """Return the readable functions. The scan itself warns about a GPU's unreadable ones.
+
+    Those whose names do not start with one of `only` are taken from `last`.
+    """
     attributes = Attributes(root)
-    functions = []
-    for name in attributes.names(PCI_DEVICES):
+    functions = [each for each in last if not str(each.address).startswith(only)]
+    for name in (each for each in attributes.names(PCI_DEVICES) if each.startswith(only)):
         path = f"{PCI_DEVICES}/{name}"
         vendor, product = attributes.pci_id(f"{path}/vendor"), attributes.pci_id(f"{path}/device")
         parent = attributes.link_name(f"{path}/physfn")

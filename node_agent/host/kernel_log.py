@@ -1,5 +1,6 @@
 """Follows the kernel log, through /dev/kmsg or, in a container, the syslog call."""
 
+import contextlib
 import logging
 import os
 import select
@@ -151,6 +152,30 @@ class KernelLog:
                 return
             for entry in entries:
                 self._on_entry(entry)
+
+
+def all_lines(root: Sysroot) -> Iterator[str]:
+    """Yield every message that the log has now. One that cannot be read has none."""
+    path = os.path.join(root.origin, KMSG)
+    with contextlib.suppress(OSError):
+        if root.origin != "/" and not _is_device(path):
+            yield from (
+                line for _, line in saved_log.lines(root.read(KMSG, saved_log.MAX_BYTES + 1), bool)
+            )
+            return
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            yield from (
+                each.decode(errors="replace").partition("\n")[0] for each in _records(descriptor)
+            )
+            return
+        finally:
+            os.close(descriptor)
+    with contextlib.suppress(OSError):
+        if root.origin == "/":
+            yield from join_syslog_lines(
+                _syslog(_SYSLOG_BYTES).decode(errors="replace").splitlines()
+            )
 
 
 def _is_device(path: str) -> bool:

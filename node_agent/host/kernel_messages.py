@@ -113,6 +113,22 @@ def parse(line: str, number: int | None, uptime: float | None = None) -> LogEntr
     )
 
 
+def without_names(line: str) -> str:
+    """Hide the names of processes, which can be a tenant's."""
+    return re.sub(r"(?<=name=).*?(?=, |$)|(?<=[Pp]rocess )\S+|(?<=thread )\S+", "*", line)
+
+
+def split(line: str) -> tuple[float | None, str]:
+    """Return the seconds since the boot, if the line has them, and its message."""
+    prefix = _PREFIX.match(line)
+    assert prefix
+    message = line[prefix.end() : RECORD_BYTES]
+    if prefix["microseconds"]:
+        return int(prefix["microseconds"]) / 1e6, message
+    found = re.search(r"\[ *([0-9]{1,12}\.[0-9]{6})\]", prefix[0])
+    return float(found[1]) if found else None, message
+
+
 def _recognise(message: str) -> LogEntry | None:
     for kind, patterns in _WORDINGS.items():
         for found in filter(None, (re.match(pattern, message) for pattern in patterns)):

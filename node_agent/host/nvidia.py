@@ -47,6 +47,18 @@ def count_gpu_instances(root: Sysroot, gpu: PciAddress) -> int | None:
     return sum(name.startswith("gi") for name in names) or None
 
 
+def excerpt(root: Sysroot, gpu: PciAddress, firmware: str | None) -> dict[str, bytes | None]:
+    """Return the files for a capture, with None for a folder: the firmware and MIG's instances."""
+    minor, found = device_minor(root, gpu), dict[str, bytes | None]()
+    fields = {"Video BIOS": firmware, "Device Minor": minor}
+    if text := "".join(
+        f"{key}: \t {value}\n" for key, value in fields.items() if value is not None
+    ):
+        found[f"{GPUS}/{gpu}/information"] = text.encode()
+    folder = f"{_CAPABILITIES}/gpu{minor}/mig"
+    return found | dict.fromkeys(f"{folder}/{name}" for name in Attributes(root).names(folder))
+
+
 def _information(root: Sysroot, gpu: PciAddress) -> str:
     path = f"{GPUS}/{gpu}/information"
     try:

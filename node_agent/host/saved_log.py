@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from node_agent import files
 from node_agent.host.kernel_messages import RECORD_BYTES, is_of_interest
@@ -20,7 +20,7 @@ _RECORD = re.compile(r"__CURSOR=|(?:data: )?\{$|\S.* \[s=[0-9a-f]{32};")
 _JSON_RECORD = re.compile(r'(?:\x1e|data: )?(\{\s*".*\})')
 
 
-def lines(raw: bytes) -> _Lines:
+def lines(raw: bytes, is_wanted: Callable[[str], bool] = is_of_interest) -> _Lines:
     """Yield (line number, line) pairs for the lines within the limit that may be of interest."""
     number, message = 0, ""
     for at, line in _unwrapped(_split(raw)):
@@ -30,7 +30,7 @@ def lines(raw: bytes) -> _Lines:
             continue
         if message:
             yield number, message
-        number, message = at, line if is_of_interest(line) else ""
+        number, message = at, line if is_wanted(line) else ""
     if message:
         yield number, message
 

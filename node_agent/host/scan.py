@@ -1,6 +1,7 @@
-"""Scans sysfs for GPUs. Nothing is kept from the last scan, so nothing can be stale."""
+"""Scans sysfs for GPUs: all of it, or only the cards that events have named."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from node_agent.host import framebuffers, timeouts
@@ -35,11 +36,12 @@ def list_functions(root: Sysroot) -> list[str]:
         ) from None
 
 
-def scan(root: Sysroot, rules: GpuRules) -> Hardware:
+def scan(root: Sysroot, rules: GpuRules, only: tuple[str, ...] = ("",)) -> Hardware:
+    """`only` has the starts of the names of the functions to look at."""
     attributes = Attributes(root)
     gpus, unidentified = [], set()
     names = list_functions(root)
-    for name in names:
+    for name in (each for each in names if each.startswith(only)):
         path = f"{PCI_DEVICES}/{name}"
         warnings = len(attributes.warnings)
         try:
@@ -65,6 +67,30 @@ def scan(root: Sysroot, rules: GpuRules) -> Hardware:
         framebuffers=framebuffers.read(root) if gpus else {},
         warnings=tuple(dict.fromkeys(attributes.warnings)),
     )
+
+
+def buses_of(functions: Iterable[str]) -> tuple[str, ...]:
+    """Return each bus as the start of its functions' names. A card has a bus to itself."""
+    return tuple({each.rpartition(":")[0] + ":" for each in functions})
+
+
+def scan_buses(
+    root: Sysroot, rules: GpuRules, last: Hardware, buses: tuple[str, ...]
+) -> Hardware | None:
+    """Return the last scan with these buses read anew, or None if more could have changed."""
+    if last.unidentified or last.warnings:
+        return None
+    fresh = scan(root, rules, buses)
+    kept = {gpu.address: gpu for gpu in last.gpus if not str(gpu.address).startswith(buses)}
+    touched = [*fresh.gpus, *(gpu for gpu in last.gpus if gpu.address not in kept)]
+    if (
+        set(buses) != set(buses_of(str(gpu.address) for gpu in touched))
+        or not all(str(each).startswith(buses) for each in fresh.addresses ^ last.addresses)
+        or any(member.address in kept for gpu in touched for member in gpu.group_members)
+    ):
+        return None
+    gpus = sorted((*kept.values(), *fresh.gpus), key=lambda gpu: gpu.address)
+    return replace(fresh, gpus=tuple(gpus), framebuffers=framebuffers.read(root) if gpus else {})
 
 
 def read_cards_again(root: Sysroot, hardware: Hardware) -> Hardware:

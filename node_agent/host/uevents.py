@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import Callable
 
+from node_agent.host.attributes import parse_address
 from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
@@ -22,8 +23,14 @@ def concerns_gpus(message: bytes) -> bool:
     return not _SUBSYSTEMS.isdisjoint(message.split(b"\0"))
 
 
-def listen(wake: Callable[[], None]) -> None:
-    """Call `wake` from a thread of its own, for as long as the process lives."""
+def function_in(message: bytes) -> str | None:
+    """Return the address of the PCI function that the event is about, or whose child it is."""
+    path = message.partition(b"\0")[0].decode(errors="replace").split("/")
+    return next(filter(parse_address, reversed(path)), None)
+
+
+def listen(wake: Callable[[str | None], None]) -> None:
+    """Call `wake` with each event's function, for as long as the process lives."""
     try:
         channel = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_KOBJECT_UEVENT)
         channel.bind((0, _KERNEL_GROUP))
@@ -33,16 +40,16 @@ def listen(wake: Callable[[], None]) -> None:
     spawn("uevents", lambda: _receive(channel, wake))
 
 
-def _receive(channel: socket.socket, wake: Callable[[], None]) -> None:
+def _receive(channel: socket.socket, wake: Callable[[str | None], None]) -> None:
     while True:
         try:
-            if concerns_gpus(channel.recv(8192)):
-                wake()
+            if concerns_gpus(message := channel.recv(8192)):
+                wake(function_in(message))
         except OSError as error:
             if error.errno != errno.ENOBUFS:
                 _warn_unavailable(error)
                 return
-            wake()  # Events were dropped, and any of them could have mattered.
+            wake(None)  # Events were dropped, and any of them could have mattered.
 
 
 def _warn_unavailable(error: OSError) -> None:

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from node_agent.model.gpu import Health
 from node_agent.model.history import SwitchFault
@@ -20,6 +21,14 @@ class Advice(enum.StrEnum):
     RESET = "reset"
     REBOOT = "reboot"
     REPLACE = "replace"
+
+
+@dataclass(frozen=True, slots=True)
+class NextStep:
+    """The one thing that a person should do about a card, and how."""
+
+    action: Literal["none", "wait", "reset", "reboot", "reseat", "return"]
+    message: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +91,12 @@ class GpuHealth:
     message: str | None = None
     fence: Fence | None = None
     advice: Advice | None = None
+    next_step: NextStep | None = None
+    """None if it has no fault."""
+    slot: str | None = None
+    serial: str | None = None
+    uuid: str | None = None
+    widest_link: int | None = None
 
     @property
     def is_fenced(self) -> bool:

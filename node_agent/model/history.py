@@ -9,6 +9,8 @@ from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.use import Use
 
 GONE, OFF_BUS, RESET_FAILED = "DeviceGone", "OffBus", "ResetFailed"
+ABSENT_AT_BOOT = "absentAtBoot"
+"""The counter of the reboots that have not brought a card back."""
 REASON_LIMIT = 200
 """The most characters of a fence's reason."""
 
@@ -94,6 +96,9 @@ class Card:
     """Only a card that is cleaned between tenants has this record."""
     tag: str | None = None
     """A name that stays with the card when it moves, and that a replacement does not get."""
+    slot: str | None = None
+    uuid: str | None = None
+    """As last seen. A card that is gone or on vfio-pci does not tell."""
 
     @property
     def is_fenced(self) -> bool:

@@ -1,10 +1,12 @@
 """The Kubernetes Hypervisor object."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from node_agent.model.errors import BadInput
 from node_agent.model.outcome import Verdict
+from node_agent.model.text import nearest, one_line
 
 DEPLOYED_GROUP = "kvm.cloud.sap"
 DOCUMENTED_GROUP = "hypervisor.c5c3.io"
@@ -70,3 +72,8 @@ class StatusPart:
     fields: Mapping[str, Any] = field(default_factory=dict)
     conditions: Mapping[str, Verdict | None] = field(default_factory=dict)
     """A verdict of None is not known yet, and leaves its condition unchanged."""
+
+
+def no_such_host(name: str, names: Iterable[str]) -> BadInput:
+    remedy = nearest(name, names) or "See the names in `node-agent fleet`."
+    return BadInput("NoSuchHost", f"There is no Hypervisor {one_line(name)}", remedy)

@@ -160,6 +160,10 @@ class Usage:
         """Whether the agent is to clean this card after each tenant."""
         return bool(self.cleaner and card in self.cleaner.cards)
 
+    def guests_on(self, card: PciAddress) -> list[Holder]:
+        found = (each.holder for each in self.holdings if each.card == card)
+        return [each for each in dict.fromkeys(found) if each.kind is HolderKind.GUEST]
+
     def held_by(self, *kinds: HolderKind) -> dict[Holder, list[Holding]]:
         """Return the GPUs' devices and the mdevs that each holder of these kinds has."""
         found: dict[Holder, list[Holding]] = {}

@@ -11,6 +11,16 @@ CLOUD_HYPERVISOR = "ch"
 
 
 @dataclass(frozen=True, slots=True)
+class Tenant:
+    """Whose a guest is, by Nova's metadata. Only `show` prints this, and it is never published."""
+
+    server: str | None = None
+    flavor: str | None = None
+    project: str | None = None
+    project_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Guest:
     """A libvirt domain and its host devices."""
 
@@ -23,6 +33,7 @@ class Guest:
     """The PCI devices that are network ports, which Nova replugs when the guest migrates."""
     vcpus: int = 0
     memory_mib: int = 0
+    tenant: Tenant = field(default_factory=Tenant, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.id})"

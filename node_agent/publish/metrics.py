@@ -13,7 +13,7 @@ from node_agent.model.gpu import Health
 from node_agent.model.host import Host
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.usage import HolderKind
+from node_agent.model.text import listed
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy import reuse
 from node_agent.policy.capacity import available_instances
@@ -101,6 +101,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         if snapshot := self._snapshot():
             yield from _inventory(snapshot)
+            yield from _whereabouts(snapshot)
             yield from self._health(snapshot)
             yield _cleaning(snapshot)
             findings = _gauge("findings", "Doctor's findings.", "code", "severity")
@@ -128,15 +129,13 @@ class Metrics(Collector):
 
 
 def _inventory(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
-    host, held = snapshot.host, snapshot.usage.held_by(HolderKind.GUEST)
+    host = snapshot.host
     count = _gauge("gpus", "GPUs on the PCI bus.")
     count.add_metric([], len(host.gpus))
     labels = ("vendor", "model", "vendor_id", "product_id", "driver", "numa_node")
     info = _gauge("gpu_info", "What each GPU is.", _ADDRESS, *labels)
     mdevs = _gauge("gpu_mdevs", "mdevs that exist.", _ADDRESS, "type")
     free = _gauge("gpu_mdevs_available", "mdevs that the card can still create.", _ADDRESS, "type")
-    guests = _gauge("gpu_guests", "Guests that hold the GPU or a part of it.", _ADDRESS)
-    holders = Tally(card for devices in held.values() for card in {each.card for each in devices})
     for gpu in host.gpus:
         address, numa = str(gpu.address), "" if gpu.numa_node is None else str(gpu.numa_node)
         identity = (gpu.vendor, gpu.model, gpu.id.vendor, gpu.id.product)
@@ -145,9 +144,23 @@ def _inventory(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
             mdevs.add_metric([address, kind.name], gpu.count_mdevs(kind.name))
             if (available := available_instances(gpu, kind)) is not None:
                 free.add_metric([address, kind.name], available)
-        if host.libvirt.is_current:
-            guests.add_metric([address], holders[gpu.address])
-    yield from (count, info, mdevs, free, guests)
+    yield from (count, info, mdevs, free)
+
+
+def _whereabouts(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
+    """Yield each card's slot and guests. One that has vanished keeps both."""
+    guests = _gauge("gpu_guests", "Guests that hold the GPU or a part of it.", _ADDRESS)
+    text = "The GPU's slot and its guests' instance ids, for the text of an alert."
+    location = _gauge("gpu_location_info", text, _ADDRESS, "slot", "instances")
+    for address, gpu in snapshot.health.gpus.items():
+        held = snapshot.usage.guests_on(address)
+        if snapshot.host.libvirt.is_current:
+            guests.add_metric([str(address)], len(held))
+        # Only a card in trouble names them, since each new value of a label is a new series.
+        in_trouble = gpu.fence or gpu.next_step
+        instances = listed((each.id for each in held), 32) if in_trouble else ""
+        location.add_metric([str(address), gpu.slot or "", instances], 1)
+    yield from (guests, location)
 
 
 def _cleaning(snapshot: Snapshot) -> GaugeMetricFamily:

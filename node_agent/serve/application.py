@@ -27,6 +27,7 @@ LOG = logging.getLogger(__name__)
 CORE_ROUTES: tuple[Route[Any, Any], ...] = (
     *(inventory.gpus, inventory.findings, sync.sync, sync.withdraw),
     *(fencing.fences, fencing.fence, fencing.unfence, fencing.forget),
+    *(fencing.fence_all, fencing.unfence_all),
 )
 _SLOTS = 3
 """How many requests may wait for a lock. The server's other threads stay free for the probes."""

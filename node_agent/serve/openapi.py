@@ -46,7 +46,7 @@ def document(routes: Iterable[Route[Any, Any]]) -> Json:
             "operationId": route.run.__name__,
             "summary": str(route.run.__doc__).partition("\n")[0].rstrip("."),
             "responses": {"200": _answer("Done.", result), **failures},
-            **_arguments(route),
+            **_arguments(route, schemas),
         }
     return {
         "openapi": "3.1.0",
@@ -56,9 +56,14 @@ def document(routes: Iterable[Route[Any, Any]]) -> Json:
     }
 
 
-def _arguments(route: Route[Any, Any]) -> Json:
-    """Return the parameters and the body. The fields that the path names are parameters."""
-    body = _schemas(route.arguments)[1][route.arguments.__name__]
+def _arguments(route: Route[Any, Any], schemas: Json) -> Json:
+    """Return the parameters and the body, and add the schemas to which they refer.
+
+    The fields that the path names are parameters.
+    """
+    referred = _schemas(route.arguments)[1]
+    body = referred.pop(route.arguments.__name__)
+    schemas |= referred
     places = dict.fromkeys(() if route.has_body else body["properties"], "query")
     places |= dict.fromkeys(route.path_fields, "path")
     parameters = [

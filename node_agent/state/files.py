@@ -48,7 +48,15 @@ class StateFile(Generic[T]):
     def load(self) -> T | None:
         """Return the stored value, or None if the file does not exist."""
         try:
-            stored = msgspec.json.decode(files.read_bytes(self.path, MAX_BYTES))
+            return self.decode(files.read_bytes(self.path, MAX_BYTES))
+        except FileNotFoundError:
+            return None
+        except files.TooLargeError as error:
+            raise CorruptError(repr(error)) from None
+
+    def decode(self, content: bytes) -> T:
+        try:
+            stored = msgspec.json.decode(content)
             version = convert(stored, _Versioned).version
             if version > self._version:
                 raise BadInput(
@@ -57,14 +65,12 @@ class StateFile(Generic[T]):
                     "Run the newer agent that wrote it.",
                 )
             return convert(convert(stored, self._formats[version]), self._kind)
-        except FileNotFoundError:
-            return None
-        except (files.TooLargeError, KeyError, ValueError, RecursionError) as error:
+        except (KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
 
     def write(self, value: T, version: int | None = None) -> None:
         """Replace the file. The caller must hold a lock, since all writers use one draft file."""
-        content = self._encode(value, version or self._version)
+        content = self.encode(value, version)
         draft = self.path.with_suffix(".new")
         with files.replacing(self.path, draft) as file:
             file.write(content.ljust(min(len(content) + self._padding, MAX_BYTES)))
@@ -76,7 +82,7 @@ class StateFile(Generic[T]):
 
         This is not atomic, so the caller must have a second copy.
         """
-        content = self._encode(value, self._version)
+        content = self.encode(value)
         size = self.path.stat().st_size if self.path.exists() else 0
         if len(content) > size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -85,7 +91,8 @@ class StateFile(Generic[T]):
             file.flush()
             os.fsync(file.fileno())
 
-    def _encode(self, value: T, version: int) -> bytes:
+    def encode(self, value: T, version: int | None = None) -> bytes:
+        version = version or self._version
         stored = to_json(convert(value, self._formats[version]), order="sorted")
         stored["version"] = version
         content = msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n"

@@ -154,6 +154,8 @@ class _Card3(_CardBase):
     by_work: dict[str, FenceRequest]
     use: _Use | None
     tag: str | None
+    slot: str | None
+    uuid: str | None
 
 
 class _HistoryBase(Document):

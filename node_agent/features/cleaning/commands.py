@@ -38,7 +38,7 @@ def _run(call: Invocation, operation: Callable[[Agent, PciAddress], Outcome]) ->
     address = manual.parse_address(call.arguments.address)
     agent = call.writer(publishes=True)
     address = card_at(agent, address).address
-    with agent.collecting() as made:
+    with agent.collecting() as made, call.showing_progress(agent, f"Fencing {address}"):
         try:
             result = operation(agent, address)
         except AgentError as error:

@@ -23,7 +23,7 @@ _NOT_THE_CARDS_FAULT = ("GpusOpen", "NotPermitted")
 _ENDS_THE_CLIMB = (HANGS, *_NOT_THE_CARDS_FAULT)
 _LAST_WORDS = {
     Advice.WAIT: "A reset does not end that. Wait until it is no longer seen.",
-    Advice.REPLACE: "A reset does not mend that, so service or replace the card.",
+    Advice.REPLACE: "A reset does not clear that fault. `node-agent show` has the next step.",
 }
 
 

@@ -38,7 +38,9 @@ class Heartbeat:
         """Renew the Lease if that is due. A command does not, since nothing would follow it up."""
         duration = leases.duration(self._agent.settings.discovery.interval)
         is_due = time.monotonic() >= self._due or duration != self._duration
-        if is_due and self._agent.is_service and not self._agent.dry_run:
+        # A decommissioned host is about to be switched off, which is no cause for an alert.
+        is_leaving = is_due and self._agent.store.read().lifecycle.decommission
+        if is_due and self._agent.is_service and not (self._agent.dry_run or is_leaving):
             try:
                 with self._connected() as api:
                     self._renew(api, duration)

@@ -100,6 +100,7 @@ class Card:
     slots: tuple[Slots, ...] = ()
     layouts: tuple[Layout, ...] = ()
     fenced_by: tuple[str, ...] = ()
+    """The sources of its fence, whether or not that holds."""
     numa_node: int | None = None
     driver: str | None = None
     firmware: str | None = None

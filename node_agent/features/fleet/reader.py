@@ -3,26 +3,26 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from node_agent.conf.settings import Settings
 from node_agent.features.fleet import fleet_file
 from node_agent.features.fleet.model import SILENT, FleetHost
-from node_agent.features.fleet.policy.hypervisors import MALFORMED, HostParser
+from node_agent.features.fleet.policy.hypervisors import HostParser
 from node_agent.model.errors import BadInput
+from node_agent.model.hypervisor import no_such_host
 from node_agent.model.plain_json import Json
-from node_agent.model.text import nearest, one_line
+from node_agent.model.text import one_line
 from node_agent.policy import leases
+from node_agent.policy.published import MALFORMED
 
 if TYPE_CHECKING:
     from node_agent.clients.kubernetes import KubernetesApi
 
 Guests = Callable[[str], bool]
 """Says by its name whether a host's guests are needed."""
-
-_SMALL_OBJECTS_PAGE = 1000
 
 
 @dataclass(slots=True)
@@ -33,9 +33,10 @@ class Fleet:
     notes: list[str] = field(default_factory=list)
 
     def named(self, names: Iterable[str]) -> list[FleetHost]:
-        return [
-            self.hosts.get(name) or no_such_host(name, self.hosts) for name in dict.fromkeys(names)
-        ]
+        try:
+            return [self.hosts[name] for name in dict.fromkeys(names)]
+        except KeyError as error:
+            raise no_such_host(error.args[0], self.hosts) from None
 
 
 class Objects:
@@ -78,12 +79,10 @@ class Objects:
             yield from client.all(group)
 
     def _optional(self, api: "KubernetesApi", path: str, kind: str) -> Iterator[Json]:
-        status = api.request("GET", f"{path}?limit=1", allow=(403, 404)).status
-        if status == 403:
+        if (listed := api.list_if_allowed(path)) is None:
             hosts = "silent hosts" if kind == "Lease" else "drains without maintenance"
             self.notes.append(f"{kind}s may not be listed, so {hosts} go unnoticed.")
-        for page in api.pages(path, {}, size=_SMALL_OBJECTS_PAGE) if status == 200 else ():
-            yield from (each | {"kind": kind} for each in page["items"])
+        yield from (each | {"kind": kind} for each in listed or ())
 
 
 def read(settings: Settings, path: str | None, guests_of: Guests | None = None) -> Fleet:
@@ -129,11 +128,6 @@ def parse(
 
 def everyone(_: str) -> bool:
     return True
-
-
-def no_such_host(name: str, names: Collection[str]) -> NoReturn:
-    remedy = nearest(name, names) or "See the names in `node-agent fleet`."
-    raise BadInput("NoSuchHost", f"There is no Hypervisor {one_line(name)}", remedy)
 
 
 def _evicted_by(eviction: Json) -> list[str]:

@@ -21,6 +21,7 @@ from node_agent.features.generate.policy import (
     provider_config,
     selectors,
 )
+from node_agent.host.sysroot import PCI_DEVICES, origin_of
 from node_agent.model.errors import BadInput
 from node_agent.model.plain_json import Json
 
@@ -85,6 +86,12 @@ def add_commands(commands: CommandLine) -> None:
         "--selector",
         metavar="LABELS",
         help=f"the hosts that the gates hold, as for kubectl; by default {gates.DEFAULT_SELECTOR}",
+    )
+    command.add_argument(
+        "--runbook-url",
+        metavar="URL",
+        type=not_empty,
+        help=f"where the alerts find the troubleshooting page; by default {alerts.RUNBOOK}",
     )
     command.add_argument(
         "--one-time-use",
@@ -152,7 +159,8 @@ def _gates(call: Invocation) -> None:
 
 def _alerts(call: Invocation) -> None:
     health, interval = call.settings.health, call.settings.discovery.interval
-    call.show(alerts.rules(health.rules, health.max_memory_use, interval), "yaml")
+    runbook = call.arguments.runbook_url or alerts.RUNBOOK
+    call.show(alerts.rules(health.rules, health.max_memory_use, interval, runbook), "yaml")
 
 
 def _hook(call: Invocation) -> None:
@@ -165,7 +173,9 @@ def _hook(call: Invocation) -> None:
         ("--sysroot", filter(None, [given.sysroot])),
     ):
         command += (f"{flag}={os.path.abspath(path)}" for path in paths)
-    _print_text(call, hook_script.render(command, os.path.abspath(call.settings.api_socket)))
+    socket = os.path.abspath(call.settings.api_socket)
+    devices = os.path.join(origin_of(call.settings.discovery.sysroot), PCI_DEVICES)
+    _print_text(call, hook_script.render(command, socket, devices))
 
 
 def _kubevirt(call: Invocation) -> None:

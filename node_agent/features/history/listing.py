@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from node_agent.agent.agent import Agent
+from node_agent.agent.fencing import ADDRESS_PATTERN
 from node_agent.agent.routes import Arguments, route
 from node_agent.documents import Document
 from node_agent.features.history.logbook import Logbook
@@ -18,7 +19,13 @@ from node_agent.policy.health import manual
 class HistoryArguments(Arguments):
     """Whose history is wanted."""
 
-    address: Annotated[str, Meta(description="A card's PCI address. By default, all cards.")] = ""
+    address: Annotated[
+        str,
+        Meta(
+            description="A card's PCI address. By default, all cards.",
+            extra_json_schema={"pattern": f"^$|{ADDRESS_PATTERN}"},
+        ),
+    ] = ""
 
 
 class EventStatus(Document):

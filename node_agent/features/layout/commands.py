@@ -142,7 +142,8 @@ def _change(call: Invocation, reader: Agent, layout: Layout, result: Changes) ->
     deadline = time.monotonic() + wait
     while True:
         applier = Applier(agent, layout, skip=tried)
-        outcome = applier.apply(lambda found: controller.note(layout, found), _LOCK_SECONDS)
+        with call.showing_progress(agent, f"Applying the layout {layout.name}"):
+            outcome = applier.apply(lambda found: controller.note(layout, found), _LOCK_SECONDS)
         tried |= outcome.attempted
         if time.monotonic() >= deadline or not any(e.driver_is_late for e in outcome.outlooks):
             result.warnings += outcome.warnings

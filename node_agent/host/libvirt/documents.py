@@ -12,9 +12,11 @@ from node_agent.model.virt import (
     MdevNodeDevice,
     NumaCell,
     PciNodeDevice,
+    Tenant,
 )
 
 _QEMU_ARGUMENT = "{http://libvirt.org/schemas/domain/qemu/1.0}arg"
+_NOVA = "{http://openstack.org/xmlns/libvirt/nova/"
 _UUID = r"[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
 # A property of a device, in QEMU's key=value form, as JSON, or in `-set device.ID.host=`.
 _RAW_SOURCE = re.compile(r'(?:^|[,.{\s])"?(host|sysfsdev)"?\s*[=:]\s*"?([^,"\s}]+)')
@@ -55,7 +57,22 @@ def parse_guest(documents: list[str], running: bool) -> Guest:
         vcpus=_count(domains[0].findtext("vcpu")) or 0,
         # libvirt always reports KiB. This rounds up to MiB.
         memory_mib=-(-(_count(domains[0].findtext("memory")) or 0) // 1024),
+        tenant=_tenant(domains[0]),
     )
+
+
+def _tenant(domain: Element) -> Tenant:
+    found = (each for each in domain.iterfind("metadata/*") if each.tag.startswith(_NOVA))
+    if (instance := next(found, None)) is None:
+        return Tenant()
+    texts = (
+        instance.findtext("{*}name"),
+        _attribute(instance, "{*}flavor", "name"),
+        instance.findtext("{*}owner/{*}project"),
+        _attribute(instance, "{*}owner/{*}project", "uuid"),
+    )
+    # Nova writes N/A for a name that it does not have at hand.
+    return Tenant(*(one_line(each, 255) if each and each != "N/A" else None for each in texts))
 
 
 def _add_raw_device(argument: str, functions: set[PciAddress], mdevs: set[str]) -> None:

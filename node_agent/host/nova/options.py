@@ -34,12 +34,12 @@ class Options:
     def last(self, *names: Name) -> Assignment | None:
         """Return the assignment in the last file that has one. A current name beats an old one."""
         found = self._last_raw(*names)
-        return self._expand(found) if found else None
+        return self.expand(found) if found else None
 
     def every(self, *names: Name) -> list[Assignment]:
         """Return all assignments, file by file, and within a file the oldest name first."""
         found = (each for file in self._files for n in names[::-1] for each in file.get(n, ()))
-        return [*filter(None, map(self._expand, found))]
+        return [*filter(None, map(self.expand, found))]
 
     def flag(self, name: Name) -> bool:
         found = self.last(name)
@@ -82,7 +82,7 @@ class Options:
                     return file[name][-1]
         return None
 
-    def _expand(self, source: Assignment) -> Assignment | None:
+    def expand(self, source: Assignment) -> Assignment | None:
         def look_up(section: str, key: str) -> str | None:
             found = self._last_raw((section, key))
             return found.value if found else None

@@ -25,7 +25,7 @@ class NovaSource:
 
     def read(self, paths: Sequence[str]) -> NovaReading:
         try:
-            contents = [(path, files.read_bytes(path)) for path in _expand(paths)]
+            return self.parse(read_files(paths))
         except FileNotFoundError as error:
             message = f"Nova's configuration {error.filename} does not exist."
             return _unread(Code.NOVA_CONFIG_MISSING, message, _CHECK_OPTION)
@@ -34,11 +34,17 @@ class NovaSource:
             denied = isinstance(error, PermissionError)
             remedy = "Run as root, or in Nova's group." if denied else _CHECK_OPTION
             return _unread(Code.NOVA_NOT_CHECKED, message, remedy)
+
+    def parse(self, contents: Sequence[tuple[str, bytes]]) -> NovaReading:
         # Only hashes are kept, so that the passwords in the files do not stay in memory.
         digest = [(path, hash(raw)) for path, raw in contents]
         if self._last is None or self._last[0] != digest:
             self._last = digest, _parse(contents) if contents else NovaReading()
         return self._last[1]
+
+
+def read_files(paths: Sequence[str]) -> list[tuple[str, bytes]]:
+    return [(path, files.read_bytes(path)) for path in _expand(paths)]
 
 
 def _expand(paths: Sequence[str]) -> Iterator[str]:

@@ -30,12 +30,16 @@ def check(assignments: Iterable[Assignment], enabled_types: Sequence[str]) -> li
     return list(found.values())
 
 
+def is_gpu_option(key: str) -> bool:
+    return key in _HOMES or key in _OLD_IN_DEFAULT
+
+
 def _check(each: Assignment, enabled_types: Sequence[str]) -> Iterator[Finding]:
     is_mdev = each.section.startswith(("mdev_", "vgpu_"))
     section = _MDEV if is_mdev else each.section
     # Anything else in place of a key may be the second line of a password.
     name = each.key if re.fullmatch(r"[A-Za-z_-]{1,40}", each.key) else "this key"
-    start = f"{each.place}: Nova reads nothing from {name} in [{_shown(each.section)}]"
+    start = f"{each.place}: Nova reads nothing from {name} in [{shown(each.section)}]"
     if (home := _HOMES.get(each.key)) and home != section:
         remedy = f"Move it to [{home}]."
         yield Finding(Code.NOVA_OPTION_MISSPELT, None, f"{start}: it belongs in [{home}].", remedy)
@@ -64,5 +68,5 @@ def _likeness(written: str, real: str) -> float:
     return max(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
 
 
-def _shown(section: str) -> str:
+def shown(section: str) -> str:
     return section if re.fullmatch(r"[\w. +-]{1,60}", section) else "this section"

@@ -32,6 +32,15 @@ class UsualFiles:
         self._sources = NovaSource(), NovaSource()
         self._files_win: bool | None = None
 
+    def paths(self) -> list[str]:
+        """Return those that exist, in the order in which the last `read` took them."""
+        first, last = (
+            (self._files, self._folders)
+            if self._files_win is False
+            else (self._folders, self._files)
+        )
+        return list(filter(_may_exist, (*first, *last)))
+
     def read(self) -> NovaReading:
         files, folders = ([*filter(_may_exist, each)] for each in (self._files, self._folders))
         with_flag = self._sources[0].read([*folders, *files])

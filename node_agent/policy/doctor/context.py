@@ -7,7 +7,7 @@ from node_agent.model.gpu import Function, Gpu
 from node_agent.model.nova import NovaConfig, Release
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Offer, Snapshot
-from node_agent.model.usage import CYBORG, HolderKind
+from node_agent.model.usage import CYBORG
 from node_agent.model.virt import LibvirtView
 from node_agent.policy.nova import matching
 from node_agent.policy.nova.matching import Match
@@ -90,8 +90,7 @@ class AuditContext:
         return bool(found and CYBORG in found.owners)
 
     def guests_of(self, card: PciAddress) -> list[str]:
-        held = self.snapshot.usage.held_by(HolderKind.GUEST)
-        return [guest.name for guest, found in held.items() if any(h.card == card for h in found)]
+        return [guest.name for guest in self.snapshot.usage.guests_on(card)]
 
     def mdev_offers(self, gpu: Gpu) -> list[Offer]:
         return [each for each in self.offers if each.gpu == gpu.address and each.mdev_type]

@@ -4,32 +4,24 @@ from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Health
-from node_agent.model.health import Advice
 from node_agent.model.history import OFF_BUS
 from node_agent.model.pci import PciAddress
 from node_agent.model.usage import Topic
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import report, xids
 
-_REMEDIES = {
-    Advice.WAIT: "It returns once the fault has ended. If that lasts, move its guests.",
-    Advice.RESET: "Move its guests, and run `node-agent reset {address}`.",
-    Advice.REBOOT: "Drain and reboot the host. If the fault comes back, replace the card.",
-    Advice.REPLACE: "Move its guests, and service or replace the card.",
-}
-
 
 def check(context: AuditContext) -> Iterator[Finding]:
     health = context.snapshot.health
     for address, gpu in health.gpus.items():
         message = f"{address} is {gpu.health}. {gpu.message}"
+        remedy = gpu.next_step.message if gpu.next_step else ""
         if gpu.health is Health.UNHEALTHY and gpu.reason != OFF_BUS:
-            remedy = _REMEDIES[gpu.advice or Advice.WAIT].format(address=address)
             if not gpu.present:
-                remedy = _bring_back(address, has_guests=bool(context.guests_of(address)))
+                remedy = _with_absence(remedy, address, bool(context.guests_of(address)))
             yield Finding(Code.GPU_UNHEALTHY, address, message, remedy)
         elif gpu.health is Health.DEGRADED:
-            yield Finding(Code.GPU_DEGRADED, address, message, "It stays schedulable. Watch it.")
+            yield Finding(Code.GPU_DEGRADED, address, message, remedy)
         if gpu.fence and gpu.fence_holds:
             message = f"{address} is fenced: {gpu.fence.reason}."
             yield Finding(
@@ -52,8 +44,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
         yield Finding(Code.HEALTH_NOT_CHECKED, None, problem, "Then run doctor again.")
 
 
-def _bring_back(address: PciAddress, has_guests: bool) -> str:
-    steps = "power-cycle the host, and reseat or replace the card if it stays away."
+def _with_absence(remedy: str, address: PciAddress, has_guests: bool) -> str:
     if has_guests:
-        return f"Move its guests away by cold migration. Then {steps}"
-    return f"Drain and {steps} If it was removed on purpose, run `node-agent forget {address}`."
+        return f"Its guests can leave only by cold migration. {remedy}"
+    return f"{remedy} If it was removed on purpose, run `node-agent forget {address}`."

@@ -18,8 +18,9 @@ def check(context: AuditContext) -> Iterator[Finding]:
     _, refusals = inventory.pci_providers(config, context.matches.values())
     for each in refusals:
         yield each if each.device in context.cards else replace(each, device=None)
+    in_use = {id(each.spec) for each in context.matches.values()}
     for spec in config.specs:
-        yield from _unmatched(context, spec)
+        yield from () if id(spec) in in_use else _unmatched(context, spec)
         yield from _live_migration(context, spec)
     yield from _cards(context)
 

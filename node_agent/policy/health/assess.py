@@ -54,7 +54,9 @@ def assess(
     cards = []
     for card in identity.match_cards(known, hardware, recent=now - rules.grace):
         card = card if card.tag else replace(card, tag=f"{card.address} {now:.3f}")
-        tracker, gpu = FaultTracker(card, rules, now), gpus.get(card.address)
+        if gpu := gpus.get(card.address):
+            card = identity.with_nameplate(card, host.nameplate(card.address), rebooted)
+        tracker = FaultTracker(card, rules, now)
         if rebooted:
             tracker.after_reboot()
         if gpu:

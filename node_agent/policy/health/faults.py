@@ -6,7 +6,16 @@ from dataclasses import replace
 from node_agent.model import signals
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import BY_RESET, HealthRules
-from node_agent.model.history import GONE, OFF_BUS, RESET_FAILED, Card, Fault, Lasts, SwitchFault
+from node_agent.model.history import (
+    ABSENT_AT_BOOT,
+    GONE,
+    OFF_BUS,
+    RESET_FAILED,
+    Card,
+    Fault,
+    Lasts,
+    SwitchFault,
+)
 from node_agent.model.pci import is_passthrough_driver
 from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
 from node_agent.model.vendor import VendorDevice
@@ -20,7 +29,7 @@ VENDOR_REPORTED, FABRIC_DOWN = "VendorReported", "FabricDown"
 _HYSTERESIS_DEGREES = 3
 """How far a card must cool below the limit, so that one that hovers there does not flap."""
 _STALE_ENTRY_SECONDS = 60
-_LINK_NARROWED = "LinkNarrowed"
+LINK_NARROWED = "LinkNarrowed"
 _LOGGED_FAULTS = {
     Logged.CONTAINMENT: (
         "FatalPcieError",
@@ -68,7 +77,9 @@ class FaultTracker:
         # Time in which the host was down is not time in which the card failed to answer.
         if not any(fault.is_absence for fault in self._card.faults):
             self._card = replace(self._card, silent_since=None)
-        elif OFF_BUS in self._faults:
+            return
+        self._counters[ABSENT_AT_BOOT] = 1
+        if OFF_BUS in self._faults:
             self._faults[GONE] = replace(self._faults.pop(OFF_BUS), reason=GONE)
 
     def mark_missing(self) -> None:
@@ -82,6 +93,7 @@ class FaultTracker:
         elif card.silent_since is not None and (vitals.answers or OFF_BUS not in self._faults):
             self._card = replace(card, silent_since=None)
             self._clear(GONE, OFF_BUS)
+            self._counters.pop(ABSENT_AT_BOOT, None)
             self._was_reset()
         if gpu.driver and gpu.driver != card.driver:
             self._card = replace(self._card, driver=gpu.driver)
@@ -161,7 +173,7 @@ class FaultTracker:
 
         A new driver says nothing about a card whose reset has failed.
         """
-        measured = set(self._lasting(Lasts.WHILE_SEEN)) - {GONE, OFF_BUS, _LINK_NARROWED}
+        measured = set(self._lasting(Lasts.WHILE_SEEN)) - {GONE, OFF_BUS, LINK_NARROWED}
         cured = set(self._lasting(Lasts.UNTIL_RESET)) - ({RESET_FAILED} if only_driver else set())
         self._clear(*cured, *measured)
 
@@ -171,7 +183,7 @@ class FaultTracker:
             widest = max(width, self._card.widest_link or 0)
             self._card = replace(self._card, widest_link=widest)
             text = f"Its PCIe link is x{width}, and was x{widest}"
-            self._degrade(width < widest, _LINK_NARROWED, text)
+            self._degrade(width < widest, LINK_NARROWED, text)
 
     def _check_errors(self, vitals: Vitals) -> None:
         for (place, severity), count in vitals.errors.items():

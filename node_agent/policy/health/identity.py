@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from node_agent.model.gpu import Gpu
+from node_agent.model.gpu import Gpu, Nameplate
 from node_agent.model.history import Card
 from node_agent.model.host import Hardware
 from node_agent.model.pci import PciAddress
@@ -52,6 +52,12 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
             # Buses were renumbered around a dead card. It is missing from the one left over.
             cards.append(replace(card, address=left.pop(0)))
     return sorted(cards, key=lambda card: card.address)
+
+
+def with_nameplate(card: Card, nameplate: Nameplate, rebooted: bool) -> Card:
+    """Without a serial number, the card may have been replaced while the host was down."""
+    remembered = card.uuid if card.serial or not rebooted else None
+    return replace(card, slot=nameplate.slot, uuid=nameplate.uuid or remembered)
 
 
 def port_path(upstream: Sequence[str]) -> tuple[str, ...]:

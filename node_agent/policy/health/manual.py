@@ -12,6 +12,9 @@ from node_agent.model.snapshot import SeenGpu
 from node_agent.model.text import listed, one_line
 from node_agent.model.use import Use
 
+ALL = "all"
+"""What stands for every card of a host, in place of an address."""
+
 
 def card_at(address: PciAddress, history: History, seen: Sequence[SeenGpu]) -> Card:
     owners = (gpu.address for gpu in seen if address in gpu.vfs)

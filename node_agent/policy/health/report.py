@@ -37,13 +37,15 @@ def standing(gpu: GpuHealth) -> str | None:
 
 def fence_sentence(gpu: GpuHealth, name: object) -> str:
     """Return a sentence that says until when the GPU is fenced, or why it is not."""
-    assert gpu.fence
-    if gpu.fence_holds:
-        return f"{name} is fenced until {gpu.fence.until}. Reason: {gpu.fence.reason}"
-    why = gpu.fence.effect.depends_on
-    return (
-        f"{name} is still schedulable. {why} It should not be, for this reason: {gpu.fence.reason}"
-    )
+    (fence,) = fences(HostHealth({gpu.address: gpu}))
+    return published_fence_sentence(fence, name)
+
+
+def published_fence_sentence(fence: Json, name: object) -> str:
+    if fence["effective"]:
+        return f"{name} is fenced until {fence['until']}. Reason: {fence['reason']}"
+    why = f"It should not be, for this reason: {fence['reason']}"
+    return f"{name} is still schedulable. {fence['dependsOn']} {why}"
 
 
 def switch_sentence(fault: SwitchFault) -> str:

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from node_agent.model.gpu import Health
-from node_agent.model.health import PENDING, GpuHealth, HostHealth
+from node_agent.model.health import PENDING, GpuHealth
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.text import listed
+from node_agent.model.usage import Usage
 from node_agent.policy.health import report
 
 _FAULTY = (Health.DEGRADED, Health.UNHEALTHY)
@@ -26,12 +29,13 @@ class Transition:
         return self.topic.partition("/")[0]
 
 
-def since(announced: Mapping[str, str], health: HostHealth) -> list[Transition]:
+def since(announced: Mapping[str, str], snapshot: Snapshot) -> list[Transition]:
     """Return what differs from `announced`.
 
     Unknown health counts as healthy, because an idle card may be powered off between guests.
     """
-    current = {each.topic: each for gpu in health.gpus.values() for each in _about(gpu, announced)}
+    found = (_about(gpu, announced, snapshot.usage) for gpu in snapshot.health.gpus.values())
+    current = {each.topic: each for of_gpu in found for each in of_gpu}
     changed = [each for topic, each in current.items() if announced.get(topic) != each.summary]
     for topic in sorted(announced.keys() - current.keys()):
         message = f"{topic.partition('/')[0]} was forgotten or has moved, and is no longer listed."
@@ -47,10 +51,14 @@ def note(announced: dict[str, str], topic: str, summary: str | None) -> None:
         announced[topic] = summary
 
 
-def _about(gpu: GpuHealth, announced: Mapping[str, str]) -> Iterator[Transition]:
-    name, topic = f"{gpu.address} ({gpu.vendor} {gpu.model})", str(gpu.address)
+def _about(gpu: GpuHealth, announced: Mapping[str, str], usage: Usage) -> Iterator[Transition]:
+    slot = f", slot {gpu.slot}" if gpu.slot else ""
+    name, topic = f"{gpu.address} ({gpu.vendor} {gpu.model}{slot})", str(gpu.address)
+    guests = usage.guests_on(gpu.address) if gpu.fence or gpu.health in _FAULTY else ()
+    hurt = f"Instances on it: {listed((each.id for each in guests), 8)}. " if guests else ""
     if gpu.health in _FAULTY:
-        message = f"{name} is {gpu.health}. {gpu.message}"
+        message = f"{name} is {gpu.health}. {gpu.message} {hurt}"
+        message += f"Next step: {gpu.next_step.action}." if gpu.next_step else ""
         yield Transition(topic, f"{gpu.health} {gpu.reason}", f"GPU{gpu.health}", message)
     else:
         yield Transition(topic, None, "GPUHealthy", f"{name} has no fault any more.")
@@ -59,10 +67,13 @@ def _about(gpu: GpuHealth, announced: Mapping[str, str]) -> Iterator[Transition]
         yield Transition(topic, None, "GPUUnfenced", f"{name} has no fence any more.")
     elif fence.effect == PENDING:  # The next pass settles it, so there is nothing to say yet.
         yield Transition(topic, announced.get(topic), "", "")
-    elif gpu.fence_holds:
-        yield Transition(topic, "fenced", "GPUFenced", report.fence_sentence(gpu, name))
-    elif fence.withheld:
-        yield Transition(topic, "withheld", "GPUFenceWithheld", report.fence_sentence(gpu, name))
     else:
+        summary, reason = "ineffective", "GPUStillSchedulable"
+        if gpu.fence_holds:
+            summary, reason = "fenced", "GPUFenced"
+        elif fence.withheld:
+            summary, reason = "withheld", "GPUFenceWithheld"
         message = report.fence_sentence(gpu, name)
-        yield Transition(topic, "ineffective", "GPUStillSchedulable", message)
+        yield Transition(
+            topic, summary, reason, f"{message.rstrip('.')}. {hurt}".rstrip() if hurt else message
+        )

@@ -1,6 +1,6 @@
 """Turns the history into a verdict and a fence for each GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import (
@@ -22,8 +22,8 @@ from node_agent.policy.health import advice, fences
 _UNTIL = {
     Lasts.WHILE_SEEN: "it has been healthy for {wait} s",
     Lasts.UNTIL_QUIET: "it has had no such error for {wait} s",
-    Lasts.UNTIL_RESET: "{wait} s after a reboot or a driver reload, or `{reset}` has passed",
-    Lasts.UNTIL_UNFENCE: "it has been serviced or replaced, and `{clear}` is run",
+    Lasts.UNTIL_RESET: "`{reset}` has passed, or {wait} s after a reboot or a driver reload",
+    Lasts.UNTIL_UNFENCE: "`{clear}` is run after it has been seen to",
 }
 
 
@@ -40,6 +40,11 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
             message=message,
             fence=_fence(card, rules, len(history.cards)),
             advice=advice.for_card(card),
+            next_step=advice.next_step(card),
+            slot=card.slot,
+            serial=card.serial,
+            uuid=card.uuid,
+            widest_link=card.widest_link,
         )
     moments = (moment for card in history.cards for moment in _timers(card, rules))
     return HostHealth(
@@ -84,13 +89,14 @@ def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
         parts.append((BY_FINDING, request.reason, request.since, "that finding is gone"))
     for source, request in sorted(card.by_work.items()):
         parts.append((source, request.reason, request.since, f"the {source} step has succeeded"))
-    asked = bool(parts)
+    asked, is_cleared_by_hand = bool(parts), False
     if hold := card.hold:
         wait = f"{fences.hold_down(card, rules):g}"
         durations = (each.lasts for each in card.unhealthy)
         longest = max(durations, key=list(Lasts).index, default=Lasts.WHILE_SEEN)
         reset = f"node-agent reset {card.address}"
         until = _UNTIL[longest].format(wait=wait, clear=f"{unfence} --clear-faults", reset=reset)
+        is_cleared_by_hand = longest is Lasts.UNTIL_UNFENCE  # That lifts a fence by hand too.
         parts.append((BY_FAULT, hold.reason, hold.since, until))
     if not parts:
         return None
@@ -99,10 +105,15 @@ def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
         sources,
         reason="; ".join(reasons),
         since=min(starts),
-        until=", and ".join(ends),
+        until=_all_of(ends[1:] if is_cleared_by_hand and card.by_command else ends),
         lifts_at=None if asked else fences.lifts_at(card, rules),
         withheld=None if card.is_fenced else _why_withheld(rules, gpus),
     )
+
+
+def _all_of(ends: Sequence[str]) -> str:
+    numbered = (f"({number}) {each}" for number, each in enumerate(ends, 1))
+    return f"all of this holds: {'; '.join(numbered)}" if ends[1:] else ends[0]
 
 
 def _why_withheld(rules: HealthRules, gpus: int) -> str:

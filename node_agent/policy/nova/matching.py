@@ -1,5 +1,6 @@
 """Which PCI functions a device_spec matches, and which of those an alias can ask for."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -71,8 +72,30 @@ def _is_at(pattern: AddressPattern, address: PciAddress) -> bool:
 
 def match(specs: Sequence[DeviceSpec], functions: Iterable[PciFunction]) -> tuple[Match, ...]:
     """Pair each function with the first spec that matches it, if any does."""
-    found = ((f, next((s for s in specs if spec_matches(s, f)), None)) for f in functions)
-    return tuple(Match(function, spec) for function, spec in found if spec)
+    # A host can have a spec for each of a thousand VFs, so those are looked up by address.
+    by_address: dict[tuple[int, ...] | None, list[int]] = {None: []}
+    for index, spec in enumerate(specs):
+        fields = spec.address.fields if spec.address else ()
+        is_one = spec.address and spec.address.single and all(f.bit_count() == 1 for f in fields)
+        by_address.setdefault(fields if is_one else None, []).append(index)
+    found = []
+    for function in functions:
+        near = (
+            by_address.get(_fields_of(each), ())
+            for each in (function.address, function.physfn)
+            if each
+        )
+        for index in sorted(itertools.chain(by_address[None], *near)):
+            if spec_matches(specs[index], function):
+                found.append(Match(function, specs[index]))
+                break
+    return tuple(found)
+
+
+def _fields_of(address: PciAddress) -> tuple[int, ...]:
+    """Return the fields of the pattern that names this address alone."""
+    domain = 1 << address.domain if address.domain <= HIGHEST_DOMAIN else 0
+    return domain, 1 << address.bus, 1 << address.slot, 1 << address.function
 
 
 def alias_names(alias: Alias, found: Match) -> bool:

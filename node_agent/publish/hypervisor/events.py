@@ -4,9 +4,9 @@ import logging
 
 from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.model.errors import AgentError, Unreachable
-from node_agent.model.health import HostHealth
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.outcome import Change, Report
+from node_agent.model.snapshot import Snapshot
 from node_agent.policy.health import transitions
 from node_agent.state.store import Store
 
@@ -25,12 +25,12 @@ class EventRecorder:
         self._dry_run = dry_run
         self._refused = False
 
-    def record_changes(self, current: Hypervisor, health: HostHealth) -> None:
+    def record_changes(self, current: Hypervisor, snapshot: Snapshot) -> None:
         """Send the Events that are due. Each is noted first, so that only one process sends it."""
         state = self._store.read()
-        if state.history.fenced != health.fenced:
+        if state.history.fenced != snapshot.health.fenced:
             return  # A command has changed the fences since this snapshot. A newer one follows.
-        for each in transitions.since(state.announced, health):
+        for each in transitions.since(state.announced, snapshot):
             with self._store.update(urgent=True) as state:
                 earlier = state.announced.get(each.topic)
                 transitions.note(state.announced, each.topic, each.summary)

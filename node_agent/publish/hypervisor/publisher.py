@@ -83,7 +83,7 @@ class HypervisorPublisher:
 
     def publish(self, snapshot: Snapshot) -> Verdict:
         verdict = retry_when_stale(lambda: self._publish(snapshot), self.refresh)
-        self._events.record_changes(self._current, snapshot.health)
+        self._events.record_changes(self._current, snapshot)
         return verdict
 
     def follow(self, on_change: Callable[[], None]) -> None:

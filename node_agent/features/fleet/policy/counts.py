@@ -69,7 +69,7 @@ class _Tally:
         state, why = _state(card, host)
         self.gpus.update(("total", state))
         self.why_not.update(filter(None, [why]))
-        closed = host.unavailable or not card.takes_guests
+        closed = host.unavailable or card.unknown or card.fenced_by
         rest = "fenced" if card.fenced else "unavailable" if closed else "free"
         shared = [slots for slots in card.slots if slots.kind.form != model.WHOLE]
         for slots in shared:
@@ -149,7 +149,7 @@ def _state(card: Card, host: FleetHost) -> tuple[str, str | None]:
         return "unknown", "its use is unknown"
     if card.held:
         return "used", None
-    if card.unhealthy:
+    if card.fenced_by:
         return "unavailable", "unfit, and still schedulable"
     if host.unavailable:
         return "unavailable", f"its host is {host.unavailable}"

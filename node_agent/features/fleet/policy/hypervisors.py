@@ -21,6 +21,7 @@ from node_agent.model.hypervisor import LAYOUT_APPLIED
 from node_agent.model.text import one_line
 from node_agent.model.virt import QEMU
 from node_agent.policy.catalogue import NVIDIA
+from node_agent.policy.published import MALFORMED
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 UNREADABLE = "unreadable"
@@ -30,7 +31,6 @@ _FACTORS = {
     **{unit: 1000.0**power for power, unit in enumerate("num kMGTPE", -3)},
     **{f"{unit}i": 1024.0**power for power, unit in enumerate("KMGTPE", 1)},
 }
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 2000, 4000
 

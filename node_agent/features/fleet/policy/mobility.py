@@ -75,7 +75,7 @@ def _card(context: AuditContext, stock: Stock, verdict: GpuHealth) -> Json:
         driverVersion=context.host.nameplate(address).driver_version,
         firmwareVersion=context.host.nameplate(address).firmware,
         fenced=verdict.fence_holds or None,
-        fencedBy=list(verdict.fence.sources) if verdict.fence and verdict.fence_holds else None,
+        fencedBy=list(verdict.fence.sources) if verdict.fence and verdict.is_fenced else None,
         held=bool(taken) or None,
         unhealthy=(is_unfit and not verdict.fence_holds) or None,
         unknown=bool(unsure and (context.libvirt or card.plugin)) or None,

@@ -10,7 +10,7 @@ from node_agent.features.fleet.policy import greedy, live, program
 from node_agent.features.fleet.policy.capacity import FIRST_KIND, Amounts, Capacity, Dimensions
 from node_agent.features.fleet.policy.search import Assignment, Budget, Group, Search, hardest_first
 
-_STEPS_IF_IMPOSSIBLE = 20_000
+_STEPS_IF_IMPOSSIBLE, _TRIES_IF_IMPOSSIBLE = 20_000, 40
 
 
 class Guest(NamedTuple):
@@ -146,7 +146,9 @@ def _solve(
         budget.steps = max(0, budget.steps) + share // 2
         impossible |= found.assignment is None and found.exhaustive
         # A depth-first search seldom undoes an early mistake in time, but random restarts do.
-        tries = Budget(min(budget.steps, _STEPS_IF_IMPOSSIBLE)) if impossible else budget
+        one_try = sum(group.size * (1 + len(group.hosts)) for group in component)
+        few = min(budget.steps, _STEPS_IF_IMPOSSIBLE, _TRIES_IF_IMPOSSIBLE * one_try)
+        tries = Budget(few) if impossible else budget
         chosen = found.assignment or greedy.most_placed(component, capacities, tries)
         is_whole = all(len(chosen[group]) == group.size for group in component)
         if effort.solve and not (is_whole or impossible):

@@ -9,16 +9,28 @@ _GPU = "{{ $labels.pci_address }} on {{ $labels.instance }}"
 _DCGM_GPU = "GPU {{ $labels.gpu }} ({{ $labels.UUID }}) on {{ $labels.instance }}"
 _HAVE_OWN_ALERTS = "GPU_UNHEALTHY|GPU_OFF_BUS|CLEANING_FAILED"
 _DOCTOR = "Run `node-agent doctor` on the host."
+# A join would make these labels of the alert, which would then start anew as each guest leaves.
+_WHERE = (
+    '{{ with printf "node_agent_gpu_location_info{instance=%q,pci_address=%q}" $labels.instance '
+    "$labels.pci_address | query }}{{ with first . }}"
+    'Slot: {{ or (label "slot" .) "unknown" }}. '
+    'Instances: {{ or (label "instances" .) "none" }}. {{ end }}{{ end }}'
+)
+_SHOW = f"{_WHERE}`node-agent show {{{{ $labels.pci_address }}}}` has the next step."
+RUNBOOK = "docs/troubleshooting.md"
 
 
-def rules(limits: HealthRules, max_memory_use: int, interval: float) -> dict[str, Any]:
+def rules(
+    limits: HealthRules, max_memory_use: int, interval: float, runbook: str
+) -> dict[str, Any]:
     """Return the rule groups. `interval` is the agent's resync interval in seconds."""
-    return {
-        "groups": [
-            {"name": "node-agent", "rules": _agent_rules(interval)},
-            {"name": "node-agent-dcgm", "rules": _dcgm_rules(limits, max_memory_use)},
-        ]
+    groups = {
+        "node-agent": _agent_rules(interval),
+        "node-agent-dcgm": _dcgm_rules(limits, max_memory_use),
     }
+    for rule in (rule for each in groups.values() for rule in each):
+        rule["annotations"]["runbook_url"] = f"{runbook}#{rule['alert'].lower()}"
+    return {"groups": [{"name": name, "rules": each} for name, each in groups.items()]}
 
 
 def _agent_rules(interval: float) -> list[dict[str, Any]]:
@@ -29,36 +41,35 @@ def _agent_rules(interval: float) -> list[dict[str, Any]]:
             'node_agent_gpu_fault{health="Unhealthy"}',
             ("1m", "critical"),
             f"{_GPU} is Unhealthy: {{{{ $labels.reason }}}}",
-            f"Its guests may be affected. {_DOCTOR}",
+            _SHOW,
         ),
         _rule(
             "GPUDegraded",
             'node_agent_gpu_fault{health="Degraded"}',
             ("15m", "warning"),
             f"{_GPU} is Degraded: {{{{ $labels.reason }}}}",
-            f"It stays schedulable. {_DOCTOR}",
+            f"It stays schedulable. {_SHOW}",
         ),
         _rule(
             "GPUFenceIneffective",
             "node_agent_gpu_fence_effective == 0",
             ("5m", "critical"),
             f"{_GPU} is still schedulable, although it should not be",
-            "status.gpu.fences in the host's Hypervisor says why.",
+            _SHOW,
         ),
         _rule(
             "GPUFencedForLong",
             "node_agent_gpu_fenced == 1",
             ("1d", "info"),
             f"{_GPU} has been fenced for a day",
-            "Service it and run `node-agent unfence --clear-faults`, or remove it and run "
-            "`node-agent forget`.",
+            _SHOW,
         ),
         _rule(
             "GPUCleaningFailed",
             'node_agent_gpu_cleaning{state="failed"}',
             ("1m", "warning"),
             f"{_GPU} has failed its cleaning, and is not offered",
-            "`node-agent history` has the checks, and `node-agent clean` tries again.",
+            f"{_WHERE}`node-agent history` has the checks, and `node-agent clean` tries again.",
         ),
         _rule(
             "GPUWaitsForCleaning",
