@@ -134,10 +134,10 @@ class Agent:
         assert self.pid, "the service has not been started"
         os.kill(self.pid, signal.SIGHUP)
 
-    def uevent(self, subsystem: str = "pci", count: int = 1) -> None:
+    def uevent(self, subsystem: str = "pci", count: int = 1, device: str = "") -> None:
         assert self.pid, "the service has not been started"
         try:
-            uevent.send(self.pid, subsystem, count)
+            uevent.send(self.pid, subsystem, count, device)
         except PermissionError:
             sender = (
                 sys.executable,
@@ -147,14 +147,15 @@ class Agent:
                 str(self.pid),
                 subsystem,
                 str(count),
+                device,
             )
             subprocess.run(("sudo", "-n", *sender), cwd=paths.PROJECT, check=True)
 
-    def announce_change(self) -> str:
+    def announce_change(self, device: str = "") -> str:
         """A built host has no kernel to do this. Returns what was sent."""
         assert self.pid, "the service has not been started"
         try:
-            uevent.send(self.pid)
+            uevent.send(self.pid, device=device)
         except OSError:
             self.hang_up()
             return "SIGHUP"

@@ -83,7 +83,7 @@ def plug_and_time(cloud: Cloud, service: Agent, host: Sysfs, card: Path) -> Arri
         log.seek(0, 2)
         start = time.perf_counter()
         host.plug(card)
-        event = service.announce_change()
+        event = service.announce_change(card.name)
         for line in watch.iter_lines(chunk_size=None):
             devices = json.loads(line)["object"]["status"]["gpuDevices"]
             if any(device["pciAddress"] == card.name for device in devices):

@@ -23,15 +23,29 @@ def hostdev(device: str) -> str:
     return f"<hostdev mode='subsystem' type='pci' managed='yes'>{source}</hostdev>"
 
 
+def nova_metadata(server: str, flavor: str, project: str) -> str:
+    return (
+        "<metadata><nova:instance xmlns:nova='http://openstack.org/xmlns/libvirt/nova/1.1'>"
+        f"<nova:name>{escape(server)}</nova:name><nova:flavor name='{escape(flavor)}'/><nova:owner>"
+        f"<nova:project uuid='{guest_id(project).replace('-', '')}'>{escape(project)}"
+        "</nova:project></nova:owner></nova:instance></metadata>"
+    )
+
+
 def domain(
-    name: str, *devices: str, running: bool = True, kind: str = "test", uuid: str | None = None
+    name: str,
+    *devices: str,
+    running: bool = True,
+    kind: str = "test",
+    uuid: str | None = None,
+    metadata: str = "",
 ) -> str:
     """`running` counts only in the test driver's file."""
     shut_off = "" if running else "<test:runstate>5</test:runstate>"
     arch = " arch='x86_64'" if kind == "qemu" else ""
     return (
         f"<domain type='{kind}' xmlns:test='http://libvirt.org/schemas/domain/test/1.0'>"
-        f"<name>{escape(name)}</name><uuid>{uuid or guest_id(name)}</uuid>{shut_off}"
+        f"<name>{escape(name)}</name><uuid>{uuid or guest_id(name)}</uuid>{shut_off}{metadata}"
         f"<memory unit='MiB'>64</memory><os><type{arch}>hvm</type></os>"
         f"<devices>{''.join(map(hostdev, devices))}</devices></domain>"
     )

@@ -119,11 +119,13 @@ def _lay_out_system(tree: Path) -> None:
     shutil.copytree(units, shared, ignore=shutil.ignore_patterns(f"{NAME}.service"))
     for name in ("etc/node-agent.conf.sample", "LICENSE"):
         shutil.copy(paths.PROJECT / name, shared)
+    completion = paths.PROJECT / "etc/bash-completion" / NAME
     architecture = _ARCHITECTURES[platform.machine()]
     release = f"ID=_any\nARCHITECTURE={architecture}\nSYSEXT_VERSION_ID={__version__}\n"
     for name, text in {
         f"usr/bin/{NAME}": _LAUNCHER,
         f"usr/lib/systemd/system/{NAME}.service": (units / f"{NAME}.service").read_text(),
+        f"usr/share/bash-completion/completions/{NAME}": completion.read_text(),
         f"usr/lib/extension-release.d/extension-release.{NAME}": release,
     }.items():
         (tree / name).parent.mkdir(parents=True, exist_ok=True)

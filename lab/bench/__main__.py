@@ -12,8 +12,10 @@ from lab.bench import (
     fabric,
     fence,
     fleet,
+    herd,
     idle,
     kubelet,
+    large,
     latency,
     layout,
     picker,
@@ -31,6 +33,7 @@ BENCHMARKS = {
         rescan,
         startup,
         doctor,
+        large,
         picker,
         fabric,
         kubelet,
@@ -42,6 +45,7 @@ BENCHMARKS = {
         rollout,
         idle,
         fleet,
+        herd,
     )
 }
 

@@ -14,7 +14,7 @@ from node_agent.agent.loop import ReconcileLoop
 
 def _is_failing(agent: Agent) -> bool:
     value = agent.metrics.registry.get_sample_value
-    publishers = ("hypervisor", "placement")
+    publishers = ("placement", "hypervisor")[: 1 + agent.settings.kubernetes.enabled]
     return not all(value("node_agent_publisher_up", {"publisher": each}) for each in publishers)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from lab import agent, guests, paths
 from lab.bench.report import Figure, ms
 from lab.bench.rescan import reference_host
-from lab.bench.startup import median_seconds
+from lab.bench.startup import in_turns
 from lab.cloud import running_cloud
 from lab.sysfs import Sysfs
 
@@ -24,7 +24,8 @@ def measure(folder: Path) -> Iterator[Figure]:
         host.json("sync")
         if skipped := [each for each in host.findings() if each["code"].endswith("NOT_CHECKED")]:
             raise RuntimeError(f"doctor left something out: {skipped}")
-        seconds = median_seconds(str(paths.NODE_AGENT), "--config-file", str(host.config), "doctor")
+        doctor = [str(paths.NODE_AGENT), "--config-file", str(host.config), "doctor"]
         libraries = "import kubernetes, libvirt, openstack, oslo_config.cfg, oslo_log.log"
-        baseline = f"{ms(median_seconds(sys.executable, '-c', libraries))} to import its libraries"
+        seconds, bare = in_turns(doctor, [sys.executable, "-c", libraries])
+        baseline = f"{ms(bare)} to import its libraries"
     yield Figure(f"doctor on {name}, start to exit", ms(seconds), baseline, "< 1 s", seconds < 1)

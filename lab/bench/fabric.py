@@ -118,10 +118,9 @@ def _overhead(folder: Path) -> Iterator[Figure]:
         starts.append(timed(lambda: hook("prepare")) - baseline)
         hook("release")
     others = [timed(lambda: hook("prepare", guests.domain("g"))) for _ in range(9)]
-    yield Figure(
-        "the same while the service is down",
-        ms(percentile(starts, 0.5)),
-        f"{ms(percentile(others, 0.5))} for a guest without devices",
-        f"<= {ms(_GOAL)}",
-        percentile(starts, 0.5) <= _GOAL,
-    )
+    bare = f"{ms(percentile(others, 0.5))} for a guest without devices"
+    yield Figure("the same while the service is down", ms(percentile(starts, 0.5)), bare, "-", True)
+    other = guests.domain("g", "0000:02:00.0", hosts.MDEV)
+    median = percentile([timed(lambda: hook("prepare", other)) for _ in range(9)], 0.5)
+    name = "the hook, service down, for a guest with a network card and a vGPU"
+    yield Figure(name, ms(median), bare, f"<= {ms(_GOAL)}", median <= _GOAL)

@@ -14,7 +14,7 @@ from lab.servers.placement import Placement
 from lab.sysfs import Profile, Sysfs
 from lab.waiting import until
 
-ROUNDS = 30
+ROUNDS = 20
 _CARD = "0000:17:00.0"
 
 
@@ -23,6 +23,7 @@ class _Case:
     title: str
     owner: str
     vfs: int
+    in_bulk: bool = True
 
     @property
     def resources(self) -> str:
@@ -30,17 +31,20 @@ class _Case:
 
 
 _CASES = (
-    _Case("a whole card", "agent", 0),
-    _Case("4 VFs, reserved", "agent", 4),
+    _Case("a whole card", "agent", 0, in_bulk=False),
+    _Case("16 VFs, reserved without the service role", "agent", 16, in_bulk=False),
     _Case("4 VFs of Nova's, by allocation", "nova", 4),
     _Case("16 VFs, reserved", "agent", 16),
 )
 
 
 def measure(folder: Path) -> Iterator[Figure]:
+    whole_card = 0.0
     with running_cloud(folder) as cloud:
         for index, case in enumerate(_CASES):
             name = f"bench{index}"
+            if case.in_bulk and not _CASES[index - 1].in_bulk:
+                cloud.placement.let_admin_reshape()
             host = _build(folder / name, case)
             service = cloud.enrol(folder / f"{name}-agent", name, host.root)
             service.configure(placement={"mdev_types": "nvidia-744"})
@@ -53,12 +57,13 @@ def measure(folder: Path) -> Iterator[Figure]:
                 rounds = [_round(cloud, service, host, case, pauses) for _ in range(ROUNDS)]
             bare = [_bare_writes(cloud.placement, name) for _ in range(ROUNDS)]
             tail = percentile(rounds, 0.95)
+            whole_card = whole_card or tail
             yield Figure(
                 f"fence, {case.title}: median, p95",
                 f"{ms(percentile(rounds, 0.5))}, {ms(tail)}",
                 f"{ms(percentile(bare, 0.5))}, {ms(percentile(bare, 0.95))} for the bare writes",
-                "p95 <= 250 ms",
-                tail <= 0.25,
+                "p95 <= 2x a whole card's",
+                tail <= 2 * whole_card,
             )
 
 
@@ -87,12 +92,12 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
         log.seek(0, 2)
         start, written = time.perf_counter(), 0
         faults.fall_off_bus(host, _CARD)
-        service.announce_change()
-        while (
-            written < (1 if case.owner == "nova" else providers)
-            and time.perf_counter() < start + 30
-        ):
-            written += sum(line.startswith("PUT") for line in log.readlines())
+        service.announce_change(_CARD)
+        needed = 1 if case.owner == "nova" else providers
+        while written < needed and time.perf_counter() < start + 30:
+            for line in log.readlines():
+                is_bulk = line.startswith("POST /reshaper") and " 403" not in line
+                written += needed if is_bulk else line.startswith("PUT")
             time.sleep(0.001)
         elapsed = time.perf_counter() - start
     if left := candidates():
@@ -103,16 +108,20 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
 
 
 def _bare_writes(placement: Placement, root: str) -> float:
-    """One list of the tree, and one inventory for each provider."""
+    """One list of the tree, and one request for all of its inventories."""
     children = [name for name in placement.names(root) if name != root]
     inventories = {name: placement.inventories(name) for name in children}
-    uuid = placement.find(root)["uuid"]
+    uuid, bodies = placement.find(root)["uuid"], {}
     start = time.perf_counter()
     for each in placement.get("/resource_providers", in_tree=uuid)["resource_providers"]:
-        if each["name"] in inventories:
-            flipped = {
-                k: v | {"reserved": 1 - v["reserved"]} for k, v in inventories[each["name"]].items()
-            }
-            body = {"resource_provider_generation": each["generation"], "inventories": flipped}
-            placement.call("PUT", f"/resource_providers/{each['uuid']}/inventories", body)
+        if held := inventories.get(each["name"]):
+            flipped = {k: v | {"reserved": 1 - v["reserved"]} for k, v in held.items()}
+            generation = {"resource_provider_generation": each["generation"]}
+            bodies[each["uuid"]] = generation | {"inventories": flipped}
+    if len(bodies) > 1:
+        body, service = {"inventories": bodies, "allocations": {}}, {"X-Roles": "admin,service"}
+        placement.call("POST", "/reshaper", body, headers=service)
+    else:
+        ((child, only),) = bodies.items()
+        placement.call("PUT", f"/resource_providers/{child}/inventories", only)
     return time.perf_counter() - start

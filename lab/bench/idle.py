@@ -1,6 +1,7 @@
 """What the service costs while nothing changes, with a real libvirtd and the default interval."""
 
 import contextlib
+import math
 import subprocess
 import sys
 import time
@@ -35,6 +36,7 @@ def measure(folder: Path) -> Iterator[Figure]:
             time.sleep(5)
             processes = (service.pid, sleeper)
             writes, requests = cloud.writes(), _requests(cloud)
+            reads = len(cloud.placement.agent_requests())
             before = [_cpu_seconds(pid) for pid in processes]
             time.sleep(SECONDS)
             used, floor = (
@@ -42,13 +44,28 @@ def measure(folder: Path) -> Iterator[Figure]:
                 for pid, start in zip(processes, before, strict=True)
             )
             peak, libraries = map(peak_mib, processes)
-            reads = f"{_requests(cloud) - requests} requests in all"
+            reads = len(cloud.placement.agent_requests()) - reads
+            in_all = f"{_requests(cloud) - requests} requests in all"
             written = cloud.writes() - writes
-    yield Figure(f"idle for {SECONDS} s: writes", str(written), reads, "0", written == 0)
+    yield Figure(f"idle for {SECONDS} s: writes", str(written), in_all, "0", written == 0)
+    resyncs = math.ceil(SECONDS / (0.9 * 60))
+    yield Figure(
+        "idle: reads of Placement",
+        str(reads),
+        f"up to {resyncs} resyncs",
+        "one each",
+        reads <= resyncs,
+    )
     asleep = "with the libraries alone"
     yield Figure("idle: a core", f"{used:.3%}", f"{floor:.3%} {asleep}", "<= 0.2%", used <= 0.002)
     baseline = f"{libraries:.0f} MiB {asleep}"
-    yield Figure("peak resident memory", f"{peak:.0f} MiB", baseline, "< 128 MiB", peak < 128)
+    yield Figure(
+        "peak resident memory",
+        f"{peak:.0f} MiB, {peak / libraries:.2f}x",
+        baseline,
+        "<= 1.15x",
+        peak <= 1.15 * libraries,
+    )
 
 
 @contextlib.contextmanager

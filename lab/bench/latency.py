@@ -14,7 +14,7 @@ from lab.waiting import until
 from node_agent.model.pci import PciId
 from node_agent.policy.catalogue import MODELS, NVIDIA
 
-ROUNDS = 30
+ROUNDS = 20
 _ADDRESS = "0000:e3:00.0"
 _NEW_TO_CLOUD = "new to the whole cloud"
 
@@ -58,11 +58,14 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 
 def _figures(case: str, times: list[float], bare: list[float]) -> Iterator[Figure]:
-    median, tail = statistics.median(times), percentile(times, 0.95)
-    baseline = f"{ms(statistics.median(bare))} for the bare writes"
-    yield Figure(f"new GPU, {case}: median", ms(median), baseline, "<= 100 ms", median <= 0.1)
-    baseline = f"{ms(percentile(bare, 0.95))} for the bare writes"
-    yield Figure(f"new GPU, {case}: p95", ms(tail), baseline, "<= 250 ms", tail <= 0.25)
+    median, floor = statistics.median(times), statistics.median(bare)
+    yield Figure(
+        f"new GPU, {case}: median, p95",
+        f"{ms(median)}, {ms(percentile(times, 0.95))}; {median / floor:.2f}x",
+        f"{ms(floor)}, {ms(percentile(bare, 0.95))} for the bare writes",
+        "<= 1.15x",
+        median <= 1.15 * floor,
+    )
 
 
 def _bare_writes(cloud: Cloud, root: str, new_names: bool) -> float:

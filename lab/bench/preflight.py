@@ -1,19 +1,20 @@
-"""A drain of 64 guests among 1,000 and 10,000 hosts."""
+"""A drain of 64 guests among 1,000 and 10,000 hosts, and `doctor --all`."""
 
 import copy
 import json
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lab import fleets, guests, hosts
-from lab.bench.report import Figure, ms
+from lab.agent import Agent, settings_of
+from lab.bench.report import Figure, ms, timed
 from lab.cloud import Cloud, running_cloud
 from lab.fleets import Json
 from lab.processes import peak_mib
+from node_agent.cmd import desk
 from node_agent.features.fleet import fleet_file, reader
 from node_agent.features.fleet.preflight import plan
 
@@ -46,13 +47,22 @@ def measure(folder: Path) -> Iterator[Figure]:
                     ]:
                         raise RuntimeError("the drain found no plan")
 
-                from_server.append((_median(ask), _median(lambda: _bare_list(cloud))))
+                from_server.append(_in_turns(ask, lambda: _bare_list(cloud)))
                 peak = peak_mib(service.pid)
+            if size == SIZES[0]:
+                yield _doctor_all(cloud, service)
     yield from _figures("a file", from_file, "json.loads")
     yield from _figures("kube-apiserver", from_server, "listing alone")
     name = f"preflight, {SIZES[-1]:,} hosts: the service's peak"
     megabytes = len(json.dumps(documents)) / 2**20
     yield Figure(name, f"{peak:.0f} MiB", f"{megabytes:.0f} MiB of JSON", "< 128 MiB", peak < 128)
+
+
+def _doctor_all(cloud: Cloud, service: Agent) -> Figure:
+    settings = settings_of(service.config)
+    audit, bare = _in_turns(lambda: desk.all_findings(settings), lambda: _bare_list(cloud))
+    name, measured = f"doctor --all, {SIZES[0]:,} hosts", f"{ms(audit)}, {audit / bare:.2f}x"
+    return Figure(name, measured, f"{ms(bare)} for listing alone", "<= 1.5x", audit <= 1.5 * bare)
 
 
 def _figures(source: str, times: list[tuple[float, float]], floor: str) -> Iterator[Figure]:
@@ -68,7 +78,7 @@ def _from_file(path: Path) -> tuple[float, float]:
         if not plan([_SOURCE], fleet).evictable:
             raise RuntimeError("the drain found no plan")
 
-    return _median(work), _median(lambda: json.loads(path.read_bytes()))
+    return _in_turns(work, lambda: json.loads(path.read_bytes()))
 
 
 def _fleet(template: Json) -> list[Json]:
@@ -119,10 +129,6 @@ def _bare_list(cloud: Cloud) -> None:
         token = kubernetes.get(kubernetes.path(), **params)["metadata"].get("continue", "")
 
 
-def _median(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def _in_turns(work: Callable[[], object], bare: Callable[[], object]) -> tuple[float, float]:
+    times = [(timed(work), timed(bare)) for _ in range(5)]
+    return statistics.median(t[0] for t in times), statistics.median(t[1] for t in times)

@@ -13,7 +13,7 @@ from pathlib import Path
 from lab import faults, guests, hosts, paths
 from lab.agent import Agent
 from lab.cloud import Cloud, plug_and_time, running_cloud
-from lab.demo import drains, layouts
+from lab.demo import drains, layouts, repairs
 from lab.demo.show import NAME, heading, print_wrapped, show_cloud, show_log
 from lab.sysfs import Sysfs
 from lab.waiting import until
@@ -68,6 +68,7 @@ def _demonstrate(folder: Path, sysroot: str | None, keep: bool) -> None:
             card = _plug_in(cloud, service, host)
             _break_and_mend(cloud, service, host, card)
             if not sysroot:
+                repairs.demonstrate(cloud, folder)
                 drains.demonstrate(cloud, folder, service)
                 layouts.demonstrate(cloud, folder)
                 drains.plan_rollout(service)
@@ -89,7 +90,7 @@ def _add_guests(cloud: Cloud, service: Agent, host: Sysfs) -> None:
 def _copy_of(sysroot: str, folder: Path) -> Sysfs:
     """The demo plugs a card in, and must not do that to the original."""
     root = open_sysroot(os.path.join(os.environ.get("CALLER_DIR", ""), sysroot))
-    capture(root, folder / "host.tar.gz", (gpu.id for gpu in scan(root, GpuRules()).gpus))
+    capture(root, folder / "host.tar.gz", scan(root, GpuRules()).gpus)
     _write_out(load_archive(str(folder / "host.tar.gz")).top, folder / "host")
     return Sysfs(folder / "host")
 

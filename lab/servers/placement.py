@@ -26,6 +26,7 @@ class Placement(WsgiServer):
         }
         settings: Sections = {
             "api": {"auth_strategy": "keystone" if keystone else "noauth2"},
+            "oslo_policy": {"policy_file": folder / "policy.yaml"},
             "placement_database": {
                 "connection": f"sqlite:///{folder}/placement.sqlite",
                 "sync_on_startup": True,
@@ -40,6 +41,12 @@ class Placement(WsgiServer):
                 "token_cache_time": -1,
             }
         write_ini(folder / "placement.conf", settings)
+        (folder / "policy.yaml").write_text("{}")
+
+    def let_admin_reshape(self) -> None:
+        """Stand in for the service role, which no token has without Keystone."""
+        with self.stopped():
+            (self.folder / "policy.yaml").write_text('{"placement:reshaper:reshape": "role:admin"}')
 
     def start(self) -> None:
         self._serve(self.application, {"OS_PLACEMENT_CONFIG_DIR": str(self.folder)})

@@ -111,4 +111,4 @@ def test_dcgm_is_followed_and_the_metrics_pass_promtool(cloud, agent, exporter, 
         assert cards() == 2
     promtool("check", "metrics", stdin=text)
     used = set(re.findall(r"node_agent_(?!fabric_)\w+", node_agent.output("generate", "alerts")))
-    assert used <= set(re.findall(r"^node_agent_\w+", text, re.MULTILINE))
+    assert used <= set(re.findall(r"^(?:# TYPE )?(node_agent_\w+)", text, re.MULTILINE))

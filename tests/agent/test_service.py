@@ -85,7 +85,7 @@ def test_idle_resyncs_and_a_restart_write_nothing(cloud, placement, agent):
         until(lambda: len(placement.agent_requests()) > reads + 60)
     assert cloud.writes() == writes
     assert (agent.state_path / "state.json").stat().st_mtime_ns == state.st_mtime_ns
-    assert len(agent.log().splitlines()) == 5, agent.log()
+    assert len(agent.log().splitlines()) == 6, agent.log()
 
 
 def test_the_interval_repairs_drift(cloud, kubernetes, placement, agent, name):

@@ -57,7 +57,7 @@ def test_a_running_service_does_not_put_it_back(cloud, placement, agent, name):
     with agent.running():
         cloud.wait_until_synced(name)
         agent.json("withdraw")
-        until(lambda: agent.log().count("Withdrawn") == 2)
+        until(lambda: agent.log().count("Withdrawn") == 3)
         time.sleep(0.5)
         assert (placement.traits(name), cloud.conditions(name)) == (set(), {})
         agent.json("sync")

@@ -66,7 +66,7 @@ def test_withdraw_fails_behind_a_proxy_that_answers_404(cli, agent, kubernetes, 
             kubernetes={"kubeconfig": tmp_path / "k"}, placement={"endpoint": proxy.url}
         )
         done = cli("--config-file", agent.config, "withdraw")
-    assert (done.status, done.err.count("another kind of server answers 404")) == (3, 2)
+    assert (done.status, done.err.count("another kind of server answers 404")) == (3, 3)
 
 
 @pytest.mark.parametrize("part", SLOW_PARTS)

@@ -184,7 +184,7 @@ def test_a_tarball_that_unpacks_too_large_is_refused(cli, tmp_path):
 
 
 def test_a_capture_from_a_newer_agent_is_refused(cli, tmp_path):
-    newer = tarball(tmp_path / "new.tar.gz", ("capture.json", tarfile.REGTYPE, b'{"version": 2}'))
+    newer = tarball(tmp_path / "new.tar.gz", ("capture.json", tarfile.REGTYPE, b'{"version": 3}'))
     assert_refused(cli("discover", "--sysroot", newer), "newer agent")
 
 

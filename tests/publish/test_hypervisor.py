@@ -44,7 +44,7 @@ def test_sync_publishes_what_discover_finds_and_then_writes_no_more(cloud, kuber
     row = kubernetes.kubectl("get", "hv", name, "--no-headers")
     assert (
         " ".join(row.split()[1:-1])
-        == "3 2x NVIDIA A100 40GB, 1x NVIDIA A2 Healthy True Synced Passed"
+        == "3 0 0 0 2x NVIDIA A100 40GB, 1x NVIDIA A2 Healthy True Synced Passed"
     )
 
     writes = cloud.writes()

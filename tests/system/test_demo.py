@@ -22,6 +22,8 @@ def test_the_demo_shows_both_servers_a_new_gpu_a_fence_two_drains_a_layout_and_a
     assert after.index("There is a place for 2 guests") < after.index("so 1 short")
     assert "one vGPU: hv-bare_pci_0000_17_00_4" in after
     assert after.count("host: create vGPU 0000:17:00.0 A2-4Q") == 8
+    assert after.index("project studio") < after.index("Next step:  reset")
+    assert after.index("has passed its checks") < after.index("node-agent history")
     assert "Wave 1: " in after.rpartition("==> node-agent rollout")[2]
 
 

@@ -106,6 +106,6 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
             agents[chosen].json("sync")
         else:
             assert "No valid host" in server["fault"]["message"]
-    assert steps.keys() >= {None, "alias", "traits", "count", "NUMA"}, steps
+    assert steps.keys() >= {None, "alias", "traits", "count", ("NUMA", "class")[seed]}, steps
     unknown = explained(f"{name}-flavour1")
     assert (unknown.returncode, f"nearest names are {name}-flavor1" in unknown.stderr) == (2, True)

@@ -254,8 +254,8 @@ def test_a_card_that_cannot_be_reset_waits_for_a_reboot(in_cloud, placement):
             pause=1,
         )
         faults.boot(site.host)
-        until(lambda: not card.is_reserved)
-    assert ("reset by a reboot" in site.agent.log(), site.resets.done) == (True, [])
+        until(lambda: not card.is_reserved and "reset by a reboot" in site.agent.log())
+    assert site.resets.done == []
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,87 @@
+"""A host with 32 cards of 32 VFs: `doctor` with a device_spec for each VF, and an event."""
+
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from lab import hosts, paths, uevent
+from lab.agent import Agent
+from lab.bench.report import Figure, ms, timed
+from lab.bench.startup import in_turns
+from lab.cloud import Cloud, running_cloud
+from lab.sysfs import Sysfs
+from lab.waiting import until
+
+CARDS, VFS, ROUNDS = 32, 32, 9
+_FIRST = "0000:10:00.0"
+
+
+def build(folder: Path, cards: int) -> tuple[Sysfs, Path]:
+    """Return the host, and a nova.conf that passes each of its VFs through."""
+    host, specs = hosts.empty_server(folder / "host"), []
+    for number in range(cards):
+        for vf in hosts.add_l40s(host, f"0000:{0x10 + number:02x}:00.0", VFS):
+            host.add_vendor_vfio(vf, {}, current=1147)
+            specs.append(json.dumps({"address": vf, "product_id": "26b9", "managed": "no"}))
+    alias = {"name": "l40s", "vendor_id": "10de", "product_id": "26b9", "device_type": "type-VF"}
+    lines = ["[pci]", "report_in_placement = true", f"alias = {json.dumps(alias)}"]
+    (folder / "nova.conf").write_text("\n".join((*lines, *(f"device_spec = {s}" for s in specs))))
+    return host, folder / "nova.conf"
+
+
+def measure(folder: Path) -> Iterator[Figure]:
+    built = {cards: build(folder / str(cards), cards) for cards in (1, CARDS // 2, CARDS)}
+    commands: list[list[str]] = []
+    for cards, with_nova in ((CARDS, True), (CARDS, False), (CARDS // 2, True), (1, True)):
+        agent = Agent(folder / f"doctor{len(commands)}", "bench", built[cards][0].root, None, None)
+        agent.configure(nova={"config_files": built[cards][1] if with_nova else None})
+        commands.append([str(paths.NODE_AGENT), "--config-file", str(agent.config), "doctor"])
+    whole, without, half, one = in_turns(*commands, rounds=5)
+    name = f"doctor on {CARDS} cards of {VFS} VFs"
+    measured = f"{ms(whole)}, {whole / without:.2f}x"
+    yield Figure(name, measured, f"{ms(without)} without nova.conf", "<= 2x", whole <= 2 * without)
+    growth = (whole - one) / (half - one)
+    baseline = f"{ms(half)} for {CARDS // 2} cards, {ms(one)} for one"
+    yield Figure(f"{name}: growth", f"{growth:.1f}x", baseline, "linear: 2.1x", growth <= 2.5)
+    with running_cloud(folder) as cloud:
+        small, large = (_event(cloud, folder, n, *built[n]) for n in (1, CARDS))
+    yield Figure(
+        f"an event on {CARDS} cards, to the Hypervisor",
+        f"{ms(large[0])}, {large[0] / small[0]:.1f}x",
+        f"{ms(small[0])} on one card; the bare writes take {ms(large[1])} and {ms(small[1])}",
+        "<= 3x",
+        large[0] <= 3 * small[0],
+    )
+
+
+def _event(cloud: Cloud, folder: Path, cards: int, host: Sysfs, nova: Path) -> tuple[float, float]:
+    """Return the median time from a card's changing its driver, and that of the bare write."""
+    kubernetes, name, times = cloud.kubernetes, f"large{cards}", []
+    service = cloud.enrol(folder / name, name, host.root)
+    service.configure(nova={"config_files": nova})
+    with service.running():
+        cloud.wait_until_synced(name)
+        for number in range(ROUNDS):
+            time.sleep(2)
+            driver = "nvidia" if number % 2 else "nvidia-next"
+            with (kubernetes.folder / "audit.log").open() as log:
+                log.seek(0, 2)
+                host.bind(_FIRST, driver)
+                start = time.perf_counter()
+                uevent.send(service.pid, device=_FIRST)
+                until(
+                    lambda: any('"verb":"patch"' in each for each in log.readlines()), pause=0.002
+                )
+                times.append(time.perf_counter() - start)
+            if cloud.gpu(name, _FIRST)["driver"] != driver:
+                raise RuntimeError("the write that was timed is not the event's")
+    status = kubernetes.hypervisor(name)["status"]
+    body = {"apiVersion": f"{kubernetes.group}/v1", "kind": "Hypervisor", "status": status}
+
+    def write() -> None:
+        status["gpu"]["kernel"] = str(time.time())
+        kubernetes.apply(kubernetes.path(name) + "/status", body, "node-agent")
+
+    return statistics.median(times), statistics.median(timed(write) for _ in range(ROUNDS))
