@@ -30,7 +30,8 @@ class Identifier(abc.ABC):
         """Read the string form, or raise ValueError."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identifier) and self._parts == other._parts
+        # isinstance is slow for an abstract class, and a large host compares 50,000 in a scan.
+        return self._parts == getattr(other, "_parts", None)
 
     def __lt__(self, other: Self) -> bool:
         return self._parts < other._parts

@@ -58,8 +58,9 @@ def _objection(context: AuditContext, alias: Alias, found: Match) -> str | None:
     if config.pci_in_placement and not config.report_in_placement:
         return "pci_in_placement is on, but report_in_placement is off"
     # provider.yaml can add the GPU's own traits, and so can the agent to a tree that it owns.
-    own = (gpu.traits for gpu in context.snapshot.gpus if gpu.address == found.card)
-    lacking = alias.traits - found.traits.union(*own) - {matching.MANAGED_BY_NOVA}
+    lacking = alias.traits - found.traits - {matching.MANAGED_BY_NOVA}
+    if lacking and (card := context.snapshot.card_of(found.card)):
+        lacking -= card.traits
     if config.pci_in_placement and lacking:
         return f"the device lacks the trait {listed(sorted(lacking))}"
     return None

@@ -25,6 +25,7 @@ class AuditContext:
         self.builds = builds
         """Whether the agent owns the provider tree."""
         self.other_aliases = other_aliases
+        self._given_out: dict[PciAddress, list[Function]] = {}
         self.config: NovaConfig = snapshot.host.nova.config or NovaConfig()
         self.config_is_whole = bool(snapshot.host.nova.config and not snapshot.host.nova.obstacle)
         """Whether all of nova.conf was read. Only then may a rule say that an entry is missing."""
@@ -68,8 +69,11 @@ class AuditContext:
         A spec by id matches Intel's PF and VFs alike, and the alias decides. Where no alias here
         can ask for the card, the API hosts' are unknown, so all count.
         """
-        matched = self.passed_through(gpu)
-        return [each for each in matched if self.has_alias(each.address)] or matched
+        if gpu.address not in self._given_out:
+            matched = self.passed_through(gpu)
+            asked_for = [each for each in matched if self.has_alias(each.address)]
+            self._given_out[gpu.address] = asked_for or matched
+        return self._given_out[gpu.address]
 
     def has_alias(self, function: PciAddress) -> bool:
         """Whether one of this host's aliases can ask for the function."""

@@ -18,13 +18,14 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
     unmatched = {card.address: card for card in known if card.address not in hardware.unidentified}
     matched: dict[PciAddress, Card] = {}
     paths = _expected_paths(known, hardware)
+    found_at = {gpu.address: port_path(gpu.upstream) for gpu in hardware.gpus}
 
     def same_serial(card: Card, gpu: Gpu) -> bool:
         # The GPUs of one board can share a serial number, so their places are tried first.
         return card.serial is not None and card.serial == gpu.vitals.serial
 
     def same_ports(card: Card, gpu: Gpu) -> bool:
-        return paths.get(card.address) == port_path(gpu.upstream)
+        return paths.get(card.address) == found_at[gpu.address]
 
     def same_address(card: Card, gpu: Gpu) -> bool:
         return card.address == gpu.address
@@ -38,7 +39,7 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
     ):
         for gpu in (each for each in hardware.gpus if each.address not in matched):
             for card in unmatched.values():
-                if _could_be(card, gpu) and all(test(card, gpu) for test in tests):
+                if tests[0](card, gpu) and tests[-1](card, gpu) and _could_be(card, gpu):
                     matched[gpu.address] = unmatched.pop(card.address)
                     break
     taken = {gpu.address for gpu in hardware.gpus}

@@ -1,5 +1,6 @@
 """Which PCI functions a device_spec matches, and which of those an alias can ask for."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class Match:
         return self.spec.traits.union(trait for trait, is_set in flags.items() if is_set)
 
 
+@functools.lru_cache(maxsize=256)
 def default_class(pci_id: PciId) -> str:
     return custom_name("PCI", pci_id.vendor, pci_id.product)
 
