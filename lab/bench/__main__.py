@@ -57,17 +57,18 @@ def main() -> int:
     if unknown := set(names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    figures: list[Figure] = []
+    print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {platform.machine()}")
+    are_met = True
     for name in names:
-        print(f"==> {name}: {BENCHMARKS[name].__doc__}", file=sys.stderr)
+        print(f"\n==> {name}: {BENCHMARKS[name].__doc__}", flush=True)
         with tempfile.TemporaryDirectory(prefix="node-agent-bench-") as folder:
-            figures += BENCHMARKS[name].measure(Path(folder))
-    print(f"\nPython {platform.python_version()}, {os.cpu_count()} cores, {platform.machine()}")
-    print_table(
-        ("FIGURE", "MEASURED", "BASELINE", "GOAL", "MET"),
-        ((f.name, f.measured, f.baseline, f.goal, "yes" if f.met else "NO") for f in figures),
-    )
-    return 0 if all(figure.met for figure in figures) else 1
+            figures: list[Figure] = list(BENCHMARKS[name].measure(Path(folder)))
+        print_table(
+            ("FIGURE", "MEASURED", "BASELINE", "GOAL", "MET"),
+            ((f.name, f.measured, f.baseline, f.goal, "yes" if f.met else "NO") for f in figures),
+        )
+        are_met &= all(figure.met for figure in figures)
+    return int(not are_met)
 
 
 sys.exit(main())

@@ -96,7 +96,7 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
         needed = 1 if case.owner == "nova" else providers
         while written < needed and time.perf_counter() < start + 30:
             for line in log.readlines():
-                is_bulk = line.startswith("POST /reshaper") and " 403" not in line
+                is_bulk = case.in_bulk and line.startswith("POST /reshaper")
                 written += needed if is_bulk else line.startswith("PUT")
             time.sleep(0.001)
         elapsed = time.perf_counter() - start

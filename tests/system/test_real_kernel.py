@@ -448,7 +448,7 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
     rig.wait(lambda: not is_reserved())
     assert rig.output(f"cat {card}/reset_method") == methods
 
-    # This card has a ROM, and a register that only a real reset clears.
+    # This card has a ROM.
     rig.guest.monitor("device_add", driver="bochs-display", id="new", bus="port4")
     rig.wait(
         lambda: HOT_PLUGGED in rig.output("cat /var/lib/node-agent/cleaning.json; ls " + DEVICES)
@@ -461,12 +461,11 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
     )
     assert re.search(r"rom +PASS", done), done
 
-    # The driver logs the fault again after each reset, until the card is a new device.
+    # A card that has been removed from the bus comes back by a rescan, as a new device.
     rig.bind(WITH_AUDIO, "vfio-pci")
     inode = f"stat -c %i {DEVICES}/{WITH_AUDIO}/"
     before = rig.output(inode)
-    result = json.loads(rig.output(f"node-agent reset {WITH_AUDIO} --format json"))
-    print("the ladder on a card with audio:", result["method"], result["warnings"])
+    assert json.loads(rig.output(f"node-agent reset {WITH_AUDIO} --format json"))["passed"]
     rig.output(f"echo 1 >{DEVICES}/{WITH_AUDIO}/remove")
     rig.wait(lambda: rig.gpu(WITH_AUDIO).get("healthReason") == "DeviceGone")
     result = json.loads(rig.output(f"node-agent reset {WITH_AUDIO} --format json"))
