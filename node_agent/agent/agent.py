@@ -25,6 +25,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import annotation
 from node_agent.policy.health.annotation import Annotation
+from node_agent.policy.owners import CYBORG_TRAIT
 from node_agent.publish.publisher import FeatureStatus, ObservedState
 from node_agent.state.store import DiskStore, MemoryStore, Store
 from node_agent.threads import Trigger
@@ -357,7 +358,7 @@ class Agent:
             return TreeReading(self._placement.tree, error)
 
     def _on_effects(self) -> None:
-        """Show what the fences do now. That needs no scan, which would delay the next event's."""
+        """Show what Placement has now. That needs no scan, which would delay the next event's."""
         if self.is_service and self.current:
             with contextlib.suppress(AgentError):  # The next scan takes them in.
                 self._rebuild_last()
@@ -365,5 +366,15 @@ class Agent:
     def _on_tree(self) -> None:
         """Take the allocations that the publisher has read, and scan if they have changed."""
         earlier, self._placement = self._placement, self.observed.tree.value
-        if without_generations(earlier) != without_generations(self._placement):
+        if _users_in(earlier) != _users_in(self._placement):
             self.wake.pull()
+        elif without_generations(earlier) != without_generations(self._placement):
+            self._on_effects()
+
+
+def _users_in(reading: TreeReading | None) -> object:
+    allocations = reading.tree.allocations if reading and reading.tree else {}
+    children = reading.tree.children if reading and reading.tree else ()
+    cyborgs = {each.name for each in children if CYBORG_TRAIT in each.traits}
+    in_use = {uuid: each for uuid, each in allocations.items() if each}
+    return reading and str(reading.error), in_use, cyborgs

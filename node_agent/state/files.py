@@ -44,6 +44,7 @@ class StateFile(Generic[T]):
         self._kind = kind
         self._formats = formats
         self._version = max(formats)
+        self._last: tuple[bytes, Document] | None = None
 
     def load(self) -> T | None:
         """Return the stored value, or None if the file does not exist."""
@@ -56,6 +57,9 @@ class StateFile(Generic[T]):
 
     def decode(self, content: bytes) -> T:
         try:
+            # A pass reads the state many times. Each reader still gets a value of its own.
+            if (last := self._last) and last[0] == content:
+                return convert(last[1], self._kind)
             stored = msgspec.json.decode(content)
             version = convert(stored, _Versioned).version
             if version > self._version:
@@ -64,7 +68,8 @@ class StateFile(Generic[T]):
                     f"{self.path} has format {version}, and this agent reads up to {self._version}",
                     "Run the newer agent that wrote it.",
                 )
-            return convert(convert(stored, self._formats[version]), self._kind)
+            self._last = last = content, convert(stored, self._formats[version])
+            return convert(last[1], self._kind)
         except (KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import multiprocessing
 import shutil
@@ -8,6 +9,7 @@ import pytest
 from lab import paths
 from node_agent.model.errors import BadInput, Refused
 from node_agent.state import record
+from node_agent.state.record import state_file
 from node_agent.state.store import DiskStore
 
 FORMAT_1 = paths.TEST_DATA / "state-v1.json"
@@ -166,3 +168,21 @@ def test_processes_lose_none_of_each_others_updates(tmp_path):
     for writer in writers:
         writer.join()
     assert len(DiskStore(tmp_path, "/").read().spec_traits["key"]) == 80
+
+
+def test_readers_share_nothing_that_they_could_change(tmp_path):
+    shutil.copy(paths.PROJECT / "tests/data/state-v3.json", tmp_path / "state.json")
+    file = state_file(tmp_path / "state.json")
+
+    def containers(value):
+        if isinstance(value, dict | list | set):
+            yield id(value)
+        if dataclasses.is_dataclass(value):
+            value = [getattr(value, each.name) for each in dataclasses.fields(value)]
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts if isinstance(value, dict | list | tuple) else ():
+            yield from containers(part)
+
+    one, other = file.load(), file.load()
+    assert one == other
+    assert set(containers(one)).isdisjoint(containers(other))
