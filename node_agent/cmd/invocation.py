@@ -75,10 +75,12 @@ class Invocation:
     def desk_settings(self) -> Settings:
         """The settings for asking about other hosts. Without a kubeconfig, kubectl's is used."""
         options = self.settings.kubernetes
-        listed = filter(None, os.environ.get("KUBECONFIG", "").split(os.pathsep))
-        usual = () if "KUBERNETES_SERVICE_HOST" in os.environ else ("~/.kube/config",)
-        found = (each for each in (*listed, *usual) if os.path.exists(os.path.expanduser(each)))
-        path = self.arguments.kubeconfig or options.kubeconfig or next(found, None)
+        # As with kubectl, a KUBECONFIG that names no real file never leads to another cluster.
+        listed = [each for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+        usual = [] if listed or in_pod else [os.path.expanduser("~/.kube/config")]
+        found = next(iter([*filter(os.path.exists, listed + usual), *listed]), None)
+        path = self.arguments.kubeconfig or options.kubeconfig or found
         return replace(self.settings, kubernetes=replace(options, kubeconfig=path))
 
     @contextlib.contextmanager

@@ -112,3 +112,16 @@ def test_fence_all_on_the_host(agent, mixed, placement):
     assert (done.returncode, len(placement.candidates(agent.name, CLASS))) == (1, 2)
     assert agent.json("unfence", "all", "--clear-faults")["fences"] == []
     assert "no fence to lift" in agent.command("unfence", "all").stderr
+
+
+def test_the_kubeconfig_is_found_as_kubectl_finds_it(desk, kubernetes, monkeypatch, tmp_path):
+    (tmp_path / ".kube").mkdir()
+    (tmp_path / ".kube/config").symlink_to(kubernetes.admin_kubeconfig)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    done = desk("fleet")
+    assert (done.returncode, "absent" in done.stderr) == (2, True)
+    assert desk("fleet", "--kubeconfig", kubernetes.admin_kubeconfig).returncode == 0
+    monkeypatch.delenv("KUBECONFIG")
+    assert desk("fleet").returncode == 0
