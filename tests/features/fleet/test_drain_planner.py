@@ -317,19 +317,35 @@ def test_overcommit_counts():
     assert drain([guest("g", vcpus=10)], host)["evictable"]
 
 
-def test_tight_fleets_of_cards_with_several_types_are_decided():
-    per_card = {"a": 8, "b": 4, "c": 2}
+def tight_fleet(seed, least_vcpus, most_vcpus):
+    per_card, chance = {"a": 8, "b": 4, "c": 2}, random.Random(seed)
     card = vgpu_card(per_card, layouts=[{"types": [t], "room": n} for t, n in per_card.items()])
+    sizes = (chance.choice((2, 4, 8)) for _ in range(24))
+    guests = [
+        guest(f"g{n}", chance.choice("abc"), vcpus=v, memory=v * 4096) for n, v in enumerate(sizes)
+    ]
+    capacities = (
+        (chance.randint(least_vcpus, most_vcpus), chance.randint(4 * least_vcpus, 4 * most_vcpus) * 1024)
+        for _ in range(9)
+    )
+    return guests, [hypervisor(f"h{n}", [card], capacity=c) for n, c in enumerate(capacities)]
+
+
+def test_tight_fleets_of_cards_with_several_types_need_no_solver():
     for seed in range(20, 30):
-        chance = random.Random(seed)
-        sizes = (chance.choice((2, 4, 8)) for _ in range(24))
-        guests = [
-            guest(f"g{n}", chance.choice("abc"), vcpus=v, memory=v * 4096)
-            for n, v in enumerate(sizes)
-        ]
-        capacities = ((chance.randint(24, 96), chance.randint(96, 384) * 1024) for _ in range(9))
-        hosts = [hypervisor(f"h{n}", [card], capacity=each) for n, each in enumerate(capacities)]
-        assert not drain(guests, *hosts)["undecided"], seed
+        guests, hosts = tight_fleet(seed, 24, 96)
+        assert not with_effort(Effort(), guests, *hosts)["undecided"], seed
+
+
+@pytest.mark.parametrize(("seed", "evictable"), [(11, False), (22, True)])
+def test_the_solver_decides_what_the_search_leaves_open(seed, evictable):
+    guests, hosts = tight_fleet(seed, 10, 28)
+    assert with_effort(Effort(), guests, *hosts)["undecided"]
+    result = drain(guests, *hosts)
+    assert (result["evictable"], result["undecided"]) == (evictable, False)
+    for host in hosts:
+        there = (g for g, (_, at) in zip(guests, moves(result), strict=True) if at == host["metadata"]["name"])
+        assert holds(host, list(there))
 
 
 def test_without_a_plan_few_guests_are_left_behind():
