@@ -36,6 +36,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(paths.PROJECT / "tests/system"):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_commands():
     with Launcher() as lab.agent.launcher:

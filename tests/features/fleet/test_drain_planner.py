@@ -325,7 +325,10 @@ def tight_fleet(seed, least_vcpus, most_vcpus):
         guest(f"g{n}", chance.choice("abc"), vcpus=v, memory=v * 4096) for n, v in enumerate(sizes)
     ]
     capacities = (
-        (chance.randint(least_vcpus, most_vcpus), chance.randint(4 * least_vcpus, 4 * most_vcpus) * 1024)
+        (
+            chance.randint(least_vcpus, most_vcpus),
+            chance.randint(4 * least_vcpus, 4 * most_vcpus) * 1024,
+        )
         for _ in range(9)
     )
     return guests, [hypervisor(f"h{n}", [card], capacity=c) for n, c in enumerate(capacities)]
@@ -344,7 +347,11 @@ def test_the_solver_decides_what_the_search_leaves_open(seed, evictable):
     result = drain(guests, *hosts)
     assert (result["evictable"], result["undecided"]) == (evictable, False)
     for host in hosts:
-        there = (g for g, (_, at) in zip(guests, moves(result), strict=True) if at == host["metadata"]["name"])
+        there = (
+            g
+            for g, (_, at) in zip(guests, moves(result), strict=True)
+            if at == host["metadata"]["name"]
+        )
         assert holds(host, list(there))
 
 
