@@ -46,11 +46,12 @@ def test_a_fault_that_no_reset_cures_says_reboot_and_ends_with_one(site, fencing
     assert site.fence() is None
 
 
-def test_a_fault_that_calls_for_service_stays_and_says_replace(site):
+def test_a_memory_fault_outlasts_a_reset_until_a_person_clears_it(site):
     faults.log_xid(site.host, GPU, 48)
     assert site.checks("reset", GPU, status=1)["health"] == "fail"
-    assert ("replace the card" in site.said, site.resets.methods(GPU)) == (True, ["flr"])
-    assert "replaced" in site.fence()["until"]
+    assert "A reset does not clear that fault" in site.said
+    assert site.resets.methods(GPU) == ["flr"]
+    assert f"unfence {GPU} --clear-faults" in site.fence()["until"]
 
 
 def test_no_bus_reset_reaches_a_neighbour(site):

@@ -42,11 +42,12 @@ def test_an_mdev_of_novas_comes_back_on_its_parent_with_placement_down(in_cloud,
 
 
 def test_with_the_state_lost_the_allocation_names_the_parent(in_cloud, placement):
-    site, guest = in_cloud, guests.guest_id("tenant")
+    site = in_cloud
+    tenant = f"tenant-{site.agent.name}"  # Placement's consumers are shared by all tests.
     site.driver.add(GPU, "A2")
     site.apply("{vgpu: A2-4Q}")
-    placement.allocate(f"{site.agent.name}_pci_0000_17_00_6", guest, VGPU=1)
-    site.agent.set_guests(guests.domain("tenant", NOVAS, running=False))
+    placement.allocate(f"{site.agent.name}_pci_0000_17_00_6", guests.guest_id(tenant), VGPU=1)
+    site.agent.set_guests(guests.domain(tenant, NOVAS, running=False))
     site.driver.reboot()
     shutil.rmtree(site.agent.state_path)
     site.apply()
