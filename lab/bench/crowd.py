@@ -4,6 +4,7 @@ The first line on standard input starts them. Each is answered with how many are
 """
 
 import logging
+import os
 import resource
 import sys
 
@@ -20,6 +21,7 @@ def _is_failing(agent: Agent) -> bool:
 
 def main(configs: list[str]) -> None:
     logging.disable(logging.WARNING)
+    os.nice(10)  # Real hosts take no processor time from the servers.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     agents = [in_process(each, dry_run=False, publishes=True) for each in configs]

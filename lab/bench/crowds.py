@@ -62,7 +62,7 @@ def _crowd(configs: list[Path]) -> Iterator[subprocess.Popen[str]]:
 
 
 def watch(logs: Sequence[Path], is_over: Callable[[], bool]) -> Load:
-    """Counts the lines that the servers log, second by second."""
+    """Counts the agents' requests in the servers' logs, second by second."""
     with contextlib.ExitStack() as stack:
         opened = [stack.enter_context(each.open("rb")) for each in logs]
         for log in opened:
@@ -77,7 +77,8 @@ def watch(logs: Sequence[Path], is_over: Callable[[], bool]) -> Load:
             # A watch is logged when it starts, and again when it ends.
             ended = (b'"ResponseComplete"', b'"verb":"watch"')
             for index, log in enumerate(opened):
-                new = sum(not all(mark in line for mark in ended) for line in log.readlines())
+                lines = [line for line in log.readlines() if b"node-agent" in line]
+                new = sum(not all(mark in line for mark in ended) for line in lines)
                 totals[index] += new
                 peaks[index] = max(peaks[index], round(new / (now - last)))
             last = now

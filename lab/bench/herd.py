@@ -1,17 +1,25 @@
-"""A thousand agents that start together, and that see Placement come back."""
+"""A thousand agents that start together, restart together, and see Placement come back."""
 
+import contextlib
+import math
+import statistics
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import requests
+
 from lab import hosts
 from lab.agent import Agent
-from lab.bench.crowds import started, watch
-from lab.bench.report import Figure
+from lab.bench.crowds import Load, started, watch
+from lab.bench.report import Figure, ms, percentile, timed
 from lab.servers.placement import Placement
 
 SIZE = 1000
 OUTAGE_SECONDS = 60
+_PATIENCE_SECONDS = 5.0  # The agent's own default timeout.
+_PHASES = ("all start for the first time", "all restart", "Placement returns")
 
 
 def measure(folder: Path) -> Iterator[Figure]:
@@ -19,19 +27,73 @@ def measure(folder: Path) -> Iterator[Figure]:
     host = hosts.empty_server(folder / "host")
     for address in ("0000:b1:00.0", "0000:ca:00.0"):
         hosts.add_a100(host, address)
+    alone = _phases(folder / "alone", host.root, 1)
+    together = _phases(folder / "together", host.root, SIZE)
+    for name, (lone, quiet), (load, waits) in zip(_PHASES, alone, together, strict=True):
+        yield Figure(
+            f"{SIZE:,} agents, {name}",
+            load.describe(SIZE),
+            f"{lone.requests[0]} requests alone",
+            "<= 2x the requests",
+            load.requests[0] <= 2 * SIZE * lone.requests[0],
+        )
+        yield Figure(
+            "  another client's read meanwhile",
+            f"median {ms(statistics.median(waits))}, p95 {ms(percentile(waits, 0.95))}, "
+            f"at most {ms(max(waits))}",
+            ms(statistics.median(quiet)),
+            f"<= {_PATIENCE_SECONDS:.0f} s",
+            max(waits) <= _PATIENCE_SECONDS,
+        )
+
+
+def _phases(folder: Path, sysroot: Path, size: int) -> list[tuple[Load, list[float]]]:
+    """Return each phase's load, and how long another client waited for each of its answers."""
     with Placement(folder / "placement") as placement:
         agents = [
-            Agent(folder / f"hv{n}", f"hv{n}", host.root, None, placement) for n in range(SIZE)
+            Agent(folder / f"hv{n}", f"hv{n}", sysroot, None, placement) for n in range(size)
         ]
         for each in agents:
             each.configure(placement={"owner": "agent"}, health={"interval": 60})
-        logs = [placement.folder / "access.log"]
-        with started(logs, [each.config for each in agents]) as (first, settled):
-            with placement.stopped():
-                time.sleep(OUTAGE_SECONDS)
-            back = watch(logs, settled)
+        logs, configs = [placement.folder / "access.log"], [each.config for each in agents]
+        with _bystander(placement) as waits:
+            with started(logs, configs) as (first, _):
+                phases = [(first, _during(waits, first))]
+            with started(logs, configs) as (again, settled):
+                phases.append((again, _during(waits, again)))
+                with placement.stopped():
+                    time.sleep(OUTAGE_SECONDS)
+                back = watch(logs, settled)
+                phases.append((back, _during(waits, back)))
         providers = len(placement.get("/resource_providers")["resource_providers"])
-    if providers != 3 * SIZE:
+    if providers != 3 * size:
         raise RuntimeError(f"Placement has {providers} providers")
-    for name, load in (("all start for the first time", first), ("Placement returns", back)):
-        yield Figure(f"{SIZE:,} agents, {name}", load.describe(SIZE), "-", "all in sync", True)
+    return phases
+
+
+def _during(waits: dict[float, float], load: Load) -> list[float]:
+    began = time.monotonic() - load.seconds
+    return [wait for sent, wait in waits.copy().items() if sent >= began]
+
+
+@contextlib.contextmanager
+def _bystander(placement: Placement) -> Iterator[dict[float, float]]:
+    """Read as Nova would, twice a second. Yield each wait by the time when it began."""
+    waits: dict[float, float] = {}
+    over = threading.Event()
+
+    def read() -> None:
+        while not over.wait(0.5):
+            sent = time.monotonic()
+            try:
+                waits[sent] = timed(lambda: placement.find("nobody"))
+            except requests.RequestException:
+                waits[sent] = math.inf
+
+    thread = threading.Thread(target=read)
+    thread.start()
+    try:
+        yield waits
+    finally:
+        over.set()
+        thread.join()
