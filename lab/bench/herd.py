@@ -50,9 +50,7 @@ def measure(folder: Path) -> Iterator[Figure]:
 def _phases(folder: Path, sysroot: Path, size: int) -> list[tuple[Load, list[float]]]:
     """Return each phase's load, and how long another client waited for each of its answers."""
     with Placement(folder / "placement") as placement:
-        agents = [
-            Agent(folder / f"hv{n}", f"hv{n}", sysroot, None, placement) for n in range(size)
-        ]
+        agents = [Agent(folder / f"hv{n}", f"hv{n}", sysroot, None, placement) for n in range(size)]
         for each in agents:
             each.configure(placement={"owner": "agent"}, health={"interval": 60})
         logs, configs = [placement.folder / "access.log"], [each.config for each in agents]

@@ -13,6 +13,7 @@ from node_agent.agent.builder import HistoryChange, Scan, SnapshotBuilder
 from node_agent.agent.changes import Changes
 from node_agent.agent.parts import Reconciler, Source
 from node_agent.agent.sources import Sources
+from node_agent.clients.pace import Pace
 from node_agent.conf.settings import Settings
 from node_agent.control.sysfs import Machine
 from node_agent.host.sysroot import origin_of
@@ -278,7 +279,12 @@ class Agent:
             self.snapshot,
             lambda: self.settings.discovery.interval,
             lambda: self._changes_made,
+            self._pace,
         )
+
+    @cached_property
+    def _pace(self) -> Pace:
+        return Pace(lambda: self.settings.discovery.interval)
 
     @cached_property
     def _placement_client(self) -> "PlacementClient":
@@ -286,7 +292,7 @@ class Agent:
         from node_agent.clients.placement_session import PlacementSession
 
         assert self.settings.placement_login, "the configuration was loaded without credentials"
-        return PlacementClient(PlacementSession(self.settings.placement_login()))
+        return PlacementClient(PlacementSession(self.settings.placement_login(), self._pace))
 
     def _peek(self) -> Store:
         """Return a copy of the state. A capture that has none here replays at its recorded time."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from node_agent.agent.changes import Changes
+from node_agent.clients.pace import Pace
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.outcome import Verdict
@@ -38,7 +39,9 @@ class Publishing:
         snapshot: Callable[[], Snapshot],
         interval: Callable[[], float],
         changes_made: Callable[[], int],
+        placement_pace: Pace,
     ) -> None:
+        self._placement_pace = placement_pace
         self._hypervisor = hypervisor
         self._placement = placement
         self._others = others
@@ -164,4 +167,16 @@ class Publishing:
         if self._store.read().withdrawn:
             publisher.withdraw()
             return _WITHDRAWN
-        return publisher.publish(self._snapshot())
+        if publisher is not self._placement:
+            return publisher.publish(self._snapshot())
+
+        def must_hurry() -> bool:
+            state = self._store.read()
+            # Until Placement has heard of a fenced or a used card, a guest can land on it.
+            is_at_risk = state.history.fenced or any(
+                u.is_dirty for u in state.history.uses.values()
+            )
+            return bool(is_at_risk) or self._workers[publisher].is_awaited
+
+        with self._placement_pace.giving_way(unless=must_hurry):
+            return publisher.publish(self._snapshot())

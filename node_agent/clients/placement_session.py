@@ -12,6 +12,7 @@ from keystoneauth1 import exceptions
 
 from node_agent.clients import replies
 from node_agent.clients.failures import network_cause, parse_reply
+from node_agent.clients.pace import Pace
 from node_agent.clients.placement_transport import PlacementTransport
 from node_agent.conf.placement_login import CHECK_CREDENTIALS, PlacementLogin
 from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
@@ -37,7 +38,8 @@ class _Errors(msgspec.Struct):
 class PlacementSession:
     """A keystoneauth session with the Placement endpoint, which it looks up on first use."""
 
-    def __init__(self, login: PlacementLogin) -> None:
+    def __init__(self, login: PlacementLogin, pace: Pace) -> None:
+        self._pace = pace
         self._session, self._region = login.session, login.region
         self._transport = PlacementTransport(login)
         for scheme in ("http://", "https://"):
@@ -73,7 +75,11 @@ class PlacementSession:
     def _exchange(
         self, method: str, path: str, allow: tuple[int, ...], **arguments: Any
     ) -> tuple[requests.Response, bytes]:
-        with self._translating(), self._send(method, path, **arguments) as response:
+        with (
+            self._pace.request(),
+            self._translating(),
+            self._send(method, path, **arguments) as response,
+        ):
             content = _read(response)
         self._check(method, path, response, content, allow)
         return response, content

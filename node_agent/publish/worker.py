@@ -40,6 +40,7 @@ class Worker:
         self._background_pass = background_pass
         self._interval = interval
         self._lock = threading.Lock()
+        self._waiting: set[int] = set()
         self._outage: Unreachable | None = None
         self._wakeup = threading.Condition()
         self._changed = False
@@ -48,15 +49,15 @@ class Worker:
         self._last_verdict: Verdict | None = None
         self._thread: threading.Thread | None = None
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a command or the service's stop waits for the running pass to end."""
+        return self._stopping or bool(self._waiting)
+
     def call(self, step: Callable[[], T]) -> T:
         """Run a step of the publisher on this thread, once no other pass is running."""
-        earlier, made = self._outage, self._changes_made()
-        while not self._lock.acquire(timeout=_LOCK_SECONDS):
-            if made != (made := self._changes_made()):
-                continue  # A long pass that gets on is no outage.
-            name = self._publisher.name
-            cause = f"An earlier pass of the {name} publisher is still waiting for its server"
-            raise Unreachable("PublisherBusy", cause, "Check the server, and try again.")
+        earlier = self._outage
+        self._acquire()
         try:
             if self._outage and self._outage is not earlier:
                 raise self._outage  # The pass that this one waited for has just timed out.
@@ -105,6 +106,19 @@ class Worker:
         if self._thread:
             self._thread.join(grace)
         self._publisher.close()
+
+    def _acquire(self) -> None:
+        made = self._changes_made()
+        self._waiting.add(threading.get_ident())
+        try:
+            while not self._lock.acquire(timeout=_LOCK_SECONDS):
+                if made != (made := self._changes_made()):
+                    continue  # A long pass that gets on is no outage.
+                name = self._publisher.name
+                cause = f"An earlier pass of the {name} publisher is still waiting for its server"
+                raise Unreachable("PublisherBusy", cause, "Check the server, and try again.")
+        finally:
+            self._waiting.remove(threading.get_ident())
 
     def _run(self, count_pass: Callable[[str, bool, float], None]) -> None:
         while self._wait_for_work():

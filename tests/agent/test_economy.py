@@ -9,6 +9,7 @@ from lab.agent import Agent, in_process, settings_of
 from lab.servers.placement import Placement
 from lab.servers.proxy import Proxy
 from lab.waiting import until
+from node_agent.clients.pace import Pace
 from node_agent.clients.placement import PlacementClient
 from node_agent.clients.placement_session import PlacementSession
 from node_agent.host.scan import buses_of, scan, scan_buses
@@ -61,7 +62,9 @@ def test_a_cards_vfs_are_fenced_together(request, server, role, mixed, name, tmp
         lab.json("unfence", A2)
         assert len(placement.candidates(name, "VGPU:1")) == 4
         # The agent counts on the generations that the reshaper leaves.
-        client = PlacementClient(PlacementSession(settings_of(lab.config).placement_login()))
+        client = PlacementClient(
+            PlacementSession(settings_of(lab.config).placement_login(), Pace(lambda: 60))
+        )
         children = [
             client.fill(p) for p in client.tree(placement.find(name)["uuid"]) if p.parent_uuid
         ]

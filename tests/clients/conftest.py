@@ -6,6 +6,7 @@ from lab.agent import settings_of
 from lab.inifile import write_ini
 from lab.servers.scripted import write_kubeconfig
 from node_agent.clients.kubernetes import KubernetesApi
+from node_agent.clients.pace import Pace
 from node_agent.clients.placement import PlacementClient
 from node_agent.clients.placement_session import PlacementSession
 
@@ -16,7 +17,7 @@ def placement_at(tmp_path):
         options = {"auth_type": "admin_token", "token": "admin", "endpoint": url} | options
         config = write_ini(tmp_path / "placement.conf", {"placement": options})
         login = settings_of(config, publishes=True).placement_login()
-        return PlacementClient(PlacementSession(login))
+        return PlacementClient(PlacementSession(login, Pace(lambda: 60)))
 
     return connect
 

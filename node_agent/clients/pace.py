@@ -1,0 +1,55 @@
+"""Spaces out routine requests while a server is crowded, so that a fleet cannot swamp it."""
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+CROWDED_SECONDS = 1.0
+"""An answer that takes longer than this has waited in the server's queue."""
+_PAUSE_PER_SECOND = 60
+_LONGEST_PAUSE = 60.0
+_POLL_SECONDS = 0.5
+
+
+class Pace:
+    """Makes a pause after a slow answer, and a longer one the slower the answer was.
+
+    Each agent sends one request at a time. Without pauses a thousand of them would keep a thousand
+    requests queued, and Nova's requests would wait behind those.
+    """
+
+    def __init__(self, interval: Callable[[], float]) -> None:
+        """No pause is longer than `interval`, the time between two resyncs."""
+        self._interval = interval
+        self._not_before = 0.0
+        self._thread = threading.local()
+
+    @contextlib.contextmanager
+    def giving_way(self, unless: Callable[[], bool]) -> Iterator[None]:
+        """Let this thread's requests pause. A pause ends as soon as `unless` returns True."""
+        self._thread.must_hurry = unless
+        try:
+            self._pause()  # Here the caller holds no lock that another process could want.
+            yield
+        finally:
+            self._thread.must_hurry = None
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        """Wrap one request. One that times out counts as a slow answer."""
+        self._pause()
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            now = time.monotonic()
+            queued = now - began - CROWDED_SECONDS
+            longest = min(queued * _PAUSE_PER_SECOND, _LONGEST_PAUSE, self._interval())
+            self._not_before = now + random.random() * longest
+
+    def _pause(self) -> None:
+        must_hurry = getattr(self._thread, "must_hurry", None)
+        while must_hurry and (left := self._not_before - time.monotonic()) > 0 and not must_hurry():
+            time.sleep(min(left, _POLL_SECONDS))
