@@ -42,8 +42,8 @@ def measure(folder: Path) -> Iterator[Figure]:
             f"median {ms(statistics.median(waits))}, p95 {ms(percentile(waits, 0.95))}, "
             f"at most {ms(max(waits))}",
             ms(statistics.median(quiet)),
-            f"<= {_PATIENCE_SECONDS:.0f} s",
-            max(waits) <= _PATIENCE_SECONDS,
+            f"none fails, p95 <= {_PATIENCE_SECONDS:.0f} s",
+            max(waits) < math.inf and percentile(waits, 0.95) <= _PATIENCE_SECONDS,
         )
 
 

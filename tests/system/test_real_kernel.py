@@ -85,7 +85,8 @@ class Rig:
 
     def has_published(self):
         script = "curl -s --unix-socket /var/lib/node-agent/api.sock http://agent/metrics"
-        return len(re.findall(r"publisher_up\S+ 1.0", self.guest.run(script, check=False)[1])) == 2
+        metrics = self.guest.run(script, check=False)[1]
+        return {"hypervisor", "placement"} <= set(re.findall(r'publisher_up.*"(\w+)"} 1', metrics))
 
 
 @pytest.fixture(scope="module")
@@ -486,7 +487,7 @@ def test_a_device_plugin_answers_from_the_confined_unit_before_any_kubelet_has_r
         " /etc/systemd/system/node-agent.service.d/;"
         "systemctl daemon-reload; systemctl restart node-agent"
     )
-    socket = rig.wait(lambda: rig.output("find /var/lib/kubelet/device-plugins -type s"))
+    socket = rig.wait(lambda: rig.output("find /var/lib/kubelet/device-plugins -type s | head -n 1"))
     options = rig.output(
         f"head -c 5 /dev/zero | curl -sS --http2-prior-knowledge --unix-socket {socket}"
         " -H 'content-type: application/grpc' -H 'te: trailers' --data-binary @-"

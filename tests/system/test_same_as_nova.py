@@ -31,7 +31,8 @@ def test_the_agent_refuses_matches_and_builds_as_nova_does(nova, placement, name
     files = random_hosts.write_nova_conf(rng, host, tmp_path)
     agent = Agent(tmp_path / "agent", name, host.root, None, placement)
     agent.configure(placement={"owner": "agent"}, nova={"config_files": ",".join(map(str, files))})
-    agent.configure(nova={"version": "2026.2"})
+    # Nova offers even a card that a finding would fence.
+    agent.configure(nova={"version": "2026.2"}, health={"fencing": "report"})
 
     refusal = nova.start_compute(f"nova-{name}", host, files) or nova.control("logged_errors")
     stoppers = [each for each in agent.findings() if STOPS_NOVA.search(each["message"])]
