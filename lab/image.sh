@@ -8,6 +8,8 @@ trap 'rm -rf --one-file-system "$work"' EXIT
 export BUILDAH_ISOLATION=chroot PATH=$PATH:$PWD/.lab/buildah/bin
 echo '{"default": [{"type": "insecureAcceptAnything"}]}' >"$work/policy.json"
 policy=--signature-policy=$work/policy.json
+# buildah would otherwise ask for higher limits than a sandboxed root may have.
+limits=(--ulimit "nofile=$(ulimit -Sn):$(ulimit -Hn)" --ulimit nproc=4096:4096)
 builder() { buildah --root "$work/storage" --runroot "$work/run" --storage-driver vfs "$@"; }
 
 base=$(builder from "$policy" scratch)
@@ -18,9 +20,9 @@ cp /etc/ssl/certs/ca-certificates.crt "$root/etc/site-ca.crt"
 builder config --env PIP_CERT=/etc/site-ca.crt --env PATH=/usr/sbin:/usr/bin "$base"
 builder commit --quiet --rm "$policy" "$base" base
 
-builder build "$policy" --network host --pull=never --build-arg BASE=localhost/base \
-  -f deploy/Containerfile -t node-agent .
-container=$(builder from "$policy" --pull=never localhost/node-agent)
+builder build "$policy" "${limits[@]}" --network host --pull=never \
+  --build-arg BASE=localhost/base -f deploy/Containerfile -t node-agent .
+container=$(builder from "$policy" "${limits[@]}" --pull=never localhost/node-agent)
 builder run --network host -v "$PWD/tests/data:/data:ro" "$container" -- \
   node-agent discover --sysroot /data/capture-v1.tar.gz | tee "$work/found"
 grep -q NVIDIA "$work/found"
