@@ -177,6 +177,11 @@ def _dcgm(data: bytes) -> None:
         dcgm.parse(data.decode(errors="replace"), 0, _bench().root)
 
 
+def _layout(data: bytes) -> None:
+    with contextlib.suppress(AgentError):
+        layout_file.parse("layout.yaml", data)
+
+
 def _fmpm(data: bytes) -> None:
     for parse in (fmpm_documents.parse_listing, fmpm_documents.parse_failed):
         with contextlib.suppress(ValueError):
@@ -290,7 +295,7 @@ TARGETS = {
         _seeds('{"version": 1, "free": ["a", "b"], "bestScores": [0, 50], "singleLoss": [50, 50]}'),
     ),
     "layout": Target(
-        lambda data: layout_file.parse("layout.yaml", data),
+        _layout,
         _seeds(
             "version: 1\nlayouts:\n  a:\n  - &e {id: 10de:25b6, vgpu: {A2-4Q: 2}, vfs: 16}\n"
             "  - {<<: *e, address: [17:00.0], mig: {1c.2g.10gb: 2}}\n",

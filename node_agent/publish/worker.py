@@ -42,6 +42,7 @@ class Worker:
         self._lock = threading.Lock()
         self._waiting: set[int] = set()
         self._outage: Unreachable | None = None
+        self._outages = 0
         self._wakeup = threading.Condition()
         self._changed = False
         self._check_at: float | None = None
@@ -56,13 +57,15 @@ class Worker:
 
     def call(self, step: Callable[[], T]) -> T:
         """Run a step of the publisher on this thread, once no other pass is running."""
-        earlier = self._outage
+        # Holding the earlier error here would chain each traceback to the one before, for ever.
+        earlier = self._outages
         self._acquire()
         try:
-            if self._outage and self._outage is not earlier:
+            if self._outage and self._outages != earlier:
                 raise self._outage  # The pass that this one waited for has just timed out.
             return step()
         except Unreachable as error:
+            self._outages += error is not self._outage
             self._outage = error
             raise
         finally:

@@ -1,8 +1,11 @@
 """The watchdog, servers that ask for timeouts or send too much, and reads that hang."""
 
+import contextlib
+import gc
 import os
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -12,7 +15,9 @@ from node_agent.clients import replies
 from node_agent.host import timeouts
 from node_agent.host.scan import scan
 from node_agent.host.sysroot import Directory
+from node_agent.model.errors import Unreachable
 from node_agent.policy.classify import GpuRules
+from node_agent.publish.worker import Worker
 
 
 def test_the_watchdog_is_fed_through_an_outage_and_not_while_the_loop_is_stuck(
@@ -74,3 +79,17 @@ def test_a_read_that_hangs_costs_one_card_and_one_thread(mixed, monkeypatch):
     assert threading.active_count() <= threads + 1
     released.set()
     until(lambda: len(scan(root, GpuRules()).gpus) == 3)
+
+
+def test_a_long_outage_keeps_only_its_last_error():
+    worker, errors = Worker(None, None, lambda: 60, lambda: 0), weakref.WeakSet()
+
+    def fail():
+        errors.add(error := Unreachable("PlacementUnreachable", "It is down", ""))
+        raise error
+
+    for _ in range(20):
+        with contextlib.suppress(Unreachable):
+            worker.call(fail)
+    gc.collect()
+    assert len(errors) == 1
