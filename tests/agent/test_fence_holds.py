@@ -133,6 +133,7 @@ def test_the_agents_allocation_outlasts_novas_refresh_and_is_no_guest(tree):
     assert "ALLOCATION_MISMATCH" not in [each["code"] for each in tree.agent.findings()]
 
 
+@pytest.mark.slow
 def test_the_allocation_makes_way_for_nova(placement, tree, host):
     provider = tree.providers[T4][0]
     with tree.agent.running():
@@ -256,6 +257,7 @@ def test_a_fence_that_cannot_hold_is_never_called_one(cloud, host, name, tmp_pat
     assert agent.json("fleet")["unhealthyButSchedulable"][name] == 1
 
 
+@pytest.mark.slow
 def test_eight_cards_are_fenced_at_once_through_a_slow_placement(
     placement, agent, host, proxy, name
 ):

@@ -12,6 +12,8 @@ from lab.promtool import promtool
 from lab.waiting import until
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 
+pytestmark = pytest.mark.slow
+
 A2, ONE, TWO = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0"
 
 

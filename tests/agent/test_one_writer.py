@@ -71,6 +71,7 @@ def test_the_result_is_the_same_with_and_without_the_service(cloud, agent, name)
     assert agent.log().count("API: ") == len(COMMANDS)
 
 
+@pytest.mark.slow
 def test_a_command_does_the_work_itself_when_the_service_hangs(service, agent, offered):
     time.sleep(1.5)  # It must not be stopped in the middle of its check for drift.
     service.send_signal(signal.SIGSTOP)
@@ -84,6 +85,7 @@ def test_a_command_does_the_work_itself_when_the_service_hangs(service, agent, o
     assert "API: " not in agent.log()
 
 
+@pytest.mark.slow
 def test_a_command_gives_up_on_a_service_that_hangs_after_taking_it(proxy, service, agent):
     proxy.before = lambda method, _: (
         os.kill(service.pid, signal.SIGSTOP) if method == "PUT" else None

@@ -20,6 +20,7 @@ from node_agent.policy.classify import GpuRules
 from node_agent.publish.worker import Worker
 
 
+@pytest.mark.slow
 def test_the_watchdog_is_fed_through_an_outage_and_not_while_the_loop_is_stuck(
     cloud, agent, tmp_path, monkeypatch
 ):

@@ -164,6 +164,7 @@ def test_with_a_full_disk_the_status_goes_out_and_no_trait_goes_unrecorded(
     until(lambda: "CUSTOM_NVIDIA_T4" in cloud.placement.traits(name))
 
 
+@pytest.mark.slow
 def test_with_placement_down_the_hypervisor_stays_in_sync(cloud, service, agent, mixed, name):
     def spec_traits():
         return cloud.kubernetes.hypervisor(name)["spec"]["customTraits"]
@@ -189,6 +190,7 @@ def test_with_placement_down_the_hypervisor_stays_in_sync(cloud, service, agent,
     assert cloud.placement.totals(name).keys() == {"0000:B1:00.0", "0000:CA:00.0", NEW.upper()}
 
 
+@pytest.mark.slow
 def test_with_kubernetes_down_placement_stays_in_sync(cloud, service, agent, mixed, name):
     with cloud.kubernetes.stopped():
         hosts.add_a100(mixed, NEW)

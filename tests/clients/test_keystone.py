@@ -8,6 +8,8 @@ from lab.servers.keystone import Keystone
 from lab.servers.placement import Placement
 from lab.waiting import until
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("keystone")]
+
 TOKEN_SECONDS = 4
 
 

@@ -183,6 +183,7 @@ def world(cloud, cli, host, name, tmp_path):
 
 
 @pytest.mark.parametrize("situation", TABLE, ids=lambda each: each.__name__)
+@pytest.mark.slow
 def test_every_consumer_gets_the_same_answer(world, situation):
     expected, counted_as = TABLE[situation]
     situation(world)

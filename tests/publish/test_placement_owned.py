@@ -42,6 +42,7 @@ def test_the_recorded_a2_is_not_overbooked(shared, placement, agent, name):
     assert placement.totals(name) == {f"pci_0000_08_{each}": {"VGPU": 1} for each in functions}
 
 
+@pytest.mark.slow
 def test_every_recording_syncs_and_settles(shared, cloud, name, tmp_path):
     for index, tarball in enumerate(sorted(shared.glob("hosts/*.tar.gz"))):
         agent = cloud.enrol(tmp_path / str(index), f"{name}-{index}", tarball)

@@ -127,6 +127,7 @@ def test_another_agent_does_not_take_the_socket(api, agent, tmp_path):
     assert api.call("GET", "/healthz").status == 200
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_nothing(tls, api, agent, tmp_path):
     command = [
         *(Path(sys.executable).with_name("schemathesis"), "run", f"{tls}/openapi.json"),

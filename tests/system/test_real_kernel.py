@@ -449,8 +449,9 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
     rig.wait(lambda: not is_reserved())
     assert rig.output(f"cat {card}/reset_method") == methods
 
-    # This card has a ROM.
-    rig.guest.monitor("device_add", driver="bochs-display", id="new", bus="port4")
+    # This card has a ROM. QEMU 7.2 aborts when a second bochs-display comes to this port.
+    with_rom = {"driver": "secondary-vga", "romfile": "vgabios-stdvga.bin"}
+    rig.guest.monitor("device_add", id="with-rom", bus="port4", **with_rom)
     rig.wait(
         lambda: HOT_PLUGGED in rig.output("cat /var/lib/node-agent/cleaning.json; ls " + DEVICES)
     )
@@ -487,7 +488,9 @@ def test_a_device_plugin_answers_from_the_confined_unit_before_any_kubelet_has_r
         " /etc/systemd/system/node-agent.service.d/;"
         "systemctl daemon-reload; systemctl restart node-agent"
     )
-    socket = rig.wait(lambda: rig.output("find /var/lib/kubelet/device-plugins -type s | head -n 1"))
+    socket = rig.wait(
+        lambda: rig.output("find /var/lib/kubelet/device-plugins -type s | head -n 1")
+    )
     options = rig.output(
         f"head -c 5 /dev/zero | curl -sS --http2-prior-knowledge --unix-socket {socket}"
         " -H 'content-type: application/grpc' -H 'te: trailers' --data-binary @-"

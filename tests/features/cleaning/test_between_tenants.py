@@ -7,6 +7,8 @@ import pytest
 from lab import faults, guests
 from lab.waiting import until
 
+pytestmark = pytest.mark.slow
+
 GPU, OTHER = "0000:b1:00.0", "0000:ca:00.0"
 CLASS, TRAIT = "CUSTOM_PCI_10DE_20F1", "HW_PCI_ONE_TIME_USE"
 

@@ -72,6 +72,7 @@ def patch_config(host, offset, data):
         ("memory_cleared", lambda r: r.set_register(GPU, CLEARED, 0)),
     ],
 )
+@pytest.mark.slow
 def test_a_card_that_fails_a_check_stays_fenced_with_the_reason(site, check, spoil):
     (site.host.path(GPU) / "rom").write_bytes(b"\x55\xaagood")
     patch_config(site.host, 0x10, b"\0\0\0\xfb")
@@ -90,6 +91,7 @@ def test_a_card_that_fails_a_check_stays_fenced_with_the_reason(site, check, spo
     )
 
 
+@pytest.mark.slow
 def test_a_new_rom_passes_only_once_it_is_accepted(site):
     rom = site.host.path(GPU) / "rom"
     rom.write_bytes(b"old")

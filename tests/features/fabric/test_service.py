@@ -29,6 +29,7 @@ def service(cloud, board, name, tmp_path):
     return agent
 
 
+@pytest.mark.slow
 def test_the_service_tends_the_partitions(cloud, board, service, name):
     def published(number):
         status = cloud.kubernetes.hypervisor(name).get("status", {}).get("gpu", {})

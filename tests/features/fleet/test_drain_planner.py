@@ -341,6 +341,7 @@ def test_tight_fleets_of_cards_with_several_types_need_no_solver():
 
 
 @pytest.mark.parametrize(("seed", "evictable"), [(11, False), (22, True)])
+@pytest.mark.slow
 def test_the_solver_decides_what_the_search_leaves_open(seed, evictable):
     guests, hosts = tight_fleet(seed, 10, 28)
     assert with_effort(Effort(), guests, *hosts)["undecided"]

@@ -91,6 +91,7 @@ def planned(sizes, residents, solve=None):
     return planner.plan(fleet, fleet.values(), solve)
 
 
+@pytest.mark.slow
 def test_it_drains_as_many_hosts_in_as_few_waves_as_brute_force():
     seen = Counter()
     for seed in range(150):

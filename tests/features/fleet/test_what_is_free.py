@@ -81,6 +81,7 @@ def test_the_service_publishes_a_reservation_that_it_finds(agent, cloud, placeme
         until(lambda: columns(kubernetes, agent.name) == [2, 0, 0])
 
 
+@pytest.mark.slow
 def test_a_host_is_silent_once_its_lease_has_expired(counted, agent, cloud, kubernetes):
     path = f"{LEASES}/{agent.name}"
     assert (kubernetes.answers(path), counted()[0]["unavailable"]) == (False, None)

@@ -183,6 +183,7 @@ def test_the_agents_own_providers_give_way_to_a_plugin(kubelet, agent, placement
     assert whole == {f"{name}_{OTHER.upper()}"}
 
 
+@pytest.mark.slow
 def test_partitions_are_withdrawn_at_once_and_released_by_the_kubelets_list(
     kubelet, serving, host, tmp_path
 ):

@@ -166,6 +166,7 @@ def test_what_cannot_fit_is_refused_before_anything_is_undone(site, model, first
         ("H100", "mig: {7g.80gb: 1}", "lies", "has had no effect"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_leaves_one_card_fenced_and_the_next_run_mends_it(site, model, entry, fault, why):
     site.driver.add(GPU, model)
     site.driver.add(OTHER, "T4")

@@ -2,9 +2,13 @@
 
 import os
 
+import pytest
+
 from lab import guests
 from lab.servers.base import unused_port
 from lab.waiting import until
+
+pytestmark = pytest.mark.slow
 
 GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
 LABEL = "node-agent.c5c3.io/layout"

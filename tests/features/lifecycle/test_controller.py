@@ -17,6 +17,8 @@ from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.features.fleet.policy.hypervisors import ZONE_LABEL
 from node_agent.model.hypervisor import DEPLOYED_GROUP
 
+pytestmark = pytest.mark.slow
+
 ONE = "0000:b1:00.0"
 
 

@@ -75,6 +75,7 @@ def test_a_crash_leaves_no_test_mdev_after_the_next_start(agent, host):
         until(lambda: not mdevs(host))
 
 
+@pytest.mark.slow
 def test_decommission_clears_it_all_and_lasts_until_onboarding(
     cloud, kubernetes, placement, agent, mixed, definitions, name
 ):
