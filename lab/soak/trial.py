@@ -41,8 +41,11 @@ class Report:
 
     @property
     def growth(self) -> list[str]:
-        """A connection, or a passing thread, may be there at one moment and not at another."""
-        allowed, first, last = Usage(3, 2, 3), self.usage[0], self.usage[-1]
+        """A connection, or a passing thread, may be there at one moment and not at another.
+
+        The first third is left out. Until Python's first full collection, garbage still piles up.
+        """
+        allowed, first, last = Usage(3, 2, 3), self.usage[len(self.usage) // 3], self.usage[-1]
         limits = zip(Usage._fields, first, last, allowed, strict=True)
         return [f"{name} grew from {a:g} to {b:g}" for name, a, b, most in limits if b - a > most]
 
