@@ -43,7 +43,7 @@ class Report:
     def growth(self) -> list[str]:
         """A connection, or a passing thread, may be there at one moment and not at another.
 
-        The first third is left out. Until Python's first full collection, garbage still piles up.
+        The first third is left out, since the heap first grows to hold a storm's garbage.
         """
         allowed, first, last = Usage(3, 2, 3), self.usage[len(self.usage) // 3], self.usage[-1]
         limits = zip(Usage._fields, first, last, allowed, strict=True)
