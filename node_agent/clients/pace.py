@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.5
 
 
 class Pace:
-    """Makes a pause after a slow answer, and a longer one the slower the answer was.
+    """Makes a pause after two slow answers in a row, and a longer one the slower they were.
 
     Each agent sends one request at a time. Without pauses a thousand of them would keep a thousand
     requests queued, and Nova's requests would wait behind those.
@@ -23,7 +23,7 @@ class Pace:
     def __init__(self, interval: Callable[[], float]) -> None:
         """No pause is longer than `interval`, the time between two resyncs."""
         self._interval = interval
-        self._not_before = 0.0
+        self._not_before = self._last_wait = 0.0
         self._thread = threading.local()
 
     @contextlib.contextmanager
@@ -45,7 +45,9 @@ class Pace:
             yield
         finally:
             now = time.monotonic()
-            queued = now - began - CROWDED_SECONDS
+            # One slow answer alone may only have needed a new token.
+            queued = min(now - began, self._last_wait) - CROWDED_SECONDS
+            self._last_wait = now - began
             longest = min(queued * _PAUSE_PER_SECOND, _LONGEST_PAUSE, self._interval())
             self._not_before = now + random.random() * longest
 

@@ -16,7 +16,7 @@ CARD, WHOLE = "0000:b1:00.0", "CUSTOM_PCI_10DE_20F1:1"
 
 @pytest.fixture
 def service(agent, host, proxy, monkeypatch):
-    """Its first answer from Placement is slow, and it then makes the longest pause."""
+    """Its first two answers from Placement are slow, and it then makes the longest pause."""
     hosts.add_a100(host, CARD)
     agent.configure(
         discovery={"sysroot": host.root}, kubernetes={"enabled": False}, health={"grace": 0}
@@ -27,7 +27,7 @@ def service(agent, host, proxy, monkeypatch):
 
     def slow_at_first(*request):
         asked.append(request)
-        time.sleep(pace.CROWDED_SECONDS + 0.1 if len(asked) == 1 else 0)
+        time.sleep(pace.CROWDED_SECONDS + 0.1 if len(asked) <= 2 else 0)
 
     @contextlib.contextmanager
     def running():
@@ -36,9 +36,9 @@ def service(agent, host, proxy, monkeypatch):
             core.scan(save=True)
             core.publishing.start(core.observed, lambda *_: None)
             core.publishing.nudge()
-            until(lambda: asked)
+            until(lambda: len(asked) >= 2, timeout=20)
             time.sleep(pace.CROWDED_SECONDS + 1)
-            assert len(asked) == 1
+            assert len(asked) == 2
             yield core
 
     return running
