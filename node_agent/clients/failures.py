@@ -1,6 +1,6 @@
 """Error handling that the Placement and Kubernetes clients share."""
 
-import gc
+import contextlib
 import ssl
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import tenacity
 
+from node_agent.clients.large_answers import LargeAnswers
 from node_agent.model.errors import AgentError, Stale
 from node_agent.model.text import one_line, without_secrets
 
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 CONFLICT_ATTEMPTS = 8
 _LARGE_BYTES = 1 << 20
+_LARGE_ANSWERS = LargeAnswers()
 
 
 def network_cause(error: BaseException, secrets: Iterable[str] = ()) -> str:
@@ -65,11 +67,10 @@ def parse_reply(data: bytes, wrong_server: Callable[[], AgentError]) -> dict[str
     Raise `wrong_server()` if it is not one, or when a missing field is read. A wrong address often
     leads to some other server, which answers 200 to everything.
     """
-    if len(data) > _LARGE_BYTES:
-        gc.collect()  # Failed passes leave cycles, which can hold earlier answers of this size.
     try:
-        # The json module would first copy the text, at up to four times its size.
-        document = msgspec.json.decode(data)
+        with _LARGE_ANSWERS.turn() if len(data) > _LARGE_BYTES else contextlib.nullcontext():
+            # The json module would first copy the text, at up to four times its size.
+            document = msgspec.json.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):

@@ -64,16 +64,24 @@ class Heartbeat:
         return contextlib.closing(KubernetesApi(self._agent.settings.kubernetes))
 
     def _renew(self, api: KubernetesApi, duration: int) -> None:
-        held = dict(api.request("GET", self._path, allow=(404,)).body)
-        age = time.time() - (leases.renewed_at(held) or -math.inf)
-        is_same = (held.get("spec") or {}).get("leaseDurationSeconds") == duration
-        if not (is_same and 0 <= age < leases.RENEW_SECONDS):  # A restart writes nothing.
+        age = self._age(api, duration)
+        if not 0 <= age < leases.RENEW_SECONDS:  # A restart writes nothing.
             settings = self._agent.settings
             owner = HypervisorClient(api, settings.host, settings.kubernetes.api_group).get()
             query = f"?fieldManager={FIELD_MANAGER}&force=true"
             api.request("PATCH", self._path + query, _lease(owner, duration), APPLY)
             age = 0
         self._due, self._duration = time.monotonic() + leases.RENEW_SECONDS - age, duration
+
+    def _age(self, api: KubernetesApi, duration: int) -> float:
+        """Return the Lease's age, which is infinite if it is missing or has another duration.
+
+        The answer is dropped here, so that it is not in memory together with the next one.
+        """
+        held = dict(api.request("GET", self._path, allow=(404,)).body)
+        if (held.get("spec") or {}).get("leaseDurationSeconds") != duration:
+            return math.inf
+        return time.time() - (leases.renewed_at(held) or -math.inf)
 
 
 def _lease(owner: Hypervisor, duration: int) -> Json:
