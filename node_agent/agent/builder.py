@@ -99,7 +99,8 @@ class SnapshotBuilder:
                     # Another process has scanned meanwhile, and may have seen something newer.
                     if state.history != stored.history and attempts_left:
                         continue
-                    scan = replace(scan, state=self._advance(scan, state, change))
+                    if state != stored:
+                        scan = replace(scan, state=self._advance(scan, state, change))
                     state.gpus, state.backend = scan.state.gpus, scan.state.backend
                     state.history = scan.state.history
                 scan = replace(scan, not_saved=store.not_saved())
