@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 
 CROWDED_SECONDS = 1.0
 """An answer that takes longer than this has waited in the server's queue."""
+_TOKEN_SECONDS = 2.0
+"""A new token may add this much to one answer, but not to two in a row."""
 _PAUSE_PER_SECOND = 60
 _LONGEST_PAUSE = 60.0
 _POLL_SECONDS = 0.5
 
 
 class Pace:
-    """Makes a pause after two slow answers in a row, and a longer one the slower they were.
+    """Makes a pause after slow answers, and a longer one the slower they were.
 
     Each agent sends one request at a time. Without pauses a thousand of them would keep a thousand
     requests queued, and Nova's requests would wait behind those.
@@ -45,9 +47,9 @@ class Pace:
             yield
         finally:
             now = time.monotonic()
-            # One slow answer alone may only have needed a new token.
-            queued = min(now - began, self._last_wait) - CROWDED_SECONDS
-            self._last_wait = now - began
+            wait = now - began
+            queued = max(min(wait, self._last_wait), wait - _TOKEN_SECONDS) - CROWDED_SECONDS
+            self._last_wait = wait
             longest = min(queued * _PAUSE_PER_SECOND, _LONGEST_PAUSE, self._interval())
             self._not_before = now + random.random() * longest
 
