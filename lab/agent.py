@@ -67,6 +67,8 @@ class Agent:
             kubernetes={"kubeconfig": kubernetes.kubeconfig} if kubernetes else {"enabled": False},
             placement=placement.credentials if placement else {"enabled": False},
         )
+        if placement:
+            self.configure(placement={"start_spread": 0})  # One host alone crowds nobody.
 
     def configure(self, **sections: dict[str, object]) -> None:
         """Add to the settings. A value of None removes one."""

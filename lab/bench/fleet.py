@@ -53,5 +53,5 @@ def _enrol(cloud: Cloud, folder: Path, name: str) -> Path:
     for address in ("0000:b1:00.0", "0000:ca:00.0"):
         hosts.add_a100(host, address)
     agent = cloud.enrol(folder / name, name, host.root)
-    agent.configure(discovery={"interval": INTERVAL})
+    agent.configure(discovery={"interval": INTERVAL}, placement={"start_spread": None})
     return agent.config

@@ -52,7 +52,10 @@ def _phases(folder: Path, sysroot: Path, size: int) -> list[tuple[Load, list[flo
     with Placement(folder / "placement") as placement:
         agents = [Agent(folder / f"hv{n}", f"hv{n}", sysroot, None, placement) for n in range(size)]
         for each in agents:
-            each.configure(placement={"owner": "agent"}, health={"interval": 60})
+            each.configure(
+                placement={"owner": "agent", "start_spread": None},  # None restores the default.
+                health={"interval": 60},
+            )
         logs, configs = [placement.folder / "access.log"], [each.config for each in agents]
         with _bystander(placement) as waits:
             with started(logs, configs) as (first, _):
@@ -85,7 +88,9 @@ def _bystander(placement: Placement) -> Iterator[dict[float, float]]:
             sent = time.monotonic()
             try:
                 waits[sent] = timed(lambda: placement.find("nobody"))
-            except requests.RequestException:
+            except requests.RequestException as error:
+                if "Connection refused" not in str(error):  # Placement is stopped on purpose.
+                    print(f"The other client's read failed: {error}", flush=True)
                 waits[sent] = math.inf
 
     thread = threading.Thread(target=read)

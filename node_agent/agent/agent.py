@@ -280,6 +280,7 @@ class Agent:
             lambda: self.settings.discovery.interval,
             lambda: self._changes_made,
             self._pace,
+            settings.placement.start_spread,
         )
 
     @cached_property

@@ -40,8 +40,10 @@ class Publishing:
         interval: Callable[[], float],
         changes_made: Callable[[], int],
         placement_pace: Pace,
+        start_spread: float,
     ) -> None:
         self._placement_pace = placement_pace
+        self._start_spread = start_spread
         self._hypervisor = hypervisor
         self._placement = placement
         self._others = others
@@ -116,6 +118,7 @@ class Publishing:
             if self._placement:
                 observed.hypervisor.subscribe(self._workers[self._placement].nudge)
             hypervisor.follow(self._workers[hypervisor].check)
+        self._placement_pace.spread_start(self._start_spread)
         for worker in self._workers.values():
             worker.start(count_pass)
 

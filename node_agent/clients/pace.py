@@ -28,6 +28,10 @@ class Pace:
         self._not_before = self._last_wait = 0.0
         self._thread = threading.local()
 
+    def spread_start(self, seconds: float) -> None:
+        """Begin with a random pause, since no answer has yet shown whether there is a queue."""
+        self._not_before = time.monotonic() + random.random() * min(seconds, self._interval())
+
     @contextlib.contextmanager
     def giving_way(self, unless: Callable[[], bool]) -> Iterator[None]:
         """Let this thread's requests pause. A pause ends as soon as `unless` returns True."""

@@ -1,6 +1,6 @@
 """The [placement] group."""
 
-from node_agent.conf.group import Group, flag, items, text
+from node_agent.conf.group import Group, flag, items, seconds, text
 
 
 class PlacementOptions(Group, section="placement"):
@@ -27,6 +27,14 @@ class PlacementOptions(Group, section="placement"):
         "With owner = agent, the mdev types to offer, such as nvidia-746. A card that has no mdev "
         "yet is offered with the first of them that it supports.",
         mutable=True,
+    )
+    start_spread: float = seconds(
+        "The service waits for a random time of up to this many seconds before its first request, "
+        "so that hosts which start together do not all ask at once. A fence, a card that awaits "
+        "cleaning or a command ends the wait, and it never exceeds [discovery] interval.",
+        default=10,
+        min=0,
+        max=600,
     )
 
     @property

@@ -14,20 +14,24 @@ from node_agent.clients import pace
 CARD, WHOLE = "0000:b1:00.0", "CUSTOM_PCI_10DE_20F1:1"
 
 
-@pytest.fixture
-def service(agent, host, proxy, monkeypatch):
-    """Its first two answers from Placement are slow, and it then makes the longest pause."""
+@pytest.fixture(params=["at its start", "after two slow answers"])
+def service(request, agent, host, proxy, monkeypatch):
+    """It is in the longest pause that it can make."""
+    slow_answers = 0 if request.param == "at its start" else 2
     hosts.add_a100(host, CARD)
     agent.configure(
-        discovery={"sysroot": host.root}, kubernetes={"enabled": False}, health={"grace": 0}
+        discovery={"sysroot": host.root},
+        kubernetes={"enabled": False},
+        health={"grace": 0},
+        placement={"start_spread": 0 if slow_answers else 600},
     )
     monkeypatch.setattr(pace.random, "random", lambda: 1.0)
     monkeypatch.setattr(pace, "_PAUSE_PER_SECOND", 1000)
     asked = []
 
-    def slow_at_first(*request):
-        asked.append(request)
-        time.sleep(pace.CROWDED_SECONDS + 0.1 if len(asked) <= 2 else 0)
+    def slow_at_first(*call):
+        asked.append(call)
+        time.sleep(pace.CROWDED_SECONDS + 0.1 if len(asked) <= slow_answers else 0)
 
     @contextlib.contextmanager
     def running():
@@ -36,16 +40,16 @@ def service(agent, host, proxy, monkeypatch):
             core.scan(save=True)
             core.publishing.start(core.observed, lambda *_: None)
             core.publishing.nudge()
-            until(lambda: len(asked) >= 2, timeout=20)
+            until(lambda: len(asked) >= slow_answers, timeout=20)
             time.sleep(pace.CROWDED_SECONDS + 1)
-            assert len(asked) == 2
+            assert len(asked) == slow_answers
             yield core
 
     return running
 
 
 def test_the_pause_ends_by_itself_within_the_interval(service, agent, placement, name):
-    agent.configure(discovery={"interval": 3})
+    agent.configure(discovery={"interval": 4})
     with service():
         until(lambda: any(placement.totals(name).values()))
         assert placement.candidates(name, WHOLE)

@@ -7,6 +7,14 @@ import pytest
 from node_agent.clients import pace
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    slept = []
+    moved = SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append)
+    monkeypatch.setattr(pace, "time", moved)
+    return moved
+
+
 @pytest.mark.parametrize(
     ("answers", "pause"),
     [
@@ -19,10 +27,7 @@ from node_agent.clients import pace
         pytest.param([5, 0.1], 0, id="the queue has gone"),
     ],
 )
-def test_the_longest_pause_follows_the_last_answers(monkeypatch, answers, pause):
-    slept = []
-    clock = SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append)
-    monkeypatch.setattr(pace, "time", clock)
+def test_the_longest_pause_follows_the_last_answers(monkeypatch, clock, answers, pause):
     monkeypatch.setattr(pace.random, "random", lambda: 1.0)
     paced = pace.Pace(lambda: 300)
     for seconds in answers:
@@ -30,3 +35,20 @@ def test_the_longest_pause_follows_the_last_answers(monkeypatch, answers, pause)
             clock.sleep(seconds)
     with paced.giving_way(unless=lambda: False):
         assert clock.monotonic() - sum(answers) == pytest.approx(pause)
+
+
+@pytest.mark.parametrize(
+    ("spread", "drawn", "pause"),
+    [
+        pytest.param(10, 0.25, 2.5, id="a random part of the spread"),
+        pytest.param(600, 0.5, 30, id="a spread longer than the interval"),
+        pytest.param(0, 0.9, 0, id="no spread"),
+    ],
+)
+def test_only_the_first_request_waits_for_the_spread(monkeypatch, clock, spread, drawn, pause):
+    monkeypatch.setattr(pace.random, "random", lambda: drawn)
+    paced = pace.Pace(lambda: 60)
+    paced.spread_start(spread)
+    for _ in range(2):
+        with paced.giving_way(unless=lambda: False), paced.request():
+            assert clock.monotonic() == pytest.approx(pause)
