@@ -31,6 +31,15 @@ CONF: Any = importlib.import_module("nova.conf").CONF
 nova: Any = sys.modules["nova"]
 
 
+def database_for(cells: Any, context: Any) -> Any:
+    """A request that names no cell uses the default one, as in a real deployment.
+
+    Nova's fixture gives it the cell that any thread named last. A heartbeat would then look for
+    its service in cell0 while a build that found no host is being recorded there.
+    """
+    return getattr(context, "db_connection", None) or cells._default_ctxt_mgr
+
+
 class Errors(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
@@ -54,8 +63,10 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         """The test framework wants one."""
 
     def begin(self) -> None:
+        fixtures = importlib.import_module("nova.tests.fixtures")
+        mock.patch.object(fixtures.CellDatabases, "_wrap_get_context_manager", database_for).start()
         self.setUp()
-        self.useFixture(importlib.import_module("nova.tests.fixtures").RealPolicyFixture())
+        self.useFixture(fixtures.RealPolicyFixture())
         warnings.simplefilter("ignore")  # Nova's test set-up turns deprecations into errors.
         nova.virt.libvirt.host.Host.get_online_cpus.return_value = set(range(CPUS))
         disk = nova.virt.libvirt.driver.LibvirtDriver._get_local_gb_info
