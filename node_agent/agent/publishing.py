@@ -85,10 +85,6 @@ class Publishing:
             return None
         return self._call(publisher, lambda: publisher.remove_traits(only_check))
 
-    def hand_over(self, result: Changes) -> None:
-        if self._placement:
-            result.warnings += self._call(self._placement, self._placement.hand_over)
-
     def withdraw(
         self, result: Changes, delete_providers: bool, lift_fences: bool, with_status: bool = True
     ) -> None:

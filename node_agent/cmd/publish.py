@@ -1,4 +1,4 @@
-"""`run`, `sync`, `withdraw` and `downgrade`: the commands that write to the cloud."""
+"""`run`, `sync` and `withdraw`: the commands that write to the cloud."""
 
 import signal
 import sys
@@ -8,8 +8,6 @@ from node_agent.agent.feature import CommandLine
 from node_agent.agent.routes import ChangeArguments
 from node_agent.agent.sync import WithdrawArguments
 from node_agent.cmd.invocation import Invocation
-from node_agent.model.errors import Refused
-from node_agent.state.instance import Instance
 
 
 def add_commands(commands: CommandLine) -> None:
@@ -24,8 +22,6 @@ def add_commands(commands: CommandLine) -> None:
         action="store_true",
         help="also delete the providers that the agent created, unless they have allocations",
     )
-    summary = "prepare for the previous release, keeping the traits and fences"
-    commands.add("downgrade", summary, downgrade, dry_run=True)
 
 
 def run(call: Invocation) -> int:
@@ -51,11 +47,3 @@ def sync(call: Invocation) -> int:
 def withdraw(call: Invocation) -> int:
     arguments = WithdrawArguments(call.arguments.providers, call.arguments.force)
     return call.report(call.perform(operations.withdraw, arguments), nothing="Nothing to withdraw.")
-
-
-def downgrade(call: Invocation) -> int:
-    agent = call.writer(publishes=True)
-    if not agent.dry_run and (running := Instance(agent.settings.state_path).service()):
-        cause = f"The service with pid {running.pid} would write the newer format again"
-        raise Refused("AlreadyRunning", cause, "Stop it first.")
-    return call.report(operations.downgrade(agent))

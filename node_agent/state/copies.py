@@ -59,11 +59,6 @@ class Copies:
                     raise
                 file.overwrite(state)
 
-    def save_as(self, state: State, version: int) -> None:
-        """Write an older format. The agent that reads it would let the copy grow stale."""
-        self.first.write(state, version)
-        self._second.path.unlink(missing_ok=True)
-
     def set_aside(self, found: Found) -> None:
         self.first.set_aside(_RECOVERED if found.second else "")
 

@@ -45,6 +45,8 @@ class StateFile(Generic[T]):
         self._formats = formats
         self._version = max(formats)
         self._last: tuple[bytes, Document] | None = None
+        self._older: tuple[int, bytes] | None = None
+        """The version and the content of the file as last read, if that version is an older one."""
 
     def load(self) -> T | None:
         """Return the stored value, or None if the file does not exist."""
@@ -69,14 +71,24 @@ class StateFile(Generic[T]):
                     "Run the newer agent that wrote it.",
                 )
             self._last = last = content, convert(stored, self._formats[version])
+            self._older = (version, content) if version < self._version else None
             return convert(last[1], self._kind)
         except (KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
 
-    def write(self, value: T, version: int | None = None) -> None:
-        """Replace the file. The caller must hold a lock, since all writers use one draft file."""
-        content = self.encode(value, version)
+    def write(self, value: T) -> None:
+        """Replace the file. The caller must hold a lock, since all writers use one draft file.
+
+        A file of an older version is kept beside the new one, for the release that wrote it.
+        """
+        content = self.encode(value)
         draft = self.path.with_suffix(".new")
+        if self._older:
+            version, older_content = self._older
+            with files.replacing(older_copy(self.path, version), draft) as file:
+                file.write(older_content)
+                give_to_owner_of_folder(draft)
+            self._older = None
         with files.replacing(self.path, draft) as file:
             file.write(content.ljust(min(len(content) + self._padding, MAX_BYTES)))
             file.flush()
@@ -96,10 +108,9 @@ class StateFile(Generic[T]):
             file.flush()
             os.fsync(file.fileno())
 
-    def encode(self, value: T, version: int | None = None) -> bytes:
-        version = version or self._version
-        stored = to_json(convert(value, self._formats[version]), order="sorted")
-        stored["version"] = version
+    def encode(self, value: T) -> bytes:
+        stored = to_json(convert(value, self._formats[self._version]), order="sorted")
+        stored["version"] = self._version
         content = msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n"
         if len(content) > MAX_BYTES:  # The next load would set it aside, and lose the fences.
             raise OSError(errno.EFBIG, f"it would be larger than {MAX_BYTES >> 20} MiB")
@@ -117,6 +128,11 @@ class StateFile(Generic[T]):
             "this warning."
             for path in self.corrupt_copies()
         )
+
+
+def older_copy(path: Path, version: int) -> Path:
+    """Return where a migration keeps the file of this version."""
+    return path.with_name(f"{path.name}.v{version}")
 
 
 @contextlib.contextmanager

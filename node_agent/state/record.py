@@ -25,7 +25,6 @@ from node_agent.model.use import ProviderMark, Stage
 from node_agent.state.files import StateFile
 
 FORMAT_VERSION = 3
-PREVIOUS_RELEASES_VERSION = 2
 
 _PADDING = 16 << 10
 

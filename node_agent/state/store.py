@@ -50,9 +50,6 @@ class Store(Protocol):
     def warnings(self) -> list[str]:
         """Return the troubles that have cost nothing."""
 
-    def save_as(self, version: int) -> None:
-        """Store the state in an older format, for the release that reads it."""
-
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         """Hold `lock` against other threads and processes, without locking the state itself."""
 
@@ -126,10 +123,6 @@ class DiskStore:
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         return locks.holding(self._folder, lock)
-
-    def save_as(self, version: int) -> None:
-        with self.exclusively(self._lock), reporting(self._folder):
-            self._copies.save_as(self._latest(self._load_or_set_aside().state), version)
 
     def copy_for_dry_run(self) -> "MemoryStore":
         """Return a copy in memory, without changing anything on disk."""
@@ -230,9 +223,6 @@ class MemoryStore:
 
     def warnings(self) -> list[str]:
         return []
-
-    def save_as(self, version: int) -> None:
-        pass
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         return contextlib.nullcontext()

@@ -160,27 +160,3 @@ def test_the_service_keeps_a_fence_in_memory_until_there_is_room(cloud, agent, m
     faults.answer_again(mixed, ONE)
     agent.json("unfence", ONE, "--clear-faults")
     assert cards() == 2
-
-
-def test_downgrade_keeps_traits_and_fences_in_the_previous_form(placement, agent, cards, name):
-    card = f"{name}_{ONE.upper()}"
-    guest = placement.allocate(card, **{A100: 1})
-    for address in (ONE, TWO):
-        agent.json("fence", address, "--reason", "fan")
-    traits = placement.traits(name)
-    with agent.running():
-        assert "Stop it first" in agent.command("downgrade").stderr
-    (warning,) = agent.json("downgrade")["warnings"]
-    assert f"all of {ONE}. Before Placement 2025.2" in warning
-    stored = json.loads((agent.state_path / "state.json").read_text())
-    sample = json.loads((paths.TEST_DATA / "state-v2.json").read_text())
-    assert (stored["version"], stored.keys()) == (2, sample.keys())
-    assert stored["health"]["cards"][1].keys() == sample["health"]["cards"][0].keys()
-    assert [bool(each["byCommand"]) for each in stored["health"]["cards"]] == [False, True, True]
-    assert not (agent.state_path / "state.copy").exists()
-    assert (placement.traits(name), cards()) == (traits, 0)
-
-    placement.call("DELETE", guest)
-    for address in (ONE, TWO):
-        agent.json("unfence", address)
-    assert cards() == 2

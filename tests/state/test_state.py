@@ -42,12 +42,18 @@ def test_a_state_of_format_1_opens_whole(store, tmp_path):
     assert within(new, old) == old | {"version": record.FORMAT_VERSION}
 
 
-def test_a_state_of_format_2_opens_whole_and_can_be_written_back(store, tmp_path):
+def test_a_state_of_format_2_opens_whole(store, tmp_path):
     shutil.copy(FORMAT_2, tmp_path / "state.json")
     old = json.loads(FORMAT_2.read_text())
     assert within(written_again(store, tmp_path), old) == old | {"version": record.FORMAT_VERSION}
-    store.save_as(2)
-    assert json.loads((tmp_path / "state.json").read_text()) == old
+
+
+def test_a_migration_leaves_the_old_file_beside_the_new(store, tmp_path):
+    for withdrawn in (True, False):
+        with store.update() as state:
+            state.withdrawn = withdrawn
+    assert json.loads((tmp_path / "state.json").read_text())["version"] == record.FORMAT_VERSION
+    assert (tmp_path / "state.json.v1").read_bytes() == FORMAT_1.read_bytes()
 
 
 def test_a_state_of_format_3_opens_whole(store, tmp_path):

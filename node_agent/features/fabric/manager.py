@@ -21,12 +21,12 @@ from node_agent.model.outcome import Report
 from node_agent.state.locks import Lock
 
 FABRIC = Lock(
-    "settings.lock",
+    "fabric.lock",
     60.0,
     lambda: Refused(
         "FabricBusy",
         "Another operation has held the lock on the NVSwitch partitions for 60 s",
-        "Find the holder of settings.lock with `lslocks`, and try again.",
+        "Find the holder of fabric.lock with `lslocks`, and try again.",
     ),
 )
 

@@ -36,7 +36,7 @@ def print_counts(document: Json, is_filtered: bool) -> None:
 
 def _print_gpus(rows: Sequence[Json], *first: str) -> None:
     def cells(row: Json) -> tuple[object, ...]:
-        shown = [row["gpus"][each] for each in ("total", *counts.SLOT_COUNTS)]
+        shown = [row["gpus"][each] for each in ("total", *counts.MAIN_COUNTS)]
         why = ", ".join(f"{count} {reason}" for reason, count in row["whyNot"].items())
         return (
             *(row[each] for each in first),

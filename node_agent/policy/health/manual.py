@@ -101,16 +101,6 @@ def set_work(
     return replace(history, cards=tuple(cards))
 
 
-def as_fences_by_hand(history: History) -> History:
-    """Turn the findings' and features' fences into those that the previous release keeps."""
-
-    def changed(card: Card) -> Card:
-        request = card.by_command or card.by_finding or next(iter(card.by_work.values()), None)
-        return replace(card, by_command=request, by_finding=None, by_work={})
-
-    return replace(history, cards=tuple(map(changed, history.cards)))
-
-
 def forget(history: History, card: Card, seen: Sequence[SeenGpu], host: Host) -> History:
     if card.address in host.hardware.possible_gpus:
         raise Refused(

@@ -119,10 +119,6 @@ class PlacementPublisher:
         self._set_effects(Effects({} if lift_fences else self._store.read().effects))
         return notes
 
-    def hand_over(self) -> list[str]:
-        """Put the fences into the form that the previous release knows, and return warnings."""
-        return self._on_each_tree(list(self._store.read().trees), TreeUpdate.hand_over, whole=True)
-
     def close(self) -> None:
         pass
 
@@ -228,9 +224,8 @@ class PlacementPublisher:
 
         return list(map(adjusted, planned)) if uses else planned
 
-    def _new_update(self, root: Provider, whole: bool = False) -> TreeUpdate:
-        whole = whole or moves_over_capacity(self._release())
-        return TreeUpdate(self._tree, self._store, root, whole)
+    def _new_update(self, root: Provider) -> TreeUpdate:
+        return TreeUpdate(self._tree, self._store, root, moves_over_capacity(self._release()))
 
     def _judge(
         self,
@@ -308,12 +303,10 @@ class PlacementPublisher:
             "host without Nova, set [placement] owner = agent.",
         )
 
-    def _on_each_tree(
-        self, roots: Sequence[str], step: Callable[[TreeUpdate], None], whole: bool = False
-    ) -> list[str]:
+    def _on_each_tree(self, roots: Sequence[str], step: Callable[[TreeUpdate], None]) -> list[str]:
         def attempt(root_uuid: str) -> list[str]:
             self._tree.load(root_uuid)
-            step(update := self._new_update(self._tree.root or Provider(root_uuid, ""), whole))
+            step(update := self._new_update(self._tree.root or Provider(root_uuid, "")))
             return update.notes
 
         self._fresh, notes = False, list[str]()

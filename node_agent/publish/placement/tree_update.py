@@ -120,21 +120,6 @@ class TreeUpdate:
                 )
         self._forget_withdrawn(kept, lift_fences)
 
-    def hand_over(self) -> None:
-        """Leave only what the previous release can undo: whole reservations, and the trait."""
-        self.reservations.reconcile()
-        noted = map(self._tree.providers.get, self.ledger.current.reserved_before)
-        reserved = [*filter(None, noted)]
-        self.reservations.close(reserved)
-        if allocated := [
-            *filter(None, map(self._tree.providers.get, self.ledger.current.allocated))
-        ]:
-            self.notes.append(
-                f"Only flavors that forbid {traits.UNHEALTHY} avoid these providers now: "
-                f"{listed(sorted(each.name for each in allocated))}"
-            )
-        self.allocation.drop()
-
     def _forget_withdrawn(self, kept_traits: set[str], lift_fences: bool) -> None:
         left = self._tree.providers
         with self.ledger.recording(urgent=False) as ledger:

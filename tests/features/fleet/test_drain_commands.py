@@ -133,7 +133,8 @@ def test_a_card_with_two_types_configured_takes_one(host, published, ask, tmp_pa
     one, another = (published(name, host, nova=nova) for name in ("one", "another"))
     assert not ask(source, one)["evictable"]
     assert {at for _, at in by_name(ask(source, one, another)).values()} == {"one", "another"}
-    assert ask(one, command=["fleet"])["models"][0]["vgpuSlots"]["free"] == 2
+    types = ask(one, command=["fleet"])["models"][0]["vgpuTypes"]
+    assert {each["type"]: each["free"] for each in types} == {"nvidia-745": 2, "nvidia-746": 2}
 
 
 def test_a_guest_with_an_unknown_mdev_has_nowhere_to_go(mixed, published, ask):
@@ -149,7 +150,8 @@ def test_fleet_counts_by_model_and_host(mixed, published, ask, cli, tmp_path):
     result = ask(busy, fenced, {"metadata": {"name": "silent"}}, command=["fleet"])
     a100, a2 = result["models"]
     assert [a100["gpus"][each] for each in ("total", "free", "used", "fenced")] == [4, 3, 1, 0]
-    assert (a2["gpus"]["fenced"], a2["vgpuSlots"]) == (1, {"free": 3, "used": 1, "fenced": 4})
+    (vgpus,) = a2["vgpuTypes"]
+    assert (a2["gpus"]["fenced"], vgpus["free"], vgpus["used"], vgpus["fenced"]) == (1, 3, 1, 4)
     assert (len(result["hosts"]), result["unknownHosts"]) == (4, ["silent"])
     assert "NVIDIA A100 40GB  4" in cli("fleet", "--fleet", tmp_path / "fleet.json").out
 

@@ -61,7 +61,8 @@ def test_a_disabled_host_or_one_in_maintenance_has_nothing_free(
     traits = placement.traits(agent.name)
     placement.put(agent.name, "traits", [*traits, "COMPUTE_STATUS_DISABLED"])
     assert counted()[0]["whyNot"] == {"its host is disabled": 2}
-    assert (counted()[1]["vgpuSlots"]["free"], columns(kubernetes, agent.name)) == (0, [0, 0, 0])
+    assert [each["free"] for each in counted()[1]["vgpuTypes"]] == [0]
+    assert columns(kubernetes, agent.name) == [0, 0, 0]
     placement.put(agent.name, "traits", list(traits))
     kubernetes.merge(kubernetes.path(agent.name), {"spec": {"maintenance": "manual"}})
     assert counted()[0]["whyNot"] == {"its host is in maintenance": 2}

@@ -9,8 +9,8 @@ from node_agent.features.fleet.model import Card, FleetHost, Slots
 from node_agent.model.plain_json import Json
 
 GPU_COUNTS = ("total", "free", "used", "fenced", "unavailable", "unoffered", "unknown")
-SLOT_COUNTS = ("free", "used", "fenced")
-TYPE_COUNTS = (*SLOT_COUNTS, "unavailable")
+MAIN_COUNTS = ("free", "used", "fenced")
+TYPE_COUNTS = (*MAIN_COUNTS, "unavailable")
 
 _FENCES = {
     "fault": "faulty",
@@ -61,7 +61,6 @@ class _Tally:
 
     gpus: Counter[str] = field(default_factory=Counter)
     why_not: Counter[str] = field(default_factory=Counter)
-    slots: Counter[str] = field(default_factory=Counter)
     types: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     labels: dict[str, str] = field(default_factory=dict)
 
@@ -76,10 +75,8 @@ class _Tally:
             name = slots.kind.type or "VF"
             self.types[name].update({"used": slots.used, rest: slots.free})
             self.types[name]["unavailable"] += slots.reserved
-            self.slots["used"] += slots.used
             if slots.offer.label:
                 self.labels[name] = slots.offer.label
-        self.slots[rest] += _most_at_once(card, shared)
 
     def row(self, name: str) -> Json:
         return {
@@ -90,7 +87,6 @@ class _Tally:
                 {"type": kind, "label": self.labels.get(kind)} | {n: found[n] for n in TYPE_COUNTS}
                 for kind, found in sorted(self.types.items())
             ],
-            "vgpuSlots": {each: self.slots[each] for each in SLOT_COUNTS},
         }
 
 
@@ -128,7 +124,7 @@ def count(fleet: Iterable[FleetHost]) -> Json:
 def of_host(host: FleetHost) -> dict[str, int]:
     """Return the numbers for a Hypervisor's printer columns."""
     states = Counter(_state(card, host)[0] for card in host.cards or ())
-    return {each: states[each] for each in SLOT_COUNTS}
+    return {each: states[each] for each in MAIN_COUNTS}
 
 
 def why_not_free(cards: Iterable[Card], host: FleetHost) -> Counter[str]:
@@ -158,17 +154,6 @@ def _state(card: Card, host: FleetHost) -> tuple[str, str | None]:
     if any(each.reserved for each in card.slots):
         return "unavailable", "reserved in Placement"
     return "unoffered", "not offered"
-
-
-def _most_at_once(card: Card, shared: list[Slots]) -> int:
-    """Return how many more guests a card can take. It can take on only one of its layouts."""
-    free = sum(slots.free for slots in shared)
-    if not card.layouts:
-        return free
-    creatable = {slots.kind.type: slots.free - slots.idle for slots in shared}
-    competing = [[creatable.get(name, 0) for name in each.types] for each in card.layouts]
-    best = max(min(sum(n), each.limit) for n, each in zip(competing, card.layouts, strict=True))
-    return free + best - sum(map(sum, competing))
 
 
 def _is_among(wanted: Collection[str], *names: str | None) -> bool:
