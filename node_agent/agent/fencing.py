@@ -16,6 +16,7 @@ from node_agent.model.history import REASON_LIMIT, Card, History
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy.health import manual, report
@@ -177,7 +178,9 @@ def _fence(agent: Agent, address: str | None, text: str) -> tuple[list[Card], Sn
             result.fail(Refused("FenceLifted", cause, "Agree with them, and fence it again."))
         elif not now.fence_holds:
             cause = f"{card.address} is still schedulable. {now.fence.effect.depends_on}"
-            result.fail(Refused("FenceIneffective", cause, "The fence works as soon as it can."))
+            result.fail(
+                Refused(Reason.FENCE_INEFFECTIVE, cause, "The fence works as soon as it can.")
+            )
     return cards, snapshot, result
 
 

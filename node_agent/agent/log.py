@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from node_agent.model.finding import Code, Finding, Severity
 from node_agent.model.outcome import Change
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.doctor import audit
 from node_agent.policy.health import transitions
@@ -28,7 +29,7 @@ class ServiceLog:
 
     def snapshot(self, snapshot: Snapshot) -> None:
         verdict = discovery_verdict(snapshot)
-        clean = verdict.reason == "Discovered"
+        clean = verdict.reason == Reason.DISCOVERED
         self.summary(f"Found {verdict.message}", logging.INFO if clean else logging.WARNING)
         for each in transitions.since(self._announced, snapshot):
             transitions.note(self._announced, each.topic, each.summary)

@@ -10,6 +10,7 @@ from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import NO_HYPERVISOR, Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.publish.publisher import ObservedState, Publisher
 from node_agent.publish.worker import Worker
@@ -62,7 +63,7 @@ class Publishing:
         try:
             return self._call(self._hypervisor, self._hypervisor.read)
         except Refused as error:
-            if missing_ok and error.reason in ("HypervisorMissing", "CRDMissing"):
+            if missing_ok and error.reason in NO_HYPERVISOR:
                 return None
             raise
 
@@ -157,7 +158,7 @@ class Publishing:
         def make() -> None:
             worker = self._workers[publisher]
             verdict = worker.call_shared(step) if may_share else worker.call(step)
-            if verdict.reason != "Synced":
+            if verdict.reason != Reason.SYNCED:
                 result.warnings.append(verdict.message)
 
         result.attempt(make)

@@ -7,6 +7,7 @@ from node_agent.agent.agent import Agent
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, listed
 from node_agent.model.topology import Topology
@@ -71,7 +72,7 @@ def _obstacle(snapshot: Snapshot, gpu: Gpu) -> Obstacle | None:
 
 
 def _state(snapshot: Snapshot, card: PciAddress, obstacle: Obstacle | None, is_busy: bool) -> str:
-    if obstacle and obstacle.reason == usage.NOT_SCHEDULABLE:
+    if obstacle and obstacle.reason == Reason.NOT_SCHEDULABLE:
         return FENCED if card in _fenced(snapshot) else UNFIT
     if is_busy or (obstacle and not usage.is_doubt(obstacle)):
         return BUSY

@@ -17,6 +17,7 @@ from node_agent.clients.kubernetes import (
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, LAYOUT_LABEL, Hypervisor
+from node_agent.model.reasons import Reason
 from node_agent.model.text import one_line, timestamp
 from node_agent.threads import read_ahead
 
@@ -39,7 +40,7 @@ class HypervisorClient:
                 return parse(group, reply.body)
             if (reply.body.get("details") or {}).get("name"):
                 raise Refused(
-                    "HypervisorMissing",
+                    Reason.HYPERVISOR_MISSING,
                     f"There is no Hypervisor {self._name} in {group}",
                     "Wait for the operator to create it, create it with `spec: {}`, or correct "
                     "[DEFAULT] host.",
@@ -150,7 +151,7 @@ class HypervisorClient:
 
     def _crd_missing(self) -> AgentError:
         return Refused(
-            "CRDMissing",
+            Reason.CRD_MISSING,
             f"The cluster serves no hypervisors in {' or '.join(self._groups)}",
             "Install the CRD with `node-agent generate crd | kubectl apply -f -`, or correct "
             "[kubernetes] api_group.",

@@ -16,6 +16,7 @@ from node_agent.model.health import BY_ANNOTATION, PENDING
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.outcome import Change
 from node_agent.model.plain_json import Json
+from node_agent.model.reasons import Reason
 from node_agent.model.text import listed
 from node_agent.policy import published
 from node_agent.policy.health import annotation, manual, report
@@ -115,7 +116,7 @@ def _judge_fencing(
         )
     for card in (each for each in cards if each in fences and each not in fenced):
         cause = f"{card} is still schedulable. {fences[card]['dependsOn']}"
-        result.fail(Refused("FenceIneffective", cause, "The fence works as soon as it can."))
+        result.fail(Refused(Reason.FENCE_INEFFECTIVE, cause, "The fence works as soon as it can."))
 
 
 def _judge_lifting(

@@ -17,7 +17,7 @@ from node_agent.clients.sockets import short_path
 from node_agent.documents import Document, convert, to_json
 from node_agent.model.errors import Unreachable
 from node_agent.model.plain_json import Json
-from node_agent.state.locks import OPERATION
+from node_agent.model.reasons import Reason
 
 LOG = logging.getLogger(__name__)
 A = TypeVar("A", bound=Arguments)
@@ -62,7 +62,7 @@ class ServiceClient:
             if status == http.client.INTERNAL_SERVER_ERROR:
                 answer["exitStatus"] = Unreachable.exit_status
             error = convert(answer, Failure).error()
-            if error.reason != OPERATION.on_timeout().reason or time.monotonic() > deadline:
+            if error.reason != Reason.OPERATION_IN_PROGRESS or time.monotonic() > deadline:
                 raise error
             time.sleep(_BUSY_PAUSE)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from node_agent.control.sysfs import PCI_DEVICES, Machine
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 
 _DRIVERS = "sys/bus/pci/drivers"
 _PROBE = "sys/bus/pci/drivers_probe"
@@ -77,7 +78,7 @@ class Drivers:
             if Path(machine.path(lock)).read_text().strip() != "1":
                 cause = f"{address} is held by a process on the host that the agent cannot see"
                 raise Refused(
-                    "GpusOpen", cause, "Find it with `fuser -v /dev/nvidia*`, and stop it."
+                    Reason.GPUS_OPEN, cause, "Find it with `fuser -v /dev/nvidia*`, and stop it."
                 )
         try:
             yield

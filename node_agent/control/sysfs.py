@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from node_agent.model.errors import AgentError, Refused
+from node_agent.model.reasons import Reason
 from node_agent.model.text import one_line
 from node_agent.threads import StillRunning, call_with_timeout
 
@@ -51,7 +52,7 @@ class Machine:
         path = self.path(relative)
         if os.path.exists(path) and not os.access(path, os.W_OK):
             remedy = NEEDS_ROOT.replace("lifecycle.conf", drop_in)
-            raise Refused("NotPermitted", f"No permission to write /{relative}", remedy)
+            raise Refused(Reason.NOT_PERMITTED, f"No permission to write /{relative}", remedy)
 
     def write(self, relative: str, text: str) -> None:
         path = self.path(relative)
@@ -124,7 +125,7 @@ class Machine:
         except StillRunning:
             cause = f"The attempt to {what} timed out after {self.timeout:g} s"
             remedy = "Find what holds the device, and try again."
-            raise Refused("DeviceBusy", cause, remedy) from None
+            raise Refused(Reason.DEVICE_BUSY, cause, remedy) from None
         except OSError as error:
             raise _failure(what, error) from None
 
@@ -132,5 +133,5 @@ class Machine:
 def _failure(what: str, error: OSError) -> AgentError:
     cause = f"Cannot {what}: {error.strerror}"
     if isinstance(error, PermissionError) or error.errno == errno.EROFS:
-        return Refused("NotPermitted", cause, NEEDS_ROOT)
-    return Refused("DeviceRefused", cause, "See the kernel log.")
+        return Refused(Reason.NOT_PERMITTED, cause, NEEDS_ROOT)
+    return Refused(Reason.DEVICE_REFUSED, cause, "See the kernel log.")

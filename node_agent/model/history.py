@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.reasons import FaultReason
 from node_agent.model.use import Use
 
-GONE, OFF_BUS, RESET_FAILED = "DeviceGone", "OffBus", "ResetFailed"
 ABSENT_AT_BOOT = "absentAtBoot"
 """The counter of the reboots that have not brought a card back."""
 REASON_LIMIT = 200
@@ -40,7 +40,7 @@ class Fault:
 
     @property
     def is_absence(self) -> bool:
-        return self.reason in (GONE, OFF_BUS)
+        return self.reason in (FaultReason.GONE, FaultReason.OFF_BUS)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from node_agent.model.host import Host
 from node_agent.model.hypervisor import AUDIT_PASSED, DEPLOYED_GROUP, Hypervisor
 from node_agent.model.outcome import Verdict
 from node_agent.model.plain_json import Json, known
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, one_line
 from node_agent.model.virt import LibvirtStatus
@@ -87,7 +88,7 @@ def discovery_verdict(snapshot: Snapshot) -> Verdict:
         return Verdict(False, "DeviceUnreadable", message)
     if host.libvirt.problem:
         return Verdict(False, host.libvirt.status.value, message)
-    return Verdict(True, "DiscoveredWithWarnings" if warnings else "Discovered", message)
+    return Verdict(True, "DiscoveredWithWarnings" if warnings else Reason.DISCOVERED, message)
 
 
 def health_verdict(health: HostHealth) -> Verdict:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import BY_RESET
 from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import (
@@ -31,12 +32,11 @@ from node_agent.policy.doctor.context import AuditContext
 LEAVING = "leaving"
 """The fence source of every card of a host that is being decommissioned."""
 
-NOT_SCHEDULABLE = "GpuNotSchedulable"
 HELD = {
-    HolderKind.GUEST: "GuestsHoldGpus",
-    HolderKind.POD: "PodsHoldGpus",
-    HolderKind.ALLOCATION: "GpusAllocated",
-    HolderKind.PROCESS: "GpusOpen",
+    HolderKind.GUEST: Reason.GUESTS_HOLD_GPUS,
+    HolderKind.POD: Reason.PODS_HOLD_GPUS,
+    HolderKind.ALLOCATION: Reason.GPUS_ALLOCATED,
+    HolderKind.PROCESS: Reason.GPUS_OPEN,
 }
 """The reason of an obstacle, by the kind of holder."""
 
@@ -151,7 +151,7 @@ def why_not_give_out(usage: Usage, unit: Unit, asker: Asker = ANYONE) -> Obstacl
     """Return what keeps the unit from going to someone new, or None if it may."""
     for card in unit.cards:
         if trouble := _trouble(usage.cards.get(card), asker):
-            return Obstacle(NOT_SCHEDULABLE, f"{card} {trouble}", "See `node-agent doctor`.")
+            return Obstacle(Reason.NOT_SCHEDULABLE, f"{card} {trouble}", "See `node-agent doctor`.")
     if asker.has_it:
         return None
     for each in _conflicting(usage, unit, asker):
@@ -207,7 +207,7 @@ def why_not_out_of_reach(snapshot: Snapshot, card: PciAddress) -> Obstacle | Non
     verdict, context = snapshot.health.gpus[card], AuditContext(snapshot, builds=False)
     tree = snapshot.placement.tree if snapshot.placement else None
     if CYBORG in snapshot.usage.cards[card].owners:
-        return Obstacle("FenceIneffective", f"{card} is Cyborg's", f"First {CYBORG.remedy}.")
+        return Obstacle(Reason.FENCE_INEFFECTIVE, f"{card} is Cyborg's", f"First {CYBORG.remedy}.")
     if verdict.fence_holds:
         return None
     gpu, config = context.cards.get(card), context.config
@@ -225,14 +225,14 @@ def why_not_out_of_reach(snapshot: Snapshot, card: PciAddress) -> Obstacle | Non
     why = verdict.fence.effect.depends_on if verdict.fence else ""
     cause = f"Nova could still schedule onto {card}. {why}"
     if tree and card in stocked and (asks_placement or not by_pci):
-        return Obstacle("FenceIneffective", cause, "See GPUPlacementSynced.")
+        return Obstacle(Reason.FENCE_INEFFECTIVE, cause, "See GPUPlacementSynced.")
     remedy = "Disable the host in Nova, and make the change by command."
-    return Obstacle("FenceIneffective", cause, remedy, yields_to_command=True)
+    return Obstacle(Reason.FENCE_INEFFECTIVE, cause, remedy, yields_to_command=True)
 
 
 def is_doubt(obstacle: Obstacle) -> bool:
     """Whether the obstacle is a source that cannot be read, and no fact about the unit."""
-    return obstacle.reason != NOT_SCHEDULABLE and obstacle.reason not in HELD.values()
+    return obstacle.reason != Reason.NOT_SCHEDULABLE and obstacle.reason not in HELD.values()
 
 
 def _trouble(card: CardUsage | None, asker: Asker) -> str | None:

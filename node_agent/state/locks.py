@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from node_agent.model.errors import AgentError, Refused
+from node_agent.model.reasons import Reason
 from node_agent.state.files import DISK_TROUBLE, give_to_owner_of_folder, reporting
 
 
@@ -25,7 +26,7 @@ OPERATION = Lock(
     "operation.lock",
     15.0,
     lambda: Refused(
-        "OperationInProgress",
+        Reason.OPERATION_IN_PROGRESS,
         "Another lifecycle operation is running on this host",
         "Try again when it has ended.",
     ),

@@ -9,7 +9,7 @@ from node_agent.agent import work
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.features.cleaning import obstacles, wiring
-from node_agent.features.cleaning.device import HANGS, Device
+from node_agent.features.cleaning.device import Device
 from node_agent.features.cleaning.model import CardRecord, Setup, Wiring
 from node_agent.features.cleaning.probe import Probe
 from node_agent.features.cleaning.state import RecordFile, card_lock
@@ -18,6 +18,7 @@ from node_agent.model.health import BY_RESET
 from node_agent.model.history import Card, History
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.health import manual
 from node_agent.state.locks import OPERATION
@@ -85,7 +86,9 @@ class Claim:
     def after_failure(self, error: AgentError | None) -> None:
         """Restore what can be. A card that stays half changed keeps the fence."""
         try:
-            if error and error.reason == HANGS:  # Any other step would wait for the same lock.
+            if (
+                error and error.reason == Reason.DEVICE_BUSY
+            ):  # Any other step would wait for the same lock.
                 raise error
             self.restore()
         except AgentError as left:

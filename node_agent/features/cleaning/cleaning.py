@@ -16,6 +16,7 @@ from node_agent.features.lifecycle.model import Result
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.history import Card
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.model.text import one_line
 from node_agent.model.usage import HolderKind, Holding, Topic
 from node_agent.model.use import ProviderMark, Stage, Use
@@ -134,7 +135,7 @@ class _Round:
             try:
                 self._claim.device.reset(method, setup)
             except Refused as error:
-                if error.reason != "DeviceRefused" or method == ways[-1]:
+                if error.reason != Reason.DEVICE_REFUSED or method == ways[-1]:
                     raise
                 refused += f" The kernel has refused {method}."
                 continue

@@ -27,9 +27,7 @@ from node_agent.model.gpu import Function, Gpu
 from node_agent.model.history import Card
 from node_agent.model.outcome import Change
 from node_agent.model.pci import PciAddress, is_passthrough_driver
-
-HANGS = "DeviceBusy"
-"""The reason of an error after which the kernel may still hold the device's lock."""
+from node_agent.model.reasons import Reason
 
 _RETURN_SECONDS = 10.0
 
@@ -80,7 +78,9 @@ class Device:
         """Reset the card by this method alone, since the kernel would not say which it has used."""
         for function in self._present():
             if is_open(self._attributes, function):
-                raise Refused("GpusOpen", f"A process has just opened {function}", "Try again.")
+                raise Refused(
+                    Reason.GPUS_OPEN, f"A process has just opened {function}", "Try again."
+                )
         if method == REMOVE_AND_RESCAN:
             for function in self._present(reverse=True):
                 self._patient.write_in_subprocess(f"{PCI_DEVICES}/{function}/remove", "1")

@@ -7,6 +7,7 @@ from node_agent.features.fabric.settings import FabricOptions
 from node_agent.host import processes
 from node_agent.model.errors import Refused
 from node_agent.model.history import Card
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy import usage
 from node_agent.policy.usage import Asker, Unit
@@ -57,4 +58,4 @@ def _refuse_active_partition(agent: Agent, card: Card) -> None:
         if str(card.address) in each.gpus and each.state is not PartitionState.AVAILABLE:
             cause = f"{card.address} is in partition {each.partition_id}, which is {each.state}"
             remedy = f"Run `node-agent fabric deactivate {each.partition_id}` first."
-            raise Refused("PartitionActive", cause, remedy)
+            raise Refused(Reason.PARTITION_ACTIVE, cause, remedy)

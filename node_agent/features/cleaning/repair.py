@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from node_agent.agent.agent import Agent
 from node_agent.features.cleaning.claim import Claim, card_at, claiming, on_card, remember
-from node_agent.features.cleaning.device import HANGS
 from node_agent.features.cleaning.model import Attempt, CardRecord, Method, Reading
 from node_agent.features.cleaning.outcome import Outcome, judge, look_first
 from node_agent.features.cleaning.policy import checks, methods, repairs
@@ -17,10 +16,11 @@ from node_agent.model.errors import AgentError, Refused
 from node_agent.model.health import Advice
 from node_agent.model.history import Card
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.policy.health import advice
 
-_NOT_THE_CARDS_FAULT = ("GpusOpen", "NotPermitted")
-_ENDS_THE_CLIMB = (HANGS, *_NOT_THE_CARDS_FAULT)
+_NOT_THE_CARDS_FAULT = (Reason.GPUS_OPEN, Reason.NOT_PERMITTED)
+_ENDS_THE_CLIMB = (Reason.DEVICE_BUSY, *_NOT_THE_CARDS_FAULT)
 _LAST_WORDS = {
     Advice.WAIT: "A reset does not end that. Wait until it is no longer seen.",
     Advice.REPLACE: "A reset does not clear that fault. `node-agent show` has the next step.",

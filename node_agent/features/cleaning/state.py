@@ -13,11 +13,12 @@ from node_agent.model.binding import Binding
 from node_agent.model.errors import Refused
 from node_agent.model.history import Card, History
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.state import locks
 from node_agent.state.files import CorruptError, StateFile, give_to_owner_of_folder, reporting
 
 FILE = "cleaning.json"
-BUSY = "CardBusy"
+BUSY = Reason.CARD_BUSY
 
 _LOCK = locks.Lock(
     "cleaning.lock", 10.0, lambda: Refused("StateLocked", f"{FILE} is locked", "Try again.")

@@ -28,6 +28,7 @@ from node_agent.model.errors import AgentError, BadInput, Unreachable
 from node_agent.model.hypervisor import StatusPart
 from node_agent.model.outcome import Verdict
 from node_agent.model.plain_json import Json, known
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import one_line
 from node_agent.threads import Latest, Trigger, spawn
@@ -209,7 +210,7 @@ class FabricController(Reconciler):
     def _report_verdict(self, verdict: Verdict, reachable: bool) -> None:
         self._agent.metrics.count_source("fabric_manager", reachable)
         if verdict != self._last_verdict:
-            level = logging.INFO if verdict.reason == "Ready" else logging.WARNING
+            level = logging.INFO if verdict.reason == Reason.READY else logging.WARNING
             LOG.log(level, "fabric: %s", verdict.message)
         self._last_verdict = verdict
 

@@ -13,12 +13,9 @@ from typing import Protocol
 import tenacity
 
 from node_agent.features.fabric import fmpm_documents
-from node_agent.features.fabric.model import Listing
+from node_agent.features.fabric.model import FabricReason, Listing
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.text import one_line
-
-DOWN, SILENT = "FabricManagerUnreachable", "FabricManagerTimeout"
-NO_LIBRARY = "FmpmLibraryMissing"
 
 # fmpm exits with 256 plus the library's negative code.
 _MEANINGS = {
@@ -39,7 +36,6 @@ _MEANINGS = {
 _NO_CONNECTION, _TIMED_OUT = 247, 251
 _STARTING = (248, 234)
 _MISCONFIGURED = (253, 250)
-_MISCONFIGURED_REASON = "FabricManagerMisconfigured"
 _NOT_STARTED = 127
 """The status of the dynamic loader, and of a wrapper's shell, when fmpm itself never ran."""
 _LIBRARY = re.compile(r"shared libraries: (\S+): cannot open")
@@ -93,7 +89,7 @@ class Fmpm:
                     self._run("--get-nvlink-failed-devices")
                 )
         except AgentError as error:
-            if error.reason == _MISCONFIGURED_REASON:  # Not every board supports this query.
+            if error.reason == FabricReason.MISCONFIGURED:  # Not every board supports this query.
                 return listing
             return replace(listing, note=f"Failed links may go unseen. {error}")
         return replace(listing, failed_gpus=gpus, failed_switches=switches)
@@ -158,7 +154,7 @@ class Fmpm:
             )
         except OSError as error:
             cause = f"Cannot run {self._command[0]}: {error.strerror}"
-            raise BadInput("FmpmMissing", cause, _BUILD_IT) from None
+            raise BadInput(FabricReason.FMPM_MISSING, cause, _BUILD_IT) from None
         with process:
             try:
                 output, errors = process.communicate(timeout=max(seconds, 0.01))
@@ -181,17 +177,17 @@ class Fmpm:
                 "Start nvidia-fabricmanager, or correct [fabric] address. "
                 "Its first start after a boot needs FABRIC_MODE_RESTART=0."
             )
-            return Unreachable(DOWN, "Fabric Manager cannot be reached", remedy)
+            return Unreachable(FabricReason.UNREACHABLE, "Fabric Manager cannot be reached", remedy)
         if status in (_TIMED_OUT, _NO_CONNECTION):
             cause = f"Fabric Manager gave no answer to `{call}` within {self._timeout:g} s"
-            return Unreachable(SILENT, cause, _SEE_LOG)
+            return Unreachable(FabricReason.TIMEOUT, cause, _SEE_LOG)
         meaning = _MEANINGS.get(status) or one_line(failure.output, 200) or "no message"
         cause = f"`{call}` ended with status {status} ({meaning.rstrip('.')})"
         if status in _STARTING:
             return Unreachable("FabricManagerNotReady", cause, "Try again when it has started.")
         if status in _MISCONFIGURED:
             remedy = "Set FABRIC_MODE=1 in fabricmanager.cfg, and build fmpm for its version."
-            return BadInput(_MISCONFIGURED_REASON, cause, remedy)
+            return BadInput(FabricReason.MISCONFIGURED, cause, remedy)
         return Refused("FabricManagerRefused", cause, _SEE_LOG)
 
     def _not_started(self, output: str) -> AgentError:
@@ -199,9 +195,9 @@ class Fmpm:
         if library := _LIBRARY.search(output):
             cause = f"Cannot run {program}: the library {one_line(library[1], 200)} is missing"
             remedy = "Install it, or name its folder in the agent's LD_LIBRARY_PATH."
-            return BadInput(NO_LIBRARY, cause, remedy)
+            return BadInput(FabricReason.LIBRARY_MISSING, cause, remedy)
         cause = f"Cannot run {program}: {one_line(output, 200) or 'it ended with status 127'}"
-        return BadInput("FmpmMissing", cause, _BUILD_IT)
+        return BadInput(FabricReason.FMPM_MISSING, cause, _BUILD_IT)
 
     @contextlib.contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -209,4 +205,4 @@ class Fmpm:
             yield
         except ValueError as error:
             cause = f"The output of {self._command[0]} makes no sense: {error}"
-            raise BadInput("FmpmGarbled", cause, "Check [fabric] fmpm.") from None
+            raise BadInput(FabricReason.GARBLED, cause, "Check [fabric] fmpm.") from None

@@ -24,6 +24,18 @@ class PartitionState(enum.StrEnum):
     FAILED = "Failed"
 
 
+class FabricReason(enum.StrEnum):
+    """The reason codes on which the fabric's own code acts."""
+
+    UNREACHABLE = "FabricManagerUnreachable"
+    TIMEOUT = "FabricManagerTimeout"
+    MISCONFIGURED = "FabricManagerMisconfigured"
+    LIBRARY_MISSING = "FmpmLibraryMissing"
+    FMPM_MISSING = "FmpmMissing"
+    GARBLED = "FmpmGarbled"
+    PARTITION_SHARED = "PartitionShared"
+
+
 class Strategy(enum.StrEnum):
     """A rule for choosing among the free partitions of a size."""
 

@@ -16,7 +16,7 @@ from node_agent.features.fabric.documents import (
     Recovery,
 )
 from node_agent.features.fabric.manager import Manager
-from node_agent.features.fabric.model import FabricView, PartitionState, Strategy
+from node_agent.features.fabric.model import FabricReason, FabricView, PartitionState, Strategy
 from node_agent.features.fabric.policy import offer, report, strategies
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.fabric.session import Session
@@ -108,7 +108,7 @@ class PartitionCommands:
 
 def describe(view: FabricView, facts: Facts) -> Partitions:
     warnings, verdict = list(view.notes), report.verdict(view, facts)
-    if verdict.reason == "PartitionShared":
+    if verdict.reason == FabricReason.PARTITION_SHARED:
         warnings.append(verdict.message)
     if facts.obstacle:
         warnings.append(f"Who holds the GPUs is unknown. {facts.obstacle}")

@@ -12,6 +12,7 @@ from node_agent.features.fabric.model import (
     GUEST,
     Board,
     Claim,
+    FabricReason,
     FabricView,
     Ledger,
     Listing,
@@ -30,7 +31,13 @@ from node_agent.model.text import listed
 LOG = logging.getLogger(__name__)
 
 _SYSTEM = "fabric"
-_NO_RESTART = (fmpm.DOWN, fmpm.SILENT, fmpm.NO_LIBRARY, "FmpmMissing", "FmpmGarbled")
+_NO_RESTART = (
+    FabricReason.UNREACHABLE,
+    FabricReason.TIMEOUT,
+    FabricReason.LIBRARY_MISSING,
+    FabricReason.FMPM_MISSING,
+    FabricReason.GARBLED,
+)
 """The errors that rule out a wait for the active list, whose own status is not documented."""
 
 
@@ -231,7 +238,7 @@ class Session:
                 failures=(before.failures if before else 0) + 1,
                 problem=str(error),
             )
-            self._record(number, before if error.reason == fmpm.DOWN else failed)
+            self._record(number, before if error.reason == FabricReason.UNREACHABLE else failed)
             raise
         self.ledger.count(operation, len(claim.modules), "success")
 

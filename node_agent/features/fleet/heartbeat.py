@@ -13,10 +13,11 @@ from node_agent.model.errors import AgentError
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.outcome import Change, Verdict
 from node_agent.model.plain_json import Json
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy import leases
 
-_ALIVE = Verdict(True, "Synced", "The heartbeat Lease is kept.")
+_ALIVE = Verdict(True, Reason.SYNCED, "The heartbeat Lease is kept.")
 
 
 class Heartbeat:

@@ -9,6 +9,7 @@ from node_agent.model.gpu import Gpu, Health
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json, known
+from node_agent.model.reasons import FaultReason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import HolderKind, Topic
@@ -180,7 +181,7 @@ def _verdict(device: VendorDevice, snapshot: Snapshot) -> Verdict:
     obstacle = usage.why_not_give_out(snapshot.usage, Unit((device.address,)), _SCHEDULER)
     if obstacle is None:
         return _HEALTHY
-    if health.health is Health.UNHEALTHY or health.reason == "NotAnswering":
+    if health.health is Health.UNHEALTHY or health.reason == FaultReason.NOT_ANSWERING:
         return Verdict(False, health.reason or "Unknown", health.message or "")
     if health.fence and health.is_fenced:
         return Verdict(False, "Fenced", health.fence.reason)

@@ -16,6 +16,7 @@ from node_agent.model.hypervisor import StatusPart
 from node_agent.model.outcome import Change, Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed, timestamp
 from node_agent.publish.publisher import DECOMMISSIONED, Publisher
@@ -123,7 +124,7 @@ class KoordinatorPublisher:
             remedy = "Describe fewer devices or links in [vendor_files] directory."
             raise Refused("DeviceTooLarge", cause, remedy)
         message = " ".join(("The Device object is in sync.", *wanted.notes))
-        return Verdict(True, "SyncedWithNotes" if wanted.notes else "Synced", message)
+        return Verdict(True, "SyncedWithNotes" if wanted.notes else Reason.SYNCED, message)
 
     def _read_minors(self, snapshot: Snapshot) -> None:
         """Ask the driver. A GPU that is gone or silent keeps its minor, until another has it."""
@@ -144,7 +145,9 @@ class KoordinatorPublisher:
         reply = self._api.request("GET", self._path, allow=(404,))
         if reply.status == 404 and crd_needed and not (reply.body.get("details") or {}).get("name"):
             remedy = "Install Koordinator, or set [koordinator] enabled = false."
-            raise Refused("CRDMissing", f"The cluster serves no devices in {_VERSION}", remedy)
+            raise Refused(
+                Reason.CRD_MISSING, f"The cluster serves no devices in {_VERSION}", remedy
+            )
         self._known = {} if reply.status == 404 else reply.body
         return self._known
 

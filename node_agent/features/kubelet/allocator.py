@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from node_agent.agent.agent import Agent
-from node_agent.features.fabric import fmpm
 from node_agent.features.fabric.controller import FabricController
-from node_agent.features.fabric.model import Board, FabricView, Strategy
+from node_agent.features.fabric.model import Board, FabricReason, FabricView, Strategy
 from node_agent.features.fabric.policy import facts
 from node_agent.features.fabric.settings import FabricOptions
 from node_agent.features.kubelet import partitions
@@ -140,7 +139,7 @@ class DeviceAllocator:
             board = snapshot.host.reading(Board)
             has_board = view is not None and (board is not None or not view.board.modules)
             if view is None and board and self._early:
-                view = FabricView(board, {}, None, (fmpm.SILENT, _NO_ANSWER_YET))
+                view = FabricView(board, {}, None, (FabricReason.TIMEOUT, _NO_ANSWER_YET))
             if board is None:  # Until a scan has it, the board's GPUs would seem to have no plugin.
                 view = None
             elif view and not view.board.modules:  # Keep the board's units, as Unhealthy.

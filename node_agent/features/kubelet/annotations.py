@@ -9,6 +9,7 @@ from node_agent.features.kubelet.model import TOPOLOGY_RESOURCE, PodReading
 from node_agent.features.kubelet.policy import topology
 from node_agent.model.errors import Refused
 from node_agent.model.outcome import Change, Verdict
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 
 
@@ -41,7 +42,7 @@ class AnnotationPublisher:
             if not self._set(path, value) and path == self._node:
                 cause = f"There is no Node {self._host}"
                 raise Refused("NodeMissing", cause, "Set [DEFAULT] host to the node's name.")
-        return Verdict(True, "Synced", "The node's and the pods' annotations are in sync.")
+        return Verdict(True, Reason.SYNCED, "The node's and the pods' annotations are in sync.")
 
     def withdraw(self) -> list[str]:
         """Remove the node's annotation. A pod's stays, since it is correct while the pod lives."""

@@ -16,6 +16,7 @@ from node_agent.features.layout.programs import NVIDIA_SMI, SRIOV_MANAGE, Progra
 from node_agent.features.vfio import binding
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Gpu, Mdev
+from node_agent.model.reasons import Reason
 from node_agent.model.text import counted
 from node_agent.policy.catalogue import NVIDIA
 
@@ -131,7 +132,7 @@ class Actions:
                 return
             time.sleep(_BUSY_PAUSE if attempts_left else 0)
         remedy = "Stop what has the card open, such as DCGM and its exporter."
-        raise Refused("GpusOpen", str(self.last_output), remedy)
+        raise Refused(Reason.GPUS_OPEN, str(self.last_output), remedy)
 
     def _set_mig(self, on: bool) -> None:
         # The status says nothing: it is 0 for a pending change, and may not be for a repeated one.

@@ -18,6 +18,7 @@ from node_agent.model.hypervisor import LAYOUT_APPLIED, StatusPart
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.threads import Trigger, spawn
 
@@ -92,7 +93,7 @@ class LayoutController(Reconciler):
                 pause = self._pass(pause)
             except AgentError as error:
                 pause = _RETRY_SECONDS
-                if error.reason != "OperationInProgress":
+                if error.reason != Reason.OPERATION_IN_PROGRESS:
                     self._set(Verdict.from_error(error))
             except Exception:
                 LOG.exception("Applying the layout failed unexpectedly")

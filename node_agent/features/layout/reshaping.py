@@ -17,6 +17,7 @@ from node_agent.features.layout.policy.steps import Step
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu
 from node_agent.model.outcome import Change
+from node_agent.model.reasons import Reason
 
 
 def change_of(gpu: Gpu, step: Step) -> Change:
@@ -48,7 +49,9 @@ class Reshaping:
                 continue
             batch = list(next(itertools.groupby(plan, type))[1])
             if outlook.takes_from_guests(self._card, batch):
-                raise Refused("GuestsHoldGpus", "A guest's vGPU is in the way", "Move the guest.")
+                raise Refused(
+                    Reason.GUESTS_HOLD_GPUS, "A guest's vGPU is in the way", "Move the guest."
+                )
             actions, failure = Actions(self._agent, self._inspector.programs, self._card.gpu), None
             try:
                 actions.take(batch)

@@ -12,6 +12,7 @@ from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Change, Verdict
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.policy import providers
@@ -86,7 +87,7 @@ def _obstacles(agent: Agent, current: Hypervisor | None) -> list[AgentError]:
 def _remove_spec_traits(agent: Agent, only_check: bool = False) -> list[str]:
     """Take the agent's traits out of spec.customTraits, and return what was skipped."""
     obstacle = agent.publishing.remove_spec_traits(only_check)
-    if obstacle and obstacle.reason != "SpecImmutable":
+    if obstacle and obstacle.reason != Reason.SPEC_IMMUTABLE:
         raise Refused(obstacle.reason, obstacle.message, "Then decommission again.")
     return [f"Skipped: {obstacle.message}"] if obstacle else []
 

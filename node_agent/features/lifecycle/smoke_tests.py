@@ -11,6 +11,7 @@ from node_agent.features.lifecycle.policy.checks import Outcome
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.pci import is_passthrough_driver
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import Topic
@@ -34,12 +35,12 @@ def try_mdev(agent: Agent, snapshot: Snapshot, gpu: Gpu) -> Outcome:
         try:
             created = mdevs.create(mdev)
         except Refused as error:
-            if error.reason != "DeviceBusy":  # After DeviceBusy it may still appear.
+            if error.reason != Reason.DEVICE_BUSY:  # After DeviceBusy it may still appear.
                 _remove(agent, mdev)
             raise
         _remove(agent, mdev)
     except AgentError as error:
-        return Result.SKIP if error.reason == "NotPermitted" else Result.FAIL, str(error)
+        return Result.SKIP if error.reason == Reason.NOT_PERMITTED else Result.FAIL, str(error)
     if created:
         return Result.PASS, f"An mdev of {mdev.type} was created on {mdev.parent}, and destroyed."
     if agent.settings.discovery.sysroot:
@@ -56,7 +57,7 @@ def try_groups(agent: Agent, context: AuditContext, gpu: Gpu) -> Outcome | None:
     try:
         blocked = [group for group in groups if not vfio.is_viable(host, group)]
     except AgentError as error:
-        return None if error.reason == "NotPermitted" else (Result.FAIL, str(error))
+        return None if error.reason == Reason.NOT_PERMITTED else (Result.FAIL, str(error))
     if blocked and all(each.spec.managed for each in context.matches.values()) and context.matches:
         return None  # libvirt rebinds the other members when a guest starts.
     if blocked:

@@ -16,6 +16,7 @@ from node_agent.model.binding import Binding, Member
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Function, Gpu
 from node_agent.model.pci import GroupMember, PciAddress, is_vfio_driver
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.policy import usage
@@ -186,7 +187,7 @@ def _bind(
             drivers.move(member.address, targets[member.address], targets[member.address])
     except AgentError as error:
         # The kernel keeps a device locked during an unbind, and finishes that whenever it can.
-        hanging = touched[-1:] if error.reason == "DeviceBusy" else []
+        hanging = touched[-1:] if error.reason == Reason.DEVICE_BUSY else []
         failures = _put_back(agent, {k: v for k, v in former.items() if k not in hanging})
         outcome = "Nothing stays changed."
         if hanging or failures:

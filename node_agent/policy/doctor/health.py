@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Health
-from node_agent.model.history import OFF_BUS
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import FaultReason
 from node_agent.model.usage import Topic
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import report, xids
@@ -16,7 +16,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
     for address, gpu in health.gpus.items():
         message = f"{address} is {gpu.health}. {gpu.message}"
         remedy = gpu.next_step.message if gpu.next_step else ""
-        if gpu.health is Health.UNHEALTHY and gpu.reason != OFF_BUS:
+        if gpu.health is Health.UNHEALTHY and gpu.reason != FaultReason.OFF_BUS:
             if not gpu.present:
                 remedy = _with_absence(remedy, address, bool(context.guests_of(address)))
             yield Finding(Code.GPU_UNHEALTHY, address, message, remedy)

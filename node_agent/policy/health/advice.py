@@ -1,7 +1,8 @@
 """What would cure a card's faults."""
 
 from node_agent.model.health import Advice, NextStep
-from node_agent.model.history import ABSENT_AT_BOOT, GONE, OFF_BUS, RESET_FAILED, Card, Fault, Lasts
+from node_agent.model.history import ABSENT_AT_BOOT, Card, Fault, Lasts
+from node_agent.model.reasons import FaultReason
 from node_agent.policy.health import faults, xids
 
 # A reset retires the memory that has failed. NVIDIA takes a card back once that no longer works.
@@ -27,7 +28,7 @@ def next_step(card: Card) -> NextStep | None:
         return NextStep("return", f"Move any guests off it, and replace the card {place}. {report}")
     if _NO_POWER in lasting:
         return NextStep("reseat", f"{reseat} Then {clear}.")
-    if reasons & {GONE, OFF_BUS} and card.counters.get(ABSENT_AT_BOOT):
+    if reasons & {FaultReason.GONE, FaultReason.OFF_BUS} and card.counters.get(ABSENT_AT_BOOT):
         return NextStep("reseat", f"A reboot has not brought it back. {reseat}")
     if Advice.REBOOT in map(_for_fault, card.unhealthy):
         return NextStep("reboot", "Drain the host, and power-cycle it.")
@@ -50,8 +51,10 @@ def next_step(card: Card) -> NextStep | None:
 def _for_fault(fault: Fault) -> Advice:
     if fault.lasts is Lasts.UNTIL_UNFENCE:
         return Advice.REPLACE
-    if fault.reason in (GONE, RESET_FAILED) or fault.message.endswith(xids.REBOOT):
+    if fault.reason in (FaultReason.GONE, FaultReason.RESET_FAILED) or fault.message.endswith(
+        xids.REBOOT
+    ):
         return Advice.REBOOT
-    if fault.lasts is Lasts.UNTIL_RESET or fault.reason == OFF_BUS:
+    if fault.lasts is Lasts.UNTIL_RESET or fault.reason == FaultReason.OFF_BUS:
         return Advice.RESET
     return Advice.WAIT

@@ -8,15 +8,13 @@ from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import BY_RESET, HealthRules
 from node_agent.model.history import (
     ABSENT_AT_BOOT,
-    GONE,
-    OFF_BUS,
-    RESET_FAILED,
     Card,
     Fault,
     Lasts,
     SwitchFault,
 )
 from node_agent.model.pci import is_passthrough_driver
+from node_agent.model.reasons import FaultReason
 from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
 from node_agent.model.vendor import VendorDevice
 from node_agent.policy.catalogue import NVIDIA
@@ -37,7 +35,11 @@ _LOGGED_FAULTS = {
         Lasts.UNTIL_QUIET,
     ),
     Logged.DRIVER_GAVE_UP: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
-    Logged.RESET_FAILED: (RESET_FAILED, "It did not come back from a reset", Lasts.UNTIL_RESET),
+    Logged.RESET_FAILED: (
+        FaultReason.RESET_FAILED,
+        "It did not come back from a reset",
+        Lasts.UNTIL_RESET,
+    ),
     Logged.UNCORRECTABLE_ERROR: (
         "UncorrectableError",
         "The driver logged an uncorrectable hardware error",
@@ -79,20 +81,24 @@ class FaultTracker:
             self._card = replace(self._card, silent_since=None)
             return
         self._counters[ABSENT_AT_BOOT] = 1
-        if OFF_BUS in self._faults:
-            self._faults[GONE] = replace(self._faults.pop(OFF_BUS), reason=GONE)
+        if FaultReason.OFF_BUS in self._faults:
+            self._faults[FaultReason.GONE] = replace(
+                self._faults.pop(FaultReason.OFF_BUS), reason=FaultReason.GONE
+            )
 
     def mark_missing(self) -> None:
-        self._not_answering(GONE, "It is gone from the PCI bus")
+        self._not_answering(FaultReason.GONE, "It is gone from the PCI bus")
 
     def check_sysfs(self, gpu: Gpu) -> None:
         card, vitals = self._card, gpu.vitals
         if vitals.answers is False:
             text = "Its config space reads all ones: it has fallen off the bus"
-            self._not_answering(OFF_BUS, text)
-        elif card.silent_since is not None and (vitals.answers or OFF_BUS not in self._faults):
+            self._not_answering(FaultReason.OFF_BUS, text)
+        elif card.silent_since is not None and (
+            vitals.answers or FaultReason.OFF_BUS not in self._faults
+        ):
             self._card = replace(card, silent_since=None)
-            self._clear(GONE, OFF_BUS)
+            self._clear(FaultReason.GONE, FaultReason.OFF_BUS)
             self._counters.pop(ABSENT_AT_BOOT, None)
             self._was_reset()
         if gpu.driver and gpu.driver != card.driver:
@@ -110,7 +116,7 @@ class FaultTracker:
                 self._add(reason, text, Health.UNHEALTHY, lasts, entry.age)
             elif entry.kind is Logged.DRIVER_LOADED:
                 if self._card.id.vendor == NVIDIA and not is_passthrough_driver(self._card.driver):
-                    self._clear(*set(self._lasting(Lasts.UNTIL_RESET)) - {RESET_FAILED})
+                    self._clear(*set(self._lasting(Lasts.UNTIL_RESET)) - {FaultReason.RESET_FAILED})
             elif entry.kind is Logged.RESET_SUCCEEDED or xids.announces_recovery(entry):
                 self._clear(*self._lasting(Lasts.UNTIL_RESET))
             elif entry.kind is Logged.XID:
@@ -165,7 +171,7 @@ class FaultTracker:
         self._card = replace(self._card, silent_since=since)
         faulty = any(fault.is_absence for fault in self._faults.values())
         if faulty or self._now - since >= self._rules.grace:
-            self._clear(*{GONE, OFF_BUS} - {reason})
+            self._clear(*{FaultReason.GONE, FaultReason.OFF_BUS} - {reason})
             self._add(reason, text, Health.UNHEALTHY, Lasts.WHILE_SEEN)
 
     def _was_reset(self, only_driver: bool = False) -> None:
@@ -173,8 +179,14 @@ class FaultTracker:
 
         A new driver says nothing about a card whose reset has failed.
         """
-        measured = set(self._lasting(Lasts.WHILE_SEEN)) - {GONE, OFF_BUS, LINK_NARROWED}
-        cured = set(self._lasting(Lasts.UNTIL_RESET)) - ({RESET_FAILED} if only_driver else set())
+        measured = set(self._lasting(Lasts.WHILE_SEEN)) - {
+            FaultReason.GONE,
+            FaultReason.OFF_BUS,
+            LINK_NARROWED,
+        }
+        cured = set(self._lasting(Lasts.UNTIL_RESET)) - (
+            {FaultReason.RESET_FAILED} if only_driver else set()
+        )
         self._clear(*cured, *measured)
 
     def _check_link(self, vitals: Vitals) -> None:

@@ -16,6 +16,7 @@ from node_agent.model.health import (
 from node_agent.model.history import Card, History, Lasts
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
+from node_agent.model.reasons import FaultReason
 from node_agent.model.text import counted
 from node_agent.policy.health import advice, fences
 
@@ -65,7 +66,11 @@ def _verdict(card: Card, gpu: Gpu | None, host: Host) -> tuple[Health, str | Non
     if faults := fences.worst_first(card.faults):
         return faults[0].health, faults[0].reason, " ".join(f"{each.message}." for each in faults)
     if card.silent_since is not None:
-        return Health.UNKNOWN, "NotAnswering", "It has just stopped answering, as during a reset."
+        return (
+            Health.UNKNOWN,
+            FaultReason.NOT_ANSWERING,
+            "It has just stopped answering, as during a reset.",
+        )
     if gpu and gpu.health is Health.HEALTHY:
         return Health.HEALTHY, None, None
     if card.address not in host.hardware.possible_gpus:

@@ -5,6 +5,7 @@ from collections.abc import Set
 from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.outcome import Verdict
+from node_agent.model.reasons import Reason
 from node_agent.policy.traits import merge
 from node_agent.state.store import Store
 
@@ -28,7 +29,7 @@ def obstacle(client: HypervisorClient, current: Hypervisor, traits: list[str]) -
     """Return why spec.customTraits cannot be set to `traits`, or None if it can."""
     if current.spec_is_frozen:
         message = "spec.customTraits cannot change while spec.maintenance is termination."
-        return Verdict(False, "SpecImmutable", message)
+        return Verdict(False, Reason.SPEC_IMMUTABLE, message)
     annotation = client.node_annotation(NODE_ANNOTATION)
     if annotation is None:
         return None

@@ -19,6 +19,7 @@ from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Change, Report, Verdict, describe_difference
 from node_agent.model.plain_json import Json
+from node_agent.model.reasons import NO_HYPERVISOR, Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import timestamp
 from node_agent.policy import schema, status, status_size
@@ -34,7 +35,7 @@ from node_agent.publish.publisher import (
 )
 from node_agent.state.store import Store
 
-_IN_SYNC = Verdict(True, "Synced", "The Hypervisor object is in sync.")
+_IN_SYNC = Verdict(True, Reason.SYNCED, "The Hypervisor object is in sync.")
 _GPU_FIELDS = ("gpuDevices", "gpu")
 _TOO_LARGE = re.compile(r"too large|larger than max|Too long|with 413", re.IGNORECASE)
 """The words of etcd, of its gRPC client and of the API server. The first two come as a 500."""
@@ -134,7 +135,7 @@ class HypervisorPublisher:
         try:
             return retry_when_stale(step, self.refresh)
         except Refused as error:
-            if error.reason not in ("HypervisorMissing", "CRDMissing"):
+            if error.reason not in NO_HYPERVISOR:
                 raise
         return None
 

@@ -17,6 +17,7 @@ from node_agent.model.nova import Release
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider, ProviderTree, TreeLedger, TreeReading
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import Topic
@@ -157,7 +158,7 @@ class PlacementPublisher:
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
         notes = dict.fromkeys((*(_not_offered(snapshot) if self._builds else ()), *update.notes))
         message = ". ".join((f"The provider tree of {root.name} is in sync", *notes)) + "."
-        return Verdict(True, "SyncedWithNotes" if notes else "Synced", message)
+        return Verdict(True, "SyncedWithNotes" if notes else Reason.SYNCED, message)
 
     def _only_fence(
         self, snapshot: Snapshot, root: Provider | None, release: Collection[PciAddress]

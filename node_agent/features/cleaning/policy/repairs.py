@@ -6,10 +6,9 @@ from dataclasses import replace
 from node_agent.features.cleaning.model import Attempt
 from node_agent.model.gpu import Health
 from node_agent.model.health import Advice
-from node_agent.model.history import RESET_FAILED, Card, Fault, Lasts
+from node_agent.model.history import Card, Fault, Lasts
+from node_agent.model.reasons import FaultReason
 from node_agent.model.text import listed, one_line
-
-KEEPS_FAILING = "KeepsFailing"
 
 _DAY = 86400.0
 _WEEK = 7 * _DAY
@@ -49,10 +48,14 @@ def without_hold_down(card: Card, now: float) -> Card:
 
 def given_up(card: Card, advice: Advice, why: str, now: float) -> Card:
     """Return the card with a fault that says what to do. A reboot ends one that asks for it."""
-    reason, step, lasts = RESET_FAILED, "reboot the host", Lasts.UNTIL_RESET
+    cause = one_line(why, 150).rstrip(".")
     if advice is Advice.REPLACE:
-        reason, step, lasts = KEEPS_FAILING, "replace the card", Lasts.UNTIL_UNFENCE
-    fault = Fault(
-        reason, f"{one_line(why, 150).rstrip('.')}, so {step}", Health.UNHEALTHY, lasts, now
-    )
-    return replace(card, faults=(fault, *(each for each in card.faults if each.reason != reason)))
+        message = f"{cause}, so replace the card"
+        fault = Fault(
+            FaultReason.KEEPS_FAILING, message, Health.UNHEALTHY, Lasts.UNTIL_UNFENCE, now
+        )
+    else:
+        message = f"{cause}, so reboot the host"
+        fault = Fault(FaultReason.RESET_FAILED, message, Health.UNHEALTHY, Lasts.UNTIL_RESET, now)
+    others = (earlier for earlier in card.faults if earlier.reason != fault.reason)
+    return replace(card, faults=(fault, *others))

@@ -13,6 +13,7 @@ from node_agent.features.fabric.model import (
 from node_agent.features.fabric.policy.facts import Facts, User, requests
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.model.text import counted, listed
 from node_agent.model.usage import HolderKind, Holding, Topic
 from node_agent.policy import usage
@@ -38,7 +39,7 @@ def obstacle(view: FabricView, facts: Facts, number: int, asker: Asker) -> str |
     opened = () if number in view.claims else view.opened
     now = usage.with_open(replace(facts.usage, holdings=others), opened)
     found = usage.why_not_give_out(now, usage.Unit(tuple(view.board.gpus(modules))), asker)
-    if found and found.reason == usage.NOT_SCHEDULABLE:
+    if found and found.reason == Reason.NOT_SCHEDULABLE:
         return found.cause
     overlapping = None if asker.has_it else overlap(view.claims, number, modules)
     return _failed_link(view, number) or overlapping or (found.cause.rstrip(".") if found else None)

@@ -2,11 +2,12 @@
 
 from collections import Counter
 
-from node_agent.features.fabric.model import FabricView, PartitionState
+from node_agent.features.fabric.model import FabricReason, FabricView, PartitionState
 from node_agent.features.fabric.policy import offer
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.model.outcome import Verdict
 from node_agent.model.plain_json import Json, known
+from node_agent.model.reasons import Reason
 from node_agent.model.text import counted
 from node_agent.policy import usage
 from node_agent.policy.usage import Asker
@@ -46,7 +47,9 @@ def verdict(view: FabricView, facts: Facts) -> Verdict:
         holders = sorted({str(user.holder) for user in users if user.running})
         if len(holders) > 1 and view.listing and number in view.listing.active:
             message = f"Partition {number} joins the GPUs of {' and '.join(holders)} by NVLink."
-            return Verdict(False, "PartitionShared", f"{message} Stop all but one of them.")
+            return Verdict(
+                False, FabricReason.PARTITION_SHARED, f"{message} Stop all but one of them."
+            )
     failed = [
         f"Partition {number} has failed. {claim.problem}"
         for number, claim in view.claims.items()
@@ -56,7 +59,7 @@ def verdict(view: FabricView, facts: Facts) -> Verdict:
     message = " ".join((*(failed or [summary]), *view.notes))
     if failed:
         return Verdict(False, "PartitionFailed", message)
-    return Verdict(True, "ReadyWithNotes" if view.notes else "Ready", message)
+    return Verdict(True, "ReadyWithNotes" if view.notes else Reason.READY, message)
 
 
 def gpu_states(view: FabricView, facts: Facts) -> Counter[str]:

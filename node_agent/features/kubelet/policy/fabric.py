@@ -11,6 +11,7 @@ from node_agent.features.kubelet.model import FABRIC, KubeletRules, Unit
 from node_agent.features.kubelet.policy import pods, vfio
 from node_agent.features.kubelet.policy.units import KUBELET, UnitChecker
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.model.text import slug
 from node_agent.model.usage import HolderKind
 from node_agent.policy import catalogue, usage
@@ -103,7 +104,7 @@ def _unit(
     )
     found = checker.obstacle(FABRIC, resource, name, usage.Unit(tuple(cards)))
     fault = next(filter(None, (*unbound, *shared)), None)
-    if found and found.reason == usage.NOT_SCHEDULABLE:
+    if found and found.reason == Reason.NOT_SCHEDULABLE:
         fault = found.cause
     of_fabric = None if checker.is_held(resource, name) else problem
     return Unit(

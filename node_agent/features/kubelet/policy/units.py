@@ -6,6 +6,7 @@ from dataclasses import replace
 from node_agent.features.kubelet.model import FABRIC, OWNERS
 from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress
+from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import HolderKind, Obstacle, Topic
 from node_agent.policy import usage
@@ -50,6 +51,6 @@ class UnitChecker:
             return replace(obstacle, cause=obstacle.cause.rstrip("."))
         if plugin != FABRIC and not asker.has_it and any(c in self._joined for c in unit.cards):
             return Obstacle(
-                "PartitionActive", "an active NVSwitch partition links it to other GPUs"
+                Reason.PARTITION_ACTIVE, "an active NVSwitch partition links it to other GPUs"
             )
         return None

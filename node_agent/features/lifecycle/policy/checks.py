@@ -8,6 +8,7 @@ from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import GpuHealth, HealthRules
 from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.reasons import FaultReason
 from node_agent.model.text import counted, listed
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import capacity
@@ -206,7 +207,7 @@ def _health(verdict: GpuHealth) -> Outcome:
     if not verdict.present:
         forget = f"If it was removed on purpose, run `node-agent forget {verdict.address}`."
         return Result.FAIL, f"It is gone. Power-cycle the host, or reseat it. {forget}"
-    if verdict.health is Health.UNHEALTHY or verdict.reason == "NotAnswering":
+    if verdict.health is Health.UNHEALTHY or verdict.reason == FaultReason.NOT_ANSWERING:
         return Result.FAIL, f"{verdict.message} Reset or service the card."
     if verdict.health is Health.UNKNOWN:
         return Result.SKIP, str(verdict.message)
