@@ -7,14 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from lab import guests, paths, uevent
 from lab.api import Api
 from lab.inifile import Sections, write_ini
-from lab.launcher import Launcher
+from lab.launcher import Forked, Launcher
 from lab.servers.kubernetes import Kubernetes
 from lab.servers.placement import Placement
 from lab.waiting import until
@@ -23,6 +23,8 @@ from node_agent.agent.feature import build_agent
 from node_agent.conf.loader import Configuration, Origin
 from node_agent.conf.settings import Settings
 from node_agent.service import FEATURES
+
+Process = subprocess.Popen[bytes] | Forked
 
 launcher: Launcher | None = None
 """The tests set this, so that their commands start quickly."""
@@ -35,6 +37,14 @@ def command(
     if launcher and program == paths.NODE_AGENT:
         return launcher.run(words, timeout=120)
     return subprocess.run(words, capture_output=True, text=True, timeout=120, cwd="/")
+
+
+def start(*arguments: object, env: Mapping[str, str], log: IO[bytes]) -> Process:
+    words = [str(word) for word in (paths.NODE_AGENT, *arguments)]
+    if launcher:
+        return launcher.start(words, env, log, log)
+    streams: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    return subprocess.Popen(words, env=env, process_group=0, **streams)
 
 
 def output(*arguments: object, program: Path = paths.NODE_AGENT) -> str:
@@ -95,7 +105,7 @@ class Agent:
         return json.loads(done.stdout)["findings"]
 
     @contextlib.contextmanager
-    def running(self, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
+    def running(self, *arguments: str) -> Iterator[Process]:
         """Yields once the service has said that it is ready, as it does to systemd."""
         with (
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as supervisor,
@@ -104,15 +114,9 @@ class Agent:
             supervisor.bind("")
             supervisor.settimeout(0.1)
             env = os.environ | {"NOTIFY_SOCKET": "@" + supervisor.getsockname()[1:].decode()}
-            process = subprocess.Popen(
-                [str(paths.NODE_AGENT), "--config-file", str(self.config), "run", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=env,
-                process_group=0,
-            )
-            self.pid, self._supervisor = process.pid, supervisor
+            process = start("--config-file", self.config, "run", *arguments, env=env, log=log)
+            self.pid = process.pid
+            self._supervisor = supervisor
             try:
                 until(lambda: self._is_ready(process), pause=0)
                 yield process
@@ -163,7 +167,7 @@ class Agent:
             return "SIGHUP"
         return "uevent"
 
-    def _is_ready(self, process: subprocess.Popen[bytes]) -> bool:
+    def _is_ready(self, process: Process) -> bool:
         if process.poll() is not None:
             raise RuntimeError(f"node-agent ended with status {process.returncode}:\n{self.log()}")
         return "READY=1" in (self.notification() or "")

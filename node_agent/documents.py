@@ -13,6 +13,20 @@ class Document(msgspec.Struct, rename="camel"):
     """A JSON object whose keys are its fields' names in camelCase."""
 
 
+class SparseDocument(Document, omit_defaults=True):
+    """A document that leaves out each field that has its default, so unknown is never null."""
+
+
+def parse(value: object, kind: type[T]) -> T:
+    """Build a `kind` from parsed JSON. A value that does not fit raises a ValueError."""
+    return msgspec.convert(value, kind, dec_hook=_parse)
+
+
+def fingerprint(document: object) -> bytes:
+    """Return a hashable value that is equal for equal documents."""
+    return msgspec.json.encode(document)
+
+
 def convert(value: object, kind: type[T]) -> T:
     """Build a `kind` from parsed JSON, or from an object that has the same fields.
 

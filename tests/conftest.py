@@ -50,6 +50,12 @@ def quick_commands():
 
 
 @pytest.fixture
+def real_program(monkeypatch):
+    """For a test that looks at the program's start or its memory, which a fork would distort."""
+    monkeypatch.setattr(lab.agent, "launcher", None)
+
+
+@pytest.fixture
 def shared():
     """Recordings of real servers and deployed schemas, which are not the project's to ship."""
     if not paths.SHARED.is_dir():

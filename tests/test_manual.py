@@ -38,7 +38,7 @@ def test_the_example_feature_needs_only_its_place_in_the_list(agent, kubernetes,
     exec(re.findall(r"```python\n(.*?)```", text, re.S)[0], example)
     features = (*FEATURES, example["FreeCountFeature"]())
     core = build_agent(settings_of(agent.config, publishes=True), features, dry_run=False)
-    assert core.reconcile()[1].errors == []
+    assert core.reconcile().changes.errors == []
     core.close()
     assert kubernetes.hypervisor(name)["status"]["gpu"]["freeCount"] == 3
 

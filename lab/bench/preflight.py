@@ -14,7 +14,7 @@ from lab.bench.report import Figure, ms, timed
 from lab.cloud import Cloud, running_cloud
 from lab.fleets import Json
 from lab.processes import peak_mib
-from node_agent.cmd import desk
+from node_agent.cmd import remote
 from node_agent.features.fleet import fleet_file, reader
 from node_agent.features.fleet.preflight import plan
 
@@ -60,7 +60,7 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 def _doctor_all(cloud: Cloud, service: Agent) -> Figure:
     settings = settings_of(service.config)
-    audit, bare = _in_turns(lambda: desk.all_findings(settings), lambda: _bare_list(cloud))
+    audit, bare = _in_turns(lambda: remote.all_findings(settings), lambda: _bare_list(cloud))
     name, measured = f"doctor --all, {SIZES[0]:,} hosts", f"{ms(audit)}, {audit / bare:.2f}x"
     return Figure(name, measured, f"{ms(bare)} for listing alone", "<= 1.5x", audit <= 1.5 * bare)
 

@@ -39,7 +39,6 @@ from node_agent.model.vendor import VendorReading
 from node_agent.policy import describe, leases
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import annotation
-from node_agent.policy.health import report as health_report
 from node_agent.state.record import State
 from node_agent.state.store import DiskStore, MemoryStore, Store
 
@@ -83,17 +82,13 @@ class _Bench:
     def evaluate(self, host: Host, store: Store | None = None) -> None:
         builder = SnapshotBuilder(lambda: self.settings)
         snapshot = builder.build(builder.record(store or MemoryStore(State("/")), lambda: host))
-        listed = health_report.fences(snapshot.health)
-        json.dumps(
-            [
-                [*describe.gpu_devices(host, snapshot.health).values()],
-                describe.details(snapshot),
-                describe_mobility(self.settings, snapshot),
-                listed,
-                policy.wanted(snapshot, [], "").devices,
-            ],
-            allow_nan=False,
-        )
+        documents = [
+            [*describe.gpu_devices(host, snapshot.health).values()],
+            describe.details(snapshot),
+            describe_mobility(self.settings, snapshot),
+            policy.wanted(snapshot, [], "").devices,
+        ]
+        json.dumps(to_json(documents), allow_nan=False)
 
 
 _bench = functools.cache(_Bench)
@@ -194,7 +189,7 @@ def _fabric_state(data: bytes) -> None:
     files = state.FabricFiles(str(_bench().folder))
     with contextlib.suppress(AgentError):
         view = FabricView(files.board() or Board(), files.ledger().claims, None)
-        json.dumps(fabric_report.partitions(view, Facts({})))
+        json.dumps(to_json(fabric_report.partitions(view, Facts({}))))
 
 
 def _seeds(*texts: str) -> Callable[[], list[bytes]]:

@@ -10,7 +10,7 @@ from node_agent.agent.sources import gpu_rules
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError
 from node_agent.model.finding import ordered
-from node_agent.model.health import PENDING, Effects, HealthRules
+from node_agent.model.health import BY_FINDING, PENDING, Effects, HealthRules
 from node_agent.model.history import History
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
@@ -18,7 +18,7 @@ from node_agent.model.provider import NOT_READ_YET, TreeReading
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Contribution, Obstacle, Topic, Unknown, Usage
 from node_agent.model.virt import backend_of_uri
-from node_agent.policy import holders, memory, owners, reuse, usage
+from node_agent.policy import card_usage, holders, memory, owners, reuse
 from node_agent.policy.doctor import audit, fencing
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import assess, effects, verdicts
@@ -83,11 +83,13 @@ class SnapshotBuilder:
         rules = self._settings().health.rules
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                stored, problem = store.read(), store.problem()
+                stored = store.read()
+                problem = store.problem()
             except AgentError as error:
                 if change or self.stored is None:
                     raise
-                stored, problem = self.stored, unreadable(error)
+                stored = self.stored
+                problem = unreadable(error)
             if is_only_scan and not stored.gpus:
                 rules = replace(rules, grace=0)  # There will be no second scan to wait for.
             scan = Scan(read(), stored, rules, annotation, problem, tuple(store.warnings()))
@@ -101,7 +103,8 @@ class SnapshotBuilder:
                         continue
                     if state != stored:
                         scan = replace(scan, state=self._advance(scan, state, change))
-                    state.gpus, state.backend = scan.state.gpus, scan.state.backend
+                    state.gpus = scan.state.gpus
+                    state.backend = scan.state.backend
                     state.history = scan.state.history
                 scan = replace(scan, not_saved=store.not_saved())
             except AgentError as error:
@@ -119,14 +122,16 @@ class SnapshotBuilder:
 
         With `may_wait`, a new finding must last a moment, as those of a rebinding do not.
         """
-        history, now = scan.state.history, self.clock()
+        history = scan.state.history
+        now = self.clock()
         reasons = {}
         if scan.rules.enforce and not snapshot.lifecycle.decommission:
             reasons = fencing.wanted(snapshot, history, self._settings().placement.builds_tree)
-        new = reasons.keys() - {card.address for card in history.cards if card.by_finding}
+        new = reasons.keys() - {card.address for card in history.cards if BY_FINDING in card.fences}
         due = now + min(scan.rules.grace, _SETTLING_SECONDS) if may_wait else now
         self._fence_at = {card: min(self._fence_at.get(card, due), due) for card in new}
-        reasons = {a: why for a, why in reasons.items() if self._fence_at.get(a, now) <= now}
+        too_new = {card for card, fence_at in self._fence_at.items() if fence_at > now}
+        reasons = {card: reason for card, reason in reasons.items() if card not in too_new}
         return self._amend(store, scan, lambda old: fencing.apply(old, reasons, now))
 
     def follow_use(self, store: Store, scan: Scan, snapshot: Snapshot) -> Scan | None:
@@ -153,7 +158,9 @@ class SnapshotBuilder:
 
         `seen` are the fences' effects, if this process has judged them. Else the stored ones count.
         """
-        settings, host, state = self._settings(), scan.host, scan.state
+        settings = self._settings()
+        host = scan.host
+        state = scan.state
         health = verdicts.summarise(state.history, host, scan.rules)
         notes = assess.annotation_notes(scan.annotation, state.history, state.gpus)
         snapshot = build_snapshot(
@@ -164,7 +171,9 @@ class SnapshotBuilder:
             replace(health, notes=(*notes, *health.notes)),
             state.lifecycle,
         )
-        snapshot = replace(snapshot, placement=placement, uses=state.history.uses)
+        snapshot = replace(
+            snapshot, placement=placement, uses=state.history.uses, is_withdrawn=state.withdrawn
+        )
         contributions = [
             holders.guests(snapshot),
             holders.allocations(snapshot, placement),
@@ -175,16 +184,19 @@ class SnapshotBuilder:
             contributions.append(Contribution(unknown=unknown, warnings=(problem,)))
         builds = settings.placement.builds_tree
         warnings = [*host.warnings, *(text for each in contributions for text in each.warnings)]
+        usage = card_usage.work_out(snapshot, state.history, contributions, builds)
         snapshot = replace(
             snapshot,
-            usage=self._excusing(usage.work_out(snapshot, contributions, builds)),
+            usage=self._excusing(usage),
             warnings=(*warnings, *scan.state_warnings, *filter(None, [scan.not_saved])),
             vacated=state.history.vacated,
         )
         snapshot = owners.leave_to_plugins(snapshot)
-        reported, otherwise = seen.fences if seen else state.effects, PENDING
+        reported = seen.fences if seen else state.effects
+        otherwise = PENDING
         if not settings.placement.enabled:
-            reported, otherwise = {}, effects.PLACEMENT_OFF
+            reported = {}
+            otherwise = effects.PLACEMENT_OFF
         elif placement and placement.error not in (None, NOT_READ_YET):
             otherwise = effects.NOT_WRITTEN
         snapshot = replace(snapshot, health=effects.attach(snapshot.health, reported, otherwise))
@@ -198,7 +210,8 @@ class SnapshotBuilder:
         return [at for at in (*ends, *self._fence_at.values()) if at > self.clock()]
 
     def _excusing(self, found: Usage) -> Usage:
-        now, away = self.clock(), [t for t, each in found.unknown.items() if each.has_last_value]
+        now = self.clock()
+        away = [topic for topic, unknown in found.unknown.items() if unknown.has_last_value]
         self._away_since = {topic: min(self._away_since.get(topic, now), now) for topic in away}
         excused = {
             topic: replace(found.unknown[topic], excused=True)
@@ -208,8 +221,10 @@ class SnapshotBuilder:
         return replace(found, unknown={**found.unknown, **excused})
 
     def _advance(self, scan: Scan, stored: State, change: HistoryChange | None) -> State:
-        state, host = copy.copy(stored), scan.host
-        view, now = host.libvirt.view if host.libvirt.is_current else None, self.clock()
+        state = copy.copy(stored)
+        host = scan.host
+        view = host.libvirt.view if host.libvirt.is_current else None
+        now = self.clock()
         named = backend_of_uri(self._settings().libvirt.uri)
         state.backend = view.backend if view else named or state.backend
         self._count(state, host, scan.rules, now)
@@ -223,7 +238,8 @@ class SnapshotBuilder:
         return state
 
     def _count(self, state: State, host: Host, rules: HealthRules, now: float) -> None:
-        settings, view = self._settings(), host.libvirt.view if host.libvirt.is_current else None
+        settings = self._settings()
+        view = host.libvirt.view if host.libvirt.is_current else None
         state.history = assess.assess(
             state.history, state.gpus, host, gpu_rules(settings), rules, now
         )

@@ -1,11 +1,13 @@
 """The result of an operation that changes something."""
 
-from collections.abc import Callable
-from typing import Self
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 from node_agent.documents import Document
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
-from node_agent.model.outcome import Change
+from node_agent.model.outcome import Change, Report
+from node_agent.model.snapshot import Snapshot
 
 
 class Failure(Document):
@@ -52,3 +54,41 @@ class Changes(Document):
             self.fail(error)
             return False
         return True
+
+
+class Reconciled(NamedTuple):
+    """The outcome of one pass over all the servers."""
+
+    snapshot: Snapshot
+    changes: Changes
+    placement_failure: Failure | None
+    """The one of the errors that has kept Placement out of sync, if any."""
+
+
+class ChangeFeed:
+    """Tells the log and the running operations of each change as soon as it has been made."""
+
+    def __init__(self, dry_run: bool) -> None:
+        self.count = 0
+        self.listeners: list[Report] = []
+        self._dry_run = dry_run
+
+    def report(self, change: Change) -> None:
+        self.count += 1
+        for listener in list(self.listeners):
+            listener(change)
+
+    @contextlib.contextmanager
+    def listening(self, listener: Report) -> Iterator[None]:
+        self.listeners.append(listener)
+        try:
+            yield
+        finally:
+            self.listeners.remove(listener)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[Changes]:
+        """Yield a result that gets every change reported meanwhile, by whichever thread."""
+        result = Changes.none(self._dry_run)
+        with self.listening(result.changes.append):
+            yield result

@@ -1,14 +1,19 @@
 """What a feature declares. service.py lists the features, and the core imports none of them."""
 
 import argparse
+import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
-from node_agent.agent.agent import Agent
+from node_agent.agent.agent import Agent, Parts
 from node_agent.agent.parts import Reconciler, Source
+from node_agent.agent.recovery import Recovery
 from node_agent.agent.routes import Route
+from node_agent.agent.runner import Clock
 from node_agent.conf.group import Group
 from node_agent.conf.settings import Settings
+from node_agent.model.pci import PciAddress
 
 
 class CommandLine(Protocol):
@@ -35,6 +40,8 @@ class Feature:
     """The names of its commands. `add_commands` is called only if one of them may be meant."""
     conditions: ClassVar[Sequence[str]] = ()
     """The types of the Hypervisor's conditions that it sets."""
+    recovers: ClassVar[Sequence[str]] = ()
+    """The fence sources of the purposes for which `recover` is called."""
 
     def is_enabled(self, settings: Settings) -> bool:
         """Whether its source and its reconciler take part. Its routes and commands always do."""
@@ -52,17 +59,30 @@ class Feature:
     def add_commands(self, command_line: CommandLine) -> None:
         pass
 
+    def recover(self, agent: Agent, card: PciAddress) -> None:
+        """Acquire a card whose task was cut short, and finish or undo that task.
+
+        It is called even while the feature is switched off, since a command may have begun it.
+        """
+
     def check_setup(self, agent: Agent) -> None:
         """Raise for whatever must keep the service from starting. The agent writes nothing."""
 
 
-def build_agent(settings: Settings, features: Sequence[Feature], dry_run: bool) -> Agent:
+def build_agent(
+    settings: Settings,
+    features: Sequence[Feature],
+    dry_run: bool,
+    publishes: bool = True,
+    clock: Clock = time,
+) -> Agent:
     """Return the agent with those of the features that the settings switch on."""
-    enabled = [each for each in features if each.is_enabled(settings)]
-    return Agent(
-        settings,
-        dry_run,
-        sources=[each.source for each in enabled],
-        reconcilers=[each.reconciler for each in enabled],
-        conditions=[name for each in features for name in each.conditions],
+    enabled = [feature for feature in features if feature.is_enabled(settings)]
+    recoveries = {source: feature.recover for feature in features for source in feature.recovers}
+    recovery = functools.partial(Recovery, recoveries=recoveries)
+    parts = Parts(
+        sources=[feature.source for feature in enabled],
+        reconcilers=[recovery, *(feature.reconciler for feature in enabled)],
+        conditions=[name for feature in features for name in feature.conditions],
     )
+    return Agent(settings, parts, dry_run, publishes, clock)

@@ -9,9 +9,16 @@ from msgspec import Meta
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.routes import Arguments, ChangeArguments, route
-from node_agent.documents import Document, convert
+from node_agent.documents import Document
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.health import BY_ANNOTATION, BY_FAULT, BY_FINDING, Effects, GpuHealth
+from node_agent.model.health import (
+    BY_ANNOTATION,
+    BY_COMMAND,
+    BY_FAULT,
+    BY_FINDING,
+    Effects,
+    GpuHealth,
+)
 from node_agent.model.history import REASON_LIMIT, Card, History
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
@@ -20,7 +27,9 @@ from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy.health import manual, report
+from node_agent.state import locks
 from node_agent.state.record import State
+from node_agent.status import FenceStatus
 
 ADDRESS_PATTERN = r"^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[01][0-9a-fA-F]\.[0-7]$"
 
@@ -67,21 +76,6 @@ class UnfenceAllArguments(ChangeArguments):
 
     force: _Force = False
     clear_faults: _ClearFaults = False
-
-
-class FenceStatus(Document, omit_defaults=True):
-    """A fence, and whether it keeps its GPU out of scheduling."""
-
-    pci_address: str
-    sources: list[str]
-    reason: str
-    since: str
-    until: str
-    enforced: bool
-    effective: bool
-    depends_on: str
-    lifts_at: str | None = None
-    method: str | None = None
 
 
 class Fences(Document):
@@ -138,17 +132,18 @@ def fence_all(agent: Agent, arguments: FenceAllArguments) -> FenceChanges:
 @route("DELETE", "/v1/fences/{address}")
 def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
     """Lift the fence that was made by hand, and on request clear the GPU's faults."""
-    on_record, address = agent.store.read().history, manual.parse_address(arguments.address)
-    if arguments.clear_faults and any(each.switch == address for each in on_record.switch_faults):
-        _, outcome = agent.reconcile(lambda state, _: manual.clear_switch(state.history, address))
-        message = f"The faults of the NVSwitch {address} are cleared."
-        return GpuChanges(*outcome.fields(), str(address), message, None)
+    address = manual.parse_address(arguments.address)
+    faulty_switches = {fault.switch for fault in agent.store.read().history.switch_faults}
+    if arguments.clear_faults and address in faulty_switches:
+        return _clear_switch(agent, address)
     (card,), snapshot, outcome = _unfence(agent, arguments.address, arguments)
-    result, now = _of_one(card, snapshot, outcome), snapshot.health.gpus.get(card.address)
+    result = _of_one(card, snapshot, outcome)
+    now = snapshot.health.gpus.get(card.address)
     result.message = f"The agent has no fence on {card.address}."
     if now and now.is_fenced:
         result.message = f"{card.address} is {report.standing(now)}."
-        result.message += " The fence by hand is lifted." if card.by_command else ""
+        if BY_COMMAND in card.fences:
+            result.message += " The fence by hand is lifted."
     if arguments.clear_faults and (cleared := _cleared(card, now)):
         result.message += f" Cleared: {', '.join(cleared)}."
     return result
@@ -184,45 +179,64 @@ def _fence(agent: Agent, address: str | None, text: str) -> tuple[list[Card], Sn
     return cards, snapshot, result
 
 
+def _clear_switch(agent: Agent, switch: PciAddress) -> GpuChanges:
+    def change(state: State, _: Host) -> History:
+        return manual.clear_switch(state.history, switch)
+
+    outcome = agent.reconcile(change).changes
+    message = f"The faults of the NVSwitch {switch} are cleared."
+    return GpuChanges(*outcome.fields(), str(switch), message, None)
+
+
 def _unfence(
     agent: Agent, address: str | None, wish: UnfenceArguments | UnfenceAllArguments
 ) -> tuple[list[Card], Snapshot, Changes]:
     on_record = agent.store.read().history
-    attended = {source for each in agent.reconcilers for source in each.fence_sources}
+    lifted_on: set[PciAddress] = set()
 
     def change(state: State, card: Card, _: Host) -> History:
-        history = manual.unfence(state.history, card, attended, wish.force)
-        known = on_record.card(card.address)
+        attended = {source for part in agent.reconcilers for source in part.fence_sources()}
+        is_busy = locks.is_card_locked(agent.settings.state_path, card.address)
+        after = (
+            manual.force_release(card) if wish.force else manual.unfence(card, attended, is_busy)
+        )
+        if after.fence_requests != card.fence_requests:
+            lifted_on.add(card.address)
+        history = state.history.with_card(after)
         # Among all the cards, one that is still gone keeps its fence, and stops no other.
-        if wish.clear_faults and (address or not any(each.is_absence for each in card.faults)):
+        is_gone = any(fault.is_absence for fault in card.faults)
+        if wish.clear_faults and (address or not is_gone):
+            known = on_record.card(card.address)
             return manual.clear_faults(history, card.address, known.faults if known else ())
         return history
 
     cards, snapshot, result = _apply(agent, address, change, release=wish.force)
-    has_lifted, errors = (
-        any(each.system == "placement" for each in result.changes),
-        len(result.errors),
-    )
+    still_reserved = (agent.observed.effects.value or Effects()).still_reserved
+    refusals = []
     for card in cards:
         now = snapshot.health.gpus.get(card.address)
-        abandoned = card.by_work.keys() - (set() if wish.force else attended)
-        cleared = wish.clear_faults and (card.hold or _cleared(card, now))
-        has_lifted |= bool(card.by_command or abandoned or cleared)
+        if wish.clear_faults and (card.hold or _cleared(card, now)):
+            lifted_on.add(card.address)
         if now and now.is_fenced:
-            result.fail(_why_it_stays(now, wish.clear_faults))
-        elif card.address in (agent.observed.effects.value or Effects()).still_reserved:
+            refusals.append(_why_it_stays(now, wish.clear_faults))
+        elif card.address in still_reserved:
             cause = f"{card.address} stays reserved, by someone else or until it has been cleaned"
             remedy = f"If it is fit for a guest, run `node-agent unfence --force {card.address}`."
-            result.fail(Refused("StillReserved", cause, remedy))
-    if not has_lifted and len(result.errors) == errors:
-        has_faults = any(card.faults for card in cards)
-        remedy = (
-            "To clear its faults, add --clear-faults." if has_faults else "Nothing has changed."
-        )
-        subject = cards[0].address if address else "This host"
-        result.fail(Refused("NotFenced", f"{subject} has no fence to lift", remedy))
+            refusals.append(Refused("StillReserved", cause, remedy))
+    has_released = any(each.system == "placement" for each in result.changes)
+    if not (lifted_on or has_released or refusals):
+        refusals.append(_not_fenced(cards, is_one=address is not None))
+    result.fail(*refusals)
     _require_saved(agent, result)
     return cards, snapshot, result
+
+
+def _not_fenced(cards: list[Card], is_one: bool) -> Refused:
+    subject = cards[0].address if is_one else "This host"
+    remedy = "Nothing has changed."
+    if any(card.faults for card in cards):
+        remedy = "To clear its faults, add --clear-faults."
+    return Refused("NotFenced", f"{subject} has no fence to lift", remedy)
 
 
 def _cleared(before: Card, now: GpuHealth | None) -> list[str]:
@@ -232,7 +246,8 @@ def _cleared(before: Card, now: GpuHealth | None) -> list[str]:
 
 def _why_it_stays(gpu: GpuHealth, has_cleared: bool) -> Refused:
     assert gpu.fence
-    start, sources = f"The fence on {gpu.address} stays", gpu.fence.sources
+    start = f"The fence on {gpu.address} stays"
+    sources = gpu.fence.sources
     if BY_ANNOTATION in sources:
         cause = f"{start}, for the Hypervisor's annotation {FENCE_ANNOTATION}"
         return Refused("FencedByAnnotation", cause, "Remove it from the annotation.")
@@ -277,18 +292,19 @@ def _apply(
         if state.withdrawn:
             remedy = "Run `node-agent sync` first."
             raise Refused("Withdrawn", "The agent has withdrawn from this host", remedy)
-        found[:] = (
-            [manual.card_at(address, state.history, state.gpus)] if address else state.history.cards
-        )
+        found[:] = state.history.cards
+        if address:
+            found[:] = [manual.card_at(address, state.history, state.gpus)]
         if not found:
             raise BadInput("NoSuchGpu", "This host has no GPU", "See `node-agent discover`.")
         for card in found:
             state.history = change(state, card, host)
-            released.update([card.address] if release else ())
+            if release:
+                released.add(card.address)
         return state.history
 
-    snapshot, result = agent.reconcile(on_cards, released, anew)
-    return found, snapshot, result
+    reconciled = agent.reconcile(on_cards, released, anew)
+    return found, reconciled.snapshot, reconciled.changes
 
 
 def _of_one(card: Card, snapshot: Snapshot, outcome: Changes) -> GpuChanges:
@@ -304,4 +320,4 @@ def _require_saved(agent: Agent, result: Changes) -> None:
 
 
 def _fences(snapshot: Snapshot) -> list[FenceStatus]:
-    return convert(report.fences(snapshot.health), list[FenceStatus])
+    return report.fences(snapshot.health)

@@ -4,65 +4,26 @@ from collections.abc import Iterable
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.routes import Arguments, route
-from node_agent.documents import Document, convert
+from node_agent.documents import Document, convert, to_json
 from node_agent.host.sysroot import LIVE, origin_of
-from node_agent.model.finding import Code, Finding, Severity, ordered
-from node_agent.model.gpu import Health
+from node_agent.model.finding import Code, Finding, ordered
 from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy import describe
 from node_agent.policy.doctor import audit
 from node_agent.policy.doctor import placement as tree_rules
 from node_agent.policy.doctor.context import AuditContext
-
-
-class MdevTypeStatus(Document, omit_defaults=True):
-    """An mdev type. Both counts are for the whole card."""
-
-    name: str
-    description: str | None = None
-    max_instances: int | None = None
-    available_instances: int | None = None
-
-
-class GpuDevice(Document, omit_defaults=True, kw_only=True):
-    """A physical GPU, as in the Hypervisor's `status.gpuDevices`. What is unknown is left out."""
-
-    pci_address: str
-    vendor: str
-    model: str
-    vendor_id: str
-    product_id: str
-    driver: str | None = None
-    numa_node: int | None = None
-    iommu_group: int | None = None
-    health: Health
-    mdev_capable: bool
-    mdev_types: list[MdevTypeStatus]
-    vgpu_types: list[dict[str, str]]
-    health_reason: str | None = None
-    health_message: str | None = None
-    fenced: bool = False
+from node_agent.status import FindingStatus, GpuDetails, GpuDevice
 
 
 class Inventory(Document, omit_defaults=True):
     """The host's GPUs, and all else that is known of it."""
 
     gpu_devices: list[GpuDevice]
-    gpu: Json
+    gpu: GpuDetails
     warnings: list[str]
     domain_capabilities: Json | None = None
     node_devices: list[Json] | None = None
-
-
-class FindingStatus(Document):
-    """One of doctor's findings."""
-
-    code: str
-    severity: Severity
-    device: str | None
-    message: str
-    remedy: str
 
 
 class Findings(Document):
@@ -75,14 +36,15 @@ class Findings(Document):
 def gpus(agent: Agent, arguments: Arguments) -> Inventory:
     """List the GPUs."""
     snapshot = agent.snapshot()
-    host, view = snapshot.host, snapshot.host.libvirt.view
+    host = snapshot.host
+    view = host.libvirt.view
     # A live kernel log's problem is left out: reading it mostly needs root, and this does not.
     is_replay = origin_of(agent.settings.discovery.sysroot) != LIVE
     log = host.signals.log.problem if host.signals.log and is_replay else None
     dcgm = host.signals.dcgm.problem if host.signals.dcgm else None
-    files = (each.message for each in host.vendor.findings)
+    files = (finding.message for finding in host.vendor.findings)
     return Inventory(
-        convert([*describe.gpu_devices(host, snapshot.health).values()], list[GpuDevice]),
+        list(describe.gpu_devices(host, snapshot.health).values()),
         describe.details(snapshot),
         [*snapshot.warnings, *filter(None, [log, dcgm]), *files],
         describe.domain_capabilities(view) if view else None,
@@ -96,7 +58,7 @@ def findings(agent: Agent, arguments: Arguments) -> Findings:
     in_placement = list(_in_placement(agent, agent.snapshot()))
     # Placement also tells which cards are Cyborg's, so the snapshot is taken after reading it.
     found = ordered((*agent.snapshot().all_findings, *in_placement))
-    return Findings(convert([audit.describe(each) for each in found], list[FindingStatus]))
+    return Findings([convert(to_json(audit.describe(finding)), FindingStatus) for finding in found])
 
 
 def _in_placement(agent: Agent, snapshot: Snapshot) -> Iterable[Finding]:
@@ -109,7 +71,7 @@ def _in_placement(agent: Agent, snapshot: Snapshot) -> Iterable[Finding]:
         )
     reading = agent.observed.tree.value
     if reading is None or reading.error:
-        reading = agent.reread(allocations=True).placement
+        reading = agent.scanner.reread(allocations=True).placement
     if reading is None:
         return _not_checked("[placement] auth_type is not set.", "Give it the credentials.")
     if reading.error or reading.tree is None:

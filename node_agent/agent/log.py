@@ -25,7 +25,7 @@ class ServiceLog:
         self._last_summary = ""
         self._announced: dict[str, str] = {}
         self._standing: dict[str, Mapping[str, tuple[int, str]]] = {}
-        self._foretold: set[Change] = set()
+        self._predicted: set[Change] = set()
 
     def snapshot(self, snapshot: Snapshot) -> None:
         verdict = discovery_verdict(snapshot)
@@ -52,13 +52,14 @@ class ServiceLog:
     def change(self, change: Change) -> None:
         if not self._dry_run:
             LOG.info("%s", change)
-        elif change not in self._foretold:  # Every resync finds the same to do again.
-            self._foretold.add(change)
+        elif change not in self._predicted:  # Every resync finds the same to do again.
+            self._predicted.add(change)
             LOG.info("Dry run, would write to %s", change)
 
     def _update(self, kind: str, lines: Mapping[str, tuple[int, str]]) -> None:
         """`lines` has what stands now, each with its level and the line that says it is over."""
-        earlier, self._standing[kind] = self._standing.get(kind, {}), lines
+        earlier = self._standing.get(kind, {})
+        self._standing[kind] = lines
         for line, (_, cleared) in earlier.items():
             if line not in lines:
                 LOG.info("%s", cleared)

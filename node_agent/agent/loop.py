@@ -44,8 +44,8 @@ class ReconcileLoop:
         self._watch_at = 0.0
         self._published: Snapshot | None = None
         self._expected_by = time.monotonic() + agent.settings.libvirt.timeout
-        agent.on_snapshot = self._on_snapshot
-        agent.on_change.append(self._log.change)
+        agent.scanner.on_snapshot = self._on_snapshot
+        agent.changes.listeners.append(self._log.change)
         agent.observed.hypervisor.subscribe(self._on_hypervisor_change)
         findings = agent.observed.tree_findings
         findings.subscribe(lambda: self._log.tree_findings(findings.value or ()))
@@ -60,18 +60,20 @@ class ReconcileLoop:
 
     def start(self) -> None:
         agent = self._agent
-        agent.sources.follow(agent.wake.pull, self._metrics.count_source)
+        agent.sources.follow(agent.scanner.wake.pull, self._metrics.count_source)
         if not agent.dry_run:
             folders.follow(agent.settings.state_path, is_state_file, self._on_state_change)
         for reconciler in agent.reconcilers:
             reconciler.start()
+        agent.runner.start()
         spawn("scanner", self._run)
 
     def resync(self) -> None:
         self._resync_asked.set()
-        self._agent.wake.pull()
+        self._agent.scanner.wake.pull()
 
     def stop(self) -> None:
+        self._agent.runner.stop()
         for reconciler in reversed(self._agent.reconcilers):
             reconciler.stop()
         self._agent.close()
@@ -80,46 +82,59 @@ class ReconcileLoop:
         agent = self._agent
         self._scan()
         # Hosts that start together would otherwise resync together for a long time.
-        due = self._next_resync(spread=0.9)
+        resync_at = self._next_resync(spread=0.9)
         while True:
             self._watch_fences()
-            self._timer_at = math.inf  # A timer that another thread sets meanwhile must wake it.
-            self._timer_at = self._next_timer()
-            timer = max(self._timer_at - time.time(), 0) + _TIMER_SLACK
-            pause = min(due - time.monotonic(), timer, agent.settings.health.interval)
-            self._expected_by = time.monotonic() + pause
-            pulled = agent.wake.wait(max(0, pause))
-            resync = self._resync_asked.is_set() or time.monotonic() >= due
-            if resync:
+            was_woken, timer_has_ended = self._wait(resync_at)
+            is_resync = self._resync_asked.is_set() or time.monotonic() >= resync_at
+            if is_resync:
                 self._resync_asked.clear()
-                due = self._next_resync()
-            named = agent.wake.take_subjects() if pulled else None
-            if pulled or resync or pause >= timer or agent.sources.vitals_have_changed():
-                is_due = resync or time.time() >= self._timer_at
-                self._scan(named if named and not is_due else ())
-            if resync:
-                self._publishing.check()
-                agent.sources.resync()
-                for reconciler in agent.reconcilers:
-                    reconciler.on_resync()
+                resync_at = self._next_resync()
+            named = agent.scanner.wake.take_subjects() if was_woken else None
+            if was_woken or is_resync or timer_has_ended or agent.sources.vitals_have_changed():
+                must_read_all = is_resync or time.time() >= self._timer_at
+                self._scan(named if named and not must_read_all else ())
+            if is_resync:
+                self._check_for_drift()
+
+    def _wait(self, resync_at: float) -> tuple[bool, bool]:
+        """Wait for an event, a timer, the resync or the next poll of the cards' vitals.
+
+        Return whether an event has come, and whether the wait was one for the timer.
+        """
+        self._timer_at = math.inf  # A timer that another thread sets meanwhile must wake it.
+        self._timer_at = self._next_timer()
+        until_timer = max(self._timer_at - time.time(), 0) + _TIMER_SLACK
+        until_resync = resync_at - time.monotonic()
+        pause = min(until_resync, until_timer, self._agent.settings.health.interval)
+        self._expected_by = time.monotonic() + pause
+        was_woken = self._agent.scanner.wake.wait(max(0, pause))
+        return was_woken, pause >= until_timer
+
+    def _check_for_drift(self) -> None:
+        self._publishing.check()
+        self._agent.sources.resync()
+        for reconciler in self._agent.reconcilers:
+            reconciler.on_resync()
 
     def _scan(self, only: Collection[str] = ()) -> None:
         began = time.monotonic()
-        self._annotation_used = self._agent.fence_annotation()
+        self._annotation_used = self._agent.scanner.fence_annotation()
         try:
-            self._agent.scan(anew=False, only=only)
+            self._agent.scanner.scan(anew=False, only=only)
         except AgentError as error:
-            self._agent.current = None
+            self._agent.scanner.current = None
             self._log.summary(str(error), logging.ERROR)
         except Exception:
-            self._agent.current = None
+            self._agent.scanner.current = None
             LOG.exception("Scanning the host failed unexpectedly")
         else:
             LOG.debug("Scanned the host")
             self._metrics.count_scan(time.monotonic() - began)
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
-        earlier, self._published = self._published, snapshot
+        earlier = self._published
+        self._published = snapshot
         self._log.snapshot(snapshot)
         if earlier is None:
             self._publishing.start(self._agent.observed, self._metrics.count_pass)
@@ -131,25 +146,27 @@ class ReconcileLoop:
             reconciler.on_snapshot(snapshot)
         self._metrics.count_sources(snapshot.host)
         if threading.current_thread().name != "scanner" and self._next_timer() < self._timer_at:
-            self._agent.wake.pull()  # An operation's scan has set a timer that the loop must know.
+            # An operation's scan has set a timer that the loop must know.
+            self._agent.scanner.wake.pull()
 
     def _on_hypervisor_change(self) -> None:
-        if self._agent.fence_annotation() != self._annotation_used:
-            self._agent.wake.pull()
+        if self._agent.scanner.fence_annotation() != self._annotation_used:
+            self._agent.scanner.wake.pull()
 
     def _on_state_change(self) -> None:
         """Scan if a command has changed the state. Most writes are the service's own."""
-        agent = self._agent
-        with contextlib.suppress(AgentError), agent.scanning():
-            now, last = agent.store.read(), agent.builder.stored
-            was_unknown = bool(agent.current and Topic.FENCES in agent.current.usage.unknown)
-            if last and (now.withdrawn, now.lifecycle) != (last.withdrawn, last.lifecycle):
-                agent.wake.pull()
+        scanner = self._agent.scanner
+        with contextlib.suppress(AgentError), scanner.exclusively():
+            stored = scanner.store.read()
+            if (known := scanner.builder.stored) is None:
+                return
+            was_unknown = bool(scanner.current and Topic.FENCES in scanner.current.usage.unknown)
+            is_unknown = bool(scanner.store.problem())
+            if (stored.withdrawn, stored.lifecycle) != (known.withdrawn, known.lifecycle):
+                scanner.wake.pull()
                 self._publishing.check()
-            elif last and (
-                now.history != last.history or bool(agent.store.problem()) != was_unknown
-            ):
-                agent.wake.pull()
+            elif stored.history != known.history or is_unknown != was_unknown:
+                scanner.wake.pull()
 
     def _watch_fences(self) -> None:
         """Have Placement read again, if a fence needs that and it is time."""
@@ -164,11 +181,12 @@ class ReconcileLoop:
 
     def _next_timer(self) -> float:
         """Return when a grace, a hold-down or another wait runs out, or a fence needs a scan."""
-        snapshot, effects = self._agent.current, self._effects
+        snapshot = self._agent.scanner.current
+        effects = self._effects
         times = (
             snapshot.health.next_change_at if snapshot else None,
             self._watch_at if effects.must_watch_host or effects.must_watch_tree else None,
-            *self._agent.builder.timers(),
+            *self._agent.scanner.builder.timers(),
         )
         return min(filter(None, times), default=math.inf)
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from node_agent.agent.changes import Changes
+from node_agent.agent.changes import Changes, Failure
 from node_agent.clients.pace import Pace
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import Hypervisor
@@ -67,13 +67,19 @@ class Publishing:
                 return None
             raise
 
-    def publish(self, result: Changes, release: Collection[PciAddress] = ()) -> None:
-        """Publish to all but the Hypervisor. Every reservation on the GPUs in `release` ends."""
+    def publish(self, result: Changes, release: Collection[PciAddress] = ()) -> Failure | None:
+        """Publish to all but the Hypervisor, and return Placement's failure if there is one.
+
+        Every reservation on the GPUs in `release` ends.
+        """
+        failure = None
         if placement := self._placement:
             publish = functools.partial(placement.publish, release=release)
-            self._pass(result, placement, publish, may_share=not release)
+            if not self._pass(result, placement, publish, may_share=not release):
+                failure = result.errors[-1]
         for other in self._others:
             self._pass(result, other, other.publish)
+        return failure
 
     def publish_status(self, result: Changes) -> None:
         """Publish to the Hypervisor, which also shows how the other publishers have fared."""
@@ -149,7 +155,7 @@ class Publishing:
         publish: Callable[[Snapshot], Verdict],
         refresh: bool = True,
         may_share: bool = True,
-    ) -> None:
+    ) -> bool:
         def step() -> Verdict:
             if refresh:
                 publisher.refresh()
@@ -161,7 +167,7 @@ class Publishing:
             if verdict.reason != Reason.SYNCED:
                 result.warnings.append(verdict.message)
 
-        result.attempt(make)
+        return result.attempt(make)
 
     def _background_pass(self, publisher: Publisher) -> Verdict:
         if self._store.read().withdrawn:
@@ -173,10 +179,8 @@ class Publishing:
         def must_hurry() -> bool:
             state = self._store.read()
             # Until Placement has heard of a fenced or a used card, a guest can land on it.
-            is_at_risk = state.history.fenced or any(
-                u.is_dirty for u in state.history.uses.values()
-            )
-            return bool(is_at_risk) or self._workers[publisher].is_awaited
+            is_any_dirty = any(use.is_dirty for use in state.history.uses.values())
+            return bool(state.history.fenced) or is_any_dirty or self._workers[publisher].is_awaited
 
         with self._placement_pace.giving_way(unless=must_hurry):
             return publisher.publish(self._snapshot())

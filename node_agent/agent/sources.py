@@ -117,7 +117,8 @@ class Sources:
         if saved.has_libvirt_started(self.root):
             return False
         if self._settings().libvirt.enabled:
-            self._libvirt, self._without_libvirt = None, saved.read(self.root)
+            self._libvirt = None
+            self._without_libvirt = saved.read(self.root)
         return True
 
     def resync(self) -> None:
@@ -189,13 +190,16 @@ class Sources:
         )
         # Events must not keep the other cards' vitals from being polled.
         is_recent = time.monotonic() < self._polled_at + 2 * self._settings().health.interval
-        last, buses, found = self._hardware, buses_of(only), None
+        last = self._hardware
+        buses = buses_of(only)
+        found = None
         if remember:
             self._hardware = None  # After a failed read, the next one is whole.
         if buses and last and is_recent:
             found = scan_buses(self.root, rules, last, buses)
         if found is None:
-            found, buses = scan(self.root, rules), _ALL
+            found = scan(self.root, rules)
+            buses = _ALL
         if remember:
             self._hardware = found
             self._polled_at = time.monotonic() if buses == _ALL else self._polled_at
@@ -218,7 +222,8 @@ class Sources:
 
     def vitals_have_changed(self) -> bool:
         """Check for the changes that the kernel does not announce, far more cheaply than a scan."""
-        host, attributes = self._last, Attributes(self.root)
+        host = self._last
+        attributes = Attributes(self.root)
         if host is None or host.hardware.unidentified:
             return True
         if self._log and self._log.read() != host.signals.log:
@@ -275,13 +280,14 @@ class Sources:
 
         cards = [g.address for g in host.gpus if g.driver == "nvidia" and is_offered_whole(g)]
         if time.monotonic() >= self._open_until or self._open.keys() != set(cards):
-            self._open = {card: tuple(found) for card, found in processes.by_card(self.root, cards)}
+            self._open = processes.by_card(self.root, {card: [card] for card in cards})
             self._open_until = time.monotonic() + self._settings().discovery.interval / 2
         return {card: found for card, found in self._open.items() if found}
 
     def _dcgm(self, scrape: DcgmReading | None) -> DcgmReading | None:
         """Count each scrape once. After a reset and `unfence`, an old count would fence anew."""
-        new, self._new_scrapes = self._new_scrapes, []
+        new = self._new_scrapes
+        self._new_scrapes = []
         last = self._last.signals.dcgm if self._last else None
         return scrape or next(iter(new), None) or (last and replace(last, gpus={}))
 

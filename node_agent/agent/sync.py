@@ -19,14 +19,15 @@ class WithdrawArguments(ChangeArguments):
 @route("POST", "/v1/sync", slot_seconds=0)
 def sync(agent: Agent, arguments: ChangeArguments) -> Changes:
     """Bring the Hypervisor and Placement in sync with the host now."""
-    return agent.reconcile(with_features=True)[1]
+    return agent.reconcile(with_features=True).changes
 
 
 @route("POST", "/v1/withdraw", slot_seconds=0)
 def withdraw(agent: Agent, arguments: WithdrawArguments) -> Changes:
     """Take back the agent's traits and status. Fenced GPUs stay out of scheduling."""
     publishing = agent.publishing
-    with agent.collecting() as result:
-        agent.set_withdrawn(True)  # A service that still runs must not put it all back.
+    with agent.changes.collecting() as result:
+        with agent.store.update() as state:
+            state.withdrawn = True  # A service that still runs must not put it all back.
         publishing.withdraw(result, arguments.providers, arguments.force)
     return result

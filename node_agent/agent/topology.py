@@ -1,7 +1,7 @@
 """How the GPUs are linked, which are free, and which of those go best together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from node_agent.agent.agent import Agent
 from node_agent.model.errors import AgentError, BadInput, Refused
@@ -11,12 +11,12 @@ from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, listed
 from node_agent.model.topology import Topology
-from node_agent.model.usage import Obstacle, Topic
+from node_agent.model.usage import Obstacle, Topic, Unit
 from node_agent.model.virt import LibvirtStatus
-from node_agent.policy import usage
+from node_agent.policy import card_usage, usage
 from node_agent.policy.health import manual
 from node_agent.policy.topology import links, picker
-from node_agent.policy.usage import Asker
+from node_agent.policy.usage import Handout
 
 FREE, BUSY, FENCED, UNFIT, UNKNOWN, PICKED = "free", "busy", "fenced", "unfit", "unknown", "picked"
 
@@ -38,7 +38,7 @@ def topology(
     agent: Agent, count: int | None, busy: Sequence[str], included: Sequence[str], strict: bool
 ) -> TopologyView:
     """Pick `count` GPUs, if it is given. With `strict`, unusable NVLinks are an error."""
-    snapshot = agent.reread(allocations=True)
+    snapshot = agent.scanner.reread(allocations=True)
     found = links.of(snapshot.host)
     if found.problem and strict:
         remedy = "Save `nvidia-smi topo -m` on this host while the driver has all its cards."
@@ -51,7 +51,7 @@ def topology(
         raise BadInput("BadChoice", cause, "Pick at least one GPU, and all that are included.")
     obstacles = {gpu.address: _obstacle(snapshot, gpu) for gpu in snapshot.host.gpus}
     states = {card: _state(snapshot, card, obstacles[card], card in taken) for card in found.gpus}
-    doubt = next((each for each in obstacles.values() if each and usage.is_doubt(each)), None)
+    doubt = next((each for each in obstacles.values() if each and each.is_doubt), None)
     view = TopologyView(
         snapshot, found, states, [*snapshot.warnings, *filter(None, [found.problem])]
     )
@@ -63,18 +63,21 @@ def topology(
 
 
 def _obstacle(snapshot: Snapshot, gpu: Gpu) -> Obstacle | None:
-    # Without libvirt's bindings, --busy is how the caller tells of the guests.
-    untold = snapshot.host.libvirt.status is LibvirtStatus.NOT_INSTALLED
-    asker = Asker(chooses=True, does_without=frozenset([Topic.GUESTS] if untold else []))
-    on_vfio = snapshot.usage.cards[gpu.address].on_vfio
-    unit = usage.group_of(snapshot.usage, gpu) if on_vfio else usage.Unit((gpu.address,))
-    return usage.why_not_give_out(snapshot.usage, unit, asker)
+    found = snapshot.usage
+    if snapshot.host.libvirt.status is LibvirtStatus.NOT_INSTALLED:
+        # Without libvirt's bindings, --busy is how the caller tells of the guests.
+        unknown = dict(found.unknown)
+        unknown.pop(Topic.GUESTS, None)
+        found = replace(found, unknown=unknown)
+    on_vfio = found.cards[gpu.address].on_vfio
+    unit = card_usage.group_of(found, gpu) if on_vfio else Unit((gpu.address,))
+    return usage.why_not_give_out(found, unit, Handout.PICK)
 
 
 def _state(snapshot: Snapshot, card: PciAddress, obstacle: Obstacle | None, is_busy: bool) -> str:
     if obstacle and obstacle.reason == Reason.NOT_SCHEDULABLE:
         return FENCED if card in _fenced(snapshot) else UNFIT
-    if is_busy or (obstacle and not usage.is_doubt(obstacle)):
+    if is_busy or (obstacle and not obstacle.is_doubt):
         return BUSY
     return UNKNOWN if obstacle else FREE
 

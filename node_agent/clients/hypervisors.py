@@ -16,7 +16,7 @@ from node_agent.clients.kubernetes import (
 )
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, LAYOUT_LABEL, Hypervisor
+from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, OWN_PREFIX, Hypervisor
 from node_agent.model.reasons import Reason
 from node_agent.model.text import one_line, timestamp
 from node_agent.threads import read_ahead
@@ -187,5 +187,9 @@ def parse(group: str, document: dict[str, Any]) -> Hypervisor:
         uid=metadata.get("uid"),
         fence_annotation=(metadata.get("annotations") or {}).get(FENCE_ANNOTATION),
         maintenance=spec.get("maintenance") or None,
-        layout=(metadata.get("labels") or {}).get(LAYOUT_LABEL) or None,
+        labels={
+            name: value
+            for name, value in (metadata.get("labels") or {}).items()
+            if name.startswith(OWN_PREFIX)
+        },
     )

@@ -19,12 +19,11 @@ def capture(call: Invocation) -> int:
 
     agent, target = call.agent(), call.arguments.target
     host, root = agent.snapshot().host, agent.sources.root
-    assert agent.builder.stored
     found = evidence.collect(
         root,
         agent.snapshot(),
-        agent.builder.stored,
-        agent.builder.clock(),
+        agent.scanner.state,
+        agent.scanner.builder.clock(),
         agent.sources.nova_files(),
     )
     saved = recorder.capture(root, Path(target), host.gpus, found)

@@ -7,11 +7,10 @@ from node_agent.agent.feature import CommandLine
 from node_agent.agent.routes import Arguments
 from node_agent.cmd import output
 from node_agent.cmd.invocation import Invocation, add_host
-from node_agent.documents import to_json
 from node_agent.model.gpu import Health
-from node_agent.model.plain_json import Json
 from node_agent.model.text import counted
 from node_agent.policy.health import report
+from node_agent.status import DeviceDetails, GpuDetails, GpuDevice, GuestStatus
 
 
 def add_commands(commands: CommandLine) -> None:
@@ -20,108 +19,105 @@ def add_commands(commands: CommandLine) -> None:
 
 def discover(call: Invocation) -> int:
     if call.arguments.host:
-        return _from_a_desk(call)
+        return _of_remote_host(call)
     agent = call.agent()
     result = inventory.gpus.run(agent, Arguments())
     output.print_warnings(result.warnings)
     if call.wants_table:
-        _print_tables(
-            to_json(result.gpu_devices), result.gpu, report.fences(agent.snapshot().health)
-        )
+        _print_tables(result.gpu_devices, result.gpu)
     else:
         call.show(result)
     return 0
 
 
-def _from_a_desk(call: Invocation) -> int:
-    from node_agent.cmd import desk
+def _of_remote_host(call: Invocation) -> int:
+    from node_agent.cmd import remote
 
-    with desk.visiting(call.desk_settings, call.arguments.host) as host:
-        devices, details = host.status["gpuDevices"], host.status["gpu"]
+    with remote.connect(call.remote_settings, call.arguments.host) as host:
         if call.wants_table:
-            _print_tables(devices, details, details.get("fences", []))
+            _print_tables(host.status.gpu_devices, host.status.gpu)
             print(f"\n{host.age.sentence(host.name)}")
         else:
-            call.show({"gpuDevices": devices, "gpu": details, "warnings": []} | host.fields())
+            published = {name: host.raw_status[name] for name in ("gpuDevices", "gpu")}
+            call.show(published | {"warnings": []} | host.fields())
     return 0
 
 
-def _print_tables(devices: list[Json], details: Json, fences: list[Json]) -> None:
-    of_vendors = [each for each in details.get("vendorDevices", ()) if "pciAddress" not in each]
+def _print_tables(devices: list[GpuDevice], details: GpuDetails) -> None:
+    off_the_bus = [device for device in details.vendor_devices if device.pci_address is None]
     if devices:
-        _print_cards(devices, details, {each["pciAddress"]: each for each in fences})
+        _print_cards(devices, details)
         _print_creatable(devices)
-        _print_guests(details.get("guests", []))
+        _print_guests(details.guests or [])
     else:
-        print("No GPUs found on the PCI bus." if of_vendors else "No GPUs found.")
+        print("No GPUs found on the PCI bus." if off_the_bus else "No GPUs found.")
     health = {True: Health.HEALTHY, False: Health.UNHEALTHY, None: Health.UNKNOWN}
     rows = [
-        (
-            d["uuid"],
-            f"{d['vendor']} {d['model']}",
-            d.get("minor"),
-            health[d.get("healthy")],
-            d["file"],
-        )
-        for d in of_vendors
+        (d.uuid, f"{d.vendor} {d.model}", d.minor, health[d.healthy], d.file) for d in off_the_bus
     ]
     _print_section(("UUID", "DEVICE", "MINOR", "HEALTH", "VENDOR FILE"), rows)
 
 
-def _print_cards(devices: list[Json], details: Json, fences: dict[str, Json]) -> None:
-    cards = {each["pciAddress"]: each for each in details.get("devices", ())}
+def _print_cards(devices: list[GpuDevice], details: GpuDetails) -> None:
+    cards = {card.pci_address: card for card in details.devices or ()}
+    fences = {fence.pci_address: fence for fence in details.fences or ()}
 
-    def row(device: Json) -> tuple[object, ...]:
-        card, fence = cards.get(device["pciAddress"], {}), fences.get(device["pciAddress"])
-        standing = "" if details.get("fencesKnown", True) else ", fence unknown"
-        if fence:
-            standing = ", fenced" if fence["effective"] else ", still schedulable"
+    def row(device: GpuDevice) -> tuple[object, ...]:
+        card = cards.get(device.pci_address) or DeviceDetails(device.pci_address)
+        standing = ", fence unknown" if details.fences_known is False else ""
+        if fence := fences.get(device.pci_address):
+            standing = ", fenced" if fence.effective else ", still schedulable"
         return (
-            device["pciAddress"],
-            f"{device['vendor']} {device['model']}",
-            f"{device['vendorId']}:{device['productId']}",
-            *map(device.get, ("driver", "numaNode", "iommuGroup")),
-            f"{len(card.get('vfs', ()))}/{card['totalVfs']}" if "totalVfs" in card else None,
-            f"{device['health']}{standing}",
+            device.pci_address,
+            f"{device.vendor} {device.model}",
+            f"{device.vendor_id}:{device.product_id}",
+            device.driver,
+            device.numa_node,
+            device.iommu_group,
+            f"{len(card.vfs)}/{card.total_vfs}" if card.total_vfs else None,
+            f"{device.health}{standing}",
             _vgpu_summary(device, card),
         )
 
     header = ("ADDRESS", "GPU", "ID", "DRIVER", "NUMA", "IOMMU", "VFS", "HEALTH", "VGPU")
     output.print_table(header, map(row, devices))
-    for each in devices:
-        address, lines = each["pciAddress"], []
-        if each["health"] in (Health.DEGRADED, Health.UNHEALTHY):
-            lines.append(f"{address} is {each['health']}. {each.get('healthMessage', '')}")
+    for device in devices:
+        address = device.pci_address
+        lines = []
+        if device.health in (Health.DEGRADED, Health.UNHEALTHY):
+            lines.append(f"{address} is {device.health}. {device.health_message or ''}")
         if address in fences:
             lines.append(report.published_fence_sentence(fences[address], address))
         for line in lines:
             print("", output.coloured(output.wrapped(line)), sep="\n")
 
 
-def _print_creatable(devices: list[Json]) -> None:
+def _print_creatable(devices: list[GpuDevice]) -> None:
     rows = [
         (
-            each["pciAddress"],
-            kind["name"],
-            kind.get("description"),
-            f"{free} of {kind.get('maxInstances') or '?'}",
+            device.pci_address,
+            kind.name,
+            kind.description,
+            f"{kind.available_instances} of {kind.max_instances or '?'}",
         )
-        for each in devices
-        for kind in each["mdevTypes"]
-        if (free := kind.get("availableInstances"))
+        for device in devices
+        for kind in device.mdev_types
+        if kind.available_instances
     ]
     _print_section(("ADDRESS", "CAN CREATE", "DESCRIPTION", "AVAILABLE"), rows)
 
 
-def _print_guests(guests: list[Json]) -> None:
+def _print_guests(guests: list[GuestStatus]) -> None:
     rows = [
         (
-            *(each.get("gpu"), guest["name"], guest["id"]),
-            "running" if guest["running"] else "shut off",
-            f"mdev {each['mdev']}" if "mdev" in each else each.get("function"),
+            part.gpu,
+            guest.name,
+            guest.id,
+            "running" if guest.running else "shut off",
+            f"mdev {part.mdev}" if part.mdev else part.function,
         )
         for guest in guests
-        for each in guest["devices"]
+        for part in guest.devices
     ]
     rows.sort(key=lambda row: str(row[0]))
     _print_section(("ADDRESS", "HELD BY", "GUEST ID", "STATE", "DEVICE"), rows)
@@ -133,9 +129,8 @@ def _print_section(header: tuple[str, ...], rows: Sequence[Sequence[object]]) ->
         output.print_table(header, rows)
 
 
-def _vgpu_summary(device: Json, card: Json) -> str | None:
-    if device["mdevTypes"]:
-        mdevs = counted(len(card.get("mdevs", ())), "mdev")
-        return f"{counted(len(device['mdevTypes']), 'type')}, {mdevs}"
-    has_vgpu = device["vgpuTypes"] or any("vgpuType" in each for each in card.get("vfs", ()))
-    return f"{counted(len(device['vgpuTypes']), 'type')}, vendor VFIO" if has_vgpu else None
+def _vgpu_summary(device: GpuDevice, card: DeviceDetails) -> str | None:
+    if device.mdev_types:
+        return f"{counted(len(device.mdev_types), 'type')}, {counted(len(card.mdevs), 'mdev')}"
+    has_vgpu = device.vgpu_types or any(vf.vgpu_type for vf in card.vfs)
+    return f"{counted(len(device.vgpu_types), 'type')}, vendor VFIO" if has_vgpu else None

@@ -46,7 +46,7 @@ def add_commands(commands: CommandLine) -> None:
 def fence(call: Invocation) -> int:
     reason = manual.parse_reason(call.arguments.reason)
     if call.arguments.host:
-        return _from_a_desk(call, reason)
+        return _of_remote_host(call, reason)
     if call.arguments.address == manual.ALL:
         of_all = call.perform(fencing.fence_all, FenceAllArguments(reason))
         return call.report(of_all, of_all.message)
@@ -60,7 +60,7 @@ def unfence(call: Invocation) -> int:
         cause = "--clear-faults and --force do not work through the annotation"
         raise BadInput("BadArguments", cause, "Run the command on that host.")
     if call.arguments.host:
-        return _from_a_desk(call, None)
+        return _of_remote_host(call, None)
     if call.arguments.address == manual.ALL:
         of_all = call.perform(fencing.unfence_all, UnfenceAllArguments(*flags))
         return call.report(of_all, of_all.message)
@@ -73,10 +73,10 @@ def forget(call: Invocation) -> int:
     return call.report(result, result.message)
 
 
-def _from_a_desk(call: Invocation, reason: str | None) -> int:
-    from node_agent.cmd import desk_fencing
+def _of_remote_host(call: Invocation, reason: str | None) -> int:
+    from node_agent.cmd import remote_fencing
 
-    return desk_fencing.run(call, reason)
+    return remote_fencing.run(call, reason)
 
 
 def _address(call: Invocation) -> str:

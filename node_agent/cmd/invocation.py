@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from node_agent.agent.agent import Agent
-from node_agent.agent.changes import Changes
+from node_agent.agent.changes import Changes, Failure
 from node_agent.agent.feature import Feature, build_agent
 from node_agent.agent.routes import Arguments, Route
 from node_agent.cmd import output
@@ -35,6 +35,12 @@ def not_empty(text: str) -> str:
 def add_kubeconfig(command: argparse.ArgumentParser) -> None:
     text = "by default [kubernetes] kubeconfig, or else the one that kubectl uses"
     command.add_argument("--kubeconfig", metavar="FILE", type=not_empty, help=text)
+
+
+def add_force(command: argparse.ArgumentParser) -> None:
+    """Let a command that changes a card go ahead where no fence can hold."""
+    text = "go ahead even where no fence can keep Nova from scheduling onto the GPU"
+    command.add_argument("--force", action="store_true", help=text)
 
 
 def add_host(command: argparse.ArgumentParser) -> None:
@@ -72,7 +78,7 @@ class Invocation:
         return self.configuration().settings
 
     @cached_property
-    def desk_settings(self) -> Settings:
+    def remote_settings(self) -> Settings:
         """The settings for asking about other hosts. Without a kubeconfig, kubectl's is used."""
         options = self.settings.kubernetes
         # As with kubectl, a KUBECONFIG that names no real file never leads to another cluster.
@@ -86,13 +92,9 @@ class Invocation:
     @contextlib.contextmanager
     def showing_progress(self, agent: Agent, start: str) -> Iterator[None]:
         """Show each change on the terminal as it is made, until the block ends."""
-        with output.Progress() as progress:
+        with output.Progress() as progress, agent.changes.listening(progress.say):
             progress.say(start)
-            agent.on_change.append(progress.say)
-            try:
-                yield
-            finally:
-                agent.on_change.remove(progress.say)
+            yield
 
     def agent(self, dry_run: bool = True, settings: Settings | None = None) -> Agent:
         """Return an agent in this process. By default it can change nothing."""
@@ -108,7 +110,8 @@ class Invocation:
         settings = self.configuration(publishes).settings if publishes else self.settings
         instance = Instance(settings.state_path)
         self._open.callback(instance.release)
-        agent = self.agent(self.arguments.dry_run, settings)
+        agent = build_agent(settings, self.features, self.arguments.dry_run, publishes)
+        self._open.callback(agent.close)
         if publishes:
             _ = agent.publishing  # This rejects bad credentials before anything is written.
         if not agent.dry_run:
@@ -150,9 +153,13 @@ class Invocation:
             self.show(result)
         sys.stdout.flush()
         output.print_warnings(result.warnings)
-        for failure in result.errors:
+        return self.report_errors(result.errors)
+
+    def report_errors(self, errors: Sequence[Failure]) -> int:
+        """Print the errors, and return the exit status of the worst."""
+        for failure in errors:
             print(f"error: {failure.message}", file=sys.stderr)
-        return max((failure.exit_status for failure in result.errors), default=0)
+        return max((failure.exit_status for failure in errors), default=0)
 
     def close(self) -> None:
         self._open.close()

@@ -9,6 +9,7 @@ from pathlib import Path
 from node_agent.host import kernel_log, kernel_messages, recording
 from node_agent.host.nova import excerpt
 from node_agent.host.sysroot import Sysroot
+from node_agent.model.health import BY_FINDING
 from node_agent.model.history import Card, FenceRequest
 from node_agent.model.nova import Release
 from node_agent.model.snapshot import Snapshot
@@ -90,15 +91,15 @@ def _kernel_lines(root: Sysroot, state: State) -> list[str]:
 def _anonymous(card: Card) -> Card:
     """Remove what identifies the card or a tenant. A person's reason could name either."""
 
-    def unexplained(request: FenceRequest | None) -> FenceRequest | None:
-        return request and replace(request, reason="not captured")
+    def unexplained(source: str, request: FenceRequest) -> FenceRequest:
+        return request if source == BY_FINDING else replace(request, reason="not captured")
 
     return replace(
         card,
         serial=None,
         uuid=None,
         use=card.use and replace(card.use, guests=(), boot=None, note=None),
-        by_command=unexplained(card.by_command),
-        by_annotation=unexplained(card.by_annotation),
-        by_work={source: replace(each, reason=source) for source, each in card.by_work.items()},
+        fences={source: unexplained(source, each) for source, each in card.fence_requests.items()},
+        tasks={},
+        records={},
     )

@@ -1,6 +1,7 @@
 """Reads what NVIDIA's driver shows of a GPU under /proc, without opening the GPU."""
 
 import re
+from collections.abc import Iterator
 
 from node_agent.host import timeouts
 from node_agent.host.attributes import Attributes, parse_address
@@ -11,6 +12,7 @@ GPUS = "proc/driver/nvidia/gpus"
 
 _CAPABILITIES = "proc/driver/nvidia/capabilities"
 _MINOR = re.compile(r"^Device Minor:\s*([0-9]{1,3})\s*$", re.MULTILINE)
+_CAPABILITY_MINOR = re.compile(r"^DeviceFileMinor:\s*([0-9]{1,6})\s*$", re.MULTILINE)
 # The driver shows question marks until it has initialised the card.
 _UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]{1,64})\s*$", re.MULTILINE)
 _FIRMWARE = re.compile(r"^Video BIOS:\s*([0-9A-Fa-f.]{1,32})\s*$", re.MULTILINE)
@@ -45,6 +47,15 @@ def count_gpu_instances(root: Sysroot, gpu: PciAddress) -> int | None:
         return None
     names = Attributes(root).names(f"{_CAPABILITIES}/gpu{minor}/mig")
     return sum(name.startswith("gi") for name in names) or None
+
+
+def instance_nodes(root: Sysroot, minor: int) -> Iterator[str]:
+    """Yield the device nodes through which a process gets at the GPU's MIG instances."""
+    attributes = Attributes(root)
+    folder = f"{_CAPABILITIES}/gpu{minor}/mig"
+    for instance in attributes.names(folder):
+        if found := _CAPABILITY_MINOR.search(attributes.text(f"{folder}/{instance}/access") or ""):
+            yield f"/dev/nvidia-caps/nvidia-cap{found[1]}"
 
 
 def excerpt(root: Sysroot, gpu: PciAddress, firmware: str | None) -> dict[str, bytes | None]:

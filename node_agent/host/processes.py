@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from node_agent.host import nvidia
 from node_agent.host.attributes import Attributes
@@ -30,12 +30,33 @@ def start_of(root: Sysroot, program: str) -> float | None:
     return None
 
 
+def is_seen_to_be_stopped(root: Sysroot, program: str) -> bool:
+    """Whether all of the host's processes can be seen, and the program is not among them.
+
+    A pod sees only its own, and a confined unit only those that it may trace. Neither then sees
+    the kernel's first thread, nor the host's systemd.
+    """
+    attributes = Attributes(root)
+    sees_all = (
+        attributes.line("proc/2/comm") == "kthreadd" or attributes.line("proc/1/comm") == "systemd"
+    )
+    return sees_all and not any(_running(root, program))
+
+
 def _running(root: Sysroot, program: str) -> Iterator[tuple[str, list[str]]]:
     for pid in _pids(root):
         with contextlib.suppress(OSError):
             words = root.read(f"proc/{pid}/cmdline").decode(errors="replace").split("\0")
-            if any(word.rpartition("/")[2] == program for word in words[:2]):
+            if program in _program_names(words):
                 yield pid, words
+
+
+def _program_names(words: list[str]) -> list[str]:
+    """Return the names of the program, and of the script if it is an interpreter."""
+    # A process that has set its own title has all of it in one word, as `name: worker`.
+    first = words[0].partition(" ")[0].rstrip(":").rpartition("/")[2]
+    scripts = [word for word in words[1:] if not word.startswith("-")][:1]
+    return [first, *(script.rpartition("/")[2] for script in scripts)]
 
 
 def with_open(
@@ -52,10 +73,16 @@ def with_open(
     ]
 
 
-def by_card(root: Sysroot, cards: Collection[PciAddress]) -> list[tuple[PciAddress, list[Holder]]]:
-    """Return the same for each of several cards, looking at most processes only once."""
-    pids = [each.id for each in with_open(root, cards)]
-    return [(card, with_open(root, [card], pids)) for card in cards]
+def by_card(
+    root: Sysroot, functions: Mapping[PciAddress, Collection[PciAddress]]
+) -> dict[PciAddress, tuple[Holder, ...]]:
+    """Return the same for the functions of several cards, looking at most processes only once."""
+    all_functions = {function for of_card in functions.values() for function in of_card}
+    pids = [process.id for process in with_open(root, all_functions)]
+    return {
+        card: tuple(with_open(root, of_card, pids) if pids else ())
+        for card, of_card in functions.items()
+    }
 
 
 def _pids(root: Sysroot) -> list[str]:
@@ -72,6 +99,7 @@ def _device_nodes(root: Sysroot, function: PciAddress) -> Iterator[str]:
         yield f"/dev/vfio/{group}"
     if (minor := nvidia.device_minor(attributes.root, function)) is not None:
         yield f"/dev/nvidia{minor}"
+        yield from nvidia.instance_nodes(root, minor)
 
 
 def _files_of(root: Sysroot, pid: str) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Failures that an operator can act on. Each carries its exit status."""
 
+from collections.abc import Sequence
+
 from node_agent.model.text import without_credentials
 
 
@@ -34,3 +36,9 @@ class Unreachable(AgentError):
     exit_status = 3
     retry_after = 0.0
     """How many seconds the server has asked its clients to wait."""
+
+
+def joined(errors: Sequence[AgentError]) -> AgentError:
+    """Return one error with all their messages, and the code and the status of the worst."""
+    worst = max(errors, key=lambda error: error.exit_status)
+    return type(worst)(worst.reason, " ".join(map(str, errors)), "")

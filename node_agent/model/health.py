@@ -10,7 +10,8 @@ from node_agent.model.history import SwitchFault
 from node_agent.model.pci import PciAddress, PciId
 
 BY_FAULT, BY_COMMAND, BY_ANNOTATION, BY_FINDING = "fault", "command", "annotation", "finding"
-BY_CLEANING, BY_RESET = "cleaning", "reset"
+BY_CLEANING = "cleaning"
+"""The fence source of a card that a tenant has left dirty."""
 RESERVED, ALLOCATION, KUBELET = "reserved", "allocation", "kubelet"
 
 

@@ -1,12 +1,15 @@
 """What is remembered of each card's health, across restarts and reboots."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.reasons import FaultReason
+from node_agent.model.task import TaskRecord
+from node_agent.model.text import one_line
 from node_agent.model.use import Use
 
 ABSENT_AT_BOOT = "absentAtBoot"
@@ -45,10 +48,12 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class FenceRequest:
-    """A fence that a person or a finding asked for."""
+    """A fence that a person, a finding or a feature has asked for."""
 
     reason: str
     since: float
+    asked_as: PciAddress | None = None
+    """The address under which the annotation names the card, which it may have left since."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,15 +88,12 @@ class Card:
     hold: Hold | None = None
     relapses: int = 0
     lifted_at: float | None = None
-    by_command: FenceRequest | None = None
-    by_annotation: FenceRequest | None = None
-    annotated_as: PciAddress | None = None
-    """The address under which the annotation names it, which it may have left since."""
-    by_finding: FenceRequest | None = None
+    fences: Mapping[str, FenceRequest] = field(default_factory=dict)
+    """The fences that have been asked for, by source."""
+    tasks: Mapping[str, TaskRecord] = field(default_factory=dict)
+    """The changes that have not ended, by fence source. At most one of them is running."""
     upstream: tuple[str, ...] = ()
     """Its root bus and each port down to the card, as they were last numbered."""
-    by_work: Mapping[str, FenceRequest] = field(default_factory=dict)
-    """The fences of features that are changing the card, or have failed to, by fence source."""
     use: Use | None = None
     """Only a card that is cleaned between tenants has this record."""
     tag: str | None = None
@@ -99,6 +101,8 @@ class Card:
     slot: str | None = None
     uuid: str | None = None
     """As last seen. A card that is gone or on vfio-pci does not tell."""
+    records: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What features remember of this physical card, each as JSON under a name of its own."""
 
     @property
     def is_fenced(self) -> bool:
@@ -106,7 +110,29 @@ class Card:
 
     @property
     def is_fenced_on_request(self) -> bool:
-        return bool(self.by_command or self.by_annotation or self.by_finding or self.by_work)
+        return bool(self.fences) or any(task.is_fence for task in self.tasks.values())
+
+    @property
+    def fence_requests(self) -> dict[str, FenceRequest]:
+        """The fences that have been asked for, with those of the card's tasks, by source."""
+        requests = dict(self.fences)
+        for source, task in self.tasks.items():
+            if task.is_fence:
+                since = requests[source].since if source in requests else task.since
+                requests[source] = FenceRequest(one_line(task.reason, REASON_LIMIT), since)
+        return requests
+
+    def with_fence(self, source: str, request: FenceRequest | None) -> "Card":
+        """Return the card with this source's fence set, or lifted for None."""
+        others = {name: other for name, other in self.fences.items() if name != source}
+        return replace(self, fences=others if request is None else {**others, source: request})
+
+    def fenced_for(self, source: str, reason: str | None, now: float) -> "Card":
+        """Return the card with a fence for this reason, or with none. A fence keeps its start."""
+        if reason is None:
+            return self.with_fence(source, None)
+        since = self.fences[source].since if source in self.fences else now
+        return self.with_fence(source, FenceRequest(one_line(reason, REASON_LIMIT), since))
 
     @property
     def unhealthy(self) -> tuple[Fault, ...]:
@@ -149,3 +175,11 @@ class History:
     def with_card(self, card: Card) -> "History":
         cards = (card if each.address == card.address else each for each in self.cards)
         return replace(self, cards=tuple(cards))
+
+    def changing(self, changes: Mapping[PciAddress, "CardChange"]) -> "History":
+        """Return the history with each change made to its card, if that is still on record."""
+        cards = (changes[c.address](c) if c.address in changes else c for c in self.cards)
+        return replace(self, cards=tuple(cards))
+
+
+CardChange = Callable[[Card], Card]

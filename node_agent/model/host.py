@@ -74,6 +74,9 @@ class Host:
     def reading(self, kind: type[T]) -> T | None:
         return next((each for each in self.readings if isinstance(each, kind)), None)
 
+    def gpu(self, address: PciAddress) -> Gpu | None:
+        return next((gpu for gpu in self.gpus if gpu.address == address), None)
+
     def nameplate(self, card: PciAddress) -> Nameplate:
         return self.nameplates.get(card) or Nameplate()
 

@@ -21,9 +21,14 @@ HEALTHY = "GPUHealthy"
 CORE_CONDITIONS = (AUDIT_PASSED, DISCOVERED, HEALTHY, HYPERVISOR_SYNCED, PLACEMENT_SYNCED)
 MESSAGE_LIMIT = 32768
 
-FENCE_ANNOTATION = "node-agent.c5c3.io/fence"
-LAYOUT_LABEL = "node-agent.c5c3.io/layout"
+# Features set these, and other features and the operator's gates read them.
+ONBOARDED = "GPUOnboarded"
+EVICTABLE = "GPUEvictable"
+DECOMMISSIONED = "GPUDecommissioned"
 LAYOUT_APPLIED = "GPULayoutApplied"
+
+OWN_PREFIX = "node-agent.c5c3.io/"
+FENCE_ANNOTATION = f"{OWN_PREFIX}fence"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +46,8 @@ class Hypervisor:
     uid: str | None = None
     fence_annotation: str | None = None
     maintenance: str | None = None
-    layout: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """The labels that have the agent's prefix."""
 
     @property
     def key(self) -> str:

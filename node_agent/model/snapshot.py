@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from node_agent.model.errors import AgentError
 from node_agent.model.finding import Finding
 from node_agent.model.gpu import Mdev
 from node_agent.model.health import HostHealth
@@ -79,8 +80,16 @@ class Snapshot:
     vacated: frozenset[PciAddress] = frozenset()
     uses: Mapping[PciAddress, Use] = field(default_factory=dict)
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
+    is_withdrawn: bool = False
+    is_booting: bool = False
+    """Whether neither libvirt nor Nova has started, so that nobody can take a card."""
     placement: TreeReading | None = field(default=None, compare=False)
     """The provider tree from which the allocations in `usage` come."""
+
+    @property
+    def placement_error(self) -> AgentError | None:
+        """Why Placement cannot be read now. It is None where Placement is not read at all."""
+        return self.placement.error if self.placement else None
 
     def card_of(self, function: PciAddress) -> SeenGpu | None:
         """Return the GPU that has, or had, a function at this address."""

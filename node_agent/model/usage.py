@@ -2,12 +2,17 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.finding import Finding
+from node_agent.model.gpu import Mdev
 from node_agent.model.pci import PciAddress
+from node_agent.model.task import TaskRecord
 from node_agent.model.use import Cleaner
+
+LEAVING = "leaving"
+"""The fence source of every card of a host that is being decommissioned."""
 
 
 class HolderKind(enum.StrEnum):
@@ -75,6 +80,19 @@ CYBORG = Owner("Cyborg", "disable it in Cyborg", in_placement=True)
 AGENT = Owner("the agent", in_placement=True)
 
 
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """What a question is about: whole cards, or one VF or mdev of a card."""
+
+    cards: tuple[PciAddress, ...]
+    part: str | None = None
+    """The VF's address or the mdev's UUID."""
+    functions: frozenset[PciAddress] = frozenset()
+    """Functions that go with the cards, such as the other members of their IOMMU group."""
+    plugin: Owner | None = None
+    """The device plugin that offers the unit. It must be the cards' only owner."""
+
+
 class Topic(enum.Enum):
     """What can be unknown about the GPUs. Each value is the reason code of the refusal."""
 
@@ -87,15 +105,19 @@ class Topic(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Obstacle:
-    """Why a unit may not be given out or reconfigured."""
+    """Why a unit may not be given out or changed."""
 
     reason: str
     cause: str
     """A clause such as "0000:84:00.0 is fenced", or whole sentences for what is unknown."""
     remedy: str = ""
     kind: type[AgentError] = Refused
-    yields_to_command: bool = False
-    """Whether it stops only the service, since a person can vouch for what the agent cannot."""
+    held_by: HolderKind | None = None
+    """The kind of the holder, if the obstacle is one."""
+    is_doubt: bool = False
+    """Whether it is something that cannot be read, and no fact about the unit."""
+    yields_to_force: bool = False
+    """Whether a person can vouch for what the agent cannot see."""
 
     def error(self) -> AgentError:
         return self.kind(self.reason, self.cause, self.remedy)
@@ -106,10 +128,14 @@ class Unknown:
     """A source that cannot be read now."""
 
     topic: Topic
-    obstacle: Obstacle
+    why: Obstacle
     has_last_value: bool = False
     excused: bool = False
     """Whether GPUs are still given out: the source has only just failed, or a replay lacks it."""
+
+    @property
+    def obstacle(self) -> Obstacle:
+        return replace(self.why, is_doubt=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +149,8 @@ class Contribution:
     warnings: tuple[str, ...] = ()
     kubelet_run: str | None = None
     cleaner: Cleaner | None = None
+    remembered_mdevs: tuple[tuple[PciAddress, Mdev], ...] = ()
+    """Each card's mdevs as they were last seen. They place a guest's mdev that no longer exists."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +166,7 @@ class CardUsage:
     readable: bool = True
     on_vfio: bool = False
     has_vgpu: bool = False
+    tasks: Mapping[str, TaskRecord] = field(default_factory=dict)
 
     @property
     def plugin(self) -> Owner | None:

@@ -59,7 +59,7 @@ class Use:
         return self.stage is not Stage.CLEAN
 
     @property
-    def has_no_tenant(self) -> bool:
+    def awaits_cleaning(self) -> bool:
         """Whether it is dirty, and only the cleaning is outstanding."""
         return self.stage in (Stage.WAITING, Stage.FAILED)
 

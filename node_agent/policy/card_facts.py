@@ -2,110 +2,193 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import TypeVar
 
+from node_agent.documents import Document
 from node_agent.model.errors import BadInput
+from node_agent.model.gpu import Health
 from node_agent.model.health import BY_CLEANING, BY_FINDING, GpuHealth, NextStep
 from node_agent.model.pci import PciAddress
-from node_agent.model.plain_json import Json, known
+from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed, nearest, one_line
 from node_agent.model.use import Stage
 from node_agent.policy import describe as host_facts
 from node_agent.policy.doctor import audit
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.health import report
+from node_agent.status import (
+    CardStatus,
+    DeviceDetails,
+    FenceStatus,
+    GpuDevice,
+    GuestDevice,
+    HostStatus,
+    PublishedFinding,
+)
 
-_OF_DEVICE = ("vendor", "model", "vendorId", "productId", "driver", "numaNode", "iommuGroup")
-_OF_HEALTH = ("health", "healthReason", "healthMessage")
-_OF_CARD = ("slot", "serial", "uuid", "linkWidth", "offeredAs", "nextStep", "nextStepMessage")
-_OF_DETAILS = ("subsystemId", "driverVersion", "firmwareVersion")
+_Entry = TypeVar("_Entry", CardStatus, DeviceDetails, FenceStatus)
+
+_WORST_FIRST = {Health.UNHEALTHY: 0, Health.DEGRADED: 1}
 
 
-def describe(snapshot: Snapshot, builds_tree: bool) -> list[Json]:
-    """Return `status.gpu.cards`. A card that has vanished keeps its entry."""
+class GuestFacts(Document):
+    """A guest on a card. Only its own host knows its tenant's names."""
+
+    id: str
+    name: str
+    running: bool
+    devices: list[GuestDevice]
+    server_name: str | None = None
+    flavor: str | None = None
+    project: str | None = None
+    project_id: str | None = None
+
+
+class CardFacts(Document, kw_only=True):
+    """All that is known of one card. Each field is there, and is null if it is unknown."""
+
+    host: str
+    pci_address: str
+    vendor: str
+    model: str
+    vendor_id: str
+    product_id: str
+    driver: str | None
+    numa_node: int | None
+    iommu_group: int | None
+    health: Health
+    health_reason: str | None
+    health_message: str | None
+    subsystem_id: str | None
+    driver_version: str | None
+    firmware_version: str | None
+    slot: str | None
+    serial: str | None
+    uuid: str | None
+    link_width: int | None
+    offered_as: list[str] | None
+    next_step: str | None
+    next_step_message: str | None
+    fence: FenceStatus | None
+    fences_known: bool
+    findings: list[PublishedFinding]
+    guests: list[GuestFacts]
+    guests_known: bool
+    link: str | None = None
+    layout: str | None = None
+    history: list[Json] | None = None
+    other_holders: list[str] | None = None
+    other_cards: list[str]
+    """The other cards that the name fits by which it was asked for."""
+
+
+def describe(snapshot: Snapshot, builds_tree: bool) -> list[CardStatus]:
+    """Return `status.gpu.cards`."""
     context = AuditContext(snapshot, builds_tree)
-    return [
-        known(
-            pciAddress=str(address),
+    cards = []
+    for address, gpu in snapshot.health.gpus.items():
+        step = _next_step(snapshot, gpu)
+        card = CardStatus(
+            pci_address=str(address),
             slot=gpu.slot,
             serial=gpu.serial,
             uuid=gpu.uuid,
-            linkWidth=gpu.widest_link,
-            offeredAs=list(_offers(context, address)),
-            nextStep=(step := _next_step(snapshot, gpu)).action,
-            nextStepMessage=step.message,
+            link_width=gpu.widest_link,
+            offered_as=list(_offers(context, address)),
+            next_step=step.action,
+            next_step_message=step.message,
         )
-        for address, gpu in snapshot.health.gpus.items()
-    ]
+        cards.append(card)
+    return cards
 
 
-def own_status(snapshot: Snapshot, builds_tree: bool) -> Json:
+def own_status(snapshot: Snapshot, builds_tree: bool) -> HostStatus:
     """Return this host's status, as far as `of_card` reads it."""
-    more = {
-        "cards": describe(snapshot, builds_tree),
-        "fences": report.fences(snapshot.health),
-        "findings": [audit.describe(each) for each in audit.problems(snapshot.all_findings)],
-    }
+    details = host_facts.details(snapshot)
+    details.cards = describe(snapshot, builds_tree)
+    details.findings = [*map(audit.describe, audit.problems(snapshot.all_findings))]
     devices = host_facts.gpu_devices(snapshot.host, snapshot.health)
-    return {"gpuDevices": list(devices.values()), "gpu": host_facts.details(snapshot) | more}
+    return HostStatus(list(devices.values()), details)
 
 
-def find(status: Json, wanted: str, host: str) -> list[str]:
-    """Return the cards with this address, VF, UUID, serial number or guest, the worst first."""
-    names = list(_names(status))
+def of_card(status: HostStatus, wanted: str, host: str) -> CardFacts:
+    """Return the facts of the worst card with this address, VF, UUID, serial number or guest."""
+    device, *others = _find(status, wanted, host)
+    address = device.pci_address
+    gpu = status.gpu
+    card = _entry(gpu.cards, address) or CardStatus(address)
+    details = _entry(gpu.devices, address) or DeviceDetails(address)
+    guests = []
+    for guest in gpu.guests or ():
+        if held := [part for part in guest.devices if part.gpu == address]:
+            guests.append(GuestFacts(guest.id, guest.name, guest.running, held))
+    return CardFacts(
+        host=host,
+        pci_address=address,
+        vendor=device.vendor,
+        model=device.model,
+        vendor_id=device.vendor_id,
+        product_id=device.product_id,
+        driver=device.driver,
+        numa_node=device.numa_node,
+        iommu_group=device.iommu_group,
+        health=device.health,
+        health_reason=device.health_reason,
+        health_message=device.health_message,
+        subsystem_id=details.subsystem_id,
+        driver_version=details.driver_version,
+        firmware_version=details.firmware_version,
+        slot=card.slot,
+        serial=card.serial,
+        uuid=card.uuid,
+        link_width=card.link_width,
+        offered_as=card.offered_as,
+        next_step=card.next_step,
+        next_step_message=card.next_step_message,
+        fence=_entry(gpu.fences, address),
+        fences_known=gpu.fences_known is not False,
+        findings=[finding for finding in gpu.findings or () if finding.device == address],
+        guests=guests,
+        guests_known=bool(gpu.guests_known),
+        other_cards=[other.pci_address for other in others],
+    )
+
+
+def _entry(entries: list[_Entry] | None, address: str) -> _Entry | None:
+    return next((entry for entry in entries or () if entry.pci_address == address), None)
+
+
+def _find(status: HostStatus, wanted: str, host: str) -> list[GpuDevice]:
+    """Return the cards that go by this name, the worst first, or raise."""
+    names = [(name, card) for name, card in _names(status) if name]
     try:
         key = _plain(str(PciAddress.parse_typed(wanted)))
     except ValueError:
         key = _plain(wanted)
-    if found := {card for name, card in names if _plain(name) == key}:
-        health = {each["pciAddress"]: each.get("health") for each in status["gpuDevices"]}
-        return sorted(
-            found, key=lambda c: (health.get(c) != "Unhealthy", health.get(c) != "Degraded", c)
-        )
-    cards = [each["pciAddress"] for each in status["gpuDevices"]]
+    addresses = {card for name, card in names if _plain(name) == key}
+    if found := [device for device in status.gpu_devices if device.pci_address in addresses]:
+        return sorted(found, key=lambda device: _WORST_FIRST.get(device.health, len(_WORST_FIRST)))
+    cards = [device.pci_address for device in status.gpu_devices]
     remedy = f"Its GPUs are {listed(cards, 16)}." if cards else "It has no GPU at all."
     if ":" not in wanted:
         remedy = nearest(wanted, {name for name, _ in names}) or remedy
     raise BadInput("NoSuchGpu", f"{host} has no GPU by the name {one_line(wanted, 100)}", remedy)
 
 
-def of_card(status: Json, address: str) -> Json:
-    """Return one card's facts. Each field is there, and is None if it is unknown."""
-    details = status["gpu"]
-
-    def entry(entries: list[Json]) -> Json:
-        return next((each for each in entries if each["pciAddress"] == address), {})
-
-    device, card = entry(status["gpuDevices"]), entry(details.get("cards", []))
-    guests = [
-        guest | {"devices": held}
-        for guest in details.get("guests", ())
-        if (held := [each for each in guest["devices"] if each.get("gpu") == address])
-    ]
-    return {
-        "pciAddress": address,
-        **{name: device.get(name) for name in (*_OF_DEVICE, *_OF_HEALTH)},
-        **{name: entry(details.get("devices", [])).get(name) for name in _OF_DETAILS},
-        **{name: card.get(name) for name in _OF_CARD},
-        "fence": entry(details.get("fences", [])) or None,
-        "fencesKnown": details.get("fencesKnown", True),
-        "findings": [each for each in details.get("findings", ()) if each.get("device") == address],
-        "guests": guests,
-        "guestsKnown": bool(details.get("guestsKnown")),
-    }
-
-
-def _names(status: Json) -> Iterator[tuple[str, str]]:
+def _names(status: HostStatus) -> Iterator[tuple[str | None, str]]:
     """Yield (name, card) for everything by which a card can be asked for."""
-    details = status["gpu"]
-    for each in (*status["gpuDevices"], *details.get("cards", ()), *details.get("devices", ())):
-        names = [each.get(key) for key in ("pciAddress", "serial", "uuid")]
-        names += (vf["pciAddress"] for vf in each.get("vfs", ()))
-        names += (mdev["uuid"] for mdev in each.get("mdevs", ()))
-        yield from ((name, each["pciAddress"]) for name in names if name)
-    for guest in details.get("guests", ()):
-        cards = (each["gpu"] for each in guest["devices"] if "gpu" in each)
-        yield from ((name, card) for card in cards for name in (guest["id"], guest["name"]))
+    for device in status.gpu_devices:
+        yield device.pci_address, device.pci_address
+    for card in status.gpu.cards or ():
+        yield card.serial, card.pci_address
+        yield card.uuid, card.pci_address
+    for details in status.gpu.devices or ():
+        yield from ((vf.pci_address, details.pci_address) for vf in details.vfs)
+        yield from ((mdev.uuid, details.pci_address) for mdev in details.mdevs)
+    for guest in status.gpu.guests or ():
+        for address in filter(None, (part.gpu for part in guest.devices)):
+            yield guest.id, address
+            yield guest.name, address
 
 
 def _plain(name: str) -> str:

@@ -149,6 +149,18 @@ _BOARDS = {
 }
 
 
+# The SXM modules before Ampere, whose NVLink peers must be reset together, and XGMI hives.
+_LINKED = {
+    NVIDIA: ("15f9", "15fb", "1db0", "1db1", "1db2", "1db5", "1db7", "1db8"),
+    AMD: ("738c", "738e", "7408", "740c", "74a0", "74a2", "74a5", "75a0"),
+}
+
+
+def is_linked(pci_id: PciId) -> bool:
+    """Whether a reset of this model can disturb the others of its model in the host."""
+    return pci_id.product in _LINKED.get(pci_id.vendor, ())
+
+
 def model_name(pci_id: PciId, subsystem: PciId | None = None) -> str | None:
     board = _BOARDS.get((pci_id, subsystem.product)) if subsystem else None
     return board or MODELS.get(pci_id)

@@ -1,95 +1,112 @@
-"""The host in the JSON form that `discover` and the Hypervisor status share."""
+"""The host in the form that `discover` and the Hypervisor status share."""
 
 from collections import Counter
 
 from node_agent import __version__
-from node_agent.model.gpu import Function, Gpu, Nameplate
+from node_agent.model.gpu import Function, Gpu, Health, Nameplate
 from node_agent.model.health import GpuHealth, HostHealth
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.usage import HolderKind, Topic, Usage
+from node_agent.model.usage import HolderKind, Holding, Topic, Usage
 from node_agent.model.virt import LibvirtView
 from node_agent.policy.capacity import available_instances
+from node_agent.policy.health import report
 from node_agent.policy.topology import links
+from node_agent.status import (
+    CellStatus,
+    DeviceDetails,
+    GpuDetails,
+    GpuDevice,
+    GroupMemberStatus,
+    GuestDevice,
+    GuestStatus,
+    LibvirtDetails,
+    MdevStatus,
+    MdevTypeStatus,
+    NumaNodeStatus,
+    VendorDeviceStatus,
+    VfStatus,
+    VgpuTypeStatus,
+)
 
 
-def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, Json]:
+def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, GpuDevice]:
     """Return the entries of `gpuDevices` in address order, including GPUs that have vanished."""
     devices = {gpu.address: _present(gpu) for gpu in host.gpus}
-    for address, gpu in health.gpus.items():
-        if not gpu.present:
-            devices[address] = _vanished(gpu)
+    for address, verdict in health.gpus.items():
+        if not verdict.present:
+            devices[address] = _vanished(verdict)
         if address in devices:
-            devices[address] |= health_fields(gpu)
+            set_health(devices[address], verdict)
     return dict(sorted(devices.items()))
 
 
-def health_fields(gpu: GpuHealth) -> Json:
-    return known(
-        health=gpu.health.value,
-        healthReason=gpu.reason,
-        healthMessage=gpu.message,
-        fenced=gpu.fence_holds or None,
-    )
+def set_health(device: GpuDevice, verdict: GpuHealth | None) -> None:
+    """Give the entry this verdict. Without one, its health is unknown."""
+    device.health = verdict.health if verdict else Health.UNKNOWN
+    device.health_reason = verdict.reason if verdict else None
+    device.health_message = verdict.message if verdict else None
+    device.fenced = bool(verdict and verdict.fence_holds)
 
 
-def _identity(gpu: Gpu | GpuHealth) -> Json:
-    return known(
-        pciAddress=str(gpu.address),
+def _vanished(gpu: GpuHealth) -> GpuDevice:
+    return GpuDevice(
+        pci_address=str(gpu.address),
         vendor=gpu.vendor,
         model=gpu.model,
-        vendorId=gpu.id.vendor,
-        productId=gpu.id.product,
+        vendor_id=gpu.id.vendor,
+        product_id=gpu.id.product,
+        numa_node=gpu.numa_node,
+        health=gpu.health,
+        mdev_capable=False,
+        mdev_types=[],
+        vgpu_types=[],
     )
 
 
-def _vanished(gpu: GpuHealth) -> Json:
-    return known(
-        **_identity(gpu), numaNode=gpu.numa_node, mdevCapable=False, mdevTypes=[], vgpuTypes=[]
-    )
-
-
-def _present(gpu: Gpu) -> Json:
-    return known(
-        **_identity(gpu),
+def _present(gpu: Gpu) -> GpuDevice:
+    mdev_types = [
+        MdevTypeStatus(
+            kind.name, kind.description, kind.max_instances, available_instances(gpu, kind)
+        )
+        for kind in gpu.mdev_types
+    ]
+    return GpuDevice(
+        pci_address=str(gpu.address),
+        vendor=gpu.vendor,
+        model=gpu.model,
+        vendor_id=gpu.id.vendor,
+        product_id=gpu.id.product,
         driver=gpu.driver,
-        numaNode=gpu.numa_node,
-        iommuGroup=gpu.physical.iommu_group,
-        health=gpu.health.value,
-        mdevCapable=bool(gpu.mdev_types),
-        mdevTypes=[
-            known(
-                name=kind.name,
-                description=kind.description,
-                maxInstances=kind.max_instances,
-                availableInstances=available_instances(gpu, kind),
-            )
-            for kind in gpu.mdev_types
-        ],
-        vgpuTypes=[
-            {"name": str(kind.number), "description": kind.description} for kind in gpu.vgpu_types
-        ],
+        numa_node=gpu.numa_node,
+        iommu_group=gpu.physical.iommu_group,
+        health=gpu.health,
+        mdev_capable=bool(mdev_types),
+        mdev_types=mdev_types,
+        vgpu_types=[VgpuTypeStatus(str(kind.number), kind.description) for kind in gpu.vgpu_types],
     )
 
 
-def details(snapshot: Snapshot) -> Json:
-    """Return `status.gpu`, which holds everything that `gpuDevices` has no field for."""
-    host, view = snapshot.host, snapshot.host.libvirt.view
-    return known(
+def details(snapshot: Snapshot) -> GpuDetails:
+    """Return the part of `status.gpu` that needs no server."""
+    host = snapshot.host
+    view = host.libvirt.view
+    return GpuDetails(
         count=len(host.gpus),
         models=model_summary(host),
-        agentVersion=__version__,
+        agent_version=__version__,
         kernel=host.hardware.kernel,
-        numaNodes=[known(id=node.id, cpus=node.cpus) for node in host.hardware.numa_nodes],
+        numa_nodes=[NumaNodeStatus(node.id, node.cpus) for node in host.hardware.numa_nodes],
         devices=[_card(gpu, host.nameplate(gpu.address)) for gpu in host.gpus],
         libvirt=_libvirt(view) if view else None,
-        guestsKnown=host.libvirt.is_current,
+        guests_known=host.libvirt.is_current,
         guests=_guests(snapshot.usage) if view else None,
-        fencesKnown=Topic.FENCES not in snapshot.usage.unknown,
+        fences_known=Topic.FENCES not in snapshot.usage.unknown,
+        fences=report.fences(snapshot.health),
         topology=links.describe(links.of(host)),
-        vendorDevices=_vendor_devices(host) or None,
+        vendor_devices=_vendor_devices(host),
     )
 
 
@@ -129,83 +146,67 @@ def node_devices(view: LibvirtView) -> list[Json] | None:
     ]
 
 
-def _card(gpu: Gpu, nameplate: Nameplate) -> Json:
+def _card(gpu: Gpu, nameplate: Nameplate) -> DeviceDetails:
     members = [
-        known(
-            pciAddress=str(member.address),
-            pciClass=None if member.pci_class is None else f"{member.pci_class:04x}",
-            driver=member.driver,
+        GroupMemberStatus(
+            str(member.address),
+            None if member.pci_class is None else f"{member.pci_class:04x}",
+            member.driver,
         )
         for member in gpu.group_members
     ]
     mdevs = [
-        known(uuid=mdev.uuid, type=mdev.type, parent=str(mdev.parent), iommuGroup=mdev.iommu_group)
+        MdevStatus(
+            uuid=mdev.uuid, type=mdev.type, parent=str(mdev.parent), iommu_group=mdev.iommu_group
+        )
         for mdev in gpu.mdevs
     ]
-    return known(
-        pciAddress=str(gpu.address),
-        subsystemId=_text(gpu.subsystem),
-        driverVersion=nameplate.driver_version,
-        firmwareVersion=nameplate.firmware,
-        iommuGroupMembers=members or None,
-        totalVfs=gpu.total_vfs or None,
-        vfs=[_virtual_function(vf) for vf in gpu.vfs] or None,
-        mdevs=mdevs or None,
+    return DeviceDetails(
+        pci_address=str(gpu.address),
+        subsystem_id=_text(gpu.subsystem),
+        driver_version=nameplate.driver_version,
+        firmware_version=nameplate.firmware,
+        iommu_group_members=members,
+        total_vfs=gpu.total_vfs or None,
+        vfs=[_virtual_function(vf) for vf in gpu.vfs],
+        mdevs=mdevs,
     )
 
 
-def _virtual_function(vf: Function) -> Json:
+def _virtual_function(vf: Function) -> VfStatus:
     current = vf.vendor_vfio.current if vf.vendor_vfio else None
-    return known(
-        pciAddress=str(vf.address),
-        productId=vf.product_id,
-        driver=vf.driver,
-        iommuGroup=vf.iommu_group,
-        vgpuType=str(current) if current else None,
-    )
+    vgpu_type = str(current) if current else None
+    return VfStatus(str(vf.address), vf.product_id, vf.driver, vf.iommu_group, vgpu_type)
 
 
-def _libvirt(view: LibvirtView) -> Json:
-    return known(
-        backend=view.backend,
-        version=view.version,
-        hypervisorVersion=view.hypervisor_version,
-        cells=[known(id=cell.id, cpus=cell.cpus, memoryMiB=cell.memory_mib) for cell in view.cells],
-    )
+def _libvirt(view: LibvirtView) -> LibvirtDetails:
+    cells = [CellStatus(cell.id, cell.cpus, cell.memory_mib) for cell in view.cells]
+    return LibvirtDetails(view.backend, view.version, view.hypervisor_version, cells)
 
 
-def _guests(usage: Usage) -> list[Json]:
+def _guests(usage: Usage) -> list[GuestStatus]:
     return [
-        {
-            "id": guest.id,
-            "name": guest.name,
-            "running": guest.running,
-            "devices": [
-                known(
-                    gpu=_text(holding.card),
-                    function=_text(holding.function),
-                    mdev=holding.mdev,
-                    mdevType=holding.mdev_type,
-                )
-                for holding in held
-            ],
-        }
-        for guest, held in usage.held_by(HolderKind.GUEST).items()
+        GuestStatus(guest.id, guest.name, guest.running, [*map(_guest_device, holdings)])
+        for guest, holdings in usage.held_by(HolderKind.GUEST).items()
     ]
+
+
+def _guest_device(held: Holding) -> GuestDevice:
+    return GuestDevice(_text(held.card), _text(held.function), held.mdev, held.mdev_type)
 
 
 def _text(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def _vendor_devices(host: Host) -> list[Json]:
+def _vendor_devices(host: Host) -> list[VendorDeviceStatus]:
     return [
-        known(
+        VendorDeviceStatus(
             uuid=device.uuid,
             vendor=device.vendor,
             model=device.model,
             minor=device.minor,
-            pciAddress=_text(device.address),
+            pci_address=_text(device.address),
             resources=dict(device.resources),
             healthy=device.healthy,
             message=device.complaint if device.healthy is False else None,

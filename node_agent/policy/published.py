@@ -1,14 +1,19 @@
 """Reads a host's Hypervisor back, for someone who is not on that host."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from node_agent.documents import parse, to_json
 from node_agent.model.errors import Refused
+from node_agent.model.finding import Severity
+from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json, known
 from node_agent.model.text import counted, one_line, timestamp
 from node_agent.policy import leases
+from node_agent.status import FindingStatus, GpuDevice, PublishedFinding
 
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 """The errors of reading an object in which someone else has put the wrong kind of value."""
@@ -53,11 +58,19 @@ def status_of(hypervisor: Json) -> Json:
     """Return the status with all of its text made safe for a terminal. Raise if it has no GPUs."""
     status = hypervisor.get("status") or {}
     if not ("gpuDevices" in status and isinstance(status.get("gpu"), dict)):
-        cause = (
-            f"The Hypervisor {one_line(hypervisor['metadata']['name'])} says nothing of its GPUs"
-        )
+        name = one_line(hypervisor["metadata"]["name"])
+        cause = f"The Hypervisor {name} says nothing of its GPUs"
         raise Refused("NothingPublished", cause, "Check that host's agent, and the CRD.")
     return dict(printable(status))
+
+
+def device_at(status: Mapping[str, Any], address: PciAddress) -> GpuDevice | None:
+    """Return a card's entry in `gpuDevices`, or None if it has none that makes sense."""
+    for entry in status.get("gpuDevices") or ():
+        if entry.get("pciAddress") == str(address):
+            with contextlib.suppress(ValueError):
+                return parse(entry, GpuDevice)
+    return None
 
 
 def printable(value: Any) -> Any:
@@ -68,22 +81,27 @@ def printable(value: Any) -> Any:
     return one_line(value, 4000) if isinstance(value, str) else value
 
 
-def group_findings(by_host: Iterable[tuple[str, list[Json]]]) -> list[Json]:
-    """Return one entry for each code, with its hosts and one host's words. The worst is first."""
-    groups: dict[str, Json] = {}
+class FindingGroup(FindingStatus, kw_only=True):
+    """The findings of one code on all hosts, in the words of one of them."""
+
+    count: int
+    hosts: list[str]
+
+
+def group_findings(by_host: Iterable[tuple[str, list[PublishedFinding]]]) -> list[FindingGroup]:
+    """Return one entry for each code. The worst is first."""
+    groups: dict[str, FindingGroup] = {}
     for host, findings in by_host:
-        for each in findings:
-            if each["code"] not in groups:
-                example = {key: each[key] for key in ("code", "severity", "message", "remedy")}
-                groups[each["code"]] = printable(example) | {
-                    "device": None,
-                    "count": 0,
-                    "hosts": [],
-                }
-            group = groups[each["code"]]
-            group["count"] += 1
-            if host not in group["hosts"][-1:]:
-                group["hosts"].append(host)
-    return sorted(
-        groups.values(), key=lambda g: (g["severity"] != "error", -len(g["hosts"]), g["code"])
-    )
+        for finding in findings:
+            if finding.code not in groups:
+                words = printable(to_json(finding)) | {"device": None, "count": 0, "hosts": []}
+                groups[finding.code] = parse(words, FindingGroup)
+            group = groups[finding.code]
+            group.count += 1
+            if host not in group.hosts[-1:]:
+                group.hosts.append(host)
+
+    def worst_first(group: FindingGroup) -> tuple[bool, int, str]:
+        return group.severity is not Severity.ERROR, -len(group.hosts), group.code
+
+    return sorted(groups.values(), key=worst_first)

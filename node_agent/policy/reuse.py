@@ -47,7 +47,7 @@ def may_release(use: Use, provider: Provider) -> bool:
 
 def awaiting(snapshot: Snapshot) -> dict[PciAddress, Use]:
     """Return the cards that lack only a cleaning, by the record or by what Placement shows."""
-    found = {card: use for card, use in snapshot.uses.items() if use.has_no_tenant}
+    found = {card: use for card, use in snapshot.uses.items() if use.awaits_cleaning}
     held = {e.card for e in snapshot.usage.holdings if e.holder.kind is not HolderKind.PROCESS}
     for card, provider in pci_providers(snapshot).items():
         use, known = snapshot.uses.get(card, Use()), snapshot.usage.cards.get(card)
@@ -73,7 +73,7 @@ def follow(history: History, snapshot: Snapshot, reserved: Collection[str], now:
         if not snapshot.usage.is_cleaned(card.address):
             return card if _is_still_needed(use, provider, snapshot) else with_use(card, None)
         held = _with_stage(use, card.address, provider, snapshot, now)
-        if not held.has_no_tenant or (provider and _may_have_been_used(use, provider, reserved)):
+        if not held.awaits_cleaning or (provider and _may_have_been_used(use, provider, reserved)):
             return with_use(card, replace(held, boot=snapshot.host.signals.boot))
         if provider and not _is_newer(use, provider):
             use = Use(idle_as=ProviderMark.of(provider))
@@ -84,12 +84,12 @@ def follow(history: History, snapshot: Snapshot, reserved: Collection[str], now:
 
 def with_use(card: Card, use: Use | None) -> Card:
     """Return the card with this record, and fenced if it has no tenant and is not clean."""
-    fences = {source: each for source, each in card.by_work.items() if source != BY_CLEANING}
-    if use and use.has_no_tenant:
+    fence = None
+    if use and use.awaits_cleaning:
         start = "Its cleaning has failed" if use.stage is Stage.FAILED else "It waits to be cleaned"
         reason = one_line(f"{start}: {use.note}" if use.note else start, REASON_LIMIT)
-        fences[BY_CLEANING] = FenceRequest(reason.rstrip("."), use.since)
-    return replace(card, use=use, by_work=fences)
+        fence = FenceRequest(reason.rstrip("."), use.since)
+    return replace(card.with_fence(BY_CLEANING, fence), use=use)
 
 
 def _with_stage(
@@ -106,10 +106,10 @@ def _with_stage(
     elif use.stage is Stage.IN_USE and _is_unknown(snapshot, Topic.GUESTS):
         return use
     elif has_allocation or (
-        use.is_dirty and not use.has_no_tenant and _is_unknown(snapshot, Topic.ALLOCATIONS)
+        use.is_dirty and not use.awaits_cleaning and _is_unknown(snapshot, Topic.ALLOCATIONS)
     ):
         stage = Stage.LEFT if use.guests else Stage.ALLOCATED
-    elif use.has_no_tenant:
+    elif use.awaits_cleaning:
         return use
     else:
         mark = ProviderMark.of(provider) if provider else None

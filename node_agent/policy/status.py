@@ -4,23 +4,25 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from node_agent.documents import to_json
 from node_agent.model.finding import Finding
 from node_agent.model.health import HostHealth
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import AUDIT_PASSED, DEPLOYED_GROUP, Hypervisor
+from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Verdict
-from node_agent.model.plain_json import Json, known
+from node_agent.model.plain_json import Json
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, one_line
 from node_agent.model.virt import LibvirtStatus
-from node_agent.policy import describe, traits
+from node_agent.policy import describe, published, traits
 from node_agent.policy.doctor import audit
 from node_agent.policy.doctor.placement import TREE_CODES
 from node_agent.policy.health import report
+from node_agent.status import GpuDevice
 
 _DEVICE_BY_TRAIT = {traits.VGPU_CAPABLE: "vgpu", traits.PASSTHROUGH_CAPABLE: "pci-passthrough"}
-_HEALTH_FIELDS = ("healthReason", "healthMessage", "fenced")
 _MESSAGE_LIMIT = 2000
 _FINDINGS_LIMIT = 50
 _OTHERS_LIMIT = 3
@@ -28,13 +30,18 @@ _OTHERS_LIMIT = 3
 
 def own_fields(snapshot: Snapshot, findings: Iterable[Finding] | None, current: Hypervisor) -> Json:
     """Return the agent's status fields. A failed source with no last value keeps the object's."""
-    host = snapshot.host
-    details = describe.details(snapshot) | {"traits": sorted(snapshot.root_traits)}
+    details = describe.details(snapshot)
+    details.traits = sorted(snapshot.root_traits)
+    if snapshot.lifecycle.decommission is Decommission.DONE:
+        details.fences = []
+    details.findings = [*map(audit.describe, audit.problems(findings or ())[:_FINDINGS_LIMIT])]
+    kept_names = ["findings"] if findings is None else []
+    if _never_answered(snapshot.host):
+        kept_names += ("libvirt", "guests")
     earlier = current.status.get("gpu") or {}
-    details["findings"] = earlier.get("findings", []) if findings is None else _findings(findings)
-    if _never_answered(host):
-        details |= {name: earlier[name] for name in ("libvirt", "guests") if name in earlier}
-    fields: Json = {"gpuDevices": _devices(snapshot, current), "gpu": details}
+    kept = {name: earlier[name] for name in kept_names if name in earlier}
+    devices = to_json(_devices(snapshot, current))
+    fields: Json = {"gpuDevices": devices, "gpu": to_json(details) | kept}
     # On kvm.cloud.sap the field is kvm-node-agent's, and Cortex would block migrations by it.
     if current.group != DEPLOYED_GROUP:
         fields["domainCapabilities"] = _domain_capabilities(snapshot, current)
@@ -45,20 +52,13 @@ def _never_answered(host: Host) -> bool:
     return host.libvirt.view is None and host.libvirt.status is not LibvirtStatus.OFF
 
 
-def _findings(findings: Iterable[Finding]) -> list[Json]:
-    found = audit.problems(findings)[:_FINDINGS_LIMIT]
-    return [known(**audit.describe(each)) for each in found]
-
-
-def _devices(snapshot: Snapshot, current: Hypervisor) -> list[Json]:
+def _devices(snapshot: Snapshot, current: Hypervisor) -> list[GpuDevice]:
+    """Return `gpuDevices`. A card that cannot be identified now keeps its published entry."""
     devices = describe.gpu_devices(snapshot.host, snapshot.health)
-    earlier = {each.get("pciAddress"): each for each in current.status.get("gpuDevices") or ()}
     for address in snapshot.host.hardware.unidentified:
-        if str(address) in earlier:
-            kept = {k: v for k, v in earlier[str(address)].items() if k not in _HEALTH_FIELDS}
-            verdict = snapshot.health.gpus.get(address)
-            health = describe.health_fields(verdict) if verdict else {"health": "Unknown"}
-            devices[address] = kept | health
+        if earlier := published.device_at(current.status, address):
+            describe.set_health(earlier, snapshot.health.gpus.get(address))
+            devices[address] = earlier
     return [devices[address] for address in sorted(devices)]
 
 

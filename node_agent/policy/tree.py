@@ -109,7 +109,7 @@ def for_one_time_use(target: Target, use: Use, can_reserve_in_use: bool, has_tra
     if not use.is_dirty:
         is_due = not target.is_closed and reuse.may_release(use, target.provider)
         return replace(target, reserve=Reserve.RELEASE) if is_due else target
-    has_left = use.has_no_tenant or use.stage is Stage.LEFT
+    has_left = use.awaits_cleaning or use.stage is Stage.LEFT
     if has_left or can_reserve_in_use or ONE_TIME_USE in target.provider.traits:
         return replace(target, reserve=Reserve.ALL, whole=True)
     return target

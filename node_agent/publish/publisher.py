@@ -1,6 +1,6 @@
 """The Publisher protocol, and the state that publishers share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -50,7 +50,7 @@ class HypervisorFacts:
     fence_annotation: str | None = None
     maintenance: str | None = None
     onboarding: str | None = None
-    layout: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, current: Hypervisor) -> Self:
@@ -61,7 +61,7 @@ class HypervisorFacts:
             current.fence_annotation,
             current.maintenance,
             current.onboarding,
-            current.layout,
+            current.labels,
         )
 
 

@@ -20,7 +20,7 @@ from node_agent.agent.routes import FROM_COMMAND, Arguments, ChangeArguments, Ro
 from node_agent.documents import to_json
 from node_agent.serve import arguments, errors, openapi
 from node_agent.serve.probes import Probes
-from node_agent.state.locks import OPERATION
+from node_agent.state.locks import operation_in_progress
 
 LOG = logging.getLogger(__name__)
 
@@ -82,6 +82,6 @@ class Applications:
         with contextlib.ExitStack() as stack:
             if seconds is not None:
                 if not self._slots.acquire(timeout=seconds):
-                    raise OPERATION.on_timeout()
+                    raise operation_in_progress()
                 stack.callback(self._slots.release)
             yield

@@ -13,6 +13,7 @@ from node_agent import __version__
 from node_agent.agent.feature import Feature, build_agent
 from node_agent.agent.loop import ReconcileLoop
 from node_agent.conf.loader import Configuration, launcher_options
+from node_agent.host.sysroot import origin_of
 from node_agent.model.errors import AgentError
 from node_agent.serve import signals
 from node_agent.serve.systemd import Systemd
@@ -44,8 +45,9 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         self._instance = Instance(settings.state_path)
         # A dry run writes no state, so it may run beside the real service.
         if not dry_run:
-            self._instance.take_for_service(agent.origin)
-        agent.set_withdrawn(False)
+            self._instance.take_for_service(origin_of(settings.discovery.sysroot))
+        with agent.store.update() as state:
+            state.withdrawn = False
         self._servers = []
         if settings.api.enabled:
             from node_agent.serve import listeners

@@ -26,7 +26,7 @@ class Probes:
         reply.media = {"status": "ok"}
 
     def on_get_readyz(self, request: falcon.Request, reply: falcon.Response) -> None:
-        snapshot = self._agent.current
+        snapshot = self._agent.scanner.current
         if snapshot is None or snapshot.host.sysfs_problem:
             raise falcon.HTTPServiceUnavailable(
                 title="NotReady", description="The host has not been read. See the agent's log."

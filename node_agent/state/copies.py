@@ -29,8 +29,8 @@ class Copies:
     """Reads and writes the two files. The caller holds the state's lock for each change."""
 
     def __init__(self, folder: Path) -> None:
-        self.first = record.state_file(folder / STATE_FILE)
-        self._second = record.state_file(folder / COPY_FILE)
+        self.first = record.state_file(folder / STATE_FILE, folder)
+        self._second = record.state_file(folder / COPY_FILE, folder)
 
     def load(self, both: bool = False) -> Found:
         """Read state.json, and the copy if that is needed or `both` are wanted."""

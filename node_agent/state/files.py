@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -33,13 +33,20 @@ class StateFile(Generic[T]):
     """One stored file, which holds a model value in one of several format versions."""
 
     def __init__(
-        self, path: Path, kind: type[T], formats: Mapping[int, type[Document]], padding: int = 0
+        self,
+        path: Path,
+        kind: type[T],
+        formats: Mapping[int, type[Document]],
+        padding: int = 0,
+        migrate: Callable[[Document], T] | None = None,
     ) -> None:
         """`formats` maps each version to its stored form. The highest version is written.
 
         `padding` is the number of spaces after the document, into which `overwrite` can grow.
+        `migrate` builds the value from an older form, where that takes more than defaults.
         """
         self._padding = padding
+        self._migrate = migrate
         self.path = path
         self._kind = kind
         self._formats = formats
@@ -70,9 +77,12 @@ class StateFile(Generic[T]):
                     f"{self.path} has format {version}, and this agent reads up to {self._version}",
                     "Run the newer agent that wrote it.",
                 )
-            self._last = last = content, convert(stored, self._formats[version])
+            document = convert(stored, self._formats[version])
             self._older = (version, content) if version < self._version else None
-            return convert(last[1], self._kind)
+            if self._older and self._migrate:
+                document = convert(self._migrate(document), self._formats[self._version])
+            self._last = content, document
+            return convert(document, self._kind)
         except (KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
 

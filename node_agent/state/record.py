@@ -4,27 +4,31 @@ The stored form names every field, so that no change to the model changes the fo
 A field has a default only if an earlier version of the format lacks it.
 """
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from node_agent.documents import Document
+from node_agent.documents import Document, convert
 from node_agent.model.binding import Binding
 from node_agent.model.gpu import Health
-from node_agent.model.health import Effect
+from node_agent.model.health import BY_ANNOTATION, BY_COMMAND, BY_FINDING, Effect
 from node_agent.model.history import FenceRequest, History, Lasts, SwitchFault
 from node_agent.model.lifecycle import Decommission, Lifecycle
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.provider import TreeLedger
 from node_agent.model.snapshot import SeenGpu
+from node_agent.model.task import Impact, TaskStage
 from node_agent.model.use import ProviderMark, Stage
+from node_agent.state import migration
 from node_agent.state.files import StateFile
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _PADDING = 16 << 10
 
@@ -127,12 +131,21 @@ class _CardBase(Document):
     hold: _Hold | None
     relapses: int
     lifted_at: float | None
-    by_command: FenceRequest | None
-    by_annotation: FenceRequest | None
+
+
+class _Request(Document):
+    reason: str
+    since: float
+
+
+class _Request4(_Request):
+    asked_as: PciAddress | None
 
 
 class _Card2(_CardBase):
     faults: list[_Fault]
+    by_command: _Request | None
+    by_annotation: _Request | None
 
 
 class _Use(Document):
@@ -145,16 +158,37 @@ class _Use(Document):
     is_vouched_for: bool
 
 
-class _Card3(_CardBase):
+class _CardSinceVersion3(_CardBase):
     faults: list[_Fault3]
-    annotated_as: PciAddress | None
-    by_finding: FenceRequest | None
     upstream: list[str]
-    by_work: dict[str, FenceRequest]
     use: _Use | None
     tag: str | None
     slot: str | None
     uuid: str | None
+
+
+class _Card3(_CardSinceVersion3):
+    by_command: _Request | None
+    by_annotation: _Request | None
+    annotated_as: PciAddress | None
+    by_finding: _Request | None
+    by_work: dict[str, _Request]
+
+
+class _Task(Document):
+    name: str
+    impact: Impact
+    stage: TaskStage
+    reason: str
+    since: float
+    boot: str | None
+    notes: dict[str, Any]
+
+
+class _Card4(_CardSinceVersion3):
+    fences: dict[str, _Request4]
+    tasks: dict[str, _Task]
+    records: dict[str, dict[str, Any]]
 
 
 class _HistoryBase(Document):
@@ -169,6 +203,12 @@ class _History2(_HistoryBase):
 
 class _History3(_HistoryBase):
     cards: list[_Card3]
+    log_time: int
+    switch_faults: list[SwitchFault]
+
+
+class _History4(_HistoryBase):
+    cards: list[_Card4]
     log_time: int
     switch_faults: list[SwitchFault]
 
@@ -214,12 +254,53 @@ class _Version2(_SinceVersion2):
     history: _History2 = msgspec.field(name="health")
 
 
-class _Version3(_SinceVersion2):
+class _SinceVersion3(_SinceVersion2):
     trees: dict[str, _Tree3]
     effects: dict[PciAddress, _Effect]
     lifecycle: _Lifecycle3
+
+
+class _Version3(_SinceVersion3):
     history: _History3 = msgspec.field(name="health")
 
 
-def state_file(path: Path) -> StateFile[State]:
-    return StateFile(path, State, {1: _Version1, 2: _Version2, 3: _Version3}, _PADDING)
+class _Version4(_SinceVersion3):
+    history: _History4 = msgspec.field(name="health")
+
+
+def state_file(path: Path, folder: Path | None = None) -> StateFile[State]:
+    """`folder` is the state directory, in which older formats have more files."""
+    formats: dict[int, type[Document]] = {1: _Version1, 2: _Version2, 3: _Version3, 4: _Version4}
+    return StateFile(path, State, formats, _PADDING, functools.partial(_migrate, folder))
+
+
+def _migrate(folder: Path | None, older: Document) -> State:
+    state = convert(older, State)
+    if not isinstance(older, _Version2 | _Version3):
+        return state
+    older_files = migration.OlderFiles(folder)
+    functions = {gpu.address: gpu.functions for gpu in state.gpus}
+    test_parents = set(state.lifecycle.test_mdevs.values())
+    cards = []
+    stored_cards: Sequence[_Card2 | _Card3] = older.history.cards
+    for card, stored in zip(state.history.cards, stored_cards, strict=True):
+        card = older_files.merged_into(replace(card, fences=_fences(stored)), state.history.boot)
+        has_test_mdev = test_parents.intersection(functions.get(card.address, ()))
+        cards.append(migration.with_interrupted_test(card) if has_test_mdev else card)
+    state.history = replace(state.history, cards=tuple(cards))
+    return state
+
+
+def _fences(stored: _Card2 | _Card3) -> dict[str, FenceRequest]:
+    requests = {BY_COMMAND: stored.by_command, BY_ANNOTATION: stored.by_annotation}
+    annotated_as = None
+    if isinstance(stored, _Card3):
+        requests |= {BY_FINDING: stored.by_finding, **stored.by_work}
+        annotated_as = stored.annotated_as
+    return {
+        source: FenceRequest(
+            old.reason, old.since, annotated_as if source == BY_ANNOTATION else None
+        )
+        for source, old in requests.items()
+        if old
+    }

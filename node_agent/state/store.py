@@ -48,7 +48,7 @@ class Store(Protocol):
         """Return why an urgent change is only in memory, or None if all is saved."""
 
     def warnings(self) -> list[str]:
-        """Return the troubles that have cost nothing."""
+        """Return warnings about damage from which the state has recovered whole."""
 
     def exclusively(self, lock: Lock) -> AbstractContextManager[object]:
         """Hold `lock` against other threads and processes, without locking the state itself."""
@@ -67,7 +67,7 @@ class DiskStore:
         self._folder = Path(folder)
         self._copies = Copies(self._folder)
         self._sysroot = sysroot
-        self._lock = Lock("lock", lock_seconds, self._lock_held)
+        self._lock = locks.state_lock(self._folder, lock_seconds)
         self._lock_path = self._folder / self._lock.file
         self._updating = threading.Lock()  # A failing disk gives no file lock.
         self._unsaved: _Unsaved | None = None
@@ -188,13 +188,6 @@ class DiskStore:
             marker.unlink(missing_ok=True)
         elif not marker.exists():
             marker.touch()
-
-    def _lock_held(self) -> AgentError:
-        return Refused(
-            "StateLocked",
-            f"{self._lock_path} has been held for {self._lock.seconds:g} s",
-            "Find the holder with `lslocks`, and try again when it has ended.",
-        )
 
 
 class MemoryStore:

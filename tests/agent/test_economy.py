@@ -29,7 +29,7 @@ def test_an_idle_resync_is_one_read_and_still_finds_drift(mixed, name, tmp_path)
 
         def resync():
             before = len(placement.agent_requests())
-            changes = agent.reconcile()[1].changes
+            changes = agent.reconcile().changes.changes
             placement.get("/")  # The server logs each request before it takes the next.
             return len(placement.agent_requests()) - before, [each.action for each in changes]
 

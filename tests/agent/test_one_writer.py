@@ -130,6 +130,7 @@ def test_a_command_for_another_sysroot_is_not_sent_to_the_service(service, agent
 )
 def test_a_command_scans_the_host_once(cli, agent, mixed, command):
     agent.set_guests()
+    agent.configure(health={"interval": 60})  # For so long, a task reads only its own card again.
     # The disk's class is read once by every scan of the bus, and by nothing else.
     with INotify() as opened, mdev_driver.running(mixed):
         opened.add_watch(mixed.path("0000:03:00.0") / "class", flags.OPEN | flags.CLOSE_NOWRITE)

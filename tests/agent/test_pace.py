@@ -37,7 +37,7 @@ def service(request, agent, host, proxy, monkeypatch):
     def running():
         proxy.before = slow_at_first
         with contextlib.closing(in_process(agent.config, dry_run=False, publishes=True)) as core:
-            core.scan(save=True)
+            core.scanner.scan(save=True)
             core.publishing.start(core.observed, lambda *_: None)
             core.publishing.nudge()
             until(lambda: len(asked) >= slow_answers, timeout=20)
@@ -66,6 +66,6 @@ def test_a_fence_ends_the_pause(service, agent, host, placement, name):
     assert placement.candidates(name, WHOLE)
     with service() as core:
         faults.fall_off_bus(host, CARD)
-        core.scan(save=True)
+        core.scanner.scan(save=True)
         core.publishing.nudge()
         until(lambda: not placement.candidates(name, WHOLE), timeout=20)

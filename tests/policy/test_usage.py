@@ -14,15 +14,14 @@ from lab.servers.base import unused_port
 from lab.waiting import until
 from node_agent.agent.builder import BRIEFLY_SECONDS, SnapshotBuilder
 from node_agent.features.koordinator import policy as koordinator
-from node_agent.features.vfio.binding import bind
+from node_agent.features.vfio.rebinding import bind_as_configured
 from node_agent.model.pci import PciAddress
-from node_agent.model.usage import Topic
-from node_agent.policy.usage import Asker, Unit, why_not_give_out, why_not_reconfigure
+from node_agent.model.usage import Unit
+from node_agent.policy.usage import Handout, host_in_use, why_not_give_out
 
 GIVERS = ("pick", "fabric", "plugin", "koordinator", "fleet")
 CHANGERS = ("vfio", "onboard", "decommission")
 ALL = {*GIVERS, *CHANGERS}
-NO_PLACEMENT = frozenset({Topic.ALLOCATIONS})
 
 
 class World:
@@ -59,7 +58,9 @@ class World:
     def koordinator(self):
         with contextlib.closing(in_process(self.agent.config)) as agent:
             minors = {PciAddress.parse(self.gpu): 0}
-            devices = koordinator.wanted(agent.reread(allocations=True), [], "", minors).devices
+            devices = koordinator.wanted(
+                agent.scanner.reread(allocations=True), [], "", minors
+            ).devices
         return next(each["health"] for each in devices if each["id"] == self.gpu)
 
     def fleet(self):
@@ -225,13 +226,13 @@ def test_a_fleet_names_the_unhealthy_gpus_that_are_still_schedulable(world):
 def test_a_source_that_is_briefly_away_keeps_its_last_value(world):
     now = [1e9]
     with contextlib.closing(in_process(world.agent.config)) as agent:
-        agent.builder = SnapshotBuilder(lambda: agent.settings, clock=lambda: now[0])
+        agent.scanner.builder = SnapshotBuilder(lambda: agent.settings, clock=lambda: now[0])
         unit = Unit((PciAddress.parse(world.gpu),))
 
         def answers():
-            found = agent.scan().usage
-            changing = why_not_reconfigure(found, unit, Asker(does_without=NO_PLACEMENT))
-            return not why_not_give_out(found, unit, Asker(does_without=NO_PLACEMENT)), not changing
+            snapshot = agent.scanner.scan()
+            may_change = not host_in_use(snapshot, with_placement=False)
+            return not why_not_give_out(snapshot.usage, unit, Handout.PARTITION), may_change
 
         assert answers() == (True, True)
         libvirt_down(world)
@@ -245,5 +246,5 @@ def test_a_boot_binding_waits_for_no_placement_and_no_allocation_of_the_whole_ca
     world.host.bind(world.gpu, "nvidia")
     for _ in range(2):
         with contextlib.closing(in_process(world.agent.config)) as agent:
-            assert bind(agent, PciAddress.parse(world.gpu), at_boot=True).changes
+            assert bind_as_configured(agent, PciAddress.parse(world.gpu)).changes
         placement_down(world)

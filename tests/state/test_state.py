@@ -15,6 +15,7 @@ from node_agent.state.store import DiskStore
 FORMAT_1 = paths.TEST_DATA / "state-v1.json"
 FORMAT_2 = FORMAT_1.with_name("state-v2.json")
 FORMAT_3 = FORMAT_1.with_name("state-v3.json")
+FORMAT_4 = FORMAT_1.with_name("state-v4.json")
 
 
 @pytest.fixture
@@ -42,10 +43,28 @@ def test_a_state_of_format_1_opens_whole(store, tmp_path):
     assert within(new, old) == old | {"version": record.FORMAT_VERSION}
 
 
-def test_a_state_of_format_2_opens_whole(store, tmp_path):
-    shutil.copy(FORMAT_2, tmp_path / "state.json")
-    old = json.loads(FORMAT_2.read_text())
-    assert within(written_again(store, tmp_path), old) == old | {"version": record.FORMAT_VERSION}
+def with_one_field_for_fences(card):
+    """A card of format 2 or 3, as format 4 has it."""
+    asked = {
+        name: card.pop(f"by{name.title()}", None) for name in ("command", "annotation", "finding")
+    }
+    asked |= card.pop("byWork", {})
+    annotated_as = card.pop("annotatedAs", None)
+    card["fences"] = {
+        source: request | {"askedAs": annotated_as if source == "annotation" else None}
+        for source, request in asked.items()
+        if request
+    }
+
+
+@pytest.mark.parametrize("sample", [FORMAT_2, FORMAT_3], ids=lambda path: path.stem)
+def test_a_state_of_format_2_or_3_opens_whole(store, tmp_path, sample):
+    shutil.copy(sample, tmp_path / "state.json")
+    old, new = json.loads(sample.read_text()), written_again(store, tmp_path)
+    for card in old["health"]["cards"]:
+        with_one_field_for_fences(card)
+    assert any(card["fences"] for card in old["health"]["cards"])
+    assert within(new, old) == old | {"version": record.FORMAT_VERSION}
 
 
 def test_a_migration_leaves_the_old_file_beside_the_new(store, tmp_path):
@@ -56,9 +75,9 @@ def test_a_migration_leaves_the_old_file_beside_the_new(store, tmp_path):
     assert (tmp_path / "state.json.v1").read_bytes() == FORMAT_1.read_bytes()
 
 
-def test_a_state_of_format_3_opens_whole(store, tmp_path):
-    shutil.copy(FORMAT_3, tmp_path / "state.json")
-    assert written_again(store, tmp_path) == json.loads(FORMAT_3.read_text())
+def test_a_state_of_format_4_opens_whole(store, tmp_path):
+    shutil.copy(FORMAT_4, tmp_path / "state.json")
+    assert written_again(store, tmp_path) == json.loads(FORMAT_4.read_text())
 
 
 @pytest.mark.parametrize("key", ["health", "byCommand", "recoveredAt"])

@@ -174,7 +174,7 @@ class Histories(RuleBasedStateMachine):
 
         world.during_reset = racing if race else lambda card: None
         agent = in_process(world.agent.config, dry_run=False, publishes=True)
-        agent.on_change.append(maybe_crash)
+        agent.changes.listeners.append(maybe_crash)
         with contextlib.closing(agent), contextlib.suppress(AgentError, Crash):
             cleaning.clean(agent, PciAddress.parse(card))
         world.during_reset = lambda card: None

@@ -90,7 +90,7 @@ class World:
         core.builder = SnapshotBuilder(lambda: core.settings, clock=lambda: self.now)
 
     def publish(self):
-        for failure in self.core.reconcile()[1].errors:
+        for failure in self.core.reconcile().changes.errors:
             raise failure.error()
 
     def stock(self, gpu):

@@ -452,9 +452,6 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
     # This card has a ROM. QEMU 7.2 aborts when a second bochs-display comes to this port.
     with_rom = {"driver": "secondary-vga", "romfile": "vgabios-stdvga.bin"}
     rig.guest.monitor("device_add", id="with-rom", bus="port4", **with_rom)
-    rig.wait(
-        lambda: HOT_PLUGGED in rig.output("cat /var/lib/node-agent/cleaning.json; ls " + DEVICES)
-    )
     rig.wait(lambda: rig.gpu(HOT_PLUGGED) and history(HOT_PLUGGED, "card"))
     done = rig.wait(
         lambda: (

@@ -4,7 +4,8 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
 from node_agent.agent.parts import Reconciler, Source
 from node_agent.conf.settings import Settings
-from node_agent.features.cleaning.settings import CleaningOptions
+from node_agent.features.cleaning.settings import FENCE_SOURCE, CleaningOptions
+from node_agent.model.pci import PciAddress
 
 
 class CleaningFeature(Feature):
@@ -12,6 +13,7 @@ class CleaningFeature(Feature):
 
     options = (CleaningOptions,)
     commands = ("clean", "reset")
+    recovers = (FENCE_SOURCE,)
 
     def is_enabled(self, settings: Settings) -> bool:
         return settings.of(CleaningOptions).enabled
@@ -25,6 +27,11 @@ class CleaningFeature(Feature):
         from node_agent.features.cleaning.controller import CleaningController
 
         return CleaningController(agent)
+
+    def recover(self, agent: Agent, card: PciAddress) -> None:
+        from node_agent.features.cleaning import repair
+
+        repair.restore(agent, card)
 
     def add_commands(self, command_line: CommandLine) -> None:
         from node_agent.features.cleaning import commands

@@ -6,41 +6,43 @@ from dataclasses import replace
 
 from node_agent.agent.agent import Agent
 from node_agent.control import programs
-from node_agent.features.cleaning.claim import Claim, card_at, claiming, on_card
-from node_agent.features.cleaning.model import Method, Setup, Wiring
-from node_agent.features.cleaning.outcome import Outcome, judge, look_first
+from node_agent.features.cleaning.model import CLEANING, Method, Setup, Wiring
+from node_agent.features.cleaning.outcome import Outcome
 from node_agent.features.cleaning.policy import checks, methods
+from node_agent.features.cleaning.reset_task import ResetTask, check_first
 from node_agent.features.cleaning.settings import CleaningOptions
-from node_agent.features.history.model import Kind
-from node_agent.features.lifecycle.model import Result
+from node_agent.model.check import Result
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.history import Card
 from node_agent.model.pci import PciAddress
 from node_agent.model.reasons import Reason
 from node_agent.model.text import one_line
-from node_agent.model.usage import HolderKind, Holding, Topic
 from node_agent.model.use import ProviderMark, Stage, Use
 from node_agent.policy import reuse, usage
 
 _ROUNDS = 3
-_OUTPUT_BYTES, _OUTPUT_LINES = 8192, 40
+_OUTPUT_BYTES = 8192
+_OUTPUT_LINES = 40
+_READING_ROM = replace(CLEANING, fence_reason="Its ROM is being read")
 
 
-def clean(agent: Agent, address: PciAddress, accept_rom: bool = False) -> Outcome:
+def clean(
+    agent: Agent, address: PciAddress, accept_rom: bool = False, force: bool = False
+) -> Outcome:
     """Raise if the card may not be reset now. Once that has begun, the outcome tells the rest."""
     for _ in range(_ROUNDS):
-        card, wiring = look_first(agent, address)
-        result, ways = Outcome.start(agent, card.address), _ways(agent, card, wiring)
+        card, wiring = check_first(agent, address, CLEANING, force)
+        usable_methods = _methods_for(agent, card, wiring)
+        result = Outcome.start(address, agent.dry_run)
         if agent.dry_run:
-            command = agent.settings.of(CleaningOptions).command
-            steps = [("reset", f"by {ways[0]}")] if ways else []
-            result.foretell([*steps, *([("check", f"with {command[0]}")] if command else [])])
+            result.predict(_steps(agent, usable_methods))
             return result
-        with claiming(agent, card.address, "It is being cleaned", result) as claim:
-            if agent.is_service and not (claim.card.use and claim.card.use.stage is Stage.WAITING):
-                claim.after_failure(None)  # A command has got there first.
-                return result
-            if _Round(claim, result, accept_rom).run(ways):
+        with agent.acquire(address, CLEANING, result, force) as task:
+            reset = ResetTask(agent, task)
+            use = reset.card.use
+            if agent.is_service and not (use and use.stage is Stage.WAITING):
+                return result  # A command has got there first.
+            if _Round(agent, reset, result, accept_rom).run(usable_methods):
                 return result
     cause = f"{address} or its provider has changed during each of {_ROUNDS} cleanings"
     raise Refused("KeepsChanging", cause, "Find what writes to its provider.")
@@ -48,13 +50,14 @@ def clean(agent: Agent, address: PciAddress, accept_rom: bool = False) -> Outcom
 
 def read_first_rom(agent: Agent, address: PciAddress) -> None:
     """Note the ROM's hash before any tenant has had the card."""
-    look_first(agent, address)
-    with claiming(agent, address, "Its ROM is being read", Outcome.start(agent, address)) as claim:
-        rom = claim.probe.rom()
-        claim.remember(lambda record: replace(record, rom=rom if isinstance(rom, str) else ""))
+    check_first(agent, address, _READING_ROM)
+    with agent.acquire(address, _READING_ROM) as task:
+        reset = ResetTask(agent, task)
+        rom = reset.probe.rom()
+        reset.remember(lambda record: replace(record, rom=rom if isinstance(rom, str) else ""))
 
 
-def _ways(agent: Agent, card: Card, wiring: Wiring) -> list[Method]:
+def _methods_for(agent: Agent, card: Card, wiring: Wiring) -> list[Method]:
     """Return no method for a card that cannot be reset, if the host has rebooted since its use."""
     if not wiring.is_present:
         remedy = f"Try `node-agent reset {card.address}`."
@@ -62,100 +65,122 @@ def _ways(agent: Agent, card: Card, wiring: Wiring) -> list[Method]:
     try:
         return methods.for_cleaning(wiring)
     except Refused:
-        last, now = card.use.boot if card.use else None, agent.snapshot().host.signals.boot
-        if last and now and last != now:
+        last_used_in = card.use.boot if card.use else None
+        this_boot = agent.snapshot().host.signals.boot
+        if last_used_in and this_boot and last_used_in != this_boot:
             return []
         raise
 
 
-class _Round:
-    """One cleaning of a card that has been claimed."""
+def _steps(agent: Agent, usable_methods: Sequence[Method]) -> list[tuple[str, str]]:
+    steps = []
+    if usable_methods:
+        steps.append(("reset", f"by {usable_methods[0]}"))
+    if command := agent.settings.of(CleaningOptions).command:
+        steps.append(("check", f"with {command[0]}"))
+    return steps
 
-    def __init__(self, claim: Claim, result: Outcome, accept_rom: bool) -> None:
-        self._claim, self._agent, self._result = claim, claim.agent, result
-        self._first_rom = None if accept_rom else claim.record.rom
-        provider = reuse.pci_providers(claim.snapshot).get(claim.address)
+
+class _Round:
+    """One cleaning of a card that has been acquired."""
+
+    def __init__(self, agent: Agent, reset: ResetTask, result: Outcome, accept_rom: bool) -> None:
+        self._agent = agent
+        self._reset = reset
+        self._task = reset.task
+        self._address = reset.task.card
+        self._result = result
+        self._first_rom = None if accept_rom else reset.record.rom
+        provider = reuse.pci_providers(reset.task.snapshot).get(self._address)
         self._mark = ProviderMark.of(provider) if provider else None
         self._printed: list[str] = []
 
-    def run(self, ways: Sequence[Method]) -> bool:
+    def run(self, usable_methods: Sequence[Method]) -> bool:
         """Return False if the card may have been used meanwhile, and must be cleaned again."""
-        claim, result = self._claim, self._result
-        begun = self._make_dirty()
+        result = self._result
+        dirty = self._make_dirty()
         try:
-            self._reset_and_check(ways)
+            self._reset_and_check(usable_methods)
             if not checks.failures(result.checks):
-                claim.restore()
+                self._reset.restore()
                 self._run_command()
-            claim.after_failure(None)
+            self._reset.restore_or_keep_fenced()
         except AgentError as error:
             result.check("restore" if result.method else "reset", Result.FAIL, str(error))
-            claim.after_failure(error)
+            self._reset.restore_or_keep_fenced(error)
         how = f"reset by {result.method}" if result.method else "not reset"
-        if failed := checks.failures(result.checks):
-            result.message = f"{claim.address} was {how}, and has failed its cleaning. {failed}"
+        if failures := checks.failures(result.checks):
+            self._report(f"was {how}, and has failed its cleaning. {failures}")
             result.fail(Refused("CleaningFailed", result.message, "It is not offered."))
-            outcome = replace(begun, stage=Stage.FAILED, since=time.time(), note=one_line(failed))
-        elif self._may_have_been_used(begun):
-            result.message = f"{claim.address} was {how}, but may have been used meanwhile."
-            result.record(self._agent, Kind.CLEANING, self._printed)
+            failed = replace(dirty, stage=Stage.FAILED, since=time.time(), note=one_line(failures))
+            self._end_with(failed, dirty)
+            return True
+        if self._may_have_been_used(dirty):
+            self._report(f"was {how}, but may have been used meanwhile.")
             return False
-        else:
-            result.message = f"{claim.address} was {how}, and has passed its checks."
-            result.passed, outcome = True, Use(idle_as=self._mark)
-        claim.at_the_end = lambda c: reuse.with_use(c, outcome) if _is_still(c, begun) else c
-        result.record(self._agent, Kind.CLEANING, self._printed)
+        self._report(f"was {how}, and has passed its checks.")
+        result.passed = True
+        self._end_with(Use(idle_as=self._mark), dirty)
         return True
+
+    def _report(self, outcome: str) -> None:
+        self._result.message = f"{self._address} {outcome}"
+        self._task.report(self._result.message, [*self._result.lines(), *self._printed])
+
+    def _end_with(self, use: Use, dirty: Use) -> None:
+        """Save the new record of use with the end of the task, unless the old one has moved on."""
+
+        def change(card: Card) -> Card:
+            return reuse.with_use(card, use) if _is_still(card, dirty) else card
+
+        self._task.at_end(change)
 
     def _make_dirty(self) -> Use:
         """Record the intent, so that a crash leaves the card to be cleaned again."""
-        earlier = self._claim.card.use or Use()
+        earlier = self._reset.card.use or Use()
         since = earlier.since if earlier.stage is Stage.WAITING else time.time()
-        boot = earlier.boot if earlier.is_dirty else self._claim.boot
+        boot = earlier.boot if earlier.is_dirty else self._reset.boot
         use = Use(Stage.WAITING, since, earlier.guests, boot, idle_as=self._mark)
         if use != earlier:
-            change = on_card(self._claim.address, lambda card: reuse.with_use(card, use))
-            self._agent.scan(change, anew=False, save=True)
+            self._agent.scanner.amend({self._address: lambda card: reuse.with_use(card, use)})
         return use
 
-    def _reset_and_check(self, ways: Sequence[Method]) -> None:
-        claim, result = self._claim, self._result
-        setup, before = claim.begin(), claim.probe.before()
-        claim.device.detach()
-        method = self._reset(ways, setup) if ways else None
+    def _reset_and_check(self, usable_methods: Sequence[Method]) -> None:
+        result = self._result
+        setup = self._reset.begin()
+        before = self._reset.probe.before()
+        self._reset.device.detach()
+        method = self._reset_by_first_accepted(usable_methods, setup) if usable_methods else None
         if method is None:
             result.method = "a reboot"
             result.check("reset", Result.SKIP, "It cannot be reset, but the host has rebooted.")
-        result.checks += judge(claim, before, method, self._first_rom)
+        result.checks += self._reset.judge(before, method, self._first_rom)
 
-    def _reset(self, ways: Sequence[Method], setup: Setup) -> Method:
-        """Use the first method that the kernel accepts."""
-        refused = ""
-        for method in ways:
+    def _reset_by_first_accepted(self, usable_methods: Sequence[Method], setup: Setup) -> Method:
+        refusals = ""
+        for method in usable_methods:
             try:
-                self._claim.device.reset(method, setup)
+                self._reset.device.reset(method, setup)
             except Refused as error:
-                if error.reason != Reason.DEVICE_REFUSED or method == ways[-1]:
+                if error.reason != Reason.DEVICE_REFUSED or method == usable_methods[-1]:
                     raise
-                refused += f" The kernel has refused {method}."
+                refusals += f" The kernel has refused {method}."
                 continue
             self._result.method = str(method)
-            self._result.check("reset", Result.PASS, f"It was reset by {method}.{refused}")
+            self._result.check("reset", Result.PASS, f"It was reset by {method}.{refusals}")
             break
         return method
 
     def _run_command(self) -> None:
-        options, result = self._agent.settings.of(CleaningOptions), self._result
+        options = self._agent.settings.of(CleaningOptions)
+        result = self._result
         if not options.command:
             result.check("command", Result.SKIP, "[cleaning] command is not set.")
             return
-        command = [
-            *options.command,
-            str(self._claim.address),
-            self._mark.uuid if self._mark else "",
-        ]
+        provider_uuid = self._mark.uuid if self._mark else ""
+        command = [*options.command, str(self._address), provider_uuid]
         try:
-            output = programs.run(command, options.timeout, _OUTPUT_BYTES, [self._claim.lock])
+            output = programs.run(command, options.timeout, _OUTPUT_BYTES, [self._task.lock])
         except OSError as error:
             message = f"{command[0]} cannot be run: {error.strerror}. Check [cleaning] command."
             result.check("command", Result.FAIL, message)
@@ -168,23 +193,18 @@ class _Round:
         outcome = Result.PASS if output.status == 0 else Result.FAIL
         result.check("command", outcome, f"The site's command {end}.")
 
-    def _may_have_been_used(self, begun: Use) -> bool:
-        agent, address, mark = self._agent, self._claim.address, self._mark
-        found = agent.reread(holders=True).usage
-        asker = usage.Asker(
-            resets=True, does_without=frozenset({Topic.ALLOCATIONS}), ignores=_is_no_tenant
-        )
-        return (
-            bool(usage.why_not_reconfigure(found, usage.Unit((address,)), asker))
-            or not _is_still(card_at(agent, address), begun)
-            or bool(mark and agent.activity_of(mark.uuid) != (mark.generation, False))
-        )
+    def _may_have_been_used(self, dirty: Use) -> bool:
+        """A process does not count, since the site's command may have left one on the card."""
+        scanner = self._agent.scanner
+        if usage.may_have_a_tenant(scanner.reread(holders=True).usage, self._address):
+            return True
+        if not _is_still(scanner.card(self._address), dirty):
+            return True
+        if self._mark is None:
+            return False
+        generation_and_use = scanner.allocations.client.activity(self._mark.uuid)
+        return generation_and_use != (self._mark.generation, False)
 
 
-def _is_no_tenant(holding: Holding) -> bool:
-    """Allocations are asked for apart, and the site's command may leave a process on the card."""
-    return holding.holder.kind in (HolderKind.ALLOCATION, HolderKind.PROCESS)
-
-
-def _is_still(card: Card, begun: Use) -> bool:
-    return bool(card.use and (card.use.stage, card.use.since) == (begun.stage, begun.since))
+def _is_still(card: Card, use: Use) -> bool:
+    return bool(card.use and (card.use.stage, card.use.since) == (use.stage, use.since))

@@ -1,13 +1,13 @@
 """The `clean` and `reset` commands. They run in their own process: the service is confined."""
 
+import functools
 from collections.abc import Callable
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation
+from node_agent.cmd.invocation import Invocation, add_force
 from node_agent.features.cleaning import cleaning, repair
-from node_agent.features.cleaning.claim import card_at
 from node_agent.features.cleaning.outcome import Outcome
 from node_agent.model.errors import AgentError
 from node_agent.model.health import Effects
@@ -21,32 +21,40 @@ def add_commands(commands: CommandLine) -> None:
     resets = commands.add("reset", "try to bring an idle, faulty GPU back", reset, dry_run=True)
     for command in (cleans, resets):
         command.add_argument("address", metavar="ADDRESS", help="the GPU's PCI address")
+        add_force(command)
     cleans.add_argument(
         "--accept-rom", action="store_true", help="take its ROM as it is, after a firmware update"
     )
 
 
 def clean(call: Invocation) -> int:
-    return _run(call, lambda agent, card: cleaning.clean(agent, card, call.arguments.accept_rom))
+    options = call.arguments
+    operation = functools.partial(
+        cleaning.clean, accept_rom=options.accept_rom, force=options.force
+    )
+    return _run(call, operation)
 
 
 def reset(call: Invocation) -> int:
-    return _run(call, repair.reset)
+    return _run(call, functools.partial(repair.reset, force=call.arguments.force))
 
 
 def _run(call: Invocation, operation: Callable[[Agent, PciAddress], Outcome]) -> int:
     address = manual.parse_address(call.arguments.address)
     agent = call.writer(publishes=True)
-    address = card_at(agent, address).address
-    with agent.collecting() as made, call.showing_progress(agent, f"Fencing {address}"):
+    address = agent.scanner.card(address).address
+    with agent.changes.collecting() as made, call.showing_progress(agent, f"Fencing {address}"):
         try:
             result = operation(agent, address)
         except AgentError as error:
-            (result := Outcome.start(agent, address)).fail(error)
+            result = Outcome.start(address, agent.dry_run)
+            result.fail(error)
     result.changes[:0] = made.changes
     summary = None
     if result.passed and not result.dry_run:
-        summary = result.message = f"{result.message} {_standing(agent, address)}"
+        if not result.errors:
+            result.message += f" {_standing(agent, address)}"
+        summary = result.message
     if call.wants_table and result.checks:
         rows = ((each.name, each.result.upper(), each.message) for each in result.checks)
         output.print_table(("CHECK", "RESULT", "MESSAGE"), rows)

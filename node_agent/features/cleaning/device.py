@@ -1,9 +1,10 @@
 """Takes a card that is fenced and free from its drivers, resets it, and restores it."""
 
 import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from node_agent.agent.agent import Agent
+from node_agent.agent.task import Task
 from node_agent.control.drivers import Drivers
 from node_agent.control.sysfs import PCI_DEVICES
 from node_agent.features.cleaning.model import (
@@ -16,8 +17,6 @@ from node_agent.features.cleaning.model import (
 )
 from node_agent.features.cleaning.settings import CleaningOptions
 from node_agent.features.layout import rebuilding
-from node_agent.features.layout.model import vgpus_on
-from node_agent.features.layout.programs import Programs
 from node_agent.host.attributes import Attributes
 from node_agent.host.iommu_group import read_member
 from node_agent.host.vitals import is_open
@@ -27,7 +26,9 @@ from node_agent.model.gpu import Function, Gpu
 from node_agent.model.history import Card
 from node_agent.model.outcome import Change
 from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.plain_json import Json
 from node_agent.model.reasons import Reason
+from node_agent.state import locks
 
 _RETURN_SECONDS = 10.0
 
@@ -36,10 +37,14 @@ class Device:
     """The steps on one card. Each may be taken again after a crash."""
 
     def __init__(self, agent: Agent, card: Card, wiring: Wiring) -> None:
-        self._agent, self._card, self._wiring = agent, card, wiring
-        self._address, self._path = card.address, f"{PCI_DEVICES}/{card.address}"
-        self._machine, self._drivers = agent.machine, Drivers(agent.machine)
-        self._patient = agent.machine.allowing(agent.settings.of(CleaningOptions).timeout)
+        self._agent = agent
+        self._card = card
+        self._wiring = wiring
+        self._address = card.address
+        self._path = f"{PCI_DEVICES}/{card.address}"
+        self._machine = agent.machine
+        self._drivers = Drivers(agent.machine)
+        self._slow_machine = agent.machine.allowing(agent.settings.of(CleaningOptions).timeout)
         self._attributes = Attributes(agent.sources.root)
 
     def check_permitted(self) -> None:
@@ -49,17 +54,20 @@ class Device:
         if self._wiring.is_present:
             rebuilding.check(self._agent, self._gpu())
 
-    def setup(self, boot: str | None) -> Setup:
+    def read_setup(self) -> Setup:
         """Return what `restore` is to bring back. A card that is gone gets its last driver."""
         if not self._wiring.is_present:
             last = self._card.driver
             binding = Binding(last, last if is_passthrough_driver(last) else None)
-            return Setup(boot, {self._address: binding} if last else {}, None)
+            return Setup({self._address: binding} if last else {}, None)
         members = (read_member(self._attributes.root, each) for each in self._wiring.functions)
-        bindings = {each.address: Binding(each.driver, each.override) for each in members}
-        gpu = self._gpu()
-        shape = rebuilding.shape_of(self._agent, gpu) if self._can_unbind(self._address) else None
-        return Setup(boot, bindings, self._wiring.listed, shape, tuple(vgpus_on(gpu)))
+        bindings = {member.address: Binding(member.driver, member.override) for member in members}
+        return Setup(bindings, self._wiring.listed)
+
+    def save_shape(self) -> Json:
+        """Return the notes from which `restore` brings back its VFs, MIG instances and vGPUs."""
+        loses_shape = self._wiring.is_present and self._can_unbind(self._address)
+        return rebuilding.save(self._agent, self._gpu()) if loses_shape else {}
 
     def detach(self) -> None:
         """Take the card from the host's drivers, which the kernel's reset would not tell."""
@@ -70,7 +78,7 @@ class Device:
         for function in self._present(reverse=True):
             driver = self._drivers.current(function)
             if driver and not is_passthrough_driver(driver) and self._can_unbind(function):
-                with self._turn_at(driver):
+                with self._locking(driver):
                     self._drivers.move(function, None, None)
                 self._report("unbind", function, f"from {driver}")
 
@@ -83,12 +91,12 @@ class Device:
                 )
         if method == REMOVE_AND_RESCAN:
             for function in self._present(reverse=True):
-                self._patient.write_in_subprocess(f"{PCI_DEVICES}/{function}/remove", "1")
+                self._slow_machine.write_in_subprocess(f"{PCI_DEVICES}/{function}/remove", "1")
             self._machine.wait_until(lambda: not self._present())
             self._rescan()
         elif method == BY_BRIDGE:
             bridge = f"{PCI_DEVICES}/{self._wiring.bridge}"
-            self._patient.write_in_subprocess(f"{bridge}/reset_subordinate", "1")
+            self._slow_machine.write_in_subprocess(f"{bridge}/reset_subordinate", "1")
         else:
             self._reset_function(method, setup)
         self._report("reset", self._address, f"by {method}")
@@ -96,7 +104,7 @@ class Device:
         self._await_return()
         self.detach()
 
-    def restore(self, setup: Setup) -> None:
+    def restore(self, setup: Setup, task: Task) -> None:
         """Give the card back its reset methods, its drivers, its VFs and its vGPUs."""
         if not self._machine.exists(self._path):
             self._rescan()
@@ -106,18 +114,17 @@ class Device:
         for function, binding in sorted(setup.bindings.items()):
             now = read_member(self._attributes.root, function)
             if function in self._present(setup) and Binding(now.driver, now.override) != binding:
-                with self._turn_at(binding.driver):
+                with self._locking(binding.driver):
                     self._drivers.move(function, binding.driver, binding.override)
                 if binding.driver != now.driver:
                     self._report("bind", function, f"to {binding.driver or 'no driver'}")
-        if setup.shape:
-            rebuilding.rebuild(self._agent, self._gpu(), setup.shape, setup.vgpus)
+        rebuilding.rebuild(self._agent, self._gpu(), task)
 
     def _reset_function(self, method: Method, setup: Setup) -> None:
         if method != KERNELS_CHOICE and self._listed() != (method.name,):
             self._machine.write(f"{self._path}/reset_method", method.name)
         try:
-            self._patient.write_in_subprocess(f"{self._path}/reset", "1")
+            self._slow_machine.write_in_subprocess(f"{self._path}/reset", "1")
         finally:  # vfio-pci resets by the same list.
             with contextlib.suppress(AgentError):
                 self._list_methods(setup.reset_methods)
@@ -136,12 +143,12 @@ class Device:
     def _rescan(self) -> None:
         """Scan only the card's own bus where possible, or others' removed devices would return."""
         own = f"sys/class/pci_bus/{self._address.domain:04x}:{self._address.bus:02x}/rescan"
-        self._patient.write_in_subprocess(
+        self._slow_machine.write_in_subprocess(
             own if self._machine.exists(own) else "sys/bus/pci/rescan", "1"
         )
 
     def _await_return(self) -> bool:
-        seconds = min(_RETURN_SECONDS, self._patient.timeout)
+        seconds = min(_RETURN_SECONDS, self._slow_machine.timeout)
         return self._machine.wait_until(lambda: self._machine.exists(self._path), seconds)
 
     def _present(self, setup: Setup | None = None, reverse: bool = False) -> list[PciAddress]:
@@ -155,13 +162,11 @@ class Device:
             f"{PCI_DEVICES}/{function}/driver/unbind"
         )
 
-    @contextlib.contextmanager
-    def _turn_at(self, driver: str | None) -> Iterator[None]:
-        """nvidia-smi opens every card, so none changes its driver while a layout runs that."""
-        with contextlib.ExitStack() as stack:
-            if driver == "nvidia":
-                stack.enter_context(Programs(self._agent.settings).turn(alone=True))
-            yield
+    def _locking(self, driver: str | None) -> AbstractContextManager[object]:
+        """nvidia-smi opens every card, so none changes its driver while that runs for another."""
+        if driver == "nvidia":
+            return locks.using_driver(self._agent.settings.state_path, alone=True)
+        return contextlib.nullcontext()
 
     def _gpu(self) -> Gpu:
         card = self._card
@@ -170,4 +175,4 @@ class Device:
         )
 
     def _report(self, action: str, function: PciAddress, detail: str) -> None:
-        self._agent.report(Change("host", action, str(function), detail))
+        self._agent.changes.report(Change("host", action, str(function), detail))

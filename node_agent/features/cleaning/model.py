@@ -4,9 +4,12 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from node_agent.features.layout.model import Shape, Vgpu
 from node_agent.model.binding import Binding
 from node_agent.model.pci import PciAddress, PciId
+from node_agent.model.task import Impact, Purpose, Reach
+
+CLEANING = Purpose("cleaning", "reset", "It is being cleaned", Impact.RESET, Reach.DRIVER)
+REPAIR = Purpose("reset", "reset", "It is being reset", Impact.RESET, Reach.DRIVER)
 
 
 class Level(enum.IntEnum):
@@ -89,13 +92,10 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """What a card had before a reset. It is stored from the first step to the last."""
+    """The drivers and the reset methods that a card had before a reset."""
 
-    boot: str | None
     bindings: Mapping[PciAddress, Binding]
     reset_methods: tuple[str, ...] | None
-    shape: Shape | None = None
-    vgpus: tuple[Vgpu, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,15 +115,4 @@ class CardRecord:
 
     rom: str | None = None
     """The hash of its ROM when that was first read. It is empty if it could not be."""
-    setup: Setup | None = None
-    needs_person: bool = False
-    """Whether its last reset has ended badly, so that the service leaves its fence alone."""
     attempts: tuple[Attempt, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    """The content of cleaning.json."""
-
-    cards: Mapping[str, CardRecord] = field(default_factory=dict)
-    """By each card's tag, which stays with it when it moves."""

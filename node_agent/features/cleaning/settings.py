@@ -7,6 +7,9 @@ from oslo_config import cfg
 from node_agent.conf.group import Group, flag, integer, option, seconds
 from node_agent.conf.types import Parsed
 
+FENCE_SOURCE = "reset"
+"""The fence source of a card that is being reset, for a cleaning or for a repair."""
+
 
 class CleaningOptions(Group, section="cleaning"):
     """Whether the service cleans and repairs cards, and the site's own check."""

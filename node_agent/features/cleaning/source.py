@@ -3,7 +3,6 @@
 from node_agent.agent.agent import Agent
 from node_agent.agent.parts import Source
 from node_agent.features.cleaning.policy import scope
-from node_agent.features.cleaning.state import RecordFile
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Contribution
 from node_agent.model.use import Cleaner
@@ -21,7 +20,4 @@ class CleaningSource(Source):
         cards = scope.cards(snapshot, settings.placement.builds_tree)
         is_running = self._agent.is_service or Instance(settings.state_path).has_live_service()
         findings = tuple(scope.findings(snapshot, cards))
-        warnings = RecordFile(settings.state_path).warnings()
-        return Contribution(
-            findings=findings, warnings=warnings, cleaner=Cleaner(cards, is_running)
-        )
+        return Contribution(findings=findings, cleaner=Cleaner(cards, is_running))

@@ -9,6 +9,8 @@ from node_agent.agent.parts import Reconciler, Source
 from node_agent.agent.routes import Route
 from node_agent.conf.settings import Settings
 from node_agent.features.fabric.settings import READY, FabricOptions
+from node_agent.model.snapshot import Snapshot
+from node_agent.model.surroundings import Links
 
 
 class FabricFeature(Feature):
@@ -24,7 +26,12 @@ class FabricFeature(Feature):
     def source(self, agent: Agent) -> Source:
         from node_agent.features.fabric.source import BoardSource
 
-        return BoardSource(agent.settings.state_path)
+        def ask_for_links(snapshot: Snapshot) -> Links:
+            from node_agent.features.fabric.controller import FabricController
+
+            return agent.part(FabricController).read_links(snapshot)
+
+        return BoardSource(agent.settings.state_path, ask_for_links)
 
     def reconciler(self, agent: Agent) -> Reconciler:
         from node_agent.features.fabric.controller import FabricController

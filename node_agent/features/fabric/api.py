@@ -77,7 +77,7 @@ def activate(agent: Agent, arguments: SizeArguments) -> Activation:
     """Activate a free partition of the given size."""
     commands = controller(agent).commands
     if agent.settings.placement_login:  # A guest that is being built has only an allocation.
-        agent.reread(allocations=True)
+        agent.scanner.reread(allocations=True)
     return commands.activate(arguments.size, None, arguments.strategy)
 
 

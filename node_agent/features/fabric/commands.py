@@ -3,7 +3,7 @@
 import os
 import sys
 
-from node_agent.agent.agent import Agent
+from node_agent.agent.agent import Agent, Parts
 from node_agent.agent.feature import CommandLine
 from node_agent.agent.routes import Arguments, ChangeArguments
 from node_agent.cmd import output
@@ -93,7 +93,8 @@ def libvirt_hook(call: Invocation) -> int:
     except AgentError:
         # A broken configuration must not block a guest that has only a network card.
         plain = Configuration(Origin([os.devnull], sysroot=call.arguments.sysroot)).settings
-        if hook.facts_if_on_board(Agent(plain, dry_run=True).sources.read_hardware(), None, guest):
+        host = Agent(plain, Parts(), dry_run=True).sources.read_hardware()
+        if hook.facts_if_on_board(host, None, guest):
             raise
         return 0
     if is_enabled:

@@ -1,16 +1,15 @@
 """Manages the fabric for an Agent. In the service it also polls Fabric Manager."""
 
 import logging
-import math
-import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.parts import Reconciler
+from node_agent.agent.runner import DONE, Requeue
 from node_agent.features.fabric import hook, housekeeping, partitions
 from node_agent.features.fabric.documents import Partitions
 from node_agent.features.fabric.fmpm import Fmpm
@@ -30,8 +29,9 @@ from node_agent.model.outcome import Verdict
 from node_agent.model.plain_json import Json, known
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.surroundings import Links
 from node_agent.model.text import one_line
-from node_agent.threads import Latest, Trigger, spawn
+from node_agent.threads import Latest
 
 LOG = logging.getLogger(__name__)
 
@@ -45,10 +45,8 @@ class FabricController(Reconciler):
     def __init__(self, agent: Agent) -> None:
         self.view: Latest[FabricView] = Latest()
         self._agent = agent
-        self._trigger = Trigger()
-        self._thread: threading.Thread | None = None
-        self._timing = threading.Lock()
-        self._due = math.inf
+        self._controller = agent.runner.controller("fabric", self._poll)
+        self._ledger_watch = agent.runner.controller("fabric's ledger", self._compare_ledger)
         self._last_facts: Facts | None = None
         self._last_verdict: Verdict | None = None
         self._count_call: Callable[[str, bool, float], None] = lambda *_: None
@@ -71,8 +69,8 @@ class FabricController(Reconciler):
     def facts(self, anew: bool = False) -> Facts:
         """Return the host's facts. Only those read `anew` can prove that a holder has gone."""
         began = time.time()
-        if anew or self._agent.current is None:
-            return replace(fabric_facts.of(self._agent.reread(holders=True)), read_at=began)
+        if anew or self._agent.scanner.current is None:
+            return replace(fabric_facts.of(self._agent.scanner.reread(holders=True)), read_at=began)
         return fabric_facts.of(self._agent.snapshot())
 
     def partitions(self) -> Partitions:
@@ -84,7 +82,7 @@ class FabricController(Reconciler):
 
     def read_board(self) -> Board:
         """Ask Fabric Manager for the board, or return the saved one if it does not answer."""
-        with self.manager.session(self.facts(), self._agent.report) as session:
+        with self.manager.session(self.facts(), self._agent.changes.report) as session:
             try:
                 session.connect(may_resume=False)
             except AgentError:
@@ -92,15 +90,26 @@ class FabricController(Reconciler):
                     raise
         return session.board
 
+    def read_links(self, snapshot: Snapshot) -> Links:
+        """Ask Fabric Manager which GPUs are in partitions, whoever has activated those."""
+        facts = fabric_facts.of(snapshot)
+        try:
+            with self.manager.session(facts, self._agent.changes.report) as session:
+                session.connect(may_resume=False)
+        except AgentError as error:
+            board = snapshot.host.reading(Board)
+            return Links(unknown=dict.fromkeys(board.modules if board else facts.gpus, error))
+        return report.links(session.view, facts)
+
     def run_hook(self, operation: str, xml: str) -> None:
         """Run libvirt's hook on the current snapshot, since a scan could wait for libvirt."""
         if operation not in hook.STEPS:
             raise BadInput("NotFound", f"The hook has no operation {one_line(operation, 40)}", "")
         guest = hook.parse(xml)
-        if (snapshot := self._agent.current) is None:
+        if (snapshot := self._agent.scanner.current) is None:
             raise Unreachable("NotReady", "The host has not been read yet", "Try again.")
         if facts := hook.facts_if_on_board(snapshot.host, snapshot.host.reading(Board), guest):
-            hook.STEPS[operation](self.manager, facts, guest, self._agent.report)
+            hook.STEPS[operation](self.manager, facts, guest, self._agent.changes.report)
 
     def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
         """Return the partitions' status. The published one stays until Fabric Manager is asked."""
@@ -126,17 +135,14 @@ class FabricController(Reconciler):
         self._count_call = FabricMetrics(agent.metrics.registry, files, self._latest).count_call
         self.view.subscribe(self._on_view)
         if not agent.dry_run:
-            folders.follow(agent.settings.state_path, LEDGER_FILE.__eq__, self._trigger.pull)
-        self._thread = spawn("fabric", self._run)
+            folders.follow(agent.settings.state_path, LEDGER_FILE.__eq__, self._ledger_watch.wake)
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
-        earlier, self._last_facts = self._last_facts, fabric_facts.of(snapshot)
-        if earlier != self._last_facts:
-            self.on_resync()
+        self._last_facts = fabric_facts.of(snapshot)
+        self._controller.observe(self._last_facts)
 
     def on_resync(self) -> None:
-        self._schedule([0])
-        self._trigger.pull()
+        self._controller.wake()
 
     @property
     def _options(self) -> FabricOptions:
@@ -148,63 +154,52 @@ class FabricController(Reconciler):
 
     def _on_view(self) -> None:
         self._agent.publishing.status_has_changed()
-        board, snapshot = self.view.wait().board, self._agent.current
+        board, snapshot = self.view.wait().board, self._agent.scanner.current
         if board.modules and not (snapshot and snapshot.host.reading(Board) == board):
-            self._agent.wake.pull()
+            self._agent.scanner.wake.pull()
 
     def _after_session(self, session: Session) -> None:
         """Update the view from a session. One from the API or the kubelet may also set a timer."""
         view, last = session.view, self.view.value
-        in_own_thread = self._thread in (None, threading.current_thread())
+        in_own_thread = self._controller.is_calling or not self._agent.is_service
         if last and not in_own_thread:
             # A hook knows no holders, and may not even have asked Fabric Manager.
             asked = view.listing or view.problem
             view = replace(view if asked else last, claims=view.claims, notes=last.notes)
         self.view.set(view)
         if session.listing and not in_own_thread:
-            now = session.reconciler.now
-            self._schedule(max(at - now, 0) for at in _due_times(session))
-            self._trigger.pull()
+            for due_at in _due_times(session):
+                self._controller.wake(max(due_at - session.reconciler.now, 0))
 
-    def _schedule(self, waits: Iterable[float]) -> None:
-        with self._timing:
-            self._due = min([self._due, *(time.monotonic() + each for each in waits)])
+    def _compare_ledger(self) -> Requeue:
+        """Poll Fabric Manager if another process has changed the ledger's claims."""
+        view = self.view.value
+        if view is None or self.manager.recorded_claims() != view.claims:
+            self._controller.wake()
+        return DONE
 
-    def _is_due(self) -> bool:
-        """Whether the timer has expired, or another process has changed the ledger's claims."""
-        if time.monotonic() >= self._due:
-            return True
-        claims, view = self.manager.recorded_claims(), self.view.value
-        return not self._agent.dry_run and (view is None or claims != view.claims)
-
-    def _run(self) -> None:
-        while True:
-            pause = self._due - time.monotonic()
-            self._trigger.wait(None if pause == math.inf else max(pause, 0))
-            try:
-                if self._last_facts and self._is_due():
-                    self._due = math.inf
-                    self._reconcile(self.facts())  # The claims record any failures.
-                    self._report_verdict(
-                        report.verdict(self.view.wait(), self.facts()), reachable=True
-                    )
-                continue
-            except AgentError as error:
-                self._report_verdict(Verdict.from_error(error), reachable=False)
-            except Exception:
-                LOG.exception("Reconciling the NVSwitch partitions failed unexpectedly")
-            self._schedule([min(_RETRY_SECONDS, self._options.interval)])
+    def _poll(self) -> Requeue:
+        if self._last_facts is None:
+            return DONE
+        try:
+            self._reconcile(self.facts())  # The claims record any failures.
+        except AgentError as error:
+            self._report_verdict(Verdict.from_error(error), reachable=False)
+            return min(_RETRY_SECONDS, self._options.interval)
+        self._report_verdict(report.verdict(self.view.wait(), self.facts()), reachable=True)
+        return self._options.interval
 
     def _reconcile(self, facts: Facts) -> list[AgentError]:
-        with self.manager.session(facts, self._agent.report) as session:
+        with self.manager.session(facts, self._agent.changes.report) as session:
             session.connect()
             errors = housekeeping.run(session)
         reconciler = session.reconciler
         if reconciler.wants_reading(session.claims):
             return errors + self._reconcile(self.facts(anew=True))
         # An overdue claim sets no timer: it waits for an event, such as a process closing a GPU.
-        waits = (at - reconciler.now for at in _due_times(session) if at > reconciler.now)
-        self._schedule([self._options.interval, *waits])
+        for due_at in _due_times(session):
+            if due_at > reconciler.now:
+                self._controller.wake(due_at - reconciler.now)
         return errors
 
     def _report_verdict(self, verdict: Verdict, reachable: bool) -> None:

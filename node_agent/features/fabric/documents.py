@@ -2,21 +2,7 @@
 
 from node_agent.agent.changes import Changes
 from node_agent.documents import Document
-from node_agent.features.fabric.model import PartitionState
-
-
-class PartitionStatus(Document, omit_defaults=True):
-    """One partition, as in `status.gpu.partitions`."""
-
-    partition_id: int
-    size: int
-    modules: list[int]
-    gpus: list[str]
-    state: PartitionState
-    offered: bool
-    why_not: str | None = None
-    holder: dict[str, str] | None = None
-    activated_by_agent: bool | None = None
+from node_agent.features.fabric.status_documents import PartitionStatus
 
 
 class Partitions(Document):

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
-from node_agent.documents import convert
 from node_agent.features.fabric import housekeeping
 from node_agent.features.fabric.documents import (
     Activation,
     Deactivation,
     Partitions,
-    PartitionStatus,
     Recovery,
 )
 from node_agent.features.fabric.manager import Manager
@@ -24,7 +22,7 @@ from node_agent.features.fabric.settings import FabricOptions
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.outcome import Change
 from node_agent.model.text import listed
-from node_agent.model.usage import HolderKind
+from node_agent.model.usage import HolderKind, Unit
 from node_agent.policy import usage
 
 
@@ -100,7 +98,7 @@ class PartitionCommands:
 
         def note(change: Change) -> None:
             result.changes.append(change)
-            self._agent.report(change)
+            self._agent.changes.report(change)
 
         with self._manager.session(self._facts(anew), note) as session:
             yield session, result
@@ -112,14 +110,14 @@ def describe(view: FabricView, facts: Facts) -> Partitions:
         warnings.append(verdict.message)
     if facts.obstacle:
         warnings.append(f"Who holds the GPUs is unknown. {facts.obstacle}")
-    return Partitions(convert(report.partitions(view, facts), list[PartitionStatus]), warnings)
+    return Partitions(report.partitions(view, facts), warnings)
 
 
 def choose(session: Session, strategy: Strategy, size: int) -> int:
     view, facts = session.view, session.facts
     for gpu in view.board.modules:
-        doubt = usage.why_not_give_out(facts.usage, usage.Unit((gpu,)))
-        if doubt and usage.is_doubt(doubt):
+        doubt = usage.why_not_give_out(facts.usage, Unit((gpu,)))
+        if doubt and doubt.is_doubt:
             raise doubt.error()
     found = strategies.ranked(
         strategy, session.board, offer.free(view, facts), size, facts.topology
@@ -140,8 +138,9 @@ def _check_named(session: Session, number: int) -> None:
     claim = session.claims.get(number)
     if claim and claim.state in (PartitionState.ACTIVE, PartitionState.ALLOCATED):
         return
-    asker = replace(offer.LISTER, ignores=offer.exactly_on(board, facts, number, *HolderKind))
-    if obstacle := offer.obstacle(replace(session.view, opened=frozenset()), facts, number, asker):
+    others = offer.without_holders_of(board, facts, number, *HolderKind)
+    view = replace(session.view, opened=frozenset())
+    if obstacle := offer.obstacle(view, others, number, usage.Handout.PARTITION):
         cause = f"Partition {number} cannot be activated: {obstacle}"
         raise Refused("PartitionNotFree", cause, "See `node-agent fabric list`.")
 

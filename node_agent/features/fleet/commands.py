@@ -63,7 +63,7 @@ def add_commands(commands: CommandLine) -> None:
 
 def preflight(call: Invocation) -> int:
     drain = draining.plan_drain(
-        call.desk_settings,
+        call.remote_settings,
         lambda: call.agent().snapshot(),
         call.arguments.host,
         call.arguments.fleet,
@@ -85,7 +85,7 @@ def preflight(call: Invocation) -> int:
 
 def fleet(call: Invocation) -> int:
     given = call.arguments
-    found = reader.read(call.desk_settings, given.fleet)
+    found = reader.read(call.remote_settings, given.fleet)
     hosts = found.named(given.host) if given.host else found.hosts.values()
     selection = counts.Selection(given.zone, given.model, given.type)
     document = counts.count(filter(None, map(selection.of, hosts)))
@@ -102,7 +102,7 @@ def rollout(call: Invocation) -> int:
     target = Target(given.driver, given.firmware, given.agent)
     with output.Progress() as progress:
         progress.say("Reading the fleet")
-        found = reader.read(call.desk_settings, given.fleet, reader.everyone)
+        found = reader.read(call.remote_settings, given.fleet, reader.everyone)
         progress.say(f"Planning among {counted(len(found.hosts), 'host')}")
         plan = rolling.plan(
             found,
@@ -137,7 +137,7 @@ def explain(call: Invocation) -> int:
         from node_agent.features.fleet import flavors
 
         flavor = flavors.find(call.settings, call.arguments.flavor)
-    result = explaining.explain(flavor, reader.read(call.desk_settings, call.arguments.fleet))
+    result = explaining.explain(flavor, reader.read(call.remote_settings, call.arguments.fleet))
     if not call.wants_table:
         call.show(result)
         return int(not result.schedulable)

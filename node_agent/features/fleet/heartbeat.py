@@ -55,7 +55,9 @@ class Heartbeat:
             if api.request("GET", self._path, allow=(403, 404)).status == 200:
                 if not self._agent.dry_run:
                     api.request("DELETE", self._path, allow=(404,))
-                self._agent.report(Change(self.name, "delete the Lease", self._agent.settings.host))
+                self._agent.changes.report(
+                    Change(self.name, "delete the Lease", self._agent.settings.host)
+                )
         return []
 
     def close(self) -> None:

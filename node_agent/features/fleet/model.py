@@ -201,7 +201,7 @@ class Drain:
     hosts: tuple[str, ...]
     moves: tuple[InstanceMove, ...] = ()
     undecided: bool = False
-    """Whether the search reached its limit with neither a plan nor a proof that there is none."""
+    """Whether the solver reached its limit with neither a plan nor a proof that there is none."""
     shortfalls: tuple[Shortfall, ...] = ()
     left_out: Mapping[str, int] = field(default_factory=dict)
     """How many hosts were ruled out as destinations, by reason."""

@@ -10,12 +10,12 @@ from msgspec import Meta
 from node_agent.agent.agent import Agent
 from node_agent.agent.routes import Arguments, route
 from node_agent.conf.settings import Settings
-from node_agent.documents import Document
+from node_agent.documents import Document, to_json
 from node_agent.features.fleet import reader, solver
 from node_agent.features.fleet.model import Drain, FleetHost, InstanceMove, Shortfall
 from node_agent.features.fleet.policy import planner, report
 from node_agent.features.fleet.policy.hypervisors import HostParser
-from node_agent.features.fleet.policy.packing import Effort
+from node_agent.features.fleet.policy.program import Solve
 from node_agent.features.fleet.reader import Fleet
 from node_agent.features.fleet.status import describe_mobility
 from node_agent.model.errors import Refused
@@ -58,7 +58,7 @@ class DrainPlan(Document):
 def preflight(agent: Agent, arguments: PreflightArguments) -> DrainPlan:
     """Plan an eviction."""
     hosts = [*filter(None, [arguments.host]), *arguments.hosts]
-    return document(plan_drain(agent.settings, lambda: agent.reread(holders=True), hosts))
+    return document(plan_drain(agent.settings, lambda: agent.scanner.reread(holders=True), hosts))
 
 
 def document(drain: Drain) -> DrainPlan:
@@ -86,18 +86,19 @@ def plan_drain(
     This host's guests come from `read`. Those of another, or of a host that is named together with
     a file, come from its Hypervisor object.
     """
-    names, local = list(dict.fromkeys(hosts or [settings.host])), None
+    names = list(dict.fromkeys(hosts or [settings.host]))
+    local = None
     if not hosts or (names == [settings.host] and path is None):
         snapshot = read()
-        libvirt, unknown = snapshot.host.libvirt, snapshot.usage.unknown.get(Topic.GUESTS)
+        libvirt = snapshot.host.libvirt
+        unknown = snapshot.usage.unknown.get(Topic.GUESTS)
         if unknown and not (path and libvirt.status is LibvirtStatus.OFF):
             raise unknown.obstacle.error()
         if libvirt.absent:
             return Drain((settings.host,))
         if not unknown:
-            details = describe.details(snapshot) | {
-                "mobility": describe_mobility(settings, snapshot)
-            }
+            details = to_json(describe.details(snapshot))
+            details["mobility"] = to_json(describe_mobility(settings, snapshot))
             own = {"metadata": {"name": settings.host}, "status": {"gpu": details}}
             local = HostParser().parse(own, with_guests=True)
     if local and not local.guests and path is None:
@@ -106,7 +107,9 @@ def plan_drain(
         return plan(names, reader.read(settings, path, set(names).__contains__), local)
 
 
-def plan(names: Sequence[str], fleet: Fleet, local: FleetHost | None = None) -> Drain:
+def plan(
+    names: Sequence[str], fleet: Fleet, local: FleetHost | None = None, solve: Solve = solver.solve
+) -> Drain:
     """Plan a drain of these hosts. `local` stands in for what the only one has published."""
     notes = list(fleet.notes)
     if local is None:
@@ -121,5 +124,5 @@ def plan(names: Sequence[str], fleet: Fleet, local: FleetHost | None = None) -> 
     if unknown := [each.name for each in sources if each.guests is None]:
         cause = f"The Hypervisor {listed(unknown)} does not say which guests it has"
         raise Refused("GuestsUnknown", cause, "Check that host's agent, its libvirt, and the CRD.")
-    drain = planner.plan(sources, fleet.hosts.values(), Effort(solver.solve))
+    drain = planner.plan(sources, fleet.hosts.values(), solve)
     return replace(drain, notes=(*notes, *drain.notes))

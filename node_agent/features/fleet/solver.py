@@ -44,7 +44,8 @@ def solve(program: Program) -> Solution:
 def solve_here(program: Program) -> Solution:
     import highspy
 
-    highs, count = highspy.Highs(), len(program.bounds)
+    highs = highspy.Highs()
+    count = len(program.bounds)
     highs.silent()
     highs.setOptionValue("threads", 1)
     highs.setOptionValue("mip_rel_gap", 0.0)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from node_agent.agent.agent import Agent
 from node_agent.agent.parts import Reconciler
 from node_agent.conf.settings import Settings
+from node_agent.documents import to_json
 from node_agent.features.fleet.policy import counts, hypervisors, mobility
+from node_agent.features.fleet.status_documents import Mobility
 from node_agent.model.hypervisor import StatusPart
 from node_agent.model.plain_json import Json
 from node_agent.model.provider import NOT_READ_YET
@@ -32,7 +34,7 @@ class FleetStatus(Reconciler):
         if is_starting and "mobility" in published and not snapshot.lifecycle.decommission:
             described = published["mobility"]  # A restart writes nothing.
         else:
-            described = describe_mobility(self._agent.settings, snapshot)
+            described = to_json(describe_mobility(self._agent.settings, snapshot))
         facts = self._agent.observed.hypervisor.value
         own = {
             "metadata": {"name": self._agent.settings.host},
@@ -43,6 +45,6 @@ class FleetStatus(Reconciler):
         return StatusPart({"mobility": described, "counts": counts.of_host(host)})
 
 
-def describe_mobility(settings: Settings, snapshot: Snapshot) -> Json:
+def describe_mobility(settings: Settings, snapshot: Snapshot) -> Mobility:
     context = offering_context(snapshot, settings.placement.builds_tree)
     return mobility.describe(context, settings.nova.version)

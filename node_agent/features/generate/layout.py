@@ -6,7 +6,6 @@ from node_agent.features.layout.commands import host_layout
 from node_agent.features.layout.inspection import Inspector
 from node_agent.features.layout.model import Card, Shape, vgpus_on
 from node_agent.features.layout.policy import describing, selection, vgpu_types
-from node_agent.features.layout.state import RecordFile
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import MdevType, VgpuType
 from node_agent.model.plain_json import Json
@@ -52,7 +51,7 @@ def choice(agent: Agent, snapshot: Snapshot) -> tuple[Choice, list[str]]:
 
 
 def _cards(agent: Agent, snapshot: Snapshot) -> list[Card]:
-    return Inspector(agent).cards(snapshot, RecordFile(agent.settings.state_path).read())
+    return Inspector(agent).cards(snapshot)
 
 
 def _vgpus(card: Card, shape: Shape, warnings: list[str]) -> dict[MdevType | VgpuType, int | None]:

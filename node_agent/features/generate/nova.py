@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from node_agent.agent.agent import Agent
-from node_agent.features.cleaning.settings import CleaningOptions
 from node_agent.features.fabric.model import Board
 from node_agent.features.generate.policy.choice import choose
 from node_agent.features.generate.policy.one_time_use import tag_whole_cards
@@ -26,7 +25,7 @@ def plan(
     one_time_use: bool = False,
 ) -> Plan:
     """Make the plan. `sizes` and `named` choose fixed NVSwitch partitions, as for `lay_out`."""
-    snapshot, configured = agent.reread(allocations=True), agent.settings
+    snapshot, configured = agent.scanner.reread(allocations=True), agent.settings
     board, partitions = snapshot.host.reading(Board), {}
     if sizes or named:
         from node_agent.features.fabric import api
@@ -56,6 +55,6 @@ def plan(
     if board:
         fix_partitions(made, board, partitions)
     if one_time_use:
-        tag_whole_cards(made, settings, configured.of(CleaningOptions).enabled)
+        tag_whole_cards(made, settings, snapshot.usage.cleaner is not None)
     made.warnings[:0] = (*snapshot.host.warnings, *warnings)
     return made

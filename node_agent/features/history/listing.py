@@ -1,5 +1,6 @@
 """`history`: the events of one card and its slot, or of the whole host."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 from msgspec import Meta
@@ -9,11 +10,13 @@ from node_agent.agent.fencing import ADDRESS_PATTERN
 from node_agent.agent.routes import Arguments, route
 from node_agent.documents import Document
 from node_agent.features.history.logbook import Logbook
-from node_agent.features.history.model import Event, Kind, SlotLog
-from node_agent.features.history.policy import suspects
+from node_agent.features.history.model import Event, SlotLog
+from node_agent.features.history.policy import events, suspects
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import timestamp
+from node_agent.policy import tasks
 from node_agent.policy.health import manual
+from node_agent.state import locks
 
 
 class HistoryArguments(Arguments):
@@ -33,7 +36,7 @@ class EventStatus(Document):
 
     time: str
     pci_address: str
-    kind: Kind
+    kind: str
     message: str
     slot: str
     card: str
@@ -62,7 +65,9 @@ class Events(Document):
 def history(agent: Agent, arguments: HistoryArguments) -> Events:
     """List what has happened to each card and slot."""
     logs, warnings = Logbook(agent.settings.state_path).read()
-    found, slots = [(slot, event) for slot, log in logs.items() for event in log.events], list(logs)
+    found = [(slot, event) for slot, log in logs.items() for event in log.events]
+    found += _not_yet_recorded(agent)
+    slots = list(logs)
     if arguments.address:
         address = _card_address(agent, manual.parse_address(arguments.address), found)
         slots = [s for s, log in logs.items() if log.standing and log.standing.address == address]
@@ -73,6 +78,15 @@ def history(agent: Agent, arguments: HistoryArguments) -> Events:
         [SuspectStatus(str(each.address), each.part, each.message) for each in judged],
         warnings,
     )
+
+
+def _not_yet_recorded(agent: Agent) -> Iterator[tuple[str, Event]]:
+    """Yield the attempts that a crash has cut short, and that no recovery has come to yet."""
+    for card in agent.store.read().history.cards:
+        if card.tasks and not locks.is_card_locked(agent.settings.state_path, card.address):
+            for task in card.tasks.values():
+                for event in tasks.cut_short([task]):
+                    yield events.slot_of(card), events.of_task(card, event, task.since)
 
 
 def _card_address(agent: Agent, address: PciAddress, found: list[tuple[str, Event]]) -> PciAddress:

@@ -6,28 +6,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from node_agent.documents import Document
-from node_agent.features.history.model import Identity, Kind, SlotLog, Standing
+from node_agent.features.history.model import Identity, SlotLog, Standing
 from node_agent.features.history.policy import events
-from node_agent.model.errors import Refused
 from node_agent.model.history import Card, History
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy import holders
-from node_agent.state import locks
-from node_agent.state.files import CorruptError, StateFile, give_to_owner_of_folder, reporting
+from node_agent.state.files import CorruptError, reporting
+from node_agent.state.record_file import RecordFile
 
 FOLDER = "history"
-
-_LOCK = locks.Lock(
-    "history.lock", 2.0, lambda: Refused("HistoryLocked", "The history is locked", "Try again.")
-)
 
 
 class _Event(Document):
     time: float
     address: PciAddress
     card: Identity
-    kind: Kind
+    kind: str
     message: str
     lines: list[str]
     is_breakdown: bool
@@ -58,7 +53,7 @@ class Logbook:
         logs, warnings = {}, []
         with reporting(self._folder.parent):
             for slot in self._slots():
-                file = self._file(slot)
+                file = self._record(slot).file
                 try:
                     logs[slot] = file.load() or SlotLog()
                 except CorruptError:
@@ -87,25 +82,14 @@ class Logbook:
                 self._known[slot] = self.update(slot, advance(card)).standing
 
     def update(self, slot: str, change: Callable[[SlotLog], SlotLog]) -> SlotLog:
-        with locks.holding(self._folder.parent, _LOCK), reporting(self._folder.parent):
-            file = self._file(slot)
-            try:
-                before = file.load() or SlotLog()
-            except CorruptError:
-                file.set_aside()
-                before = SlotLog()
-            if (after := change(before)) != before:
-                self._folder.mkdir(mode=0o750, exist_ok=True)
-                give_to_owner_of_folder(self._folder)
-                file.write(after)
-            return after
+        return self._record(slot).update(change)
 
     def _standings(self) -> dict[str, Standing | None]:
         found = {}
         with reporting(self._folder.parent):
             for slot in self._slots():
                 with contextlib.suppress(CorruptError):
-                    found[slot] = (self._file(slot).load() or SlotLog()).standing
+                    found[slot] = (self._record(slot).file.load() or SlotLog()).standing
         return found
 
     def _slots(self) -> list[str]:
@@ -113,5 +97,7 @@ class Logbook:
             return sorted(each.stem for each in self._folder.iterdir() if each.suffix == ".json")
         return []
 
-    def _file(self, slot: str) -> StateFile[SlotLog]:
-        return StateFile(self._folder / f"{slot}.json", SlotLog, {1: _SlotLog})
+    def _record(self, slot: str) -> RecordFile[SlotLog]:
+        """Version 1 had a fixed list of kinds, so its reader would refuse the newer ones."""
+        formats = {1: _SlotLog, 2: _SlotLog}
+        return RecordFile(str(self._folder.parent), f"{FOLDER}/{slot}.json", SlotLog, formats)

@@ -8,14 +8,12 @@ from node_agent.model.pci import PciAddress
 
 
 class Kind(enum.StrEnum):
-    """The kinds of event. Each is trimmed apart, so that a busy card keeps its faults."""
+    """The kinds of event that the history itself knows. A task's has its purpose's name."""
 
     CARD = "card"
     FAULT = "fault"
     FENCE = "fence"
     RESET = "reset"
-    CLEANING = "cleaning"
-    LAYOUT = "layout"
     USE = "use"
 
 
@@ -39,7 +37,8 @@ class Event:
     time: float
     address: PciAddress
     card: Identity
-    kind: Kind
+    kind: str
+    """Each kind is trimmed apart, so that a busy card keeps its faults."""
     message: str
     lines: tuple[str, ...] = ()
     """The kernel's lines, or the checks and the output of the site's command."""

@@ -1,26 +1,27 @@
-"""Writes the history, from every saved scan and from what other features have done."""
+"""Writes the history, from every saved scan and from every task."""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from node_agent.agent.agent import Agent
-from node_agent.agent.parts import Source
+from node_agent.agent.parts import CardNotes, Source
+from node_agent.documents import to_json
 from node_agent.model.errors import AgentError
-from node_agent.model.history import History
+from node_agent.model.health import NextStep
+from node_agent.model.history import Card, History
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.text import one_line
+from node_agent.model.task import TaskEvent
 
 if TYPE_CHECKING:
     from node_agent.features.history.logbook import Logbook
-    from node_agent.features.history.model import Kind
 
 LOG = logging.getLogger(__name__)
 
-_LINE_CHARACTERS, _MOST_LINES = 400, 60
+_RECENT_EVENTS = 5
 
 
 class Recorder(Source):
@@ -33,22 +34,29 @@ class Recorder(Source):
     def remember(self, snapshot: Snapshot, history: History) -> None:
         self._attempt(lambda: self._logbook.follow(snapshot, history))
 
-    def add(
-        self, address: PciAddress, kind: "Kind", message: str, lines: Sequence[str] = ()
-    ) -> None:
-        """Record what a feature has done to a card."""
-        from node_agent.features.history.model import Event
+    def remember_event(self, card: Card, event: TaskEvent) -> None:
         from node_agent.features.history.policy import events
 
-        state = self._agent.builder.stored
-        if self._agent.dry_run or not (card := state.history.card(address) if state else None):
-            return
-        kept = tuple(one_line(line, _LINE_CHARACTERS) for line in lines[:_MOST_LINES])
-        identity, slot = events.identity_of(card), events.slot_of(card)
-        event = Event(time.time(), address, identity, kind, one_line(message, 1000), kept)
-        self._attempt(
-            lambda: self._logbook.update(slot, lambda log: events.with_events(log, [event]))
-        )
+        new = [events.of_task(card, event, time.time())]
+        slot = events.slot_of(card)
+        self._attempt(lambda: self._logbook.update(slot, lambda log: events.with_events(log, new)))
+
+    def describe(self, card: PciAddress) -> CardNotes:
+        """Give the recent events, and a graver step where the card or its slot keeps failing."""
+        from node_agent.features.history import listing
+        from node_agent.features.history.policy import suspects
+
+        try:
+            past = listing.history.run(self._agent, listing.HistoryArguments(str(card)))
+        except AgentError as error:
+            return CardNotes(warnings=(f"The history cannot be read. {error}",))
+        step = None
+        for each in past.suspects:
+            if each.suspect == suspects.CARD:
+                step = NextStep("return", each.message)
+            elif each.suspect == suspects.SLOT:
+                step = NextStep("reseat", each.message)
+        return CardNotes({"history": to_json(past.events[-_RECENT_EVENTS:])}, step)
 
     @cached_property
     def _logbook(self) -> "Logbook":

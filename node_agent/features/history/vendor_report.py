@@ -38,27 +38,25 @@ _ATTACH = (
 
 
 def build(agent: Agent, wanted: str, past: Events) -> Json:
-    snapshot, settings = agent.snapshot(), agent.settings
-    status = card_facts.own_status(snapshot, settings.placement.builds_tree)
-    facts = card_facts.of_card(status, card_facts.find(status, wanted, settings.host)[0])
-    address = PciAddress.parse(facts["pciAddress"])
-    gpu = next((each for each in snapshot.host.gpus if each.address == address), None)
+    snapshot = agent.snapshot()
+    status = card_facts.own_status(snapshot, agent.settings.placement.builds_tree)
+    facts = card_facts.of_card(status, wanted, agent.settings.host)
+    address = PciAddress.parse(facts.pci_address)
+    gpu = snapshot.host.gpu(address)
     counts = gpu.vitals.errors if gpu else {}
     errors = ", ".join(
         f"{n} {severity} at the {place}" for (place, severity), n in counts.items() if n
     )
-    facts |= {
-        "model": f"{facts['vendor']} {facts['model']}",
-        "pciId": f"{facts['vendorId']}:{facts['productId']}",
+    fields = to_json(facts) | {
+        "model": f"{facts.vendor} {facts.model}",
+        "pciId": f"{facts.vendor_id}:{facts.product_id}",
         "kernel": snapshot.host.hardware.kernel,
-        "host": settings.host,
         "link": link.describe(agent.sources.root, address),
         "pcieErrors": errors or ("none since the boot" if counts else None),
-        "healthMessage": facts["healthMessage"] or "none",
+        "healthMessage": facts.health_message or "none",
         "agentVersion": __version__,
     }
-    assert agent.builder.stored
-    card = agent.builder.stored.history.card(address)
+    card = agent.scanner.state.history.card(address)
     events = [
         to_json(each) | {"lines": list(map(without_names, each.lines))}
         for each in past.events
@@ -67,7 +65,7 @@ def build(agent: Agent, wanted: str, past: Events) -> Json:
         and (each.card == card.tag or (each.serial and each.serial == card.serial))
     ]
     return {
-        "card": {name: facts[name] for name in _LABELS},
+        "card": {name: fields[name] for name in _LABELS},
         "events": events,
         "suspects": to_json(past.suspects),
     }

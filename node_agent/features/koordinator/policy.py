@@ -12,10 +12,9 @@ from node_agent.model.plain_json import Json, known
 from node_agent.model.reasons import FaultReason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
-from node_agent.model.usage import HolderKind, Topic
+from node_agent.model.usage import Unit
 from node_agent.model.vendor import VendorDevice
 from node_agent.policy import status, usage
-from node_agent.policy.usage import Unit
 
 PARTITIONS = "scheduling.koordinator.sh/gpu-partitions"
 # By default etcd takes objects of 1.5 MiB, and Kubernetes allows 256 KiB for all annotations.
@@ -27,11 +26,6 @@ OWN_METADATA = (PARTITIONS, *(_LABELS + name for name in ("vendor", "model", "pa
 _WHOLE = {"koordinator.sh/gpu-core": "100", "koordinator.sh/gpu-memory-ratio": "100"}
 _UNPREFIXED = ("gpu-core", "gpu-memory", "gpu-memory-ratio")
 _HEALTHY = Verdict(True, "DeviceHealthy", "No fault is known.")
-_SCHEDULER = usage.Asker(
-    chooses=True,
-    does_without=frozenset(Topic) - {Topic.FENCES},
-    ignores=lambda holding: holding.holder.kind in (HolderKind.POD, HolderKind.PROCESS),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,7 +172,9 @@ def _verdict(device: VendorDevice, snapshot: Snapshot) -> Verdict:
         return _HEALTHY
     if (health := snapshot.health.gpus.get(device.address)) is None:
         return Verdict(False, "DeviceGone", f"There is no GPU at {device.address}.")
-    obstacle = usage.why_not_give_out(snapshot.usage, Unit((device.address,)), _SCHEDULER)
+    obstacle = usage.why_not_give_out(
+        snapshot.usage, Unit((device.address,)), usage.Handout.POD_SCHEDULER
+    )
     if obstacle is None:
         return _HEALTHY
     if health.health is Health.UNHEALTHY or health.reason == FaultReason.NOT_ANSWERING:

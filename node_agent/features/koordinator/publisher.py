@@ -53,7 +53,7 @@ class KoordinatorPublisher:
         self._nodes = HypervisorClient(self._api, self._host, None)
         self._path = f"/apis/{_VERSION}/devices/{quote(self._host, safe='')}"
         self._verdict = verdict
-        self._report = agent.report
+        self._report = agent.changes.report
         self._dry_run = agent.dry_run
         self._root = agent.sources.root
         self._minors: dict[PciAddress, int] = {}

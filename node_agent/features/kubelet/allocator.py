@@ -102,7 +102,7 @@ class DeviceAllocator:
     def allocate(self, name: str, containers: Sequence[Sequence[str]]) -> list[ContainerAllocation]:
         """Allocate the units of all the containers, or raise and allocate none."""
         resource = self.resource(name)
-        if self._agent.current is None:
+        if self._agent.scanner.current is None:
             raise _not_ready()
         if not all(containers):
             raise BadInput("NoDevice", "A container asks for no device", "")
@@ -112,7 +112,9 @@ class DeviceAllocator:
                 raise Refused("DeviceUnhealthy", cause, "Create the pod again.")
         wanted = [[resource.units[each] for each in ids] for ids in containers]
         if resource.plugin == FABRIC and self._fabric:
-            partitions.claim(self._fabric, self._agent.report, self._view.wait().board, wanted)
+            partitions.claim(
+                self._fabric, self._agent.changes.report, self._view.wait().board, wanted
+            )
         allocations = [self._allocation(resource, units) for units in wanted]
         LOG.info("kubelet: gave out %s of %s", listed((i for c in containers for i in c), 16), name)
         self._agent.part(PodSource).expect_change()
@@ -123,7 +125,7 @@ class DeviceAllocator:
         resource = self.resource(name)
         units = requests.look_up(resource, ids)
         if resource.plugin == FABRIC and self._fabric and units:
-            partitions.ensure(self._fabric, self._agent.report, self._view.wait(), units)
+            partitions.ensure(self._fabric, self._agent.changes.report, self._view.wait(), units)
 
     def _allocation(self, resource: Resource, units: Sequence[Unit]) -> ContainerAllocation:
         if resource.plugin != TOPOLOGY:

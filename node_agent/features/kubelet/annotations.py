@@ -22,7 +22,7 @@ class AnnotationPublisher:
         self._api = KubernetesApi(agent.settings.kubernetes)
         self._host = agent.settings.host
         self._node = f"nodes/{quote(self._host, safe='')}"
-        self._report = agent.report
+        self._report = agent.changes.report
         self._dry_run = agent.dry_run
         self._known: dict[str, str | None] = {}
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from dataclasses import replace
 
-from node_agent.agent.agent import Agent
+from node_agent.agent.agent import Agent, Parts
 from node_agent.conf.settings import Settings
 from node_agent.features.fabric import FabricFeature
 from node_agent.features.fabric import api as fabric_api
@@ -89,10 +89,8 @@ def _without_servers(settings: Settings) -> Agent:
     )
     fabric = FabricFeature()
     if not fabric.is_enabled(settings):
-        return Agent(settings, dry_run=True, sources=[PodSource])
-    return Agent(
-        settings, dry_run=True, sources=[fabric.source, PodSource], reconcilers=[fabric.reconciler]
-    )
+        return Agent(settings, Parts([PodSource]), dry_run=True)
+    return Agent(settings, Parts([fabric.source, PodSource], [fabric.reconciler]), dry_run=True)
 
 
 def _has_fabric_plugin(agent: Agent) -> bool:
@@ -101,7 +99,7 @@ def _has_fabric_plugin(agent: Agent) -> bool:
 
 def _checked_snapshot(agent: Agent) -> Snapshot:
     """Return the snapshot, and raise if a GPU would have two owners."""
-    snapshot = agent.reread()
+    snapshot = agent.scanner.reread()
     if contested := [each for each in snapshot.findings if each.code is Code.GPU_HAS_TWO_OWNERS]:
         others = ", ".join(str(each.device) for each in contested[1:])
         cause = contested[0].message + (f" The same goes for {others}." if others else "")

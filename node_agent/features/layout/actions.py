@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from node_agent.agent import binding
 from node_agent.agent.agent import Agent
 from node_agent.control.drivers import Drivers
 from node_agent.control.mdevs import Mdevs
@@ -13,7 +14,6 @@ from node_agent.features.layout.nvidia_smi import NOT_FOUND, NvidiaSmi
 from node_agent.features.layout.policy import mig, steps
 from node_agent.features.layout.policy.steps import Step
 from node_agent.features.layout.programs import NVIDIA_SMI, SRIOV_MANAGE, Programs
-from node_agent.features.vfio import binding
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.reasons import Reason
@@ -76,11 +76,9 @@ class Actions:
     def _change_card(self, step: Step) -> None:
         match step:
             case steps.BindVfio():
-                with self._programs.turn(alone=True):
-                    binding.move_to_vfio(self._agent, self._gpu)
+                binding.move_to_vfio(self._agent, self._gpu)
             case steps.BindHost(driver):
-                with self._programs.turn(alone=True):
-                    binding.move_to_host(self._agent, self._gpu, driver)
+                binding.move_to_host(self._agent, self._gpu, driver)
                 self._wait(lambda gpu: gpu.has_vgpu or bool(gpu.total_vfs), 2)
             case steps.DisableVfs():
                 self._set_vfs(0)

@@ -1,189 +1,202 @@
-"""Applies a layout to the host: fence, check, record, act, read back, lift."""
+"""Applies a layout to the host: it plans, acquires the cards that differ, and reshapes them."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from node_agent.agent import work
 from node_agent.agent.agent import Agent
-from node_agent.features.history.model import Kind
-from node_agent.features.history.recorder import Recorder
+from node_agent.agent.changes import Changes
+from node_agent.agent.task import Task
+from node_agent.agent.tasks import Batch
 from node_agent.features.layout.actions import Actions
 from node_agent.features.layout.inspection import Inspector
-from node_agent.features.layout.model import FENCE_SOURCE, CardRecord, Layout, State
-from node_agent.features.layout.policy import outlook, remembering
-from node_agent.features.layout.policy.outlook import Outlook
+from node_agent.features.layout.model import (
+    FENCE_SOURCE,
+    RESHAPING,
+    VFS_BEFORE,
+    Card,
+    CardRecord,
+    Layout,
+    State,
+    vgpus_on,
+)
+from node_agent.features.layout.policy import card_plan, remembering
+from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.reshaping import Reshaping, change_of
 from node_agent.features.layout.source import LayoutSource
-from node_agent.model.errors import AgentError, Refused
+from node_agent.model.errors import AgentError
 from node_agent.model.outcome import Change
 from node_agent.model.pci import PciAddress
-from node_agent.model.snapshot import Snapshot
-from node_agent.policy import usage
-from node_agent.state.locks import OPERATION
 from node_agent.threads import side_by_side
 
+OnPlans = Callable[[list[CardPlan]], None]
+"""It gets the cards' states before each time that the status is published."""
 
-@dataclass(slots=True)
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
-    """Where a run has left the cards."""
+    """Where a run has left the cards, and on which of them it has taken steps."""
 
-    outlooks: list[Outlook]
-    attempted: set[PciAddress] = field(default_factory=set)
-    warnings: list[str] = field(default_factory=list)
+    plans: list[CardPlan]
+    attempted: frozenset[PciAddress] = frozenset()
 
 
 class Applier:
     """Compares the host with one layout, and on request changes it."""
 
-    def __init__(self, agent: Agent, layout: Layout, skip: Collection[PciAddress] = ()) -> None:
-        """The cards in `skip` are not attempted, as they have only just failed."""
-        self._agent, self._layout, self._skip = agent, layout, skip
+    def __init__(self, agent: Agent, layout: Layout, force: bool = False) -> None:
+        self._agent = agent
+        self._layout = layout
+        self._force = force
         self._source = agent.part(LayoutSource)
         self._inspector = Inspector(agent)
 
-    def look(self) -> list[Outlook]:
-        """Judge the cards. Placement is read only if something is to be done."""
-        agent, snapshot = self._agent, self._agent.snapshot()
-        found = self._outlooks(snapshot)
-        unplaced = any(each.is_unplaced for each in snapshot.usage.holdings)
-        pending = any(each.state not in (State.APPLIED, State.UNMANAGED) for each in found)
-        must_read = unplaced or (pending and not agent.is_booting)
-        if (
-            must_read
-            and snapshot.placement
-            and snapshot.placement.tree is None
-            and not agent.is_service
-        ):
-            found = self._outlooks(agent.reread(allocations=True))
-        return found
+    def compare(self) -> list[CardPlan]:
+        return self._inspector.compare(self._layout, self._force)
 
-    def is_settled(self, found: Sequence[Outlook]) -> bool:
+    def is_settled(self, plans: Sequence[CardPlan], skip: Collection[PciAddress] = ()) -> bool:
         """Whether `apply` would neither change nor record anything."""
         reading = self._source.read()
-        return not (
-            self._ready(found)
-            or self._fence_changes(found)
-            or remembering.after_look(reading.record, found, reading.label) != reading.record
+        is_recorded = (
+            remembering.record_plans(reading.record, plans, reading.label) == reading.record
         )
+        return is_recorded and not (_ready(plans, skip) or self.fence_changes(plans))
 
-    def planned(self, found: Sequence[Outlook]) -> list[Change]:
-        return [change_of(each.card.gpu, step) for each in found for step in each.steps]
+    def fence_changes(self, plans: Sequence[CardPlan]) -> dict[PciAddress, str | None]:
+        return remembering.fence_changes(plans, self._layout.name, waiting_cards(self._agent))
 
     def apply(
-        self, on_look: Callable[[list[Outlook]], None], lock_seconds: float = OPERATION.seconds
+        self, on_plans: OnPlans, result: Changes, skip: Collection[PciAddress] = ()
     ) -> Outcome:
-        """`on_look` gets the cards' states before each time that the status is published."""
+        """Change the cards that differ and are free, except those in `skip`."""
         agent = self._agent
-        with agent.store.exclusively(replace(OPERATION, seconds=lock_seconds)):
-            # A program that a killed run has left behind may still be changing a card.
-            with self._inspector.programs.turn(alone=True):
-                self._refuse_if_leaving(agent.scan(anew=False))
-            result = Outcome([self._permitted(each) for each in self.look()])
-            self._remember(result.outlooks)
-            failures: dict[PciAddress, str] = {}
-            if self._ready(result.outlooks):
-                on_look(result.outlooks)
-                failures = self._change(result)
-                self._remember(result.outlooks)
-            on_look(result.outlooks)
-            changes = self._fence_changes(result.outlooks) | failures
-            if changes or not (agent.is_service or agent.is_booting):
-                published = work.set_fences(agent, FENCE_SOURCE, changes)
-                result.warnings += (each.message for each in published.errors)
-        return result
+        # A program that a killed run has left behind may still be changing a card.
+        with self._inspector.programs.using_driver(alone=True):
+            snapshot = agent.scanner.scan(anew=False)
+        cards = snapshot.usage.cards
+        agent.tasks.close_out([a for a in cards if FENCE_SOURCE in cards[a].tasks], result)
+        outcome = Outcome([self._if_permitted(plan) for plan in self.compare()])
+        self._remember(outcome.plans)
+        on_plans(outcome.plans)
+        if ready := _ready(outcome.plans, skip):
+            purposes = {plan.address: plan.purpose for plan in ready if plan.purpose}
+            with agent.tasks.acquire_all(purposes, result, self._force) as batch:
+                outcome = self._change(batch, outcome.plans)
+                self._remember(outcome.plans)
+                on_plans(outcome.plans)
+        fences = self.fence_changes(outcome.plans)
+        # A command has no other way to publish the condition.
+        must_publish = not (outcome.attempted or agent.is_service or snapshot.is_booting)
+        if fences or must_publish:
+            agent.tasks.set_fences(RESHAPING, fences, result)
+        return outcome
 
-    def _change(self, result: Outcome) -> dict[PciAddress, str]:
-        """Change the cards that are still free once they are fenced. Return the failures."""
-        agent, fenced = (
-            self._agent,
-            {each.card.gpu.address for each in self._ready(result.outlooks)},
+    def _change(self, batch: Batch, earlier: Sequence[CardPlan]) -> Outcome:
+        """Reshape the acquired cards side by side, and return where that leaves every card."""
+        agent = self._agent
+        held_back = {
+            plan.address: card_plan.held_back(plan, batch.refused[plan.address])
+            for plan in earlier
+            if plan.address in batch.refused
+        }
+        if not batch.tasks:
+            return Outcome([held_back.get(plan.address, plan) for plan in earlier])
+        # The guests were read anew behind the fence, and may need something else by now.
+        plans = self._inspector.plans(self._layout, agent.snapshot(), own=batch.tasks)
+        work = [
+            (batch.tasks[plan.address], plan)
+            for plan in plans
+            if plan.address in batch.tasks and plan.purpose == batch.tasks[plan.address].purpose
+        ]
+        errors = side_by_side("layout", lambda pair: self._reshape(*pair), work)
+        failures = {
+            task.card: error for (task, _), error in zip(work, errors, strict=True) if error
+        }
+        attempted = frozenset(task.card for task, _ in work)
+        snapshot = agent.scanner.scan(anew=False)
+        after = self._inspector.plans(
+            self._layout, snapshot, own=batch.tasks, finished=attempted - failures.keys()
         )
-        reasons = {a: why for a, why in self._fence_changes(result.outlooks).items() if why}
-        snapshot = work.take_out(agent, FENCE_SOURCE, reasons)
-        found = [self._out_of_reach(each, snapshot, result) for each in self._outlooks(snapshot)]
-        ready = [each for each in self._ready(found) if each.card.gpu.address in fenced]
-        cards = [replace(each.card, record=_touched(each)) for each in ready]
-        self._source.record.set_cards({card.gpu.address: card.record for card in cards})
+        after = [_with_failure(self._if_permitted(plan), failures) for plan in after]
+        after = self._inspector.ask(after, snapshot, self._force, own=batch.tasks)
+        after = [held_back.get(plan.address, plan) for plan in after]
+        self._end_with_tasks(self.fence_changes(after), batch)
+        return Outcome(after, attempted)
 
-        def reshape(number: int) -> str | None:
-            card, aim = cards[number], ready[number].aim
-            assert aim is not None
-            record = Reshaping(agent, self._inspector, card, aim).run(ready[number].steps)
-            self._source.record.set_cards({card.gpu.address: record})
-            outcome = f"has failed. {record.failure}" if record.failure else "has succeeded."
-            message = f"The change to {aim}, for the layout {self._layout.name}, {outcome}"
-            agent.part(Recorder).add(card.gpu.address, Kind.LAYOUT, message)
-            return record.failure
-
-        ended = side_by_side("layout", reshape, range(len(ready)))
-        result.attempted = {card.gpu.address for card in cards}
-        failures = {c.gpu.address: why for c, why in zip(cards, ended, strict=True) if why}
-        after = self._outlooks(agent.scan(anew=False)) if ready else found
-        result.outlooks = [_final(now, found, result.attempted, failures) for now in after]
-        return failures
-
-    def _outlooks(self, snapshot: Snapshot) -> list[Outlook]:
-        return self._inspector.outlooks(self._layout, snapshot, self._source.record.read())
-
-    def _ready(self, found: Sequence[Outlook]) -> list[Outlook]:
-        return [each for each in found if each.steps and each.card.gpu.address not in self._skip]
-
-    def _fence_changes(self, found: Sequence[Outlook]) -> dict[PciAddress, str | None]:
-        record, snapshot = self._source.record.read(), self._agent.snapshot()
-        return remembering.fence_changes(found, self._layout.name, record, snapshot)
-
-    def _remember(self, found: Sequence[Outlook]) -> None:
-        label = self._source.read().label
-        self._source.record.update(lambda record: remembering.after_look(record, found, label))
-
-    def _permitted(self, found: Outlook) -> Outlook:
+    def _reshape(self, task: Task, plan: CardPlan) -> str | None:
+        """Take one card to its target, and return the failure if there is one."""
+        card = plan.card
+        vfs_before = card.vfs_before if task.is_resumed else len(card.gpu.vfs)
+        task.begin({VFS_BEFORE: vfs_before})
+        if plan.target is None:
+            task.report(
+                f"It has the layout {self._layout.name}, although its change had not ended."
+            )
+            return None
+        card = replace(card, record=_with_all_types(card), task=task.record)
+        self._save_record(task.card, card.record)
+        reshaping = Reshaping(self._agent, self._inspector, card, plan.target)
+        subject = f"The change to {plan.target}, for the layout {self._layout.name},"
         try:
-            if found.steps:
-                Actions(self._agent, self._inspector.programs, found.card.gpu).check(found.steps)
+            reshaping.run(plan.steps)
         except AgentError as error:
-            return outlook.refused(found, error)
-        return found
+            self._save_record(task.card, replace(reshaping.card.record, changed_at=time.time()))
+            task.report(f"{subject} has failed. {error}")
+            task.fail(str(error))
+            return str(error)
+        vgpus = tuple(vgpus_on(reshaping.card.gpu))
+        record = replace(reshaping.card.record, vgpus=vgpus, changed_at=time.time())
+        self._save_record(task.card, record)
+        task.report(f"{subject} has succeeded.")
+        return None
 
-    def _out_of_reach(self, found: Outlook, snapshot: Snapshot, result: Outcome) -> Outlook:
-        """Hold a card back while its fence does not. A person's command may go without one."""
-        agent, address = self._agent, found.card.gpu.address
-        found = self._permitted(found)
-        if not (found.steps and found.can_be_raced):
-            return found
-        if not (obstacle := usage.why_not_out_of_reach(snapshot, address)):
-            return found
-        if agent.is_service or not obstacle.yields_to_command:
-            return outlook.held_back(found, obstacle)
-        result.warnings.append(obstacle.cause)
-        return found
+    def _end_with_tasks(self, fences: Mapping[PciAddress, str | None], batch: Batch) -> None:
+        """Set and lift the waiting cards' fences in the write that ends their tasks."""
+        now = time.time()
+        for address in fences.keys() & batch.tasks.keys():
+            batch.tasks[address].at_end(
+                lambda card: card.fenced_for(FENCE_SOURCE, fences[card.address], now)
+            )
 
-    def _refuse_if_leaving(self, snapshot: Snapshot) -> None:
-        if snapshot.lifecycle.decommission:
-            remedy = "Run `node-agent onboard` to use it again."
-            raise Refused("Decommissioned", "The host is decommissioned", remedy)
-        if self._agent.store.read().withdrawn:
-            remedy = "Run `node-agent sync` first."
-            raise Refused("Withdrawn", "The agent has withdrawn from this host", remedy)
+    def _if_permitted(self, plan: CardPlan) -> CardPlan:
+        try:
+            if plan.steps:
+                Actions(self._agent, self._inspector.programs, plan.card.gpu).check(plan.steps)
+        except AgentError as error:
+            return card_plan.refused(plan, error)
+        return plan
+
+    def _remember(self, plans: Sequence[CardPlan]) -> None:
+        label = self._source.read().label
+        self._source.record.update(lambda record: remembering.record_plans(record, plans, label))
+
+    def _save_record(self, address: PciAddress, card: CardRecord) -> None:
+        self._source.record.update(lambda record: record.with_card(address, card))
 
 
-def _touched(found: Outlook) -> CardRecord:
-    card = found.card
-    before = card.record.vfs_before if card.record.touched else len(card.gpu.vfs)
+def predicted_changes(plans: Sequence[CardPlan]) -> list[Change]:
+    return [change_of(plan.card.gpu, step) for plan in plans for step in plan.steps]
+
+
+def waiting_cards(agent: Agent) -> list[PciAddress]:
+    """Return the cards that are fenced until their holders have left."""
+    cards = agent.scanner.state.history.cards
+    return [card.address for card in cards if FENCE_SOURCE in card.fences]
+
+
+def _ready(plans: Sequence[CardPlan], skip: Collection[PciAddress]) -> list[CardPlan]:
+    return [plan for plan in plans if plan.purpose and plan.address not in skip]
+
+
+def _with_failure(plan: CardPlan, failures: Mapping[PciAddress, str]) -> CardPlan:
+    if plan.address not in failures:
+        return plan
+    return CardPlan(plan.card, plan.wanted, State.FAILED, failures[plan.address])
+
+
+def _with_all_types(card: Card) -> CardRecord:
+    """Return the record with every type that the driver knows, which the change may hide."""
     try:
-        record = remembering.with_types(card, ask_driver=not card.gpu.mdev_types)
+        return remembering.with_types(card, ask_driver=not card.gpu.mdev_types)
     except AgentError:
-        record = remembering.with_types(card)
-    return replace(record, touched=True, vfs_before=before)
-
-
-def _final(
-    now: Outlook,
-    before: Sequence[Outlook],
-    attempted: Collection[PciAddress],
-    failures: dict[PciAddress, str],
-) -> Outlook:
-    address = now.card.gpu.address
-    if address in failures:
-        return replace(now, state=State.FAILED, message=failures[address], needs_fence=True)
-    held_back = (each for each in before if each.card.gpu.address == address and not each.steps)
-    return next(held_back, now) if now.steps and address not in attempted else now
+        return remembering.with_types(card)

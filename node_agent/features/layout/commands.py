@@ -1,27 +1,29 @@
 """The `layout` command. It runs in its own process, since the confined service may lack rights."""
 
+import functools
 import time
-from collections.abc import Sequence
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation
+from node_agent.cmd.invocation import Invocation, add_force
 from node_agent.documents import Document
-from node_agent.features.layout.apply import Applier
+from node_agent.features.layout.apply import Applier, predicted_changes
 from node_agent.features.layout.controller import LayoutController
 from node_agent.features.layout.model import Entry, Layout, Shape, State
 from node_agent.features.layout.policy import describing
-from node_agent.features.layout.policy.outlook import Outlook
+from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.features.layout.source import LayoutSource
 from node_agent.model.errors import AgentError, BadInput, Refused
+from node_agent.model.outcome import Change
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
 
-_LOCK_SECONDS = 300.0
-"""The service may be applying the same layout, and then leaves nothing to do."""
+_BUSY_SECONDS = 300.0
+"""How long to wait for the service, which may be applying the same layout."""
+_POLL_SECONDS = 0.25
 
 
 class CardStatus(Document):
@@ -50,66 +52,61 @@ def add_commands(commands: CommandLine) -> None:
         action="store_true",
         help="wait for a late driver, and ask no server if libvirt has not started yet",
     )
+    add_force(applying)
 
 
 def show(call: Invocation) -> int:
-    layout, warnings = host_layout(agent := _reader(call))
-    found = Applier(agent, layout).look()
-    shapes = [_actual(each) for each in found]
+    agent = _reader(call)
+    layout, warnings = host_layout(agent)
+    plans = Applier(agent, layout).compare()
+    shapes = {plan.address: _actual(plan) for plan in plans}
     output.print_warnings(warnings)
     if call.wants_table:
         rows = (
-            (each.card.gpu.address, each.card.gpu.model, each.state, each.wanted, actual)
-            for each, actual in zip(found, shapes, strict=True)
+            (plan.address, plan.card.gpu.model, plan.state, plan.wanted, shapes[plan.address])
+            for plan in plans
         )
         print(f"Layout: {layout.name}\n")
         output.print_table(("GPU", "MODEL", "STATE", "WANTED", "ACTUAL"), rows)
-        for each in (each for each in found if each.message):
-            print(f"\n{each.card.gpu.address}:", output.indented(each.message), sep="\n")
+        for plan in plans:
+            if plan.message:
+                print(f"\n{plan.address}:", output.indented(plan.message), sep="\n")
     else:
-        cards = [
-            CardStatus(
-                str(each.card.gpu.address),
-                each.state,
-                each.wanted.as_entry() if each.wanted else None,
-                actual.as_entry(),
-                each.message,
-            )
-            for each, actual in zip(found, shapes, strict=True)
-        ]
-        call.show(LayoutStatus(layout.name, cards))
-    return int(bool(_not_applied(found)))
+        call.show(LayoutStatus(layout.name, [_status(p, shapes[p.address]) for p in plans]))
+    return 0 if all(plan.is_in_layout for plan in plans) else 1
 
 
 def apply(call: Invocation) -> int:
     result = Changes.none(call.arguments.dry_run)
-    agent = _reader(call)
-    if call.arguments.boot:
-        agent.enter_boot()
+    reader = _reader(call)
+    is_booting = call.arguments.boot and reader.scanner.enter_boot()
     try:
-        layout, result.warnings = host_layout(agent)
+        layout, result.warnings = host_layout(reader, is_booting)
     except BadInput as error:
-        if not agent.is_booting:
+        if not is_booting:
             raise
         result.fail(error)
-        layout = _as_before(agent)
-    applier = Applier(agent, layout)
-    found = applier.look()
+        layout = _as_before(reader)
+    applier = Applier(reader, layout, call.arguments.force)
+    plans = applier.compare()
     if result.dry_run:
-        result.changes = applier.planned(found)
-        found = [each for each in found if not each.steps]
-    elif _not_applied(found) or not applier.is_settled(found):
-        found = _change(call, agent, layout, result)
-    for each in _not_applied(found):
-        cause = f"{each.card.gpu.address} is {each.state}. {each.message}"
-        result.fail(Refused(f"Layout{each.state.title()}", cause, ""))
+        result.changes = predicted_changes(plans)
+        plans = [plan for plan in plans if plan.purpose is None]
+    elif not (all(plan.is_in_layout for plan in plans) and applier.is_settled(plans)):
+        plans = _change(call, _writer(call, reader), layout, result)
+    for plan in plans:
+        if not plan.is_in_layout:
+            cause = f"{plan.address} is {plan.state}. {plan.message}"
+            result.fail(Refused(f"Layout{plan.state.title()}", cause, ""))
+    result.warnings = list(dict.fromkeys(result.warnings))
     return call.report(result, nothing="Nothing to change.")
 
 
-def host_layout(agent: Agent) -> tuple[Layout, list[str]]:
+def host_layout(agent: Agent, is_booting: bool = False) -> tuple[Layout, list[str]]:
     """Return the host's layout, and a warning if the label that may name it cannot be read."""
-    settings, source, warnings = agent.settings, agent.part(LayoutSource), []
-    if settings.kubernetes.enabled and not (settings.of(LayoutOptions).name or agent.is_booting):
+    settings = agent.settings
+    warnings = []
+    if settings.kubernetes.enabled and not (settings.of(LayoutOptions).name or is_booting):
         from node_agent.clients.hypervisors import connected
         from node_agent.publish.publisher import HypervisorFacts
 
@@ -118,7 +115,7 @@ def host_layout(agent: Agent) -> tuple[Layout, list[str]]:
                 agent.observed.hypervisor.set(HypervisorFacts.of(client.get()))
         except AgentError as error:
             warnings.append(f"The layout's label is taken as it was last seen. {error}")
-    return source.read().require(), warnings
+    return agent.part(LayoutSource).read().require(), warnings
 
 
 def _reader(call: Invocation) -> Agent:
@@ -128,27 +125,40 @@ def _reader(call: Invocation) -> Agent:
     return call.agent()
 
 
-def _change(call: Invocation, reader: Agent, layout: Layout, result: Changes) -> list[Outlook]:
-    agent = call.writer(publishes=not reader.is_booting)
-    if reader.is_booting:
-        agent.enter_boot()
+def _writer(call: Invocation, reader: Agent) -> Agent:
+    """Return an agent that may write, and that knows what the reader has found out."""
+    is_booting = reader.snapshot().is_booting
+    agent = call.writer(publishes=not is_booting)
+    if is_booting:
+        agent.scanner.enter_boot()
     if facts := reader.observed.hypervisor.value:
         agent.observed.hypervisor.set(facts)
-    agent.on_change.append(
-        lambda each: result.changes.extend([each] if each.system == "host" else [])
-    )
-    controller, tried = agent.part(LayoutController), set[PciAddress]()
-    wait = agent.settings.of(LayoutOptions).driver_wait if call.arguments.boot else 0
-    deadline = time.monotonic() + wait
-    while True:
-        applier = Applier(agent, layout, skip=tried)
-        with call.showing_progress(agent, f"Applying the layout {layout.name}"):
-            outcome = applier.apply(lambda found: controller.note(layout, found), _LOCK_SECONDS)
-        tried |= outcome.attempted
-        if time.monotonic() >= deadline or not any(e.driver_is_late for e in outcome.outlooks):
-            result.warnings += outcome.warnings
-            return outcome.outlooks
-        time.sleep(0.5)
+    return agent
+
+
+def _change(call: Invocation, agent: Agent, layout: Layout, result: Changes) -> list[CardPlan]:
+    """Apply the layout, and again while a driver is late or another run is at work."""
+
+    def collect(change: Change) -> None:
+        if change.system == "host":
+            result.changes.append(change)
+
+    applier = Applier(agent, layout, call.arguments.force)
+    note = functools.partial(agent.part(LayoutController).note, layout)
+    driver_wait = agent.settings.of(LayoutOptions).driver_wait if call.arguments.boot else 0
+    started = time.monotonic()
+    attempted: set[PciAddress] = set()
+    progress = call.showing_progress(agent, f"Applying the layout {layout.name}")
+    with progress, agent.changes.listening(collect):
+        while True:
+            outcome = applier.apply(note, result, skip=attempted)
+            attempted |= outcome.attempted
+            waited = time.monotonic() - started
+            awaits_driver = waited < driver_wait and any(p.driver_is_late for p in outcome.plans)
+            awaits_other = waited < _BUSY_SECONDS and any(p.is_busy for p in outcome.plans)
+            if not (awaits_driver or awaits_other):
+                return outcome.plans
+            time.sleep(_POLL_SECONDS)
 
 
 def _as_before(agent: Agent) -> Layout:
@@ -162,15 +172,16 @@ def _as_before(agent: Agent) -> Layout:
     return Layout("of the last boot", tuple(entries))
 
 
-def _actual(found: Outlook) -> Shape:
+def _actual(plan: CardPlan) -> Shape:
     """Describe the card. Its driver is asked only where sysfs may not tell the whole story."""
-    wanted = found.wanted
-    asks = bool(wanted and (wanted.mig is not None or found.state is not State.APPLIED))
+    wanted = plan.wanted
+    may_have_mig = bool(wanted and (wanted.mig is not None or plan.state is not State.APPLIED))
     try:
-        return describing.actual(found.card, asks)
+        return describing.actual(plan.card, ask_driver=may_have_mig and not plan.is_busy)
     except AgentError:
-        return describing.actual(found.card, ask_driver=False)
+        return describing.actual(plan.card, ask_driver=False)
 
 
-def _not_applied(found: Sequence[Outlook]) -> list[Outlook]:
-    return [each for each in found if each.state not in (State.APPLIED, State.UNMANAGED)]
+def _status(plan: CardPlan, actual: Shape) -> CardStatus:
+    wanted = plan.wanted.as_entry() if plan.wanted else None
+    return CardStatus(str(plan.address), plan.state, wanted, actual.as_entry(), plan.message)

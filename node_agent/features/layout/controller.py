@@ -1,16 +1,24 @@
 """Keeps the host in its layout, and reports that as the condition GPULayoutApplied."""
 
 import logging
-import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.parts import Reconciler
-from node_agent.features.layout.apply import Applier
-from node_agent.features.layout.model import FENCE_SOURCE, Layout, Shape, State
+from node_agent.agent.runner import DONE, Requeue
+from node_agent.features.layout.apply import Applier, Outcome, waiting_cards
+from node_agent.features.layout.model import (
+    FENCE_SOURCE,
+    LAYOUT_LABEL,
+    RESHAPING,
+    Layout,
+    Shape,
+    State,
+)
 from node_agent.features.layout.policy import describing
-from node_agent.features.layout.policy.outlook import Outlook
+from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.features.layout.source import LayoutSource, Reading
 from node_agent.model.errors import AgentError
@@ -18,128 +26,176 @@ from node_agent.model.hypervisor import LAYOUT_APPLIED, StatusPart
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
-from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
-from node_agent.threads import Trigger, spawn
 
 LOG = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 10.0
-_LONGEST_PAUSE = 3600.0
+_LABEL_POLL_SECONDS = 0.05
+_LATE_DRIVER_SECONDS = 10.0
+_BUSY_SECONDS = 1.0
+_LONGEST_REST = 3600.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Rest:
+    """The pause after a card has failed to take a shape."""
+
+    shape: Shape | None
+    seconds: float
+    ends_at: float
 
 
 class LayoutController(Reconciler):
-    """Looks at the cards whenever they, their holders or the layout change, and at each resync."""
-
-    fence_sources = (FENCE_SOURCE,)
+    """Compares the cards whenever they, their holders or the layout change, and at each resync."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
+        self._clock = agent.runner.clock
         self._source = agent.part(LayoutSource)
-        self._trigger = Trigger()
+        self._controller = agent.runner.controller("layout", self._reconcile, self._on_error)
         self._verdict: Verdict | None = None
-        self._inputs: object = None
-        self._resyncs = 0
-        self._is_stopping = False
-        self._failures: dict[PciAddress, tuple[Shape | None, float, float]] = {}
-        """For each failed card: its shape then, the pause, and the time of the next attempt."""
+        self._rests: dict[PciAddress, _Rest] = {}
+        self._label_deadline = 0.0
+
+    def fence_sources(self) -> Collection[str]:
+        return (FENCE_SOURCE,) if self._source.read().layout else ()
 
     def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
         return StatusPart(conditions={LAYOUT_APPLIED: self._verdict})
 
-    def note(self, layout: Layout, outlooks: Sequence[Outlook]) -> None:
+    def note(self, layout: Layout, plans: Sequence[CardPlan]) -> None:
         """Make these the states that the condition reports."""
-        self._set(describing.verdict(layout.name, outlooks))
+        self._set(describing.verdict(layout.name, plans))
 
     def sync(self, result: Changes) -> None:
-        """Report the layout. Only `layout apply` and the running service change cards."""
+        """Report the layout, and release the cards that it no longer waits for.
+
+        Only `layout apply` and the running service change cards.
+        """
         if self._agent.is_service:
             self.on_resync()
             return
+        reading = self._source.read()
         try:
-            layout = self._source.read().require()
-            self.note(layout, Applier(self._agent, layout).look())
+            if reading.layout is None:
+                self._go_without_layout(reading, result)
+                return
+            applier = Applier(self._agent, reading.layout)
+            plans = applier.compare()
+            self.note(reading.layout, plans)
+            fences = applier.fence_changes(plans)
+            self._release([card for card, reason in fences.items() if reason is None], result)
         except AgentError as error:
             self._set(Verdict.from_error(error))
 
     def start(self) -> None:
+        settings = self._agent.settings
+        if settings.kubernetes.enabled and not settings.of(LayoutOptions).name:
+            self._label_deadline = self._clock.monotonic() + settings.kubernetes.timeout
         self._agent.observed.hypervisor.subscribe(self._on_hypervisor)
-        spawn("layout", self._run)
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
-        self._trigger.pull()
+        holding = {address for address, gpu in snapshot.health.gpus.items() if gpu.fence_holds}
+        host = snapshot.host
+        root = (
+            snapshot.placement.tree.root if snapshot.placement and snapshot.placement.tree else None
+        )
+        self._controller.observe(
+            (
+                host.reading(Reading),
+                host.gpus,
+                host.nova,
+                snapshot.usage,
+                snapshot.is_withdrawn,
+                root and root.traits,
+                holding,
+            )
+        )
 
     def on_resync(self) -> None:
-        self._resyncs += 1
-        self._trigger.pull()
-
-    def stop(self) -> None:
-        self._is_stopping = True
+        self._controller.wake()
 
     def _on_hypervisor(self) -> None:
-        facts, snapshot = self._agent.observed.hypervisor.value, self._agent.current
+        facts = self._agent.observed.hypervisor.value
+        snapshot = self._agent.scanner.current
         reading = snapshot.host.reading(Reading) if snapshot else None
-        if facts and reading and facts.layout != reading.label:
-            self._agent.wake.pull()
+        if facts and reading and (facts.labels.get(LAYOUT_LABEL) or None) != reading.label:
+            self._agent.scanner.wake.pull()
 
-    def _run(self) -> None:
-        settings, pause = self._agent.settings, None
-        if settings.kubernetes.enabled and not settings.of(LayoutOptions).name:
-            self._agent.observed.hypervisor.tried.wait(settings.kubernetes.timeout)
-        while not self._is_stopping:
-            if not self._trigger.wait(pause):
-                self._inputs = None
-            try:
-                pause = self._pass(pause)
-            except AgentError as error:
-                pause = _RETRY_SECONDS
-                if error.reason != Reason.OPERATION_IN_PROGRESS:
-                    self._set(Verdict.from_error(error))
-            except Exception:
-                LOG.exception("Applying the layout failed unexpectedly")
-
-    def _pass(self, pause: float | None) -> float | None:
-        """Return how soon to look again without any event."""
-        agent, snapshot, reading = self._agent, self._agent.current, self._source.read()
+    def _reconcile(self) -> Requeue:
+        agent = self._agent
+        snapshot = agent.scanner.current
         if snapshot is None or snapshot.host.sysfs_problem:
-            return None
-        holding = {address for address, gpu in snapshot.health.gpus.items() if gpu.fence_holds}
-        inputs = (reading, snapshot.host.gpus, snapshot.usage, holding, self._resyncs)
-        if inputs == self._inputs:
-            return pause
-        self._inputs = inputs
-        if reading.layout is None or snapshot.lifecycle.decommission:
-            reason, message = reading.problem or ("Decommissioned", "The host is decommissioned.")
-            self._set(Verdict(False, reason, message))
-            return None
+            return DONE
+        has_asked_for_label = agent.observed.hypervisor.tried.is_set()
+        if not has_asked_for_label and self._clock.monotonic() < self._label_deadline:
+            return _LABEL_POLL_SECONDS
+        reading = self._source.read()
+        result = Changes.none(agent.dry_run)  # The publishers report their own failures.
+        if reading.layout is None:
+            self._go_without_layout(reading, result)
+            return DONE
+        if snapshot.lifecycle.decommission:
+            self._set(Verdict(False, "Decommissioned", "The host is decommissioned."))
+            return DONE
         layout = reading.layout
-        found = Applier(agent, layout).look()
-        applier = Applier(agent, layout, self._resting(found))
-        if agent.dry_run or applier.is_settled(found):
-            self.note(layout, found)
+        applier = Applier(agent, layout)
+        plans = applier.compare()
+        resting = self._resting(plans)
+        if agent.dry_run or applier.is_settled(plans, resting):
+            self.note(layout, plans)
         else:
-            outcome = applier.apply(lambda outlooks: self.note(layout, outlooks))
-            found = outcome.outlooks
-            self._count_failures(found, outcome.attempted)
-        return _RETRY_SECONDS if any(each.driver_is_late for each in found) else None
+            outcome = applier.apply(lambda plans: self.note(layout, plans), result, resting)
+            self._rest_after_failures(outcome)
+            plans = outcome.plans
+        return self._next_attempt(plans)
 
-    def _resting(self, found: Sequence[Outlook]) -> set[PciAddress]:
+    def _go_without_layout(self, reading: Reading, result: Changes) -> None:
+        """Report why there is no layout. Unless the file is at fault, no card waits any more."""
+        assert reading.problem
+        self._set(Verdict(False, reading.problem.reason, reading.problem.message))
+        if not (reading.problem.is_in_file or self._agent.dry_run):
+            self._source.record.update(lambda record: replace(record, label=reading.label))
+            self._release(waiting_cards(self._agent), result)
+
+    def _release(self, cards: Collection[PciAddress], result: Changes) -> None:
+        if cards and not self._agent.dry_run:
+            self._agent.tasks.set_fences(RESHAPING, dict.fromkeys(cards), result)
+
+    def _resting(self, plans: Sequence[CardPlan]) -> set[PciAddress]:
         """Return the cards that have failed too lately to be tried again with the same shape."""
-        wanted = {e.card.gpu.address: e.wanted for e in found if e.state is State.FAILED}
-        self._failures = {a: f for a, f in self._failures.items() if wanted.get(a) == f[0]}
-        return {a for a, (_, _, due) in self._failures.items() if time.monotonic() < due}
+        for plan in plans:
+            rest = self._rests.get(plan.address)
+            if rest and (rest.shape != plan.wanted or not plan.card.is_half_changed):
+                del self._rests[plan.address]
+        now = self._clock.monotonic()
+        return {address for address, rest in self._rests.items() if now < rest.ends_at}
 
-    def _count_failures(self, found: Sequence[Outlook], attempted: set[PciAddress]) -> None:
-        for each in found:
-            address = each.card.gpu.address
-            if each.state is State.FAILED and address in attempted:
-                last = self._failures.get(address)
-                first = self._agent.settings.discovery.interval / 2
-                pause = min(2 * last[1], _LONGEST_PAUSE) if last else first
-                self._failures[address] = each.wanted, pause, time.monotonic() + pause
+    def _rest_after_failures(self, outcome: Outcome) -> None:
+        for plan in outcome.plans:
+            if plan.state is State.FAILED and plan.address in outcome.attempted:
+                seconds = self._agent.settings.discovery.interval / 2
+                if last := self._rests.get(plan.address):
+                    seconds = min(2 * last.seconds, _LONGEST_REST)
+                ends_at = self._clock.monotonic() + seconds
+                self._rests[plan.address] = _Rest(plan.wanted, seconds, ends_at)
+
+    def _next_attempt(self, plans: Sequence[CardPlan]) -> Requeue:
+        """Return when to compare again for the sake of something that sends no event."""
+        now = self._clock.monotonic()
+        waits = [rest.ends_at - now for rest in self._rests.values() if rest.ends_at > now]
+        if any(plan.driver_is_late for plan in plans):
+            waits.append(_LATE_DRIVER_SECONDS)
+        if any(plan.is_busy for plan in plans):
+            waits.append(_BUSY_SECONDS)
+        return min(waits, default=DONE)
+
+    def _on_error(self, error: AgentError, _: float) -> None:
+        self._set(Verdict.from_error(error))
 
     def _set(self, verdict: Verdict) -> None:
-        earlier, self._verdict = self._verdict, verdict
-        if verdict != earlier and self._agent.is_service:
+        has_changed = verdict != self._verdict
+        self._verdict = verdict
+        if has_changed and self._agent.is_service:
             LOG.log(logging.INFO if verdict.ok else logging.WARNING, "%s", verdict.message)
             self._agent.publishing.status_has_changed()

@@ -1,24 +1,32 @@
 """Gathers what a plan needs of each card, and compares the host with its layout."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from node_agent.agent import binding
 from node_agent.agent.agent import Agent
 from node_agent.control.drivers import Drivers
-from node_agent.features.layout.model import Card, Layout, NotReady, Record, Shape, State
+from node_agent.features.layout.model import (
+    FENCE_SOURCE,
+    Card,
+    Layout,
+    NotReady,
+    Record,
+    Shape,
+    State,
+)
 from node_agent.features.layout.nvidia_smi import NvidiaSmi
-from node_agent.features.layout.policy import outlook, restoring, selection, steps
-from node_agent.features.layout.policy.outlook import Outlook
+from node_agent.features.layout.policy import card_plan, restoring, selection, steps
+from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.programs import Programs
-from node_agent.features.vfio import binding
-from node_agent.host import mdevctl, processes
+from node_agent.features.layout.state import record_file
+from node_agent.host import mdevctl
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
-from node_agent.model.usage import HolderKind
-from node_agent.policy import usage
+from node_agent.policy import card_usage
 from node_agent.policy.catalogue import AMD, INTEL, NVIDIA
 from node_agent.threads import side_by_side
 
@@ -26,110 +34,154 @@ _VENDORS_DRIVERS = {NVIDIA: ("nvidia",), AMD: ("gim", "amdgpu"), INTEL: ("xe", "
 
 
 class Inspector:
-    """Reads cards and judges them. It changes nothing."""
+    """Reads cards and plans for them. It changes nothing."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.programs = Programs(agent.settings)
+        self.record = record_file(agent.settings.state_path)
 
-    def cards(self, snapshot: Snapshot, record: Record) -> list[Card]:
+    def cards(self, snapshot: Snapshot) -> list[Card]:
+        record = self.record.read()
         return [self.card(gpu, snapshot, record) for gpu in snapshot.host.gpus]
 
     def card(self, gpu: Gpu, snapshot: Snapshot, record: Record) -> Card:
+        usage = snapshot.usage.cards.get(gpu.address)
         return Card(
             gpu,
             NvidiaSmi(self.programs, gpu),
             record.of(gpu),
             self._agent.settings.host,
             self._host_driver(gpu),
-            _on(gpu, snapshot.host.defined_mdevs),
+            _defined_on(gpu, snapshot.host.defined_mdevs),
+            task=usage.tasks.get(FENCE_SOURCE) if usage else None,
         )
 
-    def again(self, card: Card) -> Card:
+    def read_again(self, card: Card) -> Card:
         """Return the card as it is after a step."""
         sources = self._agent.sources
         gpu = sources.read_card(card.gpu)
         if not gpu.complete:  # A driver may still be adding or removing its files.
-            self._agent.machine.wait_until(lambda: sources.read_card(gpu).complete)
-            gpu = sources.read_card(gpu)
+            self._agent.machine.wait_until(lambda: sources.read_card(card.gpu).complete)
+            gpu = sources.read_card(card.gpu)
         if not gpu.complete:
             raise Refused("DeviceUnreadable", "It cannot be read whole", "See the kernel log.")
-        defined = _on(gpu, mdevctl.read_definitions(sources.root))
+        defined = _defined_on(gpu, mdevctl.read_definitions(sources.root))
         return replace(card, gpu=gpu, driver=NvidiaSmi(self.programs, gpu), defined=defined)
 
-    def outlooks(self, layout: Layout, snapshot: Snapshot, record: Record) -> list[Outlook]:
-        cards = self.cards(snapshot, record)
-        chosen = side_by_side("layout", lambda card: _shape(layout, card, snapshot), cards)
-        shapes = {
-            card.gpu.address: each
-            for card, each in zip(cards, chosen, strict=True)
-            if isinstance(each, Shape)
-        }
-        placed = restoring.guests_holdings(snapshot, record, shapes)
+    def compare(self, layout: Layout, force: bool = False) -> list[CardPlan]:
+        """Plan for every card, and hold back those that may not be changed now.
 
-        def judge(pair: tuple[Card, Shape | Outlook]) -> Outlook:
-            card, shape = pair
-            if isinstance(shape, Outlook):
-                return shape
-            found = outlook.of_card(card, shape, snapshot, placed, self._agent.is_booting)
-            return self._checked(found, snapshot, shapes) if found.steps else found
+        A command reads Placement only if something is to be done, or an mdev's card is unknown.
+        """
+        agent = self._agent
+        snapshot = agent.snapshot()
+        plans = self.plans(layout, snapshot)
+        has_unplaced_mdev = any(holding.is_unplaced for holding in snapshot.usage.holdings)
+        if has_unplaced_mdev and snapshot.is_booting and snapshot.placement:
+            latest = agent.scanner.reread(allocations=True)
+        elif has_unplaced_mdev or not all(plan.is_in_layout for plan in plans):
+            latest = agent.tasks.snapshot()
+        else:
+            return plans
+        if latest.usage.holdings != snapshot.usage.holdings:
+            plans = self.plans(layout, latest)
+        return self.ask(plans, latest, force)
 
-        return side_by_side("layout", judge, zip(cards, chosen, strict=True))
+    def ask(
+        self,
+        plans: list[CardPlan],
+        snapshot: Snapshot,
+        force: bool,
+        own: Collection[PciAddress] = (),
+    ) -> list[CardPlan]:
+        """Ask the core whether the plans may go ahead. `own` are cards that the caller has."""
+        purposes = {plan.address: plan.purpose for plan in plans if plan.purpose}
+        in_the_way = self._agent.tasks.obstacles(snapshot, purposes, force, own)
+        return [
+            card_plan.held_back(plan, in_the_way[plan.address])
+            if plan.address in in_the_way
+            else plan
+            for plan in plans
+        ]
 
-    def _checked(
-        self, found: Outlook, snapshot: Snapshot, shapes: dict[PciAddress, Shape]
-    ) -> Outlook:
-        """Hold a card back for what only the machine can tell: its group, and open devices."""
-        gpu, functions = found.card.gpu, []
-        if steps.BindVfio() in found.steps:
-            group = usage.group_of(snapshot.usage, gpu)
+    def plans(
+        self,
+        layout: Layout,
+        snapshot: Snapshot,
+        own: Collection[PciAddress] = (),
+        finished: Collection[PciAddress] = (),
+    ) -> list[CardPlan]:
+        """Plan for every card. The caller has acquired `own`, and has changed `finished`."""
+        cards = [
+            replace(card, task=None) if card.gpu.address in finished else card
+            for card in self.cards(snapshot)
+        ]
+        others_tasks = {card.gpu.address for card in cards if card.task}.difference(own)
+        busy = others_tasks and others_tasks & self._agent.tasks.surroundings.busy_cards(snapshot)
+
+        def choose(card: Card) -> CardPlan:
+            return _wish(layout, card, snapshot, card.gpu.address in busy)
+
+        wishes = side_by_side("layout", choose, cards)
+        shapes = {wish.address: wish.wanted for wish in wishes if wish.wanted}
+        of_guests = restoring.guests_holdings(snapshot, shapes)
+
+        def plan_for(wish: CardPlan) -> CardPlan:
+            if wish.wanted is None or wish.is_busy:
+                return wish
+            holdings = [holding for holding in of_guests if holding.card == wish.address]
+            plan = card_plan.plan_card(wish.card, wish.wanted, snapshot, holdings)
             try:
-                binding.check_group(self._agent, gpu)
-                if others := [a for a in group.cards if shapes.get(a) != Shape(passthrough=True)]:
-                    cause = f"Its IOMMU group has {listed(others)}, which would go to VFIO too"
-                    raise Refused("SharedGroup", cause, "Pass all of them through, or none.")
+                if steps.BindVfio() in plan.steps:
+                    self._check_group(plan.card.gpu, snapshot, shapes)
             except AgentError as error:
-                return outlook.refused(found, error)
-            # The vGPU manager always has its cards open, and lets go by itself.
-            functions = [] if gpu.has_vgpu or gpu.vfs else [gpu.address, *group.functions]
-        if steps.DisableVfs() in found.steps and gpu.id.vendor != NVIDIA:
-            functions += (vf.address for vf in gpu.vfs)
-        opened = processes.with_open(self._agent.sources.root, functions)
-        with_them = usage.with_processes(snapshot.usage, gpu.address, opened)
-        obstacles = (
-            usage.why_not_reconfigure(with_them, usage.Unit((gpu.address,))) if opened else []
-        )
-        by_process = [each for each in obstacles if each.reason == usage.HELD[HolderKind.PROCESS]]
-        return outlook.held_back(found, by_process[0]) if by_process else found
+                return card_plan.refused(plan, error)
+            return plan
+
+        return side_by_side("layout", plan_for, wishes)
+
+    def _check_group(
+        self, gpu: Gpu, snapshot: Snapshot, shapes: Mapping[PciAddress, Shape]
+    ) -> None:
+        """Raise unless the card's whole IOMMU group can go to VFIO, and is meant to."""
+        binding.check_group(self._agent, gpu)
+        in_group = card_usage.group_of(snapshot.usage, gpu).cards
+        if others := [card for card in in_group if shapes.get(card) != Shape(passthrough=True)]:
+            cause = f"Its IOMMU group has {listed(others)}, which would go to VFIO too"
+            raise Refused("SharedGroup", cause, "Pass all of them through, or none.")
 
     def _host_driver(self, gpu: Gpu) -> str | None:
-        if gpu.id.vendor == NVIDIA:
-            candidates: Iterable[str | None] = _VENDORS_DRIVERS[NVIDIA]
-        else:
-            state = self._agent.builder.stored
-            former = state.bindings.get(gpu.address) if state else None
-            last = state.history.card(gpu.address) if state else None
-            usual = _VENDORS_DRIVERS.get(gpu.id.vendor, ())
-            candidates = (*(each.driver for each in (former, last) if each), *usual)
+        """Return the loaded driver on which the card can carry VFs and vGPUs."""
+        candidates: list[str | None] = [*_VENDORS_DRIVERS.get(gpu.id.vendor, ())]
+        if gpu.id.vendor != NVIDIA:
+            state = self._agent.scanner.state
+            former = state.bindings.get(gpu.address)
+            last = state.history.card(gpu.address)
+            candidates[:0] = (known.driver for known in (former, last) if known)
         drivers = Drivers(self._agent.machine)
-        usable = (each for each in candidates if each and not is_passthrough_driver(each))
+        usable = (name for name in candidates if name and not is_passthrough_driver(name))
         return next(filter(drivers.is_loaded, usable), None)
 
 
-def _shape(layout: Layout, card: Card, snapshot: Snapshot) -> Shape | Outlook:
-    """Return the card's shape, or else its whole outlook."""
-    none = Outlook(card, None, State.UNMANAGED)
+def _wish(layout: Layout, card: Card, snapshot: Snapshot, is_busy: bool) -> CardPlan:
+    """Return a plan that has only the card's wanted shape, or else why it has none."""
+    unmanaged = CardPlan(card, None, State.UNMANAGED)
     try:
-        shape = selection.shape_for(layout, card, snapshot)
+        if is_busy:  # Its driver is not asked in the middle of a change.
+            entry = selection.entry_for(layout, card.gpu, snapshot)
+            wanted = entry.shape if entry else None
+            return CardPlan(card, wanted, State.WAITING, "It is being changed.", is_busy=True)
+        wanted = selection.shape_for(layout, card, snapshot)
     except NotReady as error:
-        return replace(none, state=State.WAITING, message=str(error), driver_is_late=True)
+        return replace(card_plan.waiting(unmanaged, str(error)), driver_is_late=True)
     except AgentError as error:
-        return outlook.refused(none, error)
-    if shape is None and card.record.touched:
+        return card_plan.refused(unmanaged, error)
+    if wanted is None and card.is_half_changed:
         message = "A change was left half done. If it is fit for a guest, run `unfence --force`."
-        return replace(none, message=message)
-    return shape or none
+        return replace(unmanaged, message=message)
+    return replace(unmanaged, wanted=wanted)
 
 
-def _on(gpu: Gpu, defined: Iterable[Mdev]) -> tuple[Mdev, ...]:
+def _defined_on(gpu: Gpu, defined: Iterable[Mdev]) -> tuple[Mdev, ...]:
     return tuple(m for m in defined if m.parent == gpu.address or gpu.could_have_vf(m.parent))

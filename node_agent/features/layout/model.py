@@ -3,15 +3,24 @@
 import enum
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from node_agent.model.errors import Refused
+from node_agent.model.errors import BadInput, Refused
 from node_agent.model.gpu import Gpu, Mdev
+from node_agent.model.hypervisor import OWN_PREFIX
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.plain_json import Json, known
+from node_agent.model.task import Impact, Purpose, Reach, TaskRecord, TaskStage
 
+LAYOUT_LABEL = f"{OWN_PREFIX}layout"
 FENCE_SOURCE = "layout"
+RESHAPING = Purpose(
+    "layout", FENCE_SOURCE, "It is being reshaped", Impact.RESHAPE, Reach.CARD, outlasts_reboot=True
+)
+"""Each plan gives it the impact and the reach of its own steps."""
+VFS_BEFORE = "vfsBefore"
+"""The task's one note: the number of VFs that the card had."""
 
 MIG_NAME = re.compile(r"(?:([1-8])c\.)?(([1-8])g\.[0-9]{1,4}gb(?:[+-][a-z][a-z.+,]*)?)")
 """Its groups are the compute slices of a split instance, the profile, and the profile's slices."""
@@ -19,6 +28,10 @@ MIG_NAME = re.compile(r"(?:([1-8])c\.)?(([1-8])g\.[0-9]{1,4}gb(?:[+-][a-z][a-z.+
 
 class NotReady(Refused):
     """A card cannot be planned yet, since its driver has not come up."""
+
+
+class NoLayoutChosen(BadInput):
+    """The file is sound, but the option and the label name none of its layouts."""
 
 
 class CannotFit(Refused):
@@ -61,10 +74,11 @@ class Shape:
     def as_entry(self) -> Json:
         """Return it as the keys of an entry in the layout file."""
         vgpus = dict(self.vgpus or {})
+        instances = None if self.mig is None else dict(self.mig)
         return known(
             passthrough=self.passthrough or None,
             vfs=self.vfs,
-            mig=False if self.mig_off else None if self.mig is None else dict(self.mig),
+            mig=False if self.mig_off else instances,
             vgpu=next(iter(vgpus)) if None in vgpus.values() else vgpus or None,
         )
 
@@ -200,10 +214,6 @@ class CardRecord:
     """The shape that it was last seen to have."""
     vgpus: tuple[Vgpu, ...] = ()
     """Its vGPUs as they were last seen, so that the same ones come back."""
-    touched: bool = False
-    """Whether a change has begun and not ended well. It is written before the first step."""
-    vfs_before: int = 0
-    failure: str | None = None
     changed_at: float | None = None
     kinds: tuple[VgpuKind, ...] = ()
     """Its vGPU types, which it shows only at times."""
@@ -223,6 +233,9 @@ class Record:
         found = self.cards.get(gpu.address)
         return found if found and found.id == gpu.id else CardRecord(gpu.id)
 
+    def with_card(self, address: PciAddress, card: CardRecord) -> "Record":
+        return replace(self, cards={**self.cards, address: card})
+
 
 @dataclass(frozen=True, slots=True)
 class Card:
@@ -237,6 +250,21 @@ class Card:
     defined: tuple[Mdev, ...] = ()
     held: tuple[Vgpu, ...] = ()
     """The vGPUs that guests name, whether or not they exist."""
+    task: TaskRecord | None = None
+    """The change that is under way on it, or has not ended well."""
+
+    @property
+    def is_half_changed(self) -> bool:
+        return bool(self.task and self.task.has_touched_card)
+
+    @property
+    def failure(self) -> str | None:
+        return self.task.reason if self.task and self.task.stage is TaskStage.FAILED else None
+
+    @property
+    def vfs_before(self) -> int:
+        """How many VFs it had before the change that has not ended."""
+        return int(self.task.notes.get(VFS_BEFORE, 0)) if self.task else 0
 
 
 def vgpus_on(gpu: Gpu) -> list[Vgpu]:

@@ -18,6 +18,7 @@ from node_agent.features.layout.programs import NVIDIA_SMI, Programs
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Gpu
 from node_agent.model.text import one_line
+from node_agent.model.usage import Holder, HolderKind
 from node_agent.policy.catalogue import NVIDIA
 
 NOT_FOUND = 6
@@ -28,6 +29,7 @@ _PROFILE = re.compile(r"^\|\s*\d+\s+MIG\s+(\d+g\.\S+)\s+(\d+)\s+\d+/(\d+)\s", re
 _PLACEMENTS = re.compile(r"Profile ID\s+(\d+)\s+Placements?\s*:\s*\{([\d, ]*)\}:(\d{1,2})")
 _INSTANCE = re.compile(r"^\|\s*\d+\s+MIG\s+(\d+g\.\S+)\s+\d+\s+(\d+)\s+(\d+):(\d+)", re.MULTILINE)
 _COMPUTE = re.compile(r"^\|\s*\d+\s+(\d+)\s+MIG\s+(?:(\d)c\.)?(\d)g\.", re.MULTILINE)
+_PROCESS = re.compile(r"^\s*(\d{1,10}),[ \t]*(.*?)\s*$", re.MULTILINE)
 _PAIR = re.compile(r"^[ \t]*(\S[^:\n]*?)[ \t]*:[ \t]*(\S.*?)\s*$", re.MULTILINE)
 _TRUTH = {"Enabled": True, "Disabled": False, "Supported": True, "Not Supported": False}
 
@@ -73,6 +75,18 @@ class NvidiaSmi:
         """The vGPU types, or none if it does not say. sysfs often knows enough."""
         answer = self._run("vgpu", "-s", "-v", "-i", self._address) if self._can_ask else None
         return tuple(parse_kinds(answer.text)) if answer and not answer.status else ()
+
+    def compute_processes(self) -> list[Holder]:
+        """Return the processes that run on the card. It sees them even from inside a pod."""
+        if not self._can_ask:
+            return []
+        query = "--query-compute-apps=pid,process_name", "--format=csv,noheader"
+        answer = self._run("-i", self._address, *query)
+        rows = _PROCESS.findall(answer.text) if answer.status == 0 else []
+        return [
+            Holder(HolderKind.PROCESS, pid, one_line(path.rpartition("/")[2], 80))
+            for pid, path in rows
+        ]
 
     def _profiles(self) -> Iterator[MigProfile]:
         places = {

@@ -1,25 +1,22 @@
 """Runs NVIDIA's programs, with a timeout, and never one that unbinds beside another."""
 
-import contextlib
-import fcntl
-import os
 import shutil
 import threading
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from node_agent.conf.settings import Settings
 from node_agent.control import programs
 from node_agent.control.programs import Output
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.model.errors import Refused
-from node_agent.threads import StillRunning, call_with_timeout
+from node_agent.state import locks
 
 SRIOV_MANAGE, NVIDIA_SMI = "sriov_manage", "nvidia_smi"
 
 _USUAL = {SRIOV_MANAGE: "/usr/lib/nvidia/sriov-manage", NVIDIA_SMI: "nvidia-smi"}
 _AT_ONCE = threading.BoundedSemaphore(4)
 """The programs share the agent's memory limit."""
-_TURNS = 8
+_QUEUED_RUNS = 8
 _OUTPUT_BYTES = 4 << 20
 
 
@@ -45,7 +42,7 @@ class Programs:
     def run(self, option: str, *arguments: object, alone: bool = False) -> Output:
         command = [self.require(option), *map(str, arguments)]
         timeout = self._options.timeout
-        with self.turn(alone) as lock, _AT_ONCE:
+        with self.using_driver(alone) as lock, _AT_ONCE:
             try:
                 output = programs.run(command, timeout, _OUTPUT_BYTES, lock)
             except OSError as error:
@@ -56,32 +53,6 @@ class Programs:
             raise Refused("ProgramTimeout", cause, "See the kernel log.")
         return output
 
-    @contextlib.contextmanager
-    def turn(self, alone: bool) -> Iterator[tuple[int, ...]]:
-        """Take a turn at the driver. nvidia-smi opens every GPU, and then none can be unbound.
-
-        Yield the lock's descriptor, which a program inherits. If the agent is killed, the next
-        run then waits for what it has left running.
-        """
-        try:
-            lock = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError:  # Only a command that reads can lack the state directory.
-            yield ()
-            return
-        try:
-            mode, seconds = (
-                fcntl.LOCK_EX if alone else fcntl.LOCK_SH,
-                _TURNS * self._options.timeout,
-            )
-            call_with_timeout(lambda: fcntl.flock(lock, mode), seconds, "program-lock")
-            try:
-                yield (lock,)
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # A daemon that it has started must not keep it.
-        except StillRunning:
-            cause = "An earlier run of sriov-manage or nvidia-smi has not ended"
-            raise Refused(
-                "ProgramTimeout", cause, "Find it with ps, and see the kernel log."
-            ) from None
-        finally:
-            os.close(lock)
+    def using_driver(self, alone: bool) -> AbstractContextManager[tuple[int, ...]]:
+        """Take the driver's lock, for which several cards' programs may be queueing."""
+        return locks.using_driver(self._folder, alone, _QUEUED_RUNS * self._options.timeout)

@@ -1,70 +1,90 @@
 """Takes a card's vGPUs and VFs down for a reset, and builds them again, with or without a layout.
 
-The caller has fenced the card, and has seen that nobody holds it.
+This is all that other features use of this one. The caller has acquired the card.
 """
 
 from dataclasses import replace
 
 from node_agent.agent.agent import Agent
+from node_agent.agent.task import Task
+from node_agent.documents import Document, convert, to_json
 from node_agent.features.layout.actions import LAG_SECONDS, Actions
 from node_agent.features.layout.inspection import Inspector
 from node_agent.features.layout.model import Card, NotReady, Shape, Vgpu, vgpus_on
 from node_agent.features.layout.policy import describing, planner, remembering, steps, target
+from node_agent.features.layout.programs import Programs
 from node_agent.features.layout.reshaping import Reshaping
-from node_agent.features.layout.state import RecordFile
+from node_agent.features.layout.state import StoredShape, StoredVgpu
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu
+from node_agent.model.plain_json import Json
 
 
-def shape_of(agent: Agent, gpu: Gpu) -> Shape | None:
-    """Return what the card would lose with its driver, or None if that is nothing."""
+class _Saved(Document):
+    shape: StoredShape | None = None
+    vgpus: tuple[StoredVgpu, ...] = ()
+
+
+def save(agent: Agent, gpu: Gpu) -> Json:
+    """Return the notes from which `rebuild` restores what the card would lose with its driver."""
+    shape = _shape_of(agent, gpu)
+    saved = convert({"shape": shape, "vgpus": vgpus_on(gpu)}, _Saved)
+    return dict(to_json(saved))
+
+
+def check(agent: Agent, gpu: Gpu) -> None:
+    """Raise if a program is missing that `strip` and `rebuild` need."""
+    if gpu.vfs:
+        Actions(agent, Programs(agent.settings), gpu).check([steps.DisableVfs()])
+
+
+def strip(agent: Agent, gpu: Gpu) -> None:
+    actions = Actions(agent, Programs(agent.settings), gpu)
+    actions.take([*map(steps.RemoveVgpu, vgpus_on(gpu))])
+    if gpu.vfs:
+        actions.take([steps.DisableVfs()])
+
+
+def rebuild(agent: Agent, gpu: Gpu, task: Task) -> None:
+    """Give the card the shape in the task's notes, with the same vGPUs on the same functions."""
+    saved = convert(task.notes, _Saved)
+    if saved.shape is None:
+        return
+    shape = convert(saved.shape, Shape)
+    inspector = Inspector(agent)
+    card = _card(agent, gpu)
+    record = replace(remembering.with_types(card), vgpus=convert(saved.vgpus, tuple[Vgpu, ...]))
+    card = replace(card, record=record, task=task.record)
+
+    def can_be_planned() -> bool:
+        try:
+            planner.plan(inspector.read_again(card), shape)
+        except NotReady:
+            return False
+        return True
+
+    agent.machine.wait_until(can_be_planned, min(LAG_SECONDS, agent.machine.timeout))
+    card = inspector.read_again(card)
+    plan = planner.plan(card, shape)
+    try:
+        Reshaping(agent, inspector, card, shape).run(plan)
+    except AgentError as error:
+        cause = f"It cannot be made {shape} again. {error}"
+        raise Refused("LayoutNotRestored", cause, "") from None
+
+
+def _shape_of(agent: Agent, gpu: Gpu) -> Shape | None:
     if not target.is_on_host_driver(gpu):
         return Shape(vfs=len(gpu.vfs)) if gpu.vfs else None
     card = _card(agent, gpu)
     try:
         shape = describing.actual(card, ask_driver=True)
     except AgentError:  # A faulty card's driver may not answer.
-        shape = replace(describing.actual(card, ask_driver=False), mig=_last_mig(card))
+        last = card.record.shape
+        shape = replace(describing.actual(card, ask_driver=False), mig=last.mig if last else None)
     return shape if shape.as_entry() else None
 
 
-def check(agent: Agent, gpu: Gpu) -> None:
-    """Raise if a program is missing that `strip` and `rebuild` need."""
-    if gpu.vfs:
-        Actions(agent, Inspector(agent).programs, gpu).check([steps.DisableVfs()])
-
-
-def strip(agent: Agent, gpu: Gpu) -> None:
-    actions = Actions(agent, Inspector(agent).programs, gpu)
-    actions.take([*map(steps.RemoveVgpu, vgpus_on(gpu))])
-    if gpu.vfs:
-        actions.take([steps.DisableVfs()])
-
-
-def rebuild(agent: Agent, gpu: Gpu, shape: Shape, vgpus: tuple[Vgpu, ...]) -> None:
-    """Give the card its shape again, with the same vGPUs on the same functions."""
-    inspector, card = Inspector(agent), _card(agent, gpu)
-    card = replace(card, record=replace(remembering.with_types(card), vgpus=vgpus, touched=True))
-
-    def can_be_planned() -> bool:
-        try:
-            planner.plan(inspector.again(card), shape)
-        except NotReady:
-            return False
-        return True
-
-    agent.machine.wait_until(can_be_planned, min(LAG_SECONDS, agent.machine.timeout))
-    card = inspector.again(card)
-    if failure := Reshaping(agent, inspector, card, shape).run(planner.plan(card, shape)).failure:
-        raise Refused("LayoutNotRestored", f"It cannot be made {shape} again. {failure}", "")
-
-
 def _card(agent: Agent, gpu: Gpu) -> Card:
-    return Inspector(agent).card(
-        gpu, agent.snapshot(), RecordFile(agent.settings.state_path).read()
-    )
-
-
-def _last_mig(card: Card) -> dict[str, int] | None:
-    last = card.record.shape
-    return dict(last.mig) if last and last.mig is not None else None
+    inspector = Inspector(agent)
+    return inspector.card(gpu, agent.snapshot(), inspector.record.read())

@@ -11,8 +11,8 @@ from dataclasses import replace
 from node_agent.agent.agent import Agent
 from node_agent.features.layout.actions import LAG_SECONDS, Actions
 from node_agent.features.layout.inspection import Inspector
-from node_agent.features.layout.model import Card, CardRecord, Shape, vgpus_on
-from node_agent.features.layout.policy import outlook, planner, remembering, restoring, steps
+from node_agent.features.layout.model import Card, Shape, vgpus_on
+from node_agent.features.layout.policy import card_plan, planner, remembering, restoring, steps
 from node_agent.features.layout.policy.steps import Step
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu
@@ -26,71 +26,77 @@ def change_of(gpu: Gpu, step: Step) -> Change:
 
 
 class Reshaping:
-    """One attempt on one card, which is fenced, free, and recorded as touched."""
+    """One attempt on one card, whose task has begun."""
 
-    def __init__(self, agent: Agent, inspector: Inspector, card: Card, aim: Shape) -> None:
-        self._agent, self._inspector, self._card, self._aim = agent, inspector, card, aim
+    def __init__(self, agent: Agent, inspector: Inspector, card: Card, target: Shape) -> None:
+        self.card = card
+        """The card as it was last read."""
+        self._agent = agent
+        self._inspector = inspector
+        self._target = target
 
-    def run(self, plan: Sequence[Step]) -> CardRecord:
-        """Return the card's new record, which has the failure if there was one."""
-        try:
-            self._follow(plan)
-        except AgentError as error:
-            return replace(self._card.record, failure=str(error), changed_at=time.time())
-        vgpus = tuple(vgpus_on(self._card.gpu))
-        done = replace(self._card.record, touched=False, failure=None, changed_at=time.time())
-        return replace(done, vgpus=vgpus)
-
-    def _follow(self, plan: Sequence[Step]) -> None:
+    def run(self, plan: Sequence[Step]) -> None:
+        """Take steps until none is left, or raise."""
         taken: set[Step] = set()
         while plan:
             if isinstance(plan[0], steps.CreateLater):
                 plan = self._await_types(plan[0])
                 continue
-            batch = list(next(itertools.groupby(plan, type))[1])
-            if outlook.takes_from_guests(self._card, batch):
-                raise Refused(
-                    Reason.GUESTS_HOLD_GPUS, "A guest's vGPU is in the way", "Move the guest."
-                )
-            actions, failure = Actions(self._agent, self._inspector.programs, self._card.gpu), None
-            try:
-                actions.take(batch)
-            except AgentError as error:
-                failure = error
-            try:
-                plan = self._plan_again()
-            except AgentError as error:
-                raise failure or error from None
-            for step in (each for each in batch if self._has_happened(each, plan, failure)):
-                self._agent.report(change_of(self._card.gpu, step))
-            if failure and plan:
-                raise failure
+            _, same_kind = next(itertools.groupby(plan, type))
+            batch = list(same_kind)
+            actions = Actions(self._agent, self._inspector.programs, self.card.gpu)
+            plan = self._take(actions, batch)
             taken.update(batch)
-            if undone := next((each for each in plan if each in taken), None):
-                said = f" {actions.last_output}." if actions.last_output else ""
-                what = " ".join(steps.describe(undone)).strip()
-                cause = f"The step `{what}` has had no effect.{said}"
+            if ineffective := next((step for step in plan if step in taken), None):
+                output = f" {actions.last_output}." if actions.last_output else ""
+                what = " ".join(steps.describe(ineffective)).strip()
+                cause = f"The step `{what}` has had no effect.{output}"
                 raise Refused("StepIneffective", cause, "See the kernel log.")
 
-    def _has_happened(self, step: Step, plan: Sequence[Step], failure: AgentError | None) -> bool:
+    def _take(self, actions: Actions, batch: Sequence[Step]) -> list[Step]:
+        """Take steps of one kind, and return the plan that is left.
+
+        A step's error counts only if the card still lacks something afterwards.
+        """
+        if card_plan.takes_from_guests(self.card, batch):
+            cause = "A guest's vGPU is in the way"
+            raise Refused(Reason.GUESTS_HOLD_GPUS, cause, "Move the guest.")
+        failure = None
+        try:
+            actions.take(batch)
+        except AgentError as error:
+            failure = error
+        try:
+            plan = self._plan_again()
+        except AgentError as error:
+            raise failure or error from None
+        has_failed = bool(failure and plan)
+        for step in batch:
+            if self._has_happened(step, plan, has_failed):
+                self._agent.changes.report(change_of(self.card.gpu, step))
+        if failure and has_failed:
+            raise failure
+        return plan
+
+    def _has_happened(self, step: Step, plan: Sequence[Step], has_failed: bool) -> bool:
         if isinstance(step, steps.CreateVgpu):
-            return step.vgpu in vgpus_on(self._card.gpu)
-        return step not in plan and not (failure and plan and isinstance(step, steps.EnableVfs))
+            return step.vgpu in vgpus_on(self.card.gpu)
+        if isinstance(step, steps.EnableVfs) and has_failed:
+            return False  # The VFs may be there, and lack their vGPU types.
+        return step not in plan
 
     def _plan_again(self) -> list[Step]:
-        card = self._inspector.again(self._card)
-        self._card = replace(
-            card, record=remembering.with_types(card), held=restoring.held_as_shown(card)
-        )
-        return planner.plan(self._card, self._aim)
+        card = self._inspector.read_again(self.card)
+        record = remembering.with_types(card)
+        self.card = replace(card, record=record, held=restoring.held_as_shown(card))
+        return planner.plan(self.card, self._target)
 
     def _await_types(self, step: steps.CreateLater) -> list[Step]:
         deadline = time.monotonic() + min(LAG_SECONDS, self._agent.machine.timeout)
         while time.monotonic() < deadline:
             time.sleep(0.25)
-            if (plan := self._plan_again())[:1] != [step]:
+            plan = self._plan_again()
+            if plan[:1] != [step]:
                 return plan
-        cause = f"It does not offer {step.what}"
-        raise Refused(
-            "NoVgpuTypes", cause, "Check the type's name, and that the vGPU manager runs."
-        )
+        remedy = "Check the type's name, and that the vGPU manager runs."
+        raise Refused("NoVgpuTypes", f"It does not offer {step.what}", remedy)

@@ -7,8 +7,9 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
 from node_agent.agent.parts import Reconciler
 from node_agent.agent.routes import Route
-from node_agent.features.lifecycle.conditions import DECOMMISSIONED, EVICTABLE, ONBOARDED
-from node_agent.features.lifecycle.settings import LifecycleOptions
+from node_agent.features.lifecycle.settings import FENCE_SOURCE, LifecycleOptions
+from node_agent.model.hypervisor import DECOMMISSIONED, EVICTABLE, ONBOARDED
+from node_agent.model.pci import PciAddress
 
 
 class LifecycleFeature(Feature):
@@ -17,11 +18,17 @@ class LifecycleFeature(Feature):
     options = (LifecycleOptions,)
     commands = ("onboard", "decommission")
     conditions = (ONBOARDED, EVICTABLE, DECOMMISSIONED)
+    recovers = (FENCE_SOURCE,)
 
     def reconciler(self, agent: Agent) -> Reconciler:
         from node_agent.features.lifecycle.reconciler import LifecycleReconciler
 
         return LifecycleReconciler(agent)
+
+    def recover(self, agent: Agent, card: PciAddress) -> None:
+        from node_agent.features.lifecycle import smoke_tests
+
+        smoke_tests.clean_up(agent, card)
 
     def routes(self) -> Sequence[Route[Any, Any]]:
         from node_agent.features.lifecycle.decommission import decommission

@@ -1,21 +1,21 @@
 """Removes the host's vGPUs and the agent's traits and providers, if no GPU is in use."""
 
-import functools
-
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.routes import ChangeArguments, route
+from node_agent.agent.tasks import Batch
 from node_agent.control.mdevs import Mdevs
-from node_agent.features.lifecycle import conditions
-from node_agent.features.lifecycle.policy import leaving
+from node_agent.features.lifecycle import verdicts
+from node_agent.features.lifecycle.model import RETIRING
+from node_agent.features.lifecycle.policy.leftovers import leftovers
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.hypervisor import Hypervisor
+from node_agent.model.hypervisor import DECOMMISSIONED, ONBOARDED, Hypervisor
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Change, Verdict
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
-from node_agent.policy import providers
+from node_agent.policy import providers, usage
 from node_agent.state.locks import OPERATION
 
 _HOST = "host"
@@ -27,28 +27,44 @@ def decommission(agent: Agent, arguments: ChangeArguments) -> Changes:
 
     A refusal changes nothing. After a failure or a crash, the next call goes on from there.
     """
-    result = Changes.none(agent.dry_run)
     with agent.store.exclusively(OPERATION):
+        refusal = Changes.none(agent.dry_run)
         try:
-            agent.scan()
+            agent.scanner.scan()
             current = agent.publishing.read_hypervisor(missing_ok=True)
-            result.fail(*_obstacles(agent, current))
+            refusal.fail(*_obstacles(agent))
+            if refusal.errors:
+                return refusal
+            cards = dict.fromkeys(agent.snapshot().health.gpus, RETIRING)
+            with agent.tasks.acquire_all(cards) as batch:
+                batch.require_all()
+                result = _retire(agent, current, batch)
         except AgentError as error:
-            result.fail(error)
-        if result.errors:
-            return result
-        with agent.store.update() as state:
-            state.lifecycle.decommission = state.lifecycle.decommission or Decommission.STARTED
-            state.lifecycle.verdicts.pop(conditions.ONBOARDED, None)
-            state.lifecycle.onboarding = current.onboarding if current else None
-        # Withdraw first, so that no allocation can land on a card that is being cleared.
-        steps = (_withdraw, _clear_cards, _verify)
-        with agent.collecting() as result:
-            for step in steps[:2] if agent.dry_run else steps:
-                if not result.errors:
-                    result.attempt(functools.partial(step, agent, result))
+            refusal.fail(error)
+            return refusal
         if not agent.dry_run:
             _record_outcome(agent, result, has_object=current is not None)
+    return result
+
+
+def _retire(agent: Agent, current: Hypervisor | None, batch: Batch) -> Changes:
+    with agent.store.update() as state:
+        state.lifecycle.decommission = state.lifecycle.decommission or Decommission.STARTED
+        state.lifecycle.verdicts.pop(ONBOARDED, None)
+        state.lifecycle.onboarding = current.onboarding if current else None
+    with agent.changes.collecting() as result:
+        try:
+            # Withdraw first, so that no allocation can land on a card that is being cleared.
+            _withdraw(agent, result)
+            if not result.errors:
+                _clear_cards(agent, batch)
+            if not (result.errors or agent.dry_run):
+                _verify(agent, result)
+        except AgentError as error:
+            result.fail(error)
+    if result.errors:
+        for task in batch.tasks.values():
+            task.fail(f"The decommission has failed. {result.errors[0].message}")
     return result
 
 
@@ -63,25 +79,22 @@ def verdict(result: Changes) -> Verdict:
 
 
 def _read_back(agent: Agent, cards: bool = False) -> Snapshot:
-    snapshot = agent.reread(allocations=True, cards=cards)
+    snapshot = agent.scanner.reread(allocations=True, cards=cards)
     if snapshot.placement and snapshot.placement.error:
         raise snapshot.placement.error
     return snapshot
 
 
-def _obstacles(agent: Agent, current: Hypervisor | None) -> list[AgentError]:
-    snapshot, state = _read_back(agent), agent.store.read()
-    was_known = state.trees or state.lifecycle.decommission or (current and current.provider_uuid)
-    builds = agent.settings.placement.builds_tree
-    found = [
-        *leaving.in_use(snapshot),
-        *leaving.in_placement(snapshot, builds, state.trees, bool(was_known)),
-    ]
+def _obstacles(agent: Agent) -> list[AgentError]:
+    """Return all that the core has against it, and the steps that could not be taken."""
+    snapshot = _read_back(agent)
+    around = agent.tasks.surroundings.read(snapshot, {})
+    errors = [obstacle.error() for obstacle in usage.why_not_retire(snapshot, around)]
     checks = Changes.none(agent.dry_run)
     checks.attempt(lambda: _remove_spec_traits(agent, only_check=True))
     if not agent.dry_run:
-        checks.attempt(lambda: Mdevs(agent.machine).check_permitted(*leaving.leftovers(snapshot)))
-    return found + [failure.error() for failure in checks.errors]
+        checks.attempt(lambda: Mdevs(agent.machine).check_permitted(*leftovers(snapshot)))
+    return errors + [failure.error() for failure in checks.errors]
 
 
 def _remove_spec_traits(agent: Agent, only_check: bool = False) -> list[str]:
@@ -99,12 +112,17 @@ def _withdraw(agent: Agent, result: Changes) -> None:
     agent.publishing.withdraw(result, builds, lift_fences=True, with_status=False)
 
 
-def _clear_cards(agent: Agent, result: Changes) -> None:
+def _clear_cards(agent: Agent, batch: Batch) -> None:
     # Withdrawing takes time, and a guest may have been defined meanwhile.
-    snapshot = agent.reread(holders=True, cards=True)
-    if obstacles := leaving.in_use(snapshot, leaving.HOST_ALONE):
-        raise obstacles[0]
-    mdevs, left = Mdevs(agent.machine), leaving.leftovers(snapshot)
+    snapshot = agent.scanner.reread(holders=True, cards=True)
+    if in_the_way := usage.host_in_use(snapshot, with_placement=False):
+        raise in_the_way[0].error()
+    mdevs = Mdevs(agent.machine)
+    left = leftovers(snapshot)
+    functions = {*(mdev.parent for mdev in (*left.defined, *left.running)), *left.typed}
+    for card in snapshot.gpus:
+        if card.address in batch.tasks and not functions.isdisjoint(card.functions):
+            batch.tasks[card.address].begin()
     # An mdev is undefined first, or a crash would leave it to start again at the next boot.
     for action, act, found in (
         ("undefine", mdevs.undefine, left.defined),
@@ -113,11 +131,11 @@ def _clear_cards(agent: Agent, result: Changes) -> None:
         for mdev in found:
             if not agent.dry_run:
                 act(mdev)
-            agent.report(Change(_HOST, f"{action} mdev", mdev.uuid, f"on {mdev.parent}"))
+            agent.changes.report(Change(_HOST, f"{action} mdev", mdev.uuid, f"on {mdev.parent}"))
     for function in left.typed:
         if not agent.dry_run:
             mdevs.clear_vgpu_type(function)
-        agent.report(Change(_HOST, "clear the vGPU type of", str(function)))
+        agent.changes.report(Change(_HOST, "clear the vGPU type of", str(function)))
     for reconciler in agent.reconcilers:
         reconciler.release()
 
@@ -144,7 +162,7 @@ def _verify(agent: Agent, result: Changes) -> None:
             result.warnings.append(
                 f"{tree.root.name} keeps {listed(theirs)}, which others put there."
             )
-    defined, running, typed = leaving.leftovers(snapshot)
+    defined, running, typed = leftovers(snapshot)
     if vgpus := [*(mdev.uuid for mdev in (*defined, *running)), *typed]:
         cause = f"These vGPUs are still there: {listed(vgpus)}"
         raise Refused("MdevRemains", cause, "Find what creates them, and decommission again.")
@@ -152,7 +170,7 @@ def _verify(agent: Agent, result: Changes) -> None:
 
 def _record_outcome(agent: Agent, result: Changes, has_object: bool) -> None:
     with agent.store.update() as state:
-        state.lifecycle.verdicts[conditions.DECOMMISSIONED] = verdict(result)
+        state.lifecycle.verdicts[DECOMMISSIONED] = verdict(result)
         state.lifecycle.decommission = Decommission.STARTED if result.errors else Decommission.DONE
     if has_object:
-        result.warnings += agent.publish_lifecycle()
+        result.warnings += verdicts.publish(agent)

@@ -1,30 +1,17 @@
-"""The onboarding checks' results, and Evictions."""
+"""What the lifecycle acquires cards for, and the operator's Eviction objects."""
 
-import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from node_agent.model.pci import PciAddress
+from node_agent.model.task import Impact, Purpose, Reach
+from node_agent.model.usage import LEAVING
 
+TESTING = Purpose("onboarding", "onboarding", "It is being tested", Impact.TEST, Reach.GROUP)
+RETIRING = Purpose("decommission", LEAVING, "Its host is leaving", Impact.RETIRE, Reach.CARD)
 
-class Result(enum.StrEnum):
-    """The result of one onboarding check."""
-
-    PASS = "pass"
-    FAIL = "fail"
-    SKIP = "skip"
-
-
-@dataclass(frozen=True, slots=True)
-class Check:
-    """One onboarding check of a GPU, or of the host if `device` is None."""
-
-    name: str
-    device: PciAddress | None
-    result: Result
-    message: str
-    """What was found. After a failure, it ends with the remedy."""
+STOP_START = "GPUStopStartRequired"
+"""This condition is set only on an Eviction."""
 
 
 @dataclass(frozen=True, slots=True)

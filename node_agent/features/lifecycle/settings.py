@@ -4,6 +4,8 @@ from node_agent.conf.group import Group, flag, integer, items, seconds
 from node_agent.conf.types import Parsed
 from node_agent.model.pci import PciAddress
 
+FENCE_SOURCE = "onboarding"
+
 
 def _numa_node(text: str) -> tuple[PciAddress, int]:
     address, _, node = text.partition("=")

@@ -4,7 +4,8 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
 from node_agent.agent.parts import Reconciler
 from node_agent.conf.settings import Settings
-from node_agent.features.vfio.settings import VfioOptions
+from node_agent.features.vfio.settings import FENCE_SOURCE, VfioOptions
+from node_agent.model.pci import PciAddress
 
 
 class VfioFeature(Feature):
@@ -12,6 +13,7 @@ class VfioFeature(Feature):
 
     options = (VfioOptions,)
     commands = ("vfio",)
+    recovers = (FENCE_SOURCE,)
 
     def is_enabled(self, settings: Settings) -> bool:
         return bool(settings.of(VfioOptions).bind)
@@ -20,6 +22,11 @@ class VfioFeature(Feature):
         from node_agent.features.vfio.boot import BootBinder
 
         return BootBinder(agent)
+
+    def recover(self, agent: Agent, card: PciAddress) -> None:
+        from node_agent.features.vfio import rebinding
+
+        rebinding.finish(agent, card)
 
     def add_commands(self, command_line: CommandLine) -> None:
         from node_agent.features.vfio import commands

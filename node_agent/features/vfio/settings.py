@@ -4,6 +4,8 @@ from node_agent.conf.group import Group, items
 from node_agent.conf.types import ADDRESS
 from node_agent.model.pci import PciAddress
 
+FENCE_SOURCE = "vfio"
+
 
 class VfioOptions(Group, section="vfio"):
     """Which GPUs the service binds to VFIO when it starts."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from node_agent.model.finding import Code, Finding, Severity, ordered
 from node_agent.model.gpu import Health
 from node_agent.model.outcome import Verdict
-from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy import vendors
@@ -24,6 +23,7 @@ from node_agent.policy.doctor import (
 )
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.topology import links
+from node_agent.status import PublishedFinding
 
 # Two sources that are read one after the other disagree for a moment after every change.
 _SETTLING_SECONDS = {
@@ -135,11 +135,11 @@ def verdict(findings: Iterable[Finding]) -> Verdict:
     return Verdict(True, "PassedWithWarnings" if found else "Passed", message)
 
 
-def describe(finding: Finding) -> Json:
-    return {
-        "code": finding.code.name,
-        "severity": finding.severity.value,
-        "device": str(finding.device) if finding.device else None,
-        "message": finding.message,
-        "remedy": finding.remedy,
-    }
+def describe(finding: Finding) -> PublishedFinding:
+    return PublishedFinding(
+        code=finding.code.name,
+        severity=finding.severity,
+        device=str(finding.device) if finding.device else None,
+        message=finding.message,
+        remedy=finding.remedy,
+    )

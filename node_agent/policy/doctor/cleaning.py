@@ -23,7 +23,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
             message = f"{card} is reserved until it is cleaned. {found[0]}"
             yield Finding(Code.CLEANING_UNATTENDED, card, message, f"{found[1]}, or {clean}")
     for card, use in snapshot.uses.items():
-        if len(use.guests) > 1 and not use.has_no_tenant:
+        if len(use.guests) > 1 and not use.awaits_cleaning:
             message = (
                 f"{card} has gone from guest to guest without a cleaning: {listed(use.guests)}."
             )

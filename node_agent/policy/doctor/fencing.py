@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu
-from node_agent.model.history import REASON_LIMIT, Card, FenceRequest, History
+from node_agent.model.health import BY_FINDING
+from node_agent.model.history import REASON_LIMIT, Card, History
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import one_line
@@ -32,7 +33,8 @@ def wanted(snapshot: Snapshot, history: History, builds: bool) -> dict[PciAddres
     )
     reasons = {}
     for card in (each for each in history.cards if each.address not in running):
-        gpu, earlier = context.cards.get(card.address), card.by_finding
+        gpu = context.cards.get(card.address)
+        earlier = card.fences.get(BY_FINDING)
         is_silent = card.address in snapshot.health.silent
         if not (gpu and gpu.complete) or is_silent or host.sysfs_problem or host.nova.obstacle:
             if earlier:
@@ -45,11 +47,8 @@ def wanted(snapshot: Snapshot, history: History, builds: bool) -> dict[PciAddres
 
 
 def apply(history: History, reasons: Mapping[PciAddress, str], now: float) -> History:
-    def with_fence(card: Card) -> Card:
-        reason, since = reasons.get(card.address), card.by_finding.since if card.by_finding else now
-        return replace(card, by_finding=FenceRequest(reason, since) if reason else None)
-
-    return replace(history, cards=tuple(map(with_fence, history.cards)))
+    cards = (card.fenced_for(BY_FINDING, reasons.get(card.address), now) for card in history.cards)
+    return replace(history, cards=tuple(cards))
 
 
 def _is_still_found(snapshot: Snapshot, card: PciAddress, reason: str) -> bool:
@@ -74,4 +73,4 @@ def _lost_vgpus(context: AuditContext, gpu: Gpu, card: Card) -> bool:
     seen = context.snapshot.card_of(gpu.address)
     if seen is None or context.builds:  # The agent removes its own providers after `vgpu_grace`.
         return bool(seen and seen.vgpu)
-    return bool(seen.vgpu or seen.vfs or card.by_finding)
+    return bool(seen.vgpu or seen.vfs or BY_FINDING in card.fences)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from node_agent.model.gpu import Gpu
-from node_agent.model.health import HealthRules
+from node_agent.model.health import BY_ANNOTATION, HealthRules
 from node_agent.model.history import Card, FenceRequest, History, SwitchFault
 from node_agent.model.host import Host
 from node_agent.model.signals import LogEntry, Logged
@@ -102,21 +102,24 @@ def annotate(
     requests = annotation.requests
     functions = {gpu.address: gpu.functions for gpu in seen}
     spoken_for = {
-        (card.annotated_as, card.by_annotation.reason)
+        (fence.asked_as, fence.reason)
         for card in history.cards
-        if card.by_annotation and card.annotated_as not in functions.get(card.address, ())
+        if (fence := card.fences.get(BY_ANNOTATION))
+        and fence.asked_as not in functions.get(card.address, ())
     }
 
     def annotated(card: Card) -> Card:
+        earlier = card.fences.get(BY_ANNOTATION)
+        is_still_asked = bool(earlier and earlier.asked_as in requests)
         own = sorted(functions.get(card.address, frozenset()) & requests.keys())
-        if not (card.by_annotation and card.annotated_as not in requests):  # Else it is renamed.
+        if earlier is None or is_still_asked:  # Otherwise its entry has been renamed.
             own = [each for each in own if (each, requests[each]) not in spoken_for]
-        if key := next(iter(own), None):
-            since = card.by_annotation.since if card.by_annotation else now
-            return replace(card, by_annotation=FenceRequest(requests[key], since), annotated_as=key)
-        if annotation.problem or card.annotated_as in requests:
+        if own:
+            since = earlier.since if earlier else now
+            return card.with_fence(BY_ANNOTATION, FenceRequest(requests[own[0]], since, own[0]))
+        if annotation.problem or is_still_asked:
             return card
-        return replace(card, by_annotation=None, annotated_as=None)
+        return card.with_fence(BY_ANNOTATION, None)
 
     return replace(history, cards=tuple(map(annotated, history.cards)))
 
@@ -131,9 +134,10 @@ def annotation_notes(
         yield annotation.problem
     functions, moved = {gpu.address: gpu.functions for gpu in seen}, set()
     for card in history.cards:
-        if card.annotated_as and card.annotated_as not in functions.get(card.address, ()):
-            moved.add(card.annotated_as)
-            yield f"The fence annotation names {card.annotated_as}, which is now {card.address}."
+        fence = card.fences.get(BY_ANNOTATION)
+        if fence and fence.asked_as and fence.asked_as not in functions.get(card.address, ()):
+            moved.add(fence.asked_as)
+            yield f"The fence annotation names {fence.asked_as}, which is now {card.address}."
     if unknown := set(annotation.requests).difference(moved, *functions.values()):
         yield f"The fence annotation names {listed(sorted(unknown))}, which is no GPU here."
 

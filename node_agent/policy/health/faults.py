@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from node_agent.model import signals
 from node_agent.model.gpu import Gpu, Health
-from node_agent.model.health import BY_RESET, HealthRules
+from node_agent.model.health import HealthRules
 from node_agent.model.history import (
     ABSENT_AT_BOOT,
     Card,
@@ -74,8 +74,6 @@ class FaultTracker:
     def after_reboot(self) -> None:
         self._counters = {}
         self._was_reset()
-        work = {source: each for source, each in self._card.by_work.items() if source != BY_RESET}
-        self._card = replace(self._card, by_work=work)
         # Time in which the host was down is not time in which the card failed to answer.
         if not any(fault.is_absence for fault in self._card.faults):
             self._card = replace(self._card, silent_since=None)

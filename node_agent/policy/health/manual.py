@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.errors import BadInput, Refused
-from node_agent.model.health import BY_CLEANING
-from node_agent.model.history import REASON_LIMIT, Card, Fault, FenceRequest, History, Lasts
+from node_agent.model.health import BY_ANNOTATION, BY_COMMAND, BY_FINDING
+from node_agent.model.history import REASON_LIMIT, Card, Fault, History, Lasts
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import SeenGpu
@@ -14,6 +14,9 @@ from node_agent.model.use import Use
 
 ALL = "all"
 """What stands for every card of a host, in place of an address."""
+
+_NOT_BY_HAND = {BY_ANNOTATION, BY_FINDING}
+"""These fences end only with their cause."""
 
 
 def card_at(address: PciAddress, history: History, seen: Sequence[SeenGpu]) -> Card:
@@ -43,18 +46,30 @@ def no_such_gpu(address: PciAddress, gpus: Iterable[PciAddress]) -> BadInput:
 
 
 def fence(history: History, card: Card, reason: str, now: float) -> History:
-    since = card.by_command.since if card.by_command else now
-    return history.with_card(replace(card, by_command=FenceRequest(reason, since)))
+    return history.with_card(card.fenced_for(BY_COMMAND, reason, now))
 
 
-def unfence(
-    history: History, card: Card, attended: Collection[str] = (), force: bool = False
-) -> History:
-    """Lift the fence that `fence` made, and those of features that no longer attend to them."""
-    kept = {s: request for s, request in card.by_work.items() if s in attended and not force}
-    if force or (BY_CLEANING in card.by_work and BY_CLEANING not in kept):
-        card = replace(card, use=Use(is_vouched_for=True))
-    return history.with_card(replace(card, by_command=None, by_work=kept))
+def unfence(card: Card, attended: Collection[str], is_busy: bool) -> Card:
+    """Lift the fence that `fence` made, and those that no feature attends to any more.
+
+    A card that is dirty, or on which a task is running, keeps the fences of that work.
+    """
+    card = card.with_fence(BY_COMMAND, None)
+    if is_busy or (card.use and card.use.awaits_cleaning):
+        return card
+    return _without_fences(card, card.fence_requests.keys() - {*_NOT_BY_HAND, *attended})
+
+
+def force_release(card: Card) -> Card:
+    """Lift every fence of a person or a feature, and take the card for clean."""
+    card = _without_fences(card, card.fence_requests.keys() - _NOT_BY_HAND)
+    return replace(card, use=Use(is_vouched_for=True))
+
+
+def _without_fences(card: Card, sources: Collection[str]) -> Card:
+    fences = {source: fence for source, fence in card.fences.items() if source not in sources}
+    tasks = {source: task for source, task in card.tasks.items() if source not in sources}
+    return replace(card, fences=fences, tasks=tasks)
 
 
 def clear_faults(history: History, address: PciAddress, on_record: Iterable[Fault]) -> History:
@@ -84,20 +99,14 @@ def clear_switch(history: History, switch: PciAddress) -> History:
     return replace(history, switch_faults=others)
 
 
-def set_work(
+def set_fences(
     history: History, source: str, reasons: Mapping[PciAddress, str | None], now: float
 ) -> History:
     """Set a feature's fence on each of these cards, or lift it where the reason is None."""
-
-    def changed(card: Card) -> Card:
-        fences = dict(card.by_work)
-        earlier = fences.pop(source, None)
-        if reason := reasons[card.address]:
-            since = earlier.since if earlier else now
-            fences[source] = FenceRequest(one_line(reason, REASON_LIMIT), since)
-        return replace(card, by_work=fences)
-
-    cards = (changed(card) if card.address in reasons else card for card in history.cards)
+    cards = (
+        card.fenced_for(source, reasons[card.address], now) if card.address in reasons else card
+        for card in history.cards
+    )
     return replace(history, cards=tuple(cards))
 
 

@@ -4,24 +4,24 @@ from node_agent.model.gpu import Health
 from node_agent.model.health import GpuHealth, HostHealth
 from node_agent.model.history import SwitchFault
 from node_agent.model.outcome import Verdict
-from node_agent.model.plain_json import Json, known
 from node_agent.model.text import counted, timestamp
 from node_agent.policy.health import xids
+from node_agent.status import FenceStatus
 
 
-def fences(health: HostHealth) -> list[Json]:
+def fences(health: HostHealth) -> list[FenceStatus]:
     return [
-        known(
-            pciAddress=str(address),
+        FenceStatus(
+            pci_address=str(address),
             sources=list(fence.sources),
             reason=fence.reason,
             since=timestamp(fence.since),
             until=fence.until,
-            liftsAt=timestamp(fence.lifts_at) if fence.lifts_at else None,
+            lifts_at=timestamp(fence.lifts_at) if fence.lifts_at else None,
             enforced=gpu.is_fenced,
             effective=fence.effect.effective,
             method=fence.effect.method,
-            dependsOn=fence.effect.depends_on,
+            depends_on=fence.effect.depends_on,
         )
         for address, gpu in health.gpus.items()
         if (fence := gpu.fence)
@@ -41,11 +41,11 @@ def fence_sentence(gpu: GpuHealth, name: object) -> str:
     return published_fence_sentence(fence, name)
 
 
-def published_fence_sentence(fence: Json, name: object) -> str:
-    if fence["effective"]:
-        return f"{name} is fenced until {fence['until']}. Reason: {fence['reason']}"
-    why = f"It should not be, for this reason: {fence['reason']}"
-    return f"{name} is still schedulable. {fence['dependsOn']} {why}"
+def published_fence_sentence(fence: FenceStatus, name: object) -> str:
+    if fence.effective:
+        return f"{name} is fenced until {fence.until}. Reason: {fence.reason}"
+    why = f"It should not be, for this reason: {fence.reason}"
+    return f"{name} is still schedulable. {fence.depends_on} {why}"
 
 
 def switch_sentence(fault: SwitchFault) -> str:

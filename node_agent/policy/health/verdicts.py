@@ -84,16 +84,19 @@ def _verdict(card: Card, gpu: Gpu | None, host: Host) -> tuple[Health, str | Non
 
 def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
     unfence = f"node-agent unfence {card.address}"
-    parts = []
-    if request := card.by_command:
-        parts.append((BY_COMMAND, request.reason, request.since, f"`{unfence}` is run"))
-    if request := card.by_annotation:
-        until = f"it is taken out of the annotation {FENCE_ANNOTATION}"
-        parts.append((BY_ANNOTATION, request.reason, request.since, until))
-    if request := card.by_finding:
-        parts.append((BY_FINDING, request.reason, request.since, "that finding is gone"))
-    for source, request in sorted(card.by_work.items()):
-        parts.append((source, request.reason, request.since, f"the {source} step has succeeded"))
+    ends_by_source = {
+        BY_COMMAND: f"`{unfence}` is run",
+        BY_ANNOTATION: f"it is taken out of the annotation {FENCE_ANNOTATION}",
+        BY_FINDING: "that finding is gone",
+    }
+    requests = card.fence_requests
+    for source in sorted(requests):
+        ends_by_source.setdefault(source, f"the {source} step has succeeded")
+    parts = [
+        (source, requests[source].reason, requests[source].since, until)
+        for source, until in ends_by_source.items()
+        if source in requests
+    ]
     asked, is_cleared_by_hand = bool(parts), False
     if hold := card.hold:
         wait = f"{fences.hold_down(card, rules):g}"
@@ -110,7 +113,7 @@ def _fence(card: Card, rules: HealthRules, gpus: int) -> Fence | None:
         sources,
         reason="; ".join(reasons),
         since=min(starts),
-        until=_all_of(ends[1:] if is_cleared_by_hand and card.by_command else ends),
+        until=_all_of(ends[1:] if is_cleared_by_hand and BY_COMMAND in requests else ends),
         lifts_at=None if asked else fences.lifts_at(card, rules),
         withheld=None if card.is_fenced else _why_withheld(rules, gpus),
     )

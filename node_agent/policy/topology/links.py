@@ -7,10 +7,10 @@ from node_agent.model import topology as names
 from node_agent.model.gpu import Gpu
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
-from node_agent.model.plain_json import Json, known
 from node_agent.model.text import counted
 from node_agent.model.topology import Link, SavedLinks, Topology
 from node_agent.policy.catalogue import NVIDIA
+from node_agent.status import TopologyRow
 
 _Bonds = dict[tuple[PciAddress, PciAddress], tuple[str, int]]
 
@@ -62,10 +62,12 @@ def cliques(topology: Topology) -> list[int | None]:
     return ids
 
 
-def describe(topology: Topology) -> list[Json]:
-    """Return the matrix as JSON. Each row is one string, which is a third of a list's size."""
+def describe(topology: Topology) -> list[TopologyRow]:
     rows = zip(topology.gpus, topology.labels, cliques(topology), strict=True)
-    return [known(pciAddress=str(gpu), clique=n, links=" ".join(row)) for gpu, row, n in rows]
+    return [
+        TopologyRow(pci_address=str(gpu), clique=clique, links=" ".join(labels))
+        for gpu, labels, clique in rows
+    ]
 
 
 def _add_nvlinks(saved: SavedLinks, gpus: Sequence[Gpu], bonds: _Bonds) -> str | None:

@@ -12,6 +12,7 @@ from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.clients.informer import Informer
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.conf.settings import Settings
+from node_agent.documents import to_json
 from node_agent.model import hypervisor as names
 from node_agent.model.errors import AgentError, Refused, Stale, Unreachable
 from node_agent.model.finding import Finding
@@ -24,7 +25,6 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import timestamp
 from node_agent.policy import schema, status, status_size
 from node_agent.policy.doctor import audit
-from node_agent.policy.health import report as health_report
 from node_agent.publish.hypervisor import custom_traits
 from node_agent.publish.hypervisor.events import EventRecorder
 from node_agent.publish.publisher import (
@@ -196,11 +196,10 @@ class HypervisorPublisher:
         findings = self._findings(snapshot)
         fields = status.own_fields(snapshot, findings, current)
         decommissioned = snapshot.lifecycle.decommission is Decommission.DONE
-        fields["gpu"]["fences"] = [] if decommissioned else health_report.fences(snapshot.health)
         published = current.status.get("gpu") or {}
         parts = [part(snapshot, published) for part in self._features]
         for part in parts:
-            fields["gpu"] |= part.fields
+            fields["gpu"] |= to_json(part.fields)
         fields, too_large = status_size.fit(fields, limit)
         wanted = schema.fit(fields, self._schema, "status", dropped)
         problems = [*filter(None, (_outdated(current, dropped), obstacle, too_large))]

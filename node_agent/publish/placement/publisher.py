@@ -82,8 +82,6 @@ class PlacementPublisher:
         self._fresh = False
         self._settled: Snapshot | None = None
         self._found_with: str | None = None
-        if not settings.kubernetes.enabled:
-            observed.hypervisor.tried.set()
 
     def refresh(self) -> None:
         """Mark the tree stale. `publish` reads it, since finding the root can need the snapshot."""

@@ -6,6 +6,7 @@ import pytest
 from lab import faults, hosts, pci_bus
 from lab.agent import Agent, in_process
 from lab.resets import Resets
+from node_agent.documents import to_json
 from node_agent.policy.health import report
 
 GPU, OTHER = "0000:b1:00.0", "0000:ca:00.0"
@@ -35,7 +36,7 @@ class Site:
 
     def fence(self, address=GPU):
         with contextlib.closing(in_process(self.agent.config)) as agent:
-            fences = report.fences(agent.snapshot().health)
+            fences = to_json(report.fences(agent.snapshot().health))
         return next((each for each in fences if each["pciAddress"] == address), None)
 
     def findings(self):

@@ -237,7 +237,7 @@ def test_the_rom_is_noted_before_the_first_tenant(in_cloud, placement):
     switch_on(site)
     (site.host.path(GPU) / "rom").write_bytes(b"as shipped")
     with site.agent.running():
-        until(lambda: (site.agent.state_path / "cleaning.json").exists())
+        until(lambda: '"rom": "' in (site.agent.state_path / "state.json").read_text())
         until(lambda: not (site.fence() or card.is_reserved))
         assert site.resets.done == []
         (site.host.path(GPU) / "rom").write_bytes(b"as flashed")

@@ -1,15 +1,12 @@
 """`reset`, and the service's own repairs."""
 
-import shutil
-
 import pytest
 
-from lab import faults, guests, hosts, paths
+from lab import faults, guests, hosts
 from lab.agent import Agent
 from lab.nvidia.driver import Driver
 from lab.resets import Resets
 from lab.waiting import until
-from node_agent.features.cleaning.state import RecordFile
 
 GPU, OTHER = "0000:b1:00.0", "0000:ca:00.0"
 LADDER = ["flr", "bus", "rescan"]
@@ -119,11 +116,3 @@ def test_the_service_resets_only_for_faults_that_call_for_it_and_not_for_ever(si
         faults.log_xid(host, GPU, 95)
         until(lambda: "used up its repairs" in agent.log())
     assert site.resets.done == [(GPU, "flr")] * 2
-
-
-def test_the_record_of_version_1_opens_whole(tmp_path):
-    shutil.copy(paths.TEST_DATA / "cleaning-v1.json", tmp_path / "cleaning.json")
-    (card,) = RecordFile(tmp_path).read().cards.values()
-    assert (card.rom, card.attempts[0].faults, card.needs_person) == ("ab12", ("Xid119",), True)
-    assert (str(card.setup.shape), card.setup.reset_methods) == ("2 x A2-4Q", ("flr", "bus"))
-    assert [each.driver for each in card.setup.bindings.values()] == ["nvidia"]

@@ -2,6 +2,7 @@ import json
 
 from lab import fleets
 from lab.agent import in_process
+from node_agent.documents import to_json
 from node_agent.features.fleet.status import describe_mobility
 from node_agent.policy.describe import details
 
@@ -55,7 +56,7 @@ def test_a_partitions_guest_is_drained_only_to_the_same_partition(bench, tmp_pat
         agent = in_process(bench.agent.config)
         mobility = describe_mobility(agent.settings, agent.snapshot())
         made = fleets.hypervisor(name)
-        made["status"]["gpu"] = details(agent.snapshot()) | {"mobility": mobility}
+        made["status"]["gpu"] = to_json(details(agent.snapshot())) | {"mobility": to_json(mobility)}
         return made
 
     others = [laid_out("pairs", "2+2+2+2"), laid_out("same", "4+4")]

@@ -8,6 +8,7 @@ from lab import faults, fleets, guests, hosts
 from lab.agent import in_process
 from lab.inifile import write_ini
 from lab.sysfs import Sysfs
+from node_agent.documents import to_json
 from node_agent.features.fleet.status import describe_mobility
 
 A2, ONE, TWO, OTHER = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0", "0000:41:00.0"
@@ -42,7 +43,9 @@ def published(configured):
     def publish(name, host, *domains, nova=None):
         agent = in_process(configured(host, *domains, nova=nova))
         document = fleets.hypervisor(name)
-        document["status"]["gpu"]["mobility"] = describe_mobility(agent.settings, agent.snapshot())
+        document["status"]["gpu"]["mobility"] = to_json(
+            describe_mobility(agent.settings, agent.snapshot())
+        )
         return document
 
     return publish

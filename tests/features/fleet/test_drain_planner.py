@@ -10,14 +10,16 @@ from lab import fleets
 from lab.fleets import guest, hypervisor, vgpu_card, whole_card
 from node_agent.documents import to_json
 from node_agent.features.fleet import preflight, solver
-from node_agent.features.fleet.policy import hypervisors, planner, program
+from node_agent.features.fleet.policy import hypervisors, program
 from node_agent.features.fleet.policy.capacity import Dimensions
-from node_agent.features.fleet.policy.packing import Effort
-from node_agent.features.fleet.policy.search import Group
-from node_agent.features.fleet.preflight import plan
+from node_agent.features.fleet.policy.groups import Group
 from node_agent.model.plain_json import known
 
 OLD = {"qemu": "8.0.5"}
+
+
+def plan(names, fleet, solve=solver.solve_here):
+    return preflight.plan(names, fleet, solve=solve)
 
 
 def document(planned):
@@ -204,26 +206,33 @@ def test_it_says_what_is_short(guests, expected):
     assert expected in drain(guests, *hosts)["message"]
 
 
-def with_effort(effort, guests, *hosts):
-    fleet = fleets.parsed([hypervisor("src", guests=guests), *hosts]).hosts
-    return document(planner.plan([fleet["src"]], fleet.values(), effort))
+def solved_by(solve, guests, *hosts):
+    return document(plan(["src"], fleets.parsed([hypervisor("src", guests=guests), *hosts]), solve))
 
 
 def test_without_an_answer_from_the_solver_it_is_undecided_and_not_impossible():
-    guests = [guest(f"g{n}", vcpus=v) for n, v in enumerate((3, 3, 2, 2, 2, 2))]
+    guests = [guest(f"g{n}", vcpus=v) for n, v in enumerate((3, 3, 3, 5))]
     hosts = [hypervisor(name, capacity=(7, 9999)) for name in "ab"]
-    result = with_effort(Effort(lambda _: program.Solution(), steps=2), guests, *hosts)
+    result = solved_by(lambda _: program.Solution(), guests, *hosts)
     assert (result["evictable"], result["undecided"], result["shortfalls"]) == (False, True, [])
     assert "Undecided" in result["message"]
-    assert with_effort(Effort(solver.solve, steps=2), guests, *hosts)["evictable"]
+    result = solved_by(solver.solve, guests, *hosts)
+    assert (result["evictable"], result["undecided"]) == (False, False)
 
 
-def test_the_solver_agrees_with_the_search():
-    asked = []
+def test_without_an_answer_from_the_solver_other_orders_are_tried():
+    guests = [guest(f"g{n}", vcpus=v) for n, v in enumerate((3, 3, 2, 2, 2, 2))]
+    hosts = [hypervisor(name, capacity=(7, 9999)) for name in "ab"]
+    assert solved_by(lambda _: program.Solution(), guests, *hosts)["evictable"]
 
-    def solve(given):
-        asked.append(solver.solve_here(given))
-        return asked[-1]
+
+def test_the_solver_alone_gives_the_planners_verdicts_and_is_seldom_started():
+    impossible = started = 0
+
+    def counting(given):
+        nonlocal started
+        started += 1
+        return solver.solve_here(given)
 
     for seed in range(300):
         guests, hosts = random_fleet(random.Random(seed))
@@ -232,12 +241,12 @@ def test_the_solver_agrees_with_the_search():
         room = [dimensions.capacity(capacities[h["metadata"]["name"]]) for h in hosts]
         demands = Counter(map(dimensions.demand, capacities["src"].guests))
         groups = [Group(d, n, tuple(range(len(room))), ()) for d, n in demands.items()]
-        found = program.assign(groups, room, solve)
-        assert (bool(found.assignment), found.exhaustive) == (
-            drain(guests, *hosts)["evictable"],
-            True,
-        ), seed
-    assert 100 < sum(each.values is None for each in asked) < 200
+        found = program.assign(groups, room, solver.solve_here)
+        evictable = solved_by(counting, guests, *hosts)["evictable"]
+        assert (found.is_whole, found.is_proven) == (evictable, True), seed
+        impossible += not evictable
+    assert 100 < impossible < 200
+    assert 0 < started < 60
 
 
 def test_a_live_vgpu_needs_the_same_vgpu_manager():
@@ -334,17 +343,17 @@ def tight_fleet(seed, least_vcpus, most_vcpus):
     return guests, [hypervisor(f"h{n}", [card], capacity=c) for n, c in enumerate(capacities)]
 
 
-def test_tight_fleets_of_cards_with_several_types_need_no_solver():
+def test_tight_fleets_of_cards_with_several_types_are_decided():
     for seed in range(20, 30):
         guests, hosts = tight_fleet(seed, 24, 96)
-        assert not with_effort(Effort(), guests, *hosts)["undecided"], seed
+        assert not drain(guests, *hosts)["undecided"], seed
 
 
 @pytest.mark.parametrize(("seed", "evictable"), [(11, False), (22, True)])
 @pytest.mark.slow
-def test_the_solver_decides_what_the_search_leaves_open(seed, evictable):
+def test_the_solver_decides_what_first_fit_leaves_open(seed, evictable):
     guests, hosts = tight_fleet(seed, 10, 28)
-    assert with_effort(Effort(), guests, *hosts)["undecided"]
+    assert solved_by(lambda _: program.Solution(), guests, *hosts)["undecided"]
     result = drain(guests, *hosts)
     assert (result["evictable"], result["undecided"]) == (evictable, False)
     for host in hosts:

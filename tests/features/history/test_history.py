@@ -99,11 +99,11 @@ def test_it_is_bounded_and_a_busy_card_keeps_its_faults(run, host):
     slot, log = next(iter(book.read()[0].items()))
     card, lines = log.standing, ("\N{SNOWMAN}" * 400,) * 60
     busy = [Event(1, card.address, card.card, Kind.USE, "x")] * 5000
-    busy += [Event(1, card.address, card.card, Kind.CLEANING, "x", lines)] * 500
+    busy += [Event(1, card.address, card.card, "cleaning", "x", lines)] * 500
     kinds = [
         each.kind for each in book.update(slot, lambda log: events.with_events(log, busy)).events
     ]
-    assert (kinds.count(Kind.USE), kinds.count(Kind.FAULT), Kind.CLEANING in kinds) == (
+    assert (kinds.count(Kind.USE), kinds.count(Kind.FAULT), "cleaning" in kinds) == (
         200,
         1,
         True,

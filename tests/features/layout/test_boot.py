@@ -1,5 +1,6 @@
 """After a reboot, guests get back the very vGPUs that they had."""
 
+import json
 import shutil
 import threading
 
@@ -7,7 +8,7 @@ import pytest
 
 from lab import guests, paths
 from lab.servers.base import unused_port
-from node_agent.features.layout.state import RecordFile
+from node_agent.features.layout.state import record_file
 
 GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
 NOVAS = "11111111-2222-4333-8444-555555555555"
@@ -140,10 +141,13 @@ def test_the_record_of_version_1_opens_whole(site):
     site.driver.add(GPU, "L40S")
     site.agent.state_path.mkdir()
     stored = shutil.copy(paths.TEST_DATA / "layout-v1.json", site.agent.state_path / "layout.json")
-    record = RecordFile(site.agent.state_path).read()
+    record = record_file(site.agent.state_path).read()
     stored.unlink()
-    RecordFile(site.agent.state_path).update(lambda _: record)
-    assert stored.read_text() == (paths.TEST_DATA / "layout-v1.json").read_text()
+    record_file(site.agent.state_path).update(lambda _: record)
+    expected = json.loads((paths.TEST_DATA / "layout-v1.json").read_text()) | {"version": 2}
+    for card in expected["cards"].values():  # The state has these now.
+        del card["touched"], card["vfsBefore"], card["failure"]
+    assert json.loads(stored.read_text()) == expected
     define(site, "tenant", "0000:17:01.1")
     site.apply("{vgpu: L40S-48Q}", flags=["--boot"], status=1)
     assert {vf: each.id for vf, each in site.driver.cards[GPU].vgpus.items()} == {

@@ -99,15 +99,15 @@ def test_nothing_is_undone_while_placement_is_down(in_cloud):
     assert "The allocations are unknown" in site.errors
 
 
-def test_where_no_fence_can_hold_the_service_waits_and_a_command_warns(site, tmp_path):
+def test_where_no_fence_can_hold_the_service_waits_and_a_command_needs_force(site, tmp_path):
     site.driver.add(GPU, "H100")
     (tmp_path / "nova.conf").write_text(f'[pci]\ndevice_spec = {{"address": "{GPU}"}}\n')
     site.agent.configure(nova={"config_files": tmp_path / "nova.conf"})
     site.want("{vgpu: H100-80C}")
     with site.agent.running():
         until(lambda: f"waiting. Nova could still schedule onto {GPU}" in site.agent.log())
-        assert site.driver.effects == 0
-        site.apply()
+        assert (site.apply(status=1), site.driver.effects) == ([], 0)
+        site.apply(flags=["--force"])
     assert f"Nova could still schedule onto {GPU}" in site.result["warnings"][0]
 
 

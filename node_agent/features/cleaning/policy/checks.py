@@ -4,8 +4,8 @@ import struct
 
 from node_agent.features.cleaning.model import Method, Reading, Unread
 from node_agent.features.cleaning.policy import nvidia_flags
-from node_agent.features.lifecycle.model import Check, Result
 from node_agent.model import signals
+from node_agent.model.check import Check, Result
 from node_agent.model.history import Card
 from node_agent.model.text import listed
 

@@ -30,21 +30,11 @@ _BLACKWELL_GEFORCE: _Ranges = (
     *((0x2D80, 0x2DAF), (0x2DC0, 0x2DEF), (0x2F00, 0x2F2F), (0x2F40, 0x2F6F)),
 )
 _NO_BUS_RESET: _Ranges = ((0x2340, 0x237F),)
-# The SXM modules before Ampere, whose NVLink peers must be reset together, and XGMI hives.
-_LINKED = {
-    NVIDIA: ("15f9", "15fb", "1db0", "1db1", "1db2", "1db5", "1db7", "1db8"),
-    AMD: ("738c", "738e", "7408", "740c", "74a0", "74a2", "74a5", "75a0"),
-}
 
 
 def is_among(pci_id: PciId, vendor: str, ranges: _Ranges) -> bool:
     product = int(pci_id.product, 16)
     return pci_id.vendor == vendor and any(low <= product <= high for low, high in ranges)
-
-
-def disturbs_peers(pci_id: PciId) -> bool:
-    """Whether a reset of this model can disturb the others of its model in the host."""
-    return pci_id.product in _LINKED.get(pci_id.vendor, ())
 
 
 def for_cleaning(wiring: Wiring) -> list[Method]:

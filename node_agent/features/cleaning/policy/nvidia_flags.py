@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from node_agent.features.cleaning.model import Level, Method, Register, Unread
 from node_agent.features.cleaning.policy.methods import is_among
-from node_agent.features.lifecycle.model import Result
+from node_agent.model.check import Result
 from node_agent.model.pci import PciId
 from node_agent.policy.catalogue import NVIDIA
 

@@ -1,6 +1,6 @@
 """Decides which partitions are free, and explains why the others are not."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from node_agent.features.fabric.model import (
@@ -13,36 +13,36 @@ from node_agent.features.fabric.model import (
 from node_agent.features.fabric.policy.facts import Facts, User, requests
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.pci import PciAddress
-from node_agent.model.reasons import Reason
 from node_agent.model.text import counted, listed
-from node_agent.model.usage import HolderKind, Holding, Topic
-from node_agent.policy import usage
-from node_agent.policy.usage import Asker
-
-# Listing tolerates unknown allocations, so it is stable while Placement is down. Choosing does not.
-LISTER = Asker(chooses=True, does_without=frozenset({Topic.ALLOCATIONS}))
+from node_agent.model.usage import HolderKind, Unit
+from node_agent.policy import card_usage, usage
+from node_agent.policy.usage import Handout
 
 
 def why_not(view: FabricView, facts: Facts, number: int) -> str | None:
     """Return why a partition is not offered, or None if it is free and healthy."""
     claim = view.claims.get(number)
-    return describe_claim(claim) if claim else obstacle(view, facts, number, LISTER)
+    return describe_claim(claim) if claim else obstacle(view, facts, number, Handout.PARTITION)
 
 
-def obstacle(view: FabricView, facts: Facts, number: int, asker: Asker) -> str | None:
-    """Return what keeps the partition from this asker, apart from a claim on it, or None."""
+def obstacle(view: FabricView, facts: Facts, number: int, handout: Handout) -> str | None:
+    """Return what keeps the partition from a new holder, apart from a claim on it, or None."""
+    modules = view.board.table[number]
+    if cause := why_unfit(view, facts, number) or overlap(view.claims, number, modules):
+        return cause
+    # The view's open GPUs were read under the fabric's lock, and so are newer than the snapshot's.
+    current = card_usage.with_open(facts.usage, () if number in view.claims else view.opened)
+    found = usage.why_not_give_out(current, Unit(tuple(view.board.gpus(modules))), handout)
+    return found.cause.rstrip(".") if found else None
+
+
+def why_unfit(view: FabricView, facts: Facts, number: int) -> str | None:
+    """Return what is wrong with the partition's GPUs or links, whoever has it."""
     modules = view.board.table[number]
     if unplaced := modules & view.board.unplaced:
         return f"no address is known for module {min(unplaced)}"
-    # The view's open GPUs were read under the fabric's lock, and so are newer than the snapshot's.
-    others = tuple(each for each in facts.usage.holdings if not asker.ignores(each))
-    opened = () if number in view.claims else view.opened
-    now = usage.with_open(replace(facts.usage, holdings=others), opened)
-    found = usage.why_not_give_out(now, usage.Unit(tuple(view.board.gpus(modules))), asker)
-    if found and found.reason == Reason.NOT_SCHEDULABLE:
-        return found.cause
-    overlapping = None if asker.has_it else overlap(view.claims, number, modules)
-    return _failed_link(view, number) or overlapping or (found.cause.rstrip(".") if found else None)
+    found = usage.why_unfit(facts.usage, Unit(tuple(view.board.gpus(modules))), Handout.PARTITION)
+    return found.cause if found else _failed_link(view, number)
 
 
 def describe_claim(claim: Claim) -> str:
@@ -51,16 +51,15 @@ def describe_claim(claim: Claim) -> str:
     return f"{claim.holder} has it" if claim.holder else f"it is {claim.state.lower()}"
 
 
-def exactly_on(
-    board: Board, facts: Facts, number: int, *kinds: HolderKind
-) -> Callable[[Holding], bool]:
-    """Return a predicate for the holdings of any holder that has exactly this partition's GPUs."""
+def without_holders_of(board: Board, facts: Facts, number: int, *kinds: HolderKind) -> Facts:
+    """Return the facts without any holder of these kinds that has exactly this partition's GPUs."""
     theirs = {
         key
         for key, held in requests(facts.usage).items()
         if key[0].kind in kinds and board.partition_of(h.card for h in held if h.card) == number
     }
-    return lambda holding: (holding.holder, holding.request) in theirs
+    others = (each for each in facts.usage.holdings if (each.holder, each.request) not in theirs)
+    return replace(facts, usage=replace(facts.usage, holdings=tuple(others)))
 
 
 def _failed_link(view: FabricView, number: int) -> str | None:

@@ -1,4 +1,4 @@
-"""A destination's free capacity, in a form that the search can subtract from and compare."""
+"""A destination's free capacity, in a form that a planner can subtract from and compare."""
 
 import functools
 import math

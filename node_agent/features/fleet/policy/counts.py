@@ -20,6 +20,7 @@ _FENCES = {
     "reset": "being reset",
     "cleaning": "waiting to be cleaned",
     "layout": "waiting to be reshaped",
+    "vfio": "changing its driver",
     "onboarding": "still onboarding",
 }
 

@@ -4,7 +4,11 @@ import random
 from collections.abc import Iterable, Sequence
 
 from node_agent.features.fleet.policy.capacity import FIRST_KIND, Capacity
-from node_agent.features.fleet.policy.search import Assignment, Budget, Group, hardest_first
+from node_agent.features.fleet.policy.groups import Assignment, Group, hardest_first
+
+_MOST_TRIES = 200
+_MOST_STEPS = 20_000
+"""The work is counted in steps and not in seconds, so that a fleet always gets the same answer."""
 
 
 def first_fit(groups: Iterable[Group], capacities: list[Capacity]) -> Assignment:
@@ -19,35 +23,34 @@ def first_fit(groups: Iterable[Group], capacities: list[Capacity]) -> Assignment
     return assignment
 
 
-def most_placed(
-    groups: Sequence[Group], capacities: Sequence[Capacity], budget: Budget
-) -> Assignment:
+def most_placed(groups: Sequence[Group], capacities: Sequence[Capacity]) -> Assignment:
     """Return the best of many tries. The guests that one try leaves over go first in the next."""
     hardest = hardest_first(groups)
-    best = max(
-        (first_fit(order, list(capacities)) for order in (hardest, hardest[::-1])), key=_count
-    )
+    first_fits = (first_fit(order, list(capacities)) for order in (hardest, hardest[::-1]))
+    best = max(first_fits, key=_count)
     order = [group for group in hardest for _ in range(group.size)]
+    steps_per_try = sum(1 + len(group.hosts) for group in order)
     rng = random.Random(0)
-    while budget.steps > 0 and _count(best) < len(order):
+    for _ in range(min(_MOST_TRIES, 1 + _MOST_STEPS // steps_per_try)):
+        if _count(best) == len(order):
+            break
         left = {host: capacities[host] for group in groups for host in group.hosts}
         assignment: Assignment = {group: [] for group in groups}
-        placed, stranded = list[Group](), list[Group]()
+        placed: list[Group] = []
+        stranded: list[Group] = []
         for group in order:
-            if (host := _place(group, left, rng, budget)) is None:
+            if (host := _place(group, left, rng)) is None:
                 stranded.append(group)
             else:
                 placed.append(group)
                 assignment[group].append(host)
-        best, order = max(best, assignment, key=_count), stranded + placed
+        best = max(best, assignment, key=_count)
+        order = stranded + placed
     return best
 
 
-def _place(
-    group: Group, left: dict[int, Capacity], rng: random.Random, budget: Budget
-) -> int | None:
+def _place(group: Group, left: dict[int, Capacity], rng: random.Random) -> int | None:
     """Pick a host at random. It favours cards that carry the type, to keep the empty ones free."""
-    budget.steps -= 1 + len(group.hosts)
     kinds = [index for index, want in enumerate(group.demand) if want and index >= FIRST_KIND]
     for hosts in (group.live, group.cold):
         fitting = {host: after for host in hosts if (after := left[host].take(group.demand))}

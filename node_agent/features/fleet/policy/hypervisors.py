@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
+from node_agent.documents import fingerprint, parse
 from node_agent.features.fleet.model import (
     Alias,
     Card,
@@ -17,11 +18,22 @@ from node_agent.features.fleet.model import (
     Slots,
     Versions,
 )
+from node_agent.features.fleet.status_documents import (
+    AliasStatus,
+    CardMobility,
+    FleetDetails,
+    FleetStatusFields,
+    GuestMobility,
+    Mobility,
+    NeedStatus,
+    SlotsStatus,
+)
 from node_agent.model.hypervisor import LAYOUT_APPLIED
 from node_agent.model.text import one_line
 from node_agent.model.virt import QEMU
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.published import MALFORMED
+from node_agent.status import Condition, LibvirtDetails
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 UNREADABLE = "unreadable"
@@ -43,7 +55,7 @@ class HostParser:
 
     def __init__(self) -> None:
         self._shared: dict[object, Any] = {}
-        self._by_text: dict[tuple[object, str], Any] = {}
+        self._by_text: dict[tuple[object, bytes], Any] = {}
 
     def parse(self, document: _Object, with_guests: bool = False) -> FleetHost:
         """Parse one object. A malformed one makes only that host unavailable."""
@@ -54,23 +66,27 @@ class HostParser:
             return FleetHost(name, unavailable=UNREADABLE)
 
     def _parse(self, name: str, document: _Object, with_guests: bool) -> FleetHost:
-        spec, status = document.get("spec") or {}, document.get("status") or {}
-        details = status.get("gpu") or {}
-        mobility, libvirt = details.get("mobility") or {}, details.get("libvirt") or {}
-        backend = libvirt.get("backend") or (status.get("domainCapabilities") or {}).get(
-            "hypervisorType"
-        )
-        cards = tuple(self._once(_card, card) for card in mobility.get("cards", ()))
+        spec = document.get("spec") or {}
+        status = parse(document.get("status") or {}, FleetStatusFields)
+        details = status.gpu or FleetDetails()
+        mobility = details.mobility or Mobility()
+        libvirt = details.libvirt or LibvirtDetails()
+        backend = libvirt.backend or (status.domain_capabilities or {}).get("hypervisorType")
+        cards = tuple(self._once(_card, card) for card in mobility.cards or ())
         versions = Versions(
-            _text(libvirt.get("version")),
-            _text(libvirt.get("hypervisorVersion")),
-            _text(details.get("kernel")),
-            _text(mobility.get("novaVersion")),
+            _text(libvirt.version),
+            _text(libvirt.hypervisor_version),
+            _text(details.kernel),
+            _text(mobility.nova_version),
             next((c.driver for c in cards if c.driver and c.id.startswith(NVIDIA)), None),
         )
-        conditions = {each["type"]: each for each in status.get("conditions") or ()}
+        conditions = {condition.type: condition for condition in status.conditions or ()}
         draining = bool(spec.get("maintenance"))
-        traits = (details.get("traits"), mobility.get("otherTraits"), spec.get("customTraits"))
+        traits = [
+            *(details.traits or ()),
+            *mobility.other_traits,
+            *(spec.get("customTraits") or ()),
+        ]
         return FleetHost(
             name,
             zone=_text((document["metadata"].get("labels") or {}).get(ZONE_LABEL)),
@@ -79,46 +95,46 @@ class HostParser:
             versions=self._share(versions),
             free_vcpus=_free(status, "cpu", 1),
             free_memory_mib=_free(status, "memory", 1 << 20),
-            cards=self._share(cards) if "cards" in mobility else None,
-            guests_known=mobility.get("guests") is not None,
+            cards=None if mobility.cards is None else self._share(cards),
+            guests_known=mobility.guests is not None,
             layout_drift=self._share(_layout_drift(conditions)),
             draining=draining,
             guests=self._guests(mobility) if with_guests else None,
-            agent_version=_text(details.get("agentVersion")),
-            traits=self._once(_traits, [name for each in traits for name in each or ()]),
-            aliases=self._once(_aliases, mobility.get("aliases", ())),
-            numa_nodes=len(libvirt.get("cells") or details.get("numaNodes") or ()) or None,
+            agent_version=_text(details.agent_version),
+            traits=self._once(_traits, traits),
+            aliases=self._once(_aliases, mobility.aliases),
+            numa_nodes=len(libvirt.cells or details.numa_nodes or ()) or None,
         )
 
-    def _guests(self, mobility: _Object) -> tuple[Instance, ...] | None:
+    def _guests(self, mobility: Mobility) -> tuple[Instance, ...] | None:
         """Return None if the object lacks the guests, or they are malformed."""
         try:
-            return tuple(map(self._instance, mobility["guests"]))
+            return tuple(map(self._instance, parse(mobility.guests, list[GuestMobility])))
         except MALFORMED:
             return None
 
-    def _instance(self, guest: _Object) -> Instance:
+    def _instance(self, guest: GuestMobility) -> Instance:
         return Instance(
-            one_line(guest["id"]),
-            one_line(guest["name"]),
-            bool(guest["running"]),
-            _count(guest.get("vcpus", 0)),
-            _count(guest.get("memoryMiB", 0)),
-            needs=self._once(_needs, guest.get("needs", ())),
-            other_devices=tuple(map(one_line, guest.get("otherDevices", ()))),
-            unknown_devices=tuple(map(one_line, guest.get("unknownDevices", ()))),
+            one_line(guest.id),
+            one_line(guest.name),
+            guest.running,
+            _count(guest.vcpus),
+            _count(guest.memory_mib),
+            needs=self._once(_needs, guest.needs),
+            other_devices=tuple(map(one_line, guest.other_devices)),
+            unknown_devices=tuple(map(one_line, guest.unknown_devices)),
         )
 
     def _share(self, value: Any) -> Any:
         return self._shared.setdefault(value, value)
 
-    def _once(self, parse: Callable[[Any], T], part: object) -> T:
+    def _once(self, build: Callable[[Any], T], part: object) -> T:
         """Parse a part only the first time that it is seen. Most hosts of a fleet are alike."""
-        key = parse, repr(part)
+        key = build, fingerprint(part)
         if (found := self._by_text.get(key)) is None:
             if len(self._by_text) >= _MOST_REMEMBERED or len(key[1]) > _LONGEST_REMEMBERED:
-                return cast(T, self._share(parse(part)))
-            found = self._by_text[key] = self._share(parse(part))
+                return cast(T, self._share(build(part)))
+            found = self._by_text[key] = self._share(build(part))
         return cast(T, found)
 
 
@@ -130,112 +146,108 @@ def quantity(value: object) -> float:
     return float(f"{found[1]}e{found[2] or 0}") * _FACTORS[found[3] or " "]
 
 
-def _needs(needs: Iterable[_Object]) -> tuple[Need, ...]:
+def _needs(needs: Iterable[NeedStatus]) -> tuple[Need, ...]:
     return tuple(
-        Need(_kind(each, each["card"]), one_line(each["model"]), _text(each.get("obstacle")))
-        for each in needs
+        Need(_kind(need, need.card), one_line(need.model), _text(need.obstacle)) for need in needs
     )
 
 
 def _traits(names: Iterable[str]) -> frozenset[str]:
-    return frozenset(sys.intern(one_line(each, 255)) for each in names)
+    return frozenset(sys.intern(one_line(name, 255)) for name in names)
 
 
-def _aliases(aliases: Iterable[_Object]) -> tuple[Alias, ...]:
+def _aliases(aliases: Iterable[AliasStatus]) -> tuple[Alias, ...]:
     return tuple(
         Alias(
-            one_line(each["name"]),
-            vendor=_text(each.get("vendor")),
-            product=_text(each.get("product")),
-            device_type=_text(each.get("deviceType")),
-            resource_class=_text(each.get("resourceClass")),
-            traits=_traits(each.get("traits", ())),
-            numa_policy=one_line(each.get("numaPolicy", "legacy")),
-            in_placement=bool(each.get("inPlacement")),
+            one_line(alias.name),
+            vendor=_text(alias.vendor),
+            product=_text(alias.product),
+            device_type=_text(alias.device_type),
+            resource_class=_text(alias.resource_class),
+            traits=_traits(alias.traits),
+            numa_policy=one_line(alias.numa_policy or "legacy"),
+            in_placement=alias.in_placement,
         )
-        for each in aliases
+        for alias in aliases
     )
 
 
-def _offer(slots: _Object) -> Offer:
-    return Offer(
-        _text(slots.get("resourceClass")),
-        _traits(slots.get("traits", ())),
-        _text(slots.get("deviceType")),
-        _text(slots.get("product")),
-        _count(slots["perProvider"]) if "perProvider" in slots else None,
-        _text(slots.get("label")),
+def _slots(slots: SlotsStatus, card: str) -> Slots:
+    offer = Offer(
+        _text(slots.resource_class),
+        _traits(slots.traits),
+        _text(slots.device_type),
+        _text(slots.product),
+        None if slots.per_provider is None else _count(slots.per_provider),
+        _text(slots.label),
+    )
+    return Slots(
+        _kind(slots, card),
+        _count(slots.used),
+        _count(slots.free),
+        _count(slots.idle),
+        slots.live_migratable,
+        _count(slots.reserved),
+        offer,
     )
 
 
-def _card(card: _Object) -> Card:
+def _card(card: CardMobility) -> Card:
     return Card(
-        one_line(card["id"]),
-        one_line(card["model"]),
-        fenced=bool(card.get("fenced")),
-        held=bool(card.get("held")),
-        unhealthy=bool(card.get("unhealthy")),
-        unknown=bool(card.get("unknown")),
-        in_plugin=bool(card.get("inPlugin")),
-        slots=tuple(
-            Slots(
-                _kind(each, card["id"]),
-                _count(each["used"]),
-                _count(each["free"]),
-                _count(each.get("idle", 0)),
-                bool(each.get("liveMigratable")),
-                _count(each.get("reserved", 0)),
-                _offer(each),
-            )
-            for each in card.get("slots", ())
-        ),
+        one_line(card.id),
+        one_line(card.model),
+        fenced=card.fenced,
+        held=card.held,
+        unhealthy=card.unhealthy,
+        unknown=card.unknown,
+        in_plugin=card.in_plugin,
+        slots=tuple(_slots(slots, card.id) for slots in card.slots),
         layouts=tuple(
-            Layout(tuple(map(one_line, each["types"])), _count(each["room"]))
-            for each in card.get("layouts", ())
+            Layout(tuple(map(one_line, layout.types)), _count(layout.room))
+            for layout in card.layouts
         ),
-        fenced_by=tuple(map(one_line, card.get("fencedBy", ()))),
-        numa_node=_count(card["numaNode"]) if "numaNode" in card else None,
-        driver=_text(card.get("driverVersion")),
-        firmware=_text(card.get("firmwareVersion")),
+        fenced_by=tuple(map(one_line, card.fenced_by)),
+        numa_node=None if card.numa_node is None else _count(card.numa_node),
+        driver=_text(card.driver_version),
+        firmware=_text(card.firmware_version),
     )
 
 
-def _kind(device: _Object, card: str) -> Kind:
-    return Kind(one_line(device["form"]), one_line(card), one_line(device.get("type", "")))
+def _kind(device: SlotsStatus | NeedStatus, card: str) -> Kind:
+    return Kind(one_line(device.form), one_line(card), one_line(device.type or ""))
 
 
-def _unavailable(conditions: Mapping[str, _Object], mobility: _Object) -> str | None:
-    def status(name: str) -> object:
-        return conditions[name]["status"] if name in conditions else None
+def _unavailable(conditions: Mapping[str, Condition], mobility: Mobility) -> str | None:
+    def status(name: str) -> str | None:
+        return conditions[name].status if name in conditions else None
 
-    if mobility.get("decommissioned"):
+    if mobility.decommissioned:
         return "decommissioned"
-    if status("Onboarding") == "True" and conditions["Onboarding"].get("reason") != "Aborted":
+    if status("Onboarding") == "True" and conditions["Onboarding"].reason != "Aborted":
         return "still onboarding"
-    if mobility.get("disabled") or status("HypervisorDisabled") == "True":
+    if mobility.disabled or status("HypervisorDisabled") == "True":
         return "disabled"
     return "not Ready" if status("Ready") == "False" else None
 
 
-def _layout_drift(conditions: Mapping[str, _Object]) -> tuple[str, str] | None:
+def _layout_drift(conditions: Mapping[str, Condition]) -> tuple[str, str] | None:
     found = conditions.get(LAYOUT_APPLIED)
-    if found and found["status"] == "False":
-        return one_line(found.get("reason", ""), 80), one_line(found.get("message", ""))
+    if found and found.status == "False":
+        return one_line(found.reason, 80), one_line(found.message)
     return None
 
 
-def _free(status: _Object, resource: str, unit: int) -> int | None:
+def _free(status: FleetStatusFields, resource: str, unit: int) -> int | None:
     """Return what is free of a resource. effectiveCapacity is preferred: it includes overcommit."""
-    capacities = (status.get(name) or {} for name in ("effectiveCapacity", "capacity"))
-    capacity = next((each[resource] for each in capacities if resource in each), None)
-    if capacity is None:
+    capacities = (status.capacity or {}) | (status.effective_capacity or {})
+    if capacities.get(resource) is None:
         return None
-    used = (status.get("allocation") or {}).get(resource, 0)
-    return max(0, int((quantity(capacity) - quantity(used)) / unit + 1e-6))
+    used = (status.allocation or {}).get(resource, 0)
+    return max(0, int((quantity(capacities[resource]) - quantity(used)) / unit + 1e-6))
 
 
-def _count(value: Any) -> int:
-    return max(0, int(value))
+def _count(value: int | None) -> int:
+    return max(0, value or 0)
 
 
 def _text(value: Any) -> str | None:

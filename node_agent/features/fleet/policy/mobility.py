@@ -4,105 +4,118 @@ from collections.abc import Iterator, Sequence
 
 from node_agent.features.fleet.model import MDEV, VENDOR_VGPU, VF, WHOLE
 from node_agent.features.fleet.policy.stock import Stock
+from node_agent.features.fleet.status_documents import (
+    AliasStatus,
+    CardMobility,
+    GuestMobility,
+    LayoutStatus,
+    Mobility,
+    NeedStatus,
+    SlotsStatus,
+)
 from node_agent.model.gpu import Function, Gpu, Health, MdevType
 from node_agent.model.health import GpuHealth
 from node_agent.model.nova import TYPE_PCI, TYPE_PF
 from node_agent.model.pci import PciAddress, is_passthrough_driver
-from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Offer
-from node_agent.model.usage import HolderKind, Holding, Topic
+from node_agent.model.usage import LEAVING, HolderKind, Holding, Unit
 from node_agent.model.virt import Guest
 from node_agent.policy import usage
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova import matching
 from node_agent.policy.traits import is_partition_class
-from node_agent.policy.usage import Asker
+from node_agent.policy.usage import Handout
 
-# Holders are ignored, since the slots count them. Allocations may be unknown: Placement itself
-# refuses what is allocated, so its outage need not rewrite every host's status.
-_ASKER = Asker(does_without=frozenset({Topic.ALLOCATIONS}), ignores=lambda _: True)
 _MOST_ALIASES = 200
 
 
-def describe(context: AuditContext, nova_version: str | None) -> Json:
+def describe(context: AuditContext, nova_version: str | None) -> Mobility:
     """Return the cards and the guests. While the guests are unknown, the cards have no slots."""
-    snapshot, view = context.snapshot, context.libvirt
-    held = {guest.id: each for guest, each in snapshot.usage.held_by(HolderKind.GUEST).items()}
+    snapshot = context.snapshot
     stock = Stock(context)
-    return known(
-        novaVersion=nova_version or None,
-        decommissioned=bool(snapshot.lifecycle.decommission) or None,
-        disabled=stock.is_disabled or None,
-        otherTraits=sorted(stock.other_root_traits) or None,
-        aliases=_aliases(context) or None,
+    guests = None
+    if view := context.libvirt:
+        by_holder = snapshot.usage.held_by(HolderKind.GUEST)
+        held = {holder.id: holdings for holder, holdings in by_holder.items()}
+        guests = [_guest(context, guest, held.get(guest.id, [])) for guest in view.guests]
+    return Mobility(
+        nova_version=nova_version or None,
+        decommissioned=bool(snapshot.lifecycle.decommission),
+        disabled=stock.is_disabled,
+        other_traits=sorted(stock.other_root_traits),
+        aliases=_aliases(context),
         cards=[_card(context, stock, verdict) for verdict in snapshot.health.gpus.values()],
-        guests=[_guest(context, g, held.get(g.id, [])) for g in view.guests] if view else None,
+        guests=guests,
     )
 
 
-def _aliases(context: AuditContext) -> list[Json]:
+def _aliases(context: AuditContext) -> list[AliasStatus]:
     config = context.config
     # The option belongs on the controllers. A host that reports to Placement implies it.
     in_placement = config.pci_in_placement
-    in_placement = config.report_in_placement if in_placement is None else in_placement
+    if in_placement is None:
+        in_placement = config.report_in_placement
     return [
-        known(
-            name=each.name,
-            vendor=each.vendor,
-            product=each.product,
-            deviceType=each.device_type,
-            resourceClass=each.resource_class,
-            traits=sorted(each.traits) or None,
-            numaPolicy=each.numa_policy,
-            inPlacement=in_placement or None,
+        AliasStatus(
+            name=alias.name,
+            vendor=alias.vendor,
+            product=alias.product,
+            device_type=alias.device_type,
+            resource_class=alias.resource_class,
+            traits=sorted(alias.traits),
+            numa_policy=alias.numa_policy,
+            in_placement=bool(in_placement),
         )
-        for each in config.aliases[:_MOST_ALIASES]
+        for alias in config.aliases[:_MOST_ALIASES]
     ]
 
 
-def _card(context: AuditContext, stock: Stock, verdict: GpuHealth) -> Json:
-    found, address = context.snapshot.usage, verdict.address
-    card, gpu = found.cards[address], context.cards.get(address)
-    taken = [each for each in found.holdings if each.card == address]
-    unsure = usage.why_not_give_out(found, usage.Unit((address,)), _ASKER) and not card.fences
+def _card(context: AuditContext, stock: Stock, verdict: GpuHealth) -> CardMobility:
+    address = verdict.address
+    found = context.snapshot.usage
+    card = found.cards[address]
+    taken = [held for held in found.holdings if held.card == address]
+    unsure = usage.why_not_give_out(found, Unit((address,)), Handout.COUNT) and not card.fences
     is_unfit = verdict.is_fenced or (card.unhealthy and card.answers and not card.fences)
-    described = known(
+    described = CardMobility(
         gpu=str(address),
         id=str(verdict.id),
         model=f"{verdict.vendor} {verdict.model}",
-        numaNode=verdict.numa_node,
-        driverVersion=context.host.nameplate(address).driver_version,
-        firmwareVersion=context.host.nameplate(address).firmware,
-        fenced=verdict.fence_holds or None,
-        fencedBy=list(verdict.fence.sources) if verdict.fence and verdict.is_fenced else None,
-        held=bool(taken) or None,
-        unhealthy=(is_unfit and not verdict.fence_holds) or None,
-        unknown=bool(unsure and (context.libvirt or card.plugin)) or None,
-        inPlugin=bool(card.plugin and not card.fences) or None,
+        numa_node=verdict.numa_node,
+        driver_version=context.host.nameplate(address).driver_version,
+        firmware_version=context.host.nameplate(address).firmware,
+        fenced=verdict.fence_holds,
+        fenced_by=list(verdict.fence.sources) if verdict.fence and verdict.is_fenced else [],
+        held=bool(taken),
+        unhealthy=is_unfit and not verdict.fence_holds,
+        unknown=bool(unsure and (context.libvirt or card.plugin)),
+        in_plugin=bool(card.plugin and not card.fences),
     )
-    offered = context.libvirt and not (unsure or usage.LEAVING in card.fences)
-    if not (gpu and offered):
-        return described
-    return described | _slots_and_layouts(context, stock, gpu, taken)
+    gpu = context.cards.get(address)
+    if gpu and context.libvirt and not (unsure or LEAVING in card.fences):
+        described.slots, described.layouts = _slots_and_layouts(context, stock, gpu, taken)
+    return described
 
 
 def _slots_and_layouts(
     context: AuditContext, stock: Stock, gpu: Gpu, taken: Sequence[Holding]
-) -> Json:
-    whole_is_held = any(each.whole for each in taken)
+) -> tuple[list[SlotsStatus], list[LayoutStatus]]:
+    whole_is_held = any(held.whole for held in taken)
     slots = list(_pci_slots(context, stock, gpu, taken, whole_is_held))
     creatable: dict[MdevType, int] = {}
-    held_mdevs = {each.mdev for each in taken}
+    held_mdevs = {held.mdev for held in taken}
     for kind in gpu.mdev_types:
-        offers = [each for each in context.mdev_offers(gpu) if each.mdev_type == kind.name]
+        offers = [offer for offer in context.mdev_offers(gpu) if offer.mdev_type == kind.name]
         if offers and not whole_is_held:
-            used = sum(each.mdev_type == kind.name for each in taken)
+            used = sum(held.mdev_type == kind.name for held in taken)
             idle, creatable[kind] = _free_mdevs(gpu, kind, offers, held_mdevs, used)
-            described = known(form=MDEV, type=kind.name, label=kind.description, used=used)
-            described |= stock.describe(offers, idle + creatable[kind])
-            slots.append(described | known(idle=min(idle, described["free"]) or None))
-    return known(slots=slots or None, layouts=_layouts(gpu, creatable))
+            free = idle + creatable[kind]
+            of_type = SlotsStatus(
+                form=MDEV, type=kind.name, label=kind.description, used=used, free=free, idle=idle
+            )
+            slots.append(stock.limit(of_type, offers))
+    return slots, _layouts(gpu, creatable)
 
 
 def _free_mdevs(
@@ -118,26 +131,26 @@ def _free_mdevs(
     return idle, max(0, min(unmade, available_instances(gpu, kind) or 0) - promised)
 
 
-def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[Json] | None:
+def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[LayoutStatus]:
     """Return the competing layouts. Without MIG, a card carries types of only one size."""
     competing = [kind for kind, count in creatable.items() if count]
     if len(competing) < 2 or all(k.mig_profile for k in competing):
-        return None
+        return []
     by_size: dict[object, list[MdevType]] = {}
     for kind in competing:
         by_size.setdefault(kind.framebuffer_mib or kind.name, []).append(kind)
     return [
-        {
-            "types": [kind.name for kind in kinds],
-            "room": min(available_instances(gpu, kind) or 0 for kind in kinds),
-        }
+        LayoutStatus(
+            types=[kind.name for kind in kinds],
+            room=min(available_instances(gpu, kind) or 0 for kind in kinds),
+        )
         for kinds in by_size.values()
     ]
 
 
 def _pci_slots(
     context: AuditContext, stock: Stock, gpu: Gpu, taken: Sequence[Holding], whole_is_held: bool
-) -> Iterator[Json]:
+) -> Iterator[SlotsStatus]:
     by_kind: dict[tuple[str, str | None], list[Function]] = {}
     for function in context.passed_through(gpu):
         if not (function.vendor_vfio and not function.vendor_vfio.current):
@@ -152,18 +165,23 @@ def _pci_slots(
             used = min(len(functions), used + sum(each.function is None for each in taken))
         matches = (context.matches.get(each.address) for each in functions)
         tagged = all(each and each.spec.live_migratable for each in matches)
-        first, found = functions[0], context.matches.get(functions[0].address)
-        labels = {str(each.number): each.description for each in gpu.vgpu_types}
-        offers = [each for each in context.offers if each.gpu == gpu.address and not each.mdev_type]
-        yield known(
+        first = functions[0]
+        device_type = TYPE_PF if gpu.total_vfs else TYPE_PCI
+        if match := context.matches.get(first.address):
+            device_type = match.device_type
+        labels = {str(vgpu_type.number): vgpu_type.description for vgpu_type in gpu.vgpu_types}
+        offers = [o for o in context.offers if o.gpu == gpu.address and not o.mdev_type]
+        slots = SlotsStatus(
             form=form,
             type=kind,
             label=labels.get(kind or "") if form == VENDOR_VGPU else None,
             used=used,
-            liveMigratable=tagged or None,
-            deviceType=found.device_type if found else TYPE_PF if gpu.total_vfs else TYPE_PCI,
+            free=len(functions) - used,
+            live_migratable=tagged,
+            device_type=device_type,
             product=first.product_id if first.product_id != gpu.id.product else None,
-        ) | stock.describe(offers, len(functions) - used)
+        )
+        yield stock.limit(slots, offers)
 
 
 def _pci_kind(context: AuditContext, gpu: Gpu, function: Function) -> tuple[str, str | None]:
@@ -177,25 +195,25 @@ def _pci_kind(context: AuditContext, gpu: Gpu, function: Function) -> tuple[str,
     return VF, None
 
 
-def _guest(context: AuditContext, guest: Guest, held: Sequence[Holding]) -> Json:
+def _guest(context: AuditContext, guest: Guest, held: Sequence[Holding]) -> GuestMobility:
     needs = [need for each in held if (need := _need(context, each))]
     on_cards = {each.function for each in held if each.card}
     others = [str(each) for each in sorted(guest.pci_devices - guest.ports - on_cards)]
     others += (f"the mdev {each.mdev}" for each in held if each.function and not each.card)
     unknown = [each.mdev for each in held if each.mdev and not (each.function and each.mdev_type)]
-    return known(
+    return GuestMobility(
         id=guest.id,
         name=guest.name,
         running=guest.running,
         vcpus=guest.vcpus,
-        memoryMiB=guest.memory_mib,
-        needs=needs or None,
-        otherDevices=others or None,
-        unknownDevices=unknown or None,
+        memory_mib=guest.memory_mib,
+        needs=needs,
+        other_devices=others,
+        unknown_devices=[*filter(None, unknown)],
     )
 
 
-def _need(context: AuditContext, held: Holding) -> Json | None:
+def _need(context: AuditContext, held: Holding) -> NeedStatus | None:
     """Describe a held device. Return None for a card's other functions, such as audio."""
     verdict = context.snapshot.health.gpus.get(held.card) if held.card else None
     if verdict is None or held.function is None or (held.mdev and not held.mdev_type):
@@ -217,7 +235,7 @@ def _need(context: AuditContext, held: Holding) -> Json | None:
     if verdict.present and verdict.health is Health.UNHEALTHY:
         obstacle = f"its GPU {verdict.address} is Unhealthy, so its state may be unreadable"
     model = f"{verdict.vendor} {verdict.model}"
-    return known(form=form, card=str(verdict.id), type=kind, model=model, obstacle=obstacle)
+    return NeedStatus(form=form, card=str(verdict.id), type=kind, model=model, obstacle=obstacle)
 
 
 def _is_switched_off(context: AuditContext, function: PciAddress) -> bool:

@@ -1,16 +1,15 @@
-"""Finds a host for each of some guests, all at once."""
+"""Finds a host for each of some guests, all at once: by first fit, or else by the solver."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from node_agent.features.fleet.model import FleetHost, Instance
-from node_agent.features.fleet.policy import greedy, live, program
+from node_agent.features.fleet.policy import cards, greedy, live, program
 from node_agent.features.fleet.policy.capacity import FIRST_KIND, Amounts, Capacity, Dimensions
-from node_agent.features.fleet.policy.search import Assignment, Budget, Group, Search, hardest_first
-
-_STEPS_IF_IMPOSSIBLE, _TRIES_IF_IMPOSSIBLE = 20_000, 40
+from node_agent.features.fleet.policy.groups import Assignment, Attempt, Group, hardest_first
+from node_agent.features.fleet.policy.program import Solve
 
 
 class Guest(NamedTuple):
@@ -18,14 +17,6 @@ class Guest(NamedTuple):
 
     source: FleetHost
     instance: Instance
-
-
-@dataclass(frozen=True, slots=True)
-class Effort:
-    """How hard to try: the steps of the search, and the solver for what that leaves open."""
-
-    solve: program.Solve | None = None
-    steps: int = 300_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +38,9 @@ def pack(
     hosts: Sequence[FleetHost],
     capacities: Sequence[Capacity],
     dimensions: Dimensions,
-    effort: Effort,
+    solve: Solve | None,
 ) -> Packing:
+    """Without `solve`, the packing is a quick try, which may miss a plan."""
     alike: dict[tuple[Amounts, bool, str | None], list[int]] = {}
     for index, (source, instance) in enumerate(guests):
         if not instance.unknown_devices:
@@ -61,7 +53,7 @@ def pack(
         ): members
         for (demand, is_live, _), members in alike.items()
     }
-    assignment, impossible, best = _solve(list(groups), capacities, len(guests), effort)
+    assignment, impossible, best = _solve(list(groups), capacities, len(guests), solve)
     chosen: list[int | None] = [None] * len(guests)
     for group, members in groups.items():
         for index, host in zip(members, assignment[group], strict=False):
@@ -129,46 +121,70 @@ def _has(free: Amounts, wanted: Sequence[tuple[int, float]]) -> bool:
 
 
 def _solve(
-    groups: Sequence[Group], capacities: Sequence[Capacity], guests: int, effort: Effort
+    groups: Sequence[Group], capacities: Sequence[Capacity], guests: int, solve: Solve | None
 ) -> tuple[Assignment, bool, bool]:
     """Return the assignment, whether a complete one is impossible, and whether it is the best.
 
     The groups that have a candidate host for every guest of the drain go last.
     """
     easy = [group for group in groups if len(group.live or group.cold) == guests]
-    components = list(_components([group for group in groups if group not in easy], capacities))
     assignment: Assignment = {}
-    left, impossible, best, steps = list(capacities), False, True, effort.steps
-    for number, component in enumerate(sorted(components, key=len)):
-        share = steps // (len(components) - number)
-        budget = Budget(share // 2)
-        found = Search(component, capacities, budget).run()
-        budget.steps = max(0, budget.steps) + share // 2
-        impossible |= found.assignment is None and found.exhaustive
-        # A depth-first search seldom undoes an early mistake in time, but random restarts do.
-        one_try = sum(group.size * (1 + len(group.hosts)) for group in component)
-        few = min(budget.steps, _STEPS_IF_IMPOSSIBLE, _TRIES_IF_IMPOSSIBLE * one_try)
-        tries = Budget(few) if impossible else budget
-        chosen = found.assignment or greedy.most_placed(component, capacities, tries)
-        is_whole = all(len(chosen[group]) == group.size for group in component)
-        if effort.solve and not (is_whole or impossible):
-            found = program.assign(component, capacities, effort.solve)
-            chosen, impossible = (
-                found.assignment or chosen,
-                found.exhaustive and not found.assignment,
-            )
-        best &= found.exhaustive
-        steps -= share - max(0, budget.steps)
-        assignment |= chosen
-        for group, hosts in chosen.items():
+    left = list(capacities)
+    impossible = False
+    best = True
+    for component in _components([group for group in groups if group not in easy], capacities):
+        attempt = _place(component, capacities, None if impossible else solve)
+        impossible |= attempt.is_proven and not attempt.is_whole
+        best &= attempt.is_proven
+        assignment |= attempt.assignment
+        for group, hosts in attempt.assignment.items():
             for host in hosts:
                 left[host] = left[host].take(group.demand) or left[host]
     assignment |= greedy.first_fit(hardest_first(easy), left)
     return assignment, impossible, best
 
 
+def _place(groups: Sequence[Group], capacities: Sequence[Capacity], solve: Solve | None) -> Attempt:
+    """Place groups that compete for the same hosts."""
+    first = Attempt(greedy.first_fit(hardest_first(groups), list(capacities)), is_proven=False)
+    if first.is_whole and _has_all_live_moves(first.assignment, capacities):
+        return replace(first, is_proven=True)
+    is_impossible = _is_plainly_short(groups, capacities)
+    if solve and not is_impossible:
+        solved = program.assign(groups, capacities, solve)
+        if solved.is_whole:
+            return solved
+        is_impossible = solved.is_proven
+    return Attempt(greedy.most_placed(groups, capacities), is_impossible)
+
+
+def _has_all_live_moves(assignment: Assignment, capacities: Sequence[Capacity]) -> bool:
+    """Whether each group has as many live moves as it could have if it were alone."""
+    return all(
+        sum(host in group.live for host in hosts) >= _room_for(group, group.live, capacities)
+        for group, hosts in assignment.items()
+    )
+
+
+def _is_plainly_short(groups: Sequence[Group], capacities: Sequence[Capacity]) -> bool:
+    """Whether counting shows that there is no plan, so that the solver need not be started."""
+    if any(_room_for(group, group.hosts, capacities) < group.size for group in groups):
+        return True
+    candidates = [capacities[host] for host in {host for group in groups for host in group.hosts}]
+    demands = [group.demand for group in groups for _ in range(group.size)]
+    for index, needed in enumerate(map(sum, zip(*demands, strict=True))):
+        if needed > sum(capacity.most(index) for capacity in candidates):
+            return True
+    return any(cards.short(candidates, demands))
+
+
+def _room_for(group: Group, hosts: Sequence[int], capacities: Sequence[Capacity]) -> int:
+    """Return an upper bound on how many of the group's guests these hosts can take."""
+    return min(group.size, sum(capacities[host].copies(group.demand, group.size) for host in hosts))
+
+
 def _components(groups: Sequence[Group], capacities: Sequence[Capacity]) -> Iterator[list[Group]]:
-    """Split the groups into sets that share no resource, and so can be searched separately."""
+    """Split the groups into sets that share no resource, and so can be placed separately."""
     components: list[tuple[list[Group], set[tuple[int, int]]]] = []
     for group in groups:
         joined = [group]
@@ -180,6 +196,7 @@ def _components(groups: Sequence[Group], capacities: Sequence[Capacity]) -> Iter
         }
         for others, theirs in [each for each in components if not wanted.isdisjoint(each[1])]:
             components.remove((others, theirs))
-            joined, wanted = others + joined, wanted | theirs
+            joined = others + joined
+            wanted |= theirs
         components.append((joined, wanted))
     return (joined for joined, _ in components)

@@ -13,17 +13,18 @@ from node_agent.features.fleet.model import (
 )
 from node_agent.features.fleet.policy import live, packing, shortfalls
 from node_agent.features.fleet.policy.capacity import Capacity, Dimensions
-from node_agent.features.fleet.policy.packing import Effort, Guest, Packing
+from node_agent.features.fleet.policy.packing import Guest, Packing
+from node_agent.features.fleet.policy.program import Solve
 from node_agent.model.text import counted, listed
 from node_agent.policy import versions
 
 
-def plan(sources: Sequence[FleetHost], fleet: Collection[FleetHost], effort: Effort) -> Drain:
+def plan(sources: Sequence[FleetHost], fleet: Collection[FleetHost], solve: Solve) -> Drain:
     """Plan for all the sources at once, beside the other hosts that are being drained."""
     names = {each.name for each in sources}
     others = [host for host in fleet if host.name not in names]
     pools = {each.pool: [s for s in sources if s.pool == each.pool] for each in sources}
-    drains = [_plan_pool(members, others, effort) for members in pools.values()]
+    drains = [_plan_pool(members, others, solve) for members in pools.values()]
     reasons = (_why_no_destination(host, pools) for host in others)
     silent = [each.name for each in sources if each.unavailable == SILENT]
     notes = (
@@ -46,16 +47,17 @@ def guests_of(hosts: Iterable[FleetHost]) -> list[Guest]:
     return [Guest(host, instance) for host in hosts for instance in host.guests or ()]
 
 
-def _plan_pool(sources: Sequence[FleetHost], others: Sequence[FleetHost], effort: Effort) -> Drain:
+def _plan_pool(sources: Sequence[FleetHost], others: Sequence[FleetHost], solve: Solve) -> Drain:
     pool = sources[0].pool
     hosts = [host for host in others if not _why_no_destination(host, [pool])]
     # Those with the most free memory come first, and those that do not publish it come last.
     hosts.sort(key=lambda h: (h.free_memory_mib is None, -(h.free_memory_mib or 0), h.name))
     draining = [host for host in others if host.draining and host.pool == pool]
-    guests, theirs = guests_of(sources), guests_of(draining)
+    guests = guests_of(sources)
+    theirs = guests_of(draining)
     dimensions = Dimensions([guest.instance for guest in (*guests, *theirs)])
     capacities = [dimensions.capacity(host) for host in hosts]
-    found, left = _pack_beside(guests, theirs, hosts, capacities, dimensions, effort)
+    found, left = _pack_beside(guests, theirs, hosts, capacities, dimensions, solve)
     chosen = [None if index is None else hosts[index] for index in found.hosts]
     instances = [guest.instance for guest in guests]
     stranded = [each for each, host in zip(instances, chosen, strict=True) if host is None]
@@ -78,21 +80,21 @@ def _pack_beside(
     hosts: Sequence[FleetHost],
     capacities: Sequence[Capacity],
     dimensions: Dimensions,
-    effort: Effort,
+    solve: Solve,
 ) -> tuple[Packing, Sequence[Capacity]]:
     """Place the guests, and leave room for `theirs`. Return also the room that they had.
 
     One of theirs that has nowhere to go anyway takes no room, and so does not stop this drain.
     """
     if not theirs:
-        return packing.pack(guests, hosts, capacities, dimensions, effort), capacities
-    first = packing.pack(theirs, hosts, capacities, dimensions, effort)
+        return packing.pack(guests, hosts, capacities, dimensions, solve), capacities
+    first = packing.pack(theirs, hosts, capacities, dimensions, solve)
     left = packing.after(first, theirs, capacities, dimensions)
-    beside = packing.pack(guests, hosts, left, dimensions, Effort(None, effort.steps))
+    beside = packing.pack(guests, hosts, left, dimensions, solve)
     if beside.complete:
         return beside, left
     placed = [guest for guest, host in zip(theirs, first.hosts, strict=True) if host is not None]
-    together = packing.pack([*guests, *placed], hosts, capacities, dimensions, effort)
+    together = packing.pack([*guests, *placed], hosts, capacities, dimensions, solve)
     if together.complete:
         return Packing(together.hosts[: len(guests)], False, together.best), left
     return Packing(beside.hosts, together.undecided, beside.best), left
@@ -126,7 +128,7 @@ def _move(
     if guest.unknown_devices:
         reasons.append("Its mdev's type is unknown, so no destination can be found.")
     elif destination is None:
-        reasons.append("The search ended undecided." if undecided else "No host has room for it.")
+        reasons.append("The solver ended undecided." if undecided else "No host has room for it.")
     elif guest.other_devices:
         reasons.append(f"Whether {destination.name} has its other devices was not checked.")
     if destination and not obstacles and _has_older_hypervisor(destination, source):
@@ -164,6 +166,6 @@ def _notes(
             f"unknown: {listed(sorted(unknown))}."
         )
     if found.undecided:
-        yield "The search reached its limit. A plan may exist, and none was found."
+        yield "The solver reached its limit. A plan may exist, and none was found."
     elif found.complete and not found.best:
-        yield "The search reached its limit, so a plan with more live moves may exist."
+        yield "The solver reached its limit, so a plan with more live moves may exist."

@@ -1,4 +1,4 @@
-"""Integer programs for what the quick searches leave open. `solver.py` solves them."""
+"""Integer programs for what first fit leaves open. `solver.py` solves them."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from node_agent.features.fleet.policy.capacity import Amounts, Capacity
-from node_agent.features.fleet.policy.search import Assignment, Group, SearchResult
+from node_agent.features.fleet.policy.groups import Assignment, Attempt, Group
 
 Terms = list[tuple[int, float]]
 """A sum of variables, as (variable, factor) pairs."""
@@ -66,9 +66,10 @@ class Solution:
 Solve = Callable[[Program], Solution]
 
 
-def assign(groups: Sequence[Group], capacities: Sequence[Capacity], solve: Solve) -> SearchResult:
-    """Place every guest of the groups, with as many live moves as possible."""
-    program, placed = Program(), dict[tuple[Group, int], int]()
+def assign(groups: Sequence[Group], capacities: Sequence[Capacity], solve: Solve) -> Attempt:
+    """Place every guest of the groups, with as many live moves as possible, or place none."""
+    program = Program()
+    placed: dict[tuple[Group, int], int] = {}
     loads: dict[int, list[tuple[int, Amounts]]] = {}
     for group in groups:
         for host in group.hosts:
@@ -80,9 +81,8 @@ def assign(groups: Sequence[Group], capacities: Sequence[Capacity], solve: Solve
     for host, load in loads.items():
         program.fit(capacities[host], load)
     found = solve(program) if len(program.bounds) <= MOST_VARIABLES else Solution()
-    if found.values is None:
-        return SearchResult(None, found.proven)
     assignment: Assignment = {group: [] for group in groups}
-    for (group, host), variable in placed.items():
-        assignment[group] += [host] * found.values[variable]
-    return SearchResult(assignment, found.proven)
+    if found.values is not None:
+        for (group, host), variable in placed.items():
+            assignment[group] += [host] * found.values[variable]
+    return Attempt(assignment, found.proven)

@@ -19,7 +19,7 @@ def verdict(drain: Drain) -> Verdict:
         )
     stranded = sum(move.destination is None for move in drain.moves)
     if drain.undecided:
-        message = f"Undecided: the search reached its limit with {counted(stranded, 'guest')} left."
+        message = f"Undecided: the solver reached its limit with {counted(stranded, 'guest')} left."
         return Verdict(None, "Undecided", message)
     if stranded:
         summary = f"{stranded} of {counted(len(drain.moves), 'guest')} would have nowhere to go."

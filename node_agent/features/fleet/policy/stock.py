@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from node_agent.model.plain_json import Json, known
+from node_agent.features.fleet.status_documents import SlotsStatus
 from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Offer
 from node_agent.policy import holders, inventories, traits
@@ -29,23 +29,23 @@ class Stock:
         }
         """The root's custom traits that `status.gpu.traits` does not have."""
 
-    def describe(self, offers: Sequence[Offer], free: int) -> Json:
-        """Return how a flavor asks for these offers, and how many of `free` devices it can get."""
+    def limit(self, slots: SlotsStatus, offers: Sequence[Offer]) -> SlotsStatus:
+        """Add how a flavor asks for these offers, and leave only those free that it can get."""
         if not offers:
-            return {"free": free}
+            return slots
         providers = [self._providers.get(Device(o.function, bool(o.mdev_type))) for o in offers]
         left = list(map(self._left, offers, providers))
         # A fenced card's slots are counted as fenced, and so are not taken away here.
         is_fenced = self._snapshot.health.gpus[offers[0].gpu].is_fenced
-        sellable = free if is_fenced else min(free, sum(left))
-        largest = max(each.total for each in offers) if is_fenced else max(left)
-        return known(
-            free=sellable,
-            reserved=free - sellable or None,
-            perProvider=largest if largest < sellable else None,
-            resourceClass=offers[0].resource_class,
-            traits=sorted(self._traits(offers[0], providers[0])) or None,
-        )
+        sellable = slots.free if is_fenced else min(slots.free, sum(left))
+        largest = max(offer.total for offer in offers) if is_fenced else max(left)
+        slots.reserved = slots.free - sellable
+        slots.free = sellable
+        slots.idle = min(slots.idle, sellable)
+        slots.per_provider = largest if largest < sellable else None
+        slots.resource_class = offers[0].resource_class
+        slots.traits = sorted(self._traits(offers[0], providers[0]))
+        return slots
 
     def _left(self, offer: Offer, provider: Provider | None) -> int:
         if provider is None or offer.resource_class not in provider.inventories:

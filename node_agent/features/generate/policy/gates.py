@@ -6,8 +6,7 @@ make a condition true, since denying the state would make every later write fail
 
 from collections.abc import Iterator
 
-from node_agent.features.lifecycle.conditions import DECOMMISSIONED, EVICTABLE, ONBOARDED
-from node_agent.model.hypervisor import API_GROUPS
+from node_agent.model.hypervisor import API_GROUPS, DECOMMISSIONED, EVICTABLE, ONBOARDED
 from node_agent.model.plain_json import Json
 from node_agent.model.text import slug
 

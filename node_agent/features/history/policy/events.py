@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from node_agent.features.history.model import Event, Identity, Kind, SlotLog, Standing
 from node_agent.model.gpu import Health
-from node_agent.model.health import BY_ANNOTATION, BY_COMMAND, BY_FAULT, BY_FINDING, BY_RESET
+from node_agent.model.health import BY_FAULT
 from node_agent.model.history import Card
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.task import TaskEvent, TaskStage
 from node_agent.model.text import one_line, slug
 from node_agent.model.usage import HolderKind, Holding, Topic
 from node_agent.policy.health import assess
@@ -19,6 +20,8 @@ BYTES_OF_A_KIND = 96 << 10
 
 _OVERHEAD_BYTES = 300
 _KERNEL_LINES = 5
+_LINE_CHARACTERS = 400
+_MOST_LINES = 60
 _TOPICS = {
     HolderKind.GUEST: Topic.GUESTS,
     HolderKind.POD: Topic.PODS,
@@ -40,14 +43,11 @@ def standing(
     card: Card, holdings: Sequence[Holding], snapshot: Snapshot, before: Standing | None
 ) -> Standing:
     """Return the card's state. Holders of a kind that is unknown now stay as they were."""
-    requests = {
-        BY_COMMAND: card.by_command,
-        BY_ANNOTATION: card.by_annotation,
-        BY_FINDING: card.by_finding,
-        BY_FAULT: card.hold if card.hold and card.hold.enforced else None,
-        **card.by_work,
-        BY_RESET: None,  # A reset has an event of its own.
-    }
+    # A task that goes well has an event of its own, and its short fence would add two more.
+    fences = {source: fence.reason for source, fence in card.fences.items()}
+    fences |= {s: task.reason for s, task in card.tasks.items() if task.stage is TaskStage.FAILED}
+    if card.hold and card.hold.enforced:
+        fences[BY_FAULT] = card.hold.reason
     unknown = tuple(kind for kind, topic in _TOPICS.items() if topic in snapshot.usage.unknown)
     is_same = before and before.card.is_same(identity_of(card))
     earlier = before.holders if before and is_same else {}
@@ -59,7 +59,7 @@ def standing(
         card.address,
         identity_of(card),
         {fault.reason: fault.health.value for fault in card.faults},
-        {source: each.reason for source, each in requests.items() if each},
+        fences,
         holders,
     )
 
@@ -86,6 +86,12 @@ def advanced(log: SlotLog, card: Card, new: Standing, snapshot: Snapshot, now: f
     return with_events(replace(log, standing=new), events)
 
 
+def of_task(card: Card, event: TaskEvent, now: float) -> Event:
+    lines = tuple(one_line(line, _LINE_CHARACTERS) for line in event.lines[:_MOST_LINES])
+    message = one_line(event.message, 1000)
+    return Event(now, card.address, identity_of(card), event.kind, message, lines)
+
+
 def emptied(log: SlotLog, now: float) -> SlotLog:
     """Return the log of a slot whose card has moved or was forgotten."""
     if (old := log.standing) is None:
@@ -98,7 +104,7 @@ def emptied(log: SlotLog, now: float) -> SlotLog:
 
 def with_events(log: SlotLog, new: Sequence[Event]) -> SlotLog:
     """Append the events, and drop the oldest of a kind that has too many."""
-    kept, counts, sizes = [], Counter[Kind](), Counter[Kind]()
+    kept, counts, sizes = [], Counter[str](), Counter[str]()
     for event in reversed((*log.events, *new)):
         counts[event.kind] += 1
         sizes[event.kind] += _OVERHEAD_BYTES + len("".join((event.message, *event.lines)).encode())
@@ -128,7 +134,7 @@ def _holder(key: str, state: Standing) -> str:
 def _new_kernel_lines(log: SlotLog, card: Card, snapshot: Snapshot) -> tuple[str, ...]:
     reading = snapshot.host.signals.log
     gpu = next((each for each in snapshot.host.gpus if each.address == card.address), None)
-    known = {line for event in log.events if event.kind is Kind.FAULT for line in event.lines}
+    known = {line for event in log.events if event.kind == Kind.FAULT for line in event.lines}
     return tuple(
         entry.line
         for entry in (reading.entries if reading else ())

@@ -9,14 +9,14 @@ from node_agent.features.fabric.policy import offer
 from node_agent.features.fabric.policy.facts import Facts
 from node_agent.features.kubelet.model import FABRIC, KubeletRules, Unit
 from node_agent.features.kubelet.policy import pods, vfio
-from node_agent.features.kubelet.policy.units import KUBELET, UnitChecker
+from node_agent.features.kubelet.policy.units import UnitChecker
 from node_agent.model.pci import PciAddress
 from node_agent.model.reasons import Reason
 from node_agent.model.text import slug
 from node_agent.model.usage import HolderKind
-from node_agent.policy import catalogue, usage
-
-_CHOOSER = replace(KUBELET, chooses=True)
+from node_agent.model.usage import Unit as UsageUnit
+from node_agent.policy import catalogue
+from node_agent.policy.usage import Handout
 
 
 def units(
@@ -58,8 +58,8 @@ def obstacle(view: FabricView, facts: Facts, number: int) -> str | None:
     )
     if claim and not (idle or _is_held_by_pod(view, number)):
         return offer.describe_claim(claim)
-    is_own_holding = offer.exactly_on(view.board, facts, number, HolderKind.POD)
-    return offer.obstacle(view, facts, number, replace(_CHOOSER, ignores=is_own_holding))
+    others = offer.without_holders_of(view.board, facts, number, HolderKind.POD)
+    return offer.obstacle(view, others, number, Handout.POD_PARTITION)
 
 
 def without_pods_on(
@@ -80,7 +80,7 @@ def without_pods_on(
 
 def _why_not(view: FabricView, facts: Facts, number: int) -> str | None:
     if _is_held_by_pod(view, number):
-        return offer.obstacle(view, facts, number, replace(_CHOOSER, has_it=True))
+        return offer.why_unfit(view, facts, number)
     return view.problem[1] if view.problem else obstacle(view, facts, number)
 
 
@@ -102,7 +102,7 @@ def _unit(
         for member in (gpu.iommu_group.others if gpu.iommu_group else ())
         if member.address in checker.gpus and member.address not in cards
     )
-    found = checker.obstacle(FABRIC, resource, name, usage.Unit(tuple(cards)))
+    found = checker.obstacle(FABRIC, resource, name, UsageUnit(tuple(cards)))
     fault = next(filter(None, (*unbound, *shared)), None)
     if found and found.reason == Reason.NOT_SCHEDULABLE:
         fault = found.cause

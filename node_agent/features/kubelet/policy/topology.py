@@ -8,7 +8,7 @@ from node_agent.features.kubelet.model import TOPOLOGY, TOPOLOGY_RESOURCE, PodRe
 from node_agent.features.kubelet.policy.scoring import ANNOTATION_VERSION
 from node_agent.features.kubelet.policy.units import UnitChecker
 from node_agent.model.snapshot import Snapshot
-from node_agent.policy import usage
+from node_agent.model.usage import Unit as UsageUnit
 from node_agent.policy.topology import links, picker
 
 
@@ -16,7 +16,7 @@ def units(checker: UnitChecker) -> Iterator[tuple[str, Unit]]:
     """Yield (resource name, unit) pairs."""
     for gpu in checker.gpus_of(TOPOLOGY):
         name, cards = str(gpu.address), (gpu.address,)
-        obstacle = checker.obstacle(TOPOLOGY, TOPOLOGY_RESOURCE, name, usage.Unit(cards))
+        obstacle = checker.obstacle(TOPOLOGY, TOPOLOGY_RESOURCE, name, UsageUnit(cards))
         unbound = None if gpu.driver == "nvidia" else f"{name} is not on NVIDIA's driver"
         problem = obstacle.cause if obstacle else unbound
         yield TOPOLOGY_RESOURCE, Unit(name, cards, checker.numa_nodes(cards), problem)

@@ -8,16 +8,10 @@ from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.usage import HolderKind, Obstacle, Topic
+from node_agent.model.usage import Obstacle
+from node_agent.model.usage import Unit as UsageUnit
 from node_agent.policy import usage
-from node_agent.policy.usage import Asker
-
-# The kubelet knows its own pods. One that has just restarted lists none, though they still have
-# their GPUs open, and it would refuse them for good if their units were Unhealthy then.
-KUBELET = Asker(
-    does_without=frozenset({Topic.PODS, Topic.ALLOCATIONS}),
-    ignores=lambda holding: holding.holder.kind is HolderKind.PROCESS,
-)
+from node_agent.policy.usage import Handout
 
 
 class UnitChecker:
@@ -42,14 +36,13 @@ class UnitChecker:
     def is_held(self, resource: str, device: str) -> bool:
         return (resource, device) in self._held
 
-    def obstacle(
-        self, plugin: str, resource: str, device: str, unit: usage.Unit
-    ) -> Obstacle | None:
+    def obstacle(self, plugin: str, resource: str, device: str, unit: UsageUnit) -> Obstacle | None:
         """Return why the unit is Unhealthy. A pod keeps its unit, unless the card is fenced."""
-        asker = replace(KUBELET, plugin=OWNERS[plugin], has_it=self.is_held(resource, device))
-        if obstacle := usage.why_not_give_out(self.snapshot.usage, unit, asker):
+        is_held = self.is_held(resource, device)
+        ask = usage.why_unfit if is_held else usage.why_not_give_out
+        if obstacle := ask(self.snapshot.usage, replace(unit, plugin=OWNERS[plugin]), Handout.POD):
             return replace(obstacle, cause=obstacle.cause.rstrip("."))
-        if plugin != FABRIC and not asker.has_it and any(c in self._joined for c in unit.cards):
+        if plugin != FABRIC and not is_held and any(c in self._joined for c in unit.cards):
             return Obstacle(
                 Reason.PARTITION_ACTIVE, "an active NVSwitch partition links it to other GPUs"
             )

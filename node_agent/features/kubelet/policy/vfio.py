@@ -8,7 +8,8 @@ from node_agent.features.kubelet.model import VFIO, KubeletRules, Unit
 from node_agent.features.kubelet.policy.units import UnitChecker
 from node_agent.model.gpu import Function, Gpu, Mdev
 from node_agent.model.pci import is_vfio_driver
-from node_agent.policy import usage
+from node_agent.model.usage import Unit as UsageUnit
+from node_agent.policy import card_usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +48,9 @@ def units(checker: UnitChecker, rules: KubeletRules) -> Iterator[tuple[str, Unit
             if device.iommu_group is not None:
                 groups.add(device.iommu_group)
             resource = rules.names.get(kind.key) or f"{rules.prefix}/{_sanitised(kind.name)}"
-            unit = usage.Unit((gpu.address,), part=name)
+            unit = UsageUnit((gpu.address,), part=name)
             if device is gpu.physical:
-                unit = usage.group_of(snapshot.usage, gpu)
+                unit = card_usage.group_of(snapshot.usage, gpu)
             cards, found = unit.cards, checker.obstacle(VFIO, resource, name, unit)
             offered = Unit(
                 name,

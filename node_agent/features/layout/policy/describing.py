@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from node_agent.features.layout.model import Card, Mig, Shape, State, vgpus_on
 from node_agent.features.layout.policy import mig, planner, target, vgpu_types
-from node_agent.features.layout.policy.outlook import Outlook
+from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.model.outcome import Verdict
 from node_agent.model.text import counted
 
@@ -40,11 +40,11 @@ def _instances(state: Mig, split: bool) -> dict[str, int]:
     return dict(names)
 
 
-def verdict(name: str, outlooks: Sequence[Outlook]) -> Verdict:
+def verdict(name: str, plans: Sequence[CardPlan]) -> Verdict:
     """Return the condition GPULayoutApplied. Its reason is the worst card's state."""
-    off = [each for state in _WORST_FIRST for each in outlooks if each.state is state]
-    if not off:
-        applied = sum(each.state is State.APPLIED for each in outlooks)
+    differing = [plan for state in _WORST_FIRST for plan in plans if plan.state is state]
+    if not differing:
+        applied = sum(plan.state is State.APPLIED for plan in plans)
         return Verdict(True, "Applied", f"The layout {name} is on {counted(applied, 'GPU')}.")
-    cards = (f"{each.card.gpu.address} is {each.state}. {each.message}" for each in off)
-    return Verdict(False, off[0].state.title(), f"Layout {name}: {' '.join(cards)}")
+    cards = (f"{plan.address} is {plan.state}. {plan.message}" for plan in differing)
+    return Verdict(False, differing[0].state.title(), f"Layout {name}: {' '.join(cards)}")

@@ -44,7 +44,7 @@ def _passthrough(card: Card) -> list[Step]:
 def _has_its_vgpus(card: Card, shape: Shape) -> bool:
     """Whether sysfs alone shows that nothing is to do, so that no program has to run."""
     gpu, present = card.gpu, vgpus_on(card.gpu)
-    if not (shape.vgpus and present) or shape.mig is not None or card.record.touched:
+    if not (shape.vgpus and present) or shape.mig is not None or card.is_half_changed:
         return False
     if shape.vfs not in (None, len(gpu.vfs)) or not set(card.held) <= set(present):
         return False
@@ -94,7 +94,7 @@ class _Planner:
         dead = (
             gpu.id.vendor == NVIDIA
             and not gpu.has_vgpu
-            and bool(aim.wants or self._card.record.touched)
+            and bool(aim.wants or self._card.is_half_changed)
         )
         drops_vfs = bool(gpu.vfs) and (self._mode_changes or aim.vfs != len(gpu.vfs) or dead)
         adds_vfs = bool(aim.vfs) and (drops_vfs or not gpu.vfs)

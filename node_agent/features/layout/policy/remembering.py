@@ -1,67 +1,58 @@
-"""Works out what to remember of each card, and which layout fences to set or lift."""
+"""Works out what to remember of each card, and which waiting cards to fence or release."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from node_agent.features.layout.model import (
-    FENCE_SOURCE,
-    Card,
-    CardRecord,
-    Record,
-    State,
-    vgpus_on,
-)
+from node_agent.features.layout.model import Card, CardRecord, Record, State, vgpus_on
 from node_agent.features.layout.policy import vgpu_types
-from node_agent.features.layout.policy.outlook import Outlook
+from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.model.pci import PciAddress
-from node_agent.model.snapshot import Snapshot
 
 
 def with_types(card: Card, ask_driver: bool = False) -> CardRecord:
     """Return the card's record with the types and MIG profiles that it shows now."""
-    gpu, record = card.gpu, card.record
-    listed = card.driver.kinds if ask_driver else ()
-    state = card.driver.mig if ask_driver else None
-    is_empty_listing = bool(gpu.vgpu_types) and not vgpus_on(gpu)
+    gpu = card.gpu
+    record = card.record
+    drivers_kinds = card.driver.kinds if ask_driver else ()
+    mig = card.driver.mig if ask_driver else None
+    # A vendor VFIO card lists all its types only while it carries none.
+    shows_all = bool(gpu.vgpu_types) and not vgpus_on(gpu)
     return replace(
         record,
-        kinds=tuple(vgpu_types.merge(listed or record.kinds, vgpu_types.shown_by(gpu))),
-        knows_all_kinds=bool(record.knows_all_kinds or listed or is_empty_listing),
-        profiles=(state and state.profiles) or record.profiles,
+        kinds=tuple(vgpu_types.merge(drivers_kinds or record.kinds, vgpu_types.shown_by(gpu))),
+        knows_all_kinds=bool(record.knows_all_kinds or drivers_kinds or shows_all),
+        profiles=mig.profiles if mig and mig.profiles else record.profiles,
     )
 
 
-def after_look(record: Record, outlooks: Iterable[Outlook], label: str | None) -> Record:
-    """Return the record with what these outlooks show."""
-    cards = {each.card.gpu.address: _seen(each) for each in outlooks if each.wanted}
+def record_plans(record: Record, plans: Iterable[CardPlan], label: str | None) -> Record:
+    """Return the record with what these plans show."""
+    cards = {plan.address: _seen(plan) for plan in plans if plan.wanted and not plan.is_busy}
     return Record(label, {**record.cards, **cards})
 
 
-def _seen(outlook: Outlook) -> CardRecord:
-    card, present = outlook.card, vgpus_on(outlook.card.gpu)
-    record = with_types(card)
-    if outlook.state is State.APPLIED:
-        return replace(
-            record, shape=outlook.wanted, vgpus=tuple(present), touched=False, failure=None
-        )
+def _seen(plan: CardPlan) -> CardRecord:
+    present = vgpus_on(plan.card.gpu)
+    record = with_types(plan.card)
+    if plan.state is State.APPLIED:
+        return replace(record, shape=plan.wanted, vgpus=tuple(present))
     # What a reboot has taken away must not be forgotten before it is back.
-    vgpus = {each.uuid or each.function: each for each in (*record.vgpus, *present)}
+    vgpus = {vgpu.uuid or vgpu.function: vgpu for vgpu in (*record.vgpus, *present)}
     return replace(record, vgpus=tuple(vgpus.values()))
 
 
 def fence_changes(
-    outlooks: Iterable[Outlook], name: str, record: Record, snapshot: Snapshot
+    plans: Iterable[CardPlan], name: str, fenced: Collection[PciAddress]
 ) -> dict[PciAddress, str | None]:
-    """Return the reason for each fence to set, and None for each to lift."""
+    """Return the reason for each card to fence until it is empty, and None for each to release.
+
+    `fenced` are the cards that have that fence. One that is being changed has its task's as well.
+    """
     changes: dict[PciAddress, str | None] = {}
-    for each in outlooks:
-        address, known = each.card.gpu.address, each.card.record
-        fence = snapshot.health.gpus[address].fence
-        is_fenced = bool(fence and FENCE_SOURCE in fence.sources)
-        if each.needs_fence and not is_fenced:
-            changes[address] = f"The layout {name} is to make it {each.wanted}."
-        # A card that was left half changed stays fenced, whatever the layout says now.
-        is_intact = address in record.cards and not known.touched and not each.is_in_doubt
-        if is_fenced and (each.state is State.APPLIED or (is_intact and not each.needs_fence)):
-            changes[address] = None
+    for plan in plans:
+        still_waits = plan.must_empty or plan.is_in_doubt or plan.steps
+        if plan.must_empty and plan.address not in fenced:
+            changes[plan.address] = f"The layout {name} is to make it {plan.wanted}."
+        elif plan.address in fenced and not still_waits:
+            changes[plan.address] = None
     return changes

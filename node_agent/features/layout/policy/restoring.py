@@ -1,10 +1,10 @@
 """What the guests had of a card, and which shape gives it back to them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from node_agent.features.layout.model import Card, Record, Shape, Vgpu, vgpus_on
+from node_agent.features.layout.model import Card, Shape, Vgpu, vgpus_on
 from node_agent.features.layout.policy import planner, vgpu_types
 from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress
@@ -14,33 +14,20 @@ from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.nova.inventory import section_for
 
 
-def guests_holdings(
-    snapshot: Snapshot, record: Record, shapes: Mapping[PciAddress, Shape]
-) -> dict[Holding, Holding]:
-    """Map each guest's holding to the same with its card filled in, where that can be told."""
-    recorded = {
-        vgpu.uuid: (gpu.address, vgpu)
-        for gpu in snapshot.host.gpus
-        for vgpu in record.of(gpu).vgpus
-    }
+def guests_holdings(snapshot: Snapshot, shapes: Mapping[PciAddress, Shape]) -> list[Holding]:
+    """Return the guests' holdings. An mdev of an unknown card gets the only card that could do.
+
+    With Placement, it waits instead for its allocation to name the parent.
+    """
+    holdings = [held for held in snapshot.usage.holdings if held.holder.kind is HolderKind.GUEST]
     with_vgpus = [address for address, shape in shapes.items() if shape.vgpus]
-
-    def placed(holding: Holding) -> Holding:
-        if not (holding.is_unplaced and holding.mdev):
-            return holding
-        if holding.mdev in recorded:
-            card, vgpu = recorded[holding.mdev]
-            return replace(holding, card=card, function=vgpu.function, mdev_type=vgpu.type)
-        # Without Placement no allocation can name a parent, so any on the only card will do.
-        only = len(with_vgpus) == 1 and snapshot.placement is None
-        return replace(holding, card=with_vgpus[0]) if only else holding
-
-    of_guests = (h for h in snapshot.usage.holdings if h.holder.kind is HolderKind.GUEST)
-    return {each: placed(each) for each in of_guests}
+    if len(with_vgpus) != 1 or snapshot.placement:
+        return holdings
+    return [replace(held, card=with_vgpus[0]) if held.is_unplaced else held for held in holdings]
 
 
 def held_vgpus(
-    card: Card, holdings: list[Holding], shape: Shape | None, snapshot: Snapshot
+    card: Card, holdings: Sequence[Holding], shape: Shape | None, snapshot: Snapshot
 ) -> tuple[Vgpu, ...]:
     """Return the vGPUs that guests name. A type that nothing tells is left None."""
     gpu, config = card.gpu, snapshot.host.nova.config
@@ -77,7 +64,7 @@ def held_as_shown(card: Card) -> tuple[Vgpu, ...]:
     return tuple(map(shown, card.held))
 
 
-def shape_for_guests(card: Card, holdings: list[Holding], layout: Shape | None) -> Shape | None:
+def shape_for_guests(card: Card, holdings: Sequence[Holding], layout: Shape | None) -> Shape | None:
     """Return the shape that gives the guests what they lack, or None if they lack nothing.
 
     That is the shape that they knew, even if the layout has changed since.

@@ -2,10 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from node_agent.features.layout.model import CannotFit, Card, Dialect, Entry, Layout, Shape
-from node_agent.model.errors import BadInput
+from node_agent.features.layout.model import (
+    LAYOUT_LABEL,
+    CannotFit,
+    Card,
+    Dialect,
+    Entry,
+    Layout,
+    NoLayoutChosen,
+    Shape,
+)
 from node_agent.model.gpu import Gpu
-from node_agent.model.hypervisor import LAYOUT_LABEL
 from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed, one_line, slug
@@ -19,10 +26,12 @@ def choose(layouts: Mapping[str, Layout], configured: str | None, label: str | N
         if name in layouts:
             return layouts[name]
         by = "[layout] name" if configured else f"The label {LAYOUT_LABEL}"
-        raise BadInput("LayoutUnknown", f"{by} is {one_line(name, 80)}, which is no layout", remedy)
+        raise NoLayoutChosen(
+            "LayoutUnknown", f"{by} is {one_line(name, 80)}, which is no layout", remedy
+        )
     if len(layouts) > 1:
         remedy += f" Name one in the Hypervisor's label {LAYOUT_LABEL}, or in [layout] name."
-        raise BadInput("LayoutNotChosen", "No layout is chosen for this host", remedy)
+        raise NoLayoutChosen("LayoutNotChosen", "No layout is chosen for this host", remedy)
     return next(iter(layouts.values()))
 
 

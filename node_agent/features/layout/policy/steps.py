@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from node_agent.features.layout.model import GpuInstance, MigProfile, Vgpu
-from node_agent.model.gpu import Mdev
+from node_agent.model.gpu import Gpu, Mdev
+from node_agent.policy.catalogue import NVIDIA
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +118,13 @@ UNDOING = (RemoveVgpu, Undefine, DestroyInstance, DisableVfs, SetCompute)
 """The steps that take away something that the card has."""
 BESIDE_GUESTS = (RemoveVgpu, Undefine, CreateInstance, CreateVgpu, CreateLater)
 """The steps that leave the card's other vGPUs running."""
+
+
+def unbinds(step: Step, gpu: Gpu) -> bool:
+    """Whether the step takes the card, or its VFs, from a driver. sriov-manage always does."""
+    if isinstance(step, EnableVfs):
+        return gpu.id.vendor == NVIDIA
+    return isinstance(step, BindHost | DisableVfs)
 
 
 def describe(step: Step) -> tuple[str, str]:  # noqa: C901 (one case for each kind of step)

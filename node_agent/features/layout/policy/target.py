@@ -85,7 +85,7 @@ def _vfs(card: Card, shape: Shape) -> int:
     if gpu.vfs or gpu.has_vgpu or gpu.id.vendor != NVIDIA:
         return len(gpu.vfs)
     if shape.vgpus is None:  # VFs that went only for a change of MIG mode come back.
-        return card.record.vfs_before if card.record.touched else 0
+        return card.vfs_before
     sriov = card.driver.modes.sriov if gpu.total_vfs else None
     return gpu.total_vfs if sriov or (sriov is None and gpu.lacks_vfs) else 0
 

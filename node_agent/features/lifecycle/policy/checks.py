@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from node_agent.features.lifecycle.model import Check, Result
+from node_agent.model.check import Check, Result
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import GpuHealth, HealthRules

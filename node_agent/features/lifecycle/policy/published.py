@@ -1,21 +1,20 @@
 """The onboarding checks of what has been published to the Hypervisor and to Placement."""
 
-from node_agent.features.lifecycle.model import Result
 from node_agent.features.lifecycle.policy.checks import Outcome
+from node_agent.model.check import Result
 from node_agent.model.gpu import Gpu
 from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.provider import ProviderTree
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted, listed, one_line
-from node_agent.policy import holders, providers, traits
+from node_agent.policy import holders, providers, published, traits
 
 
 def in_hypervisor(gpu: Gpu, current: Hypervisor | None) -> Outcome:
     if current is None:
         return Result.SKIP, "[kubernetes] enabled is false."
-    devices = current.status.get("gpuDevices") or ()
-    entry = next((each for each in devices if each.get("pciAddress") == str(gpu.address)), None)
-    names = {each.get("name") for each in (entry or {}).get("mdevTypes", ())}
+    entry = published.device_at(current.status, gpu.address)
+    names = {kind.name for kind in entry.mdev_types} if entry else set()
     if entry is None or names != {kind.name for kind in gpu.mdev_types}:
         what = "it" if entry is None else "its mdev types"
         remedy = "Run `node-agent sync`, and patch the CRD if that says so."

@@ -14,7 +14,6 @@ from node_agent.features.fleet.policy.rollout.pool import Move, Occupancy, Pool,
 _FAILURES_THAT_END_A_WAVE = 30
 _ROUNDS = 3
 _SEARCHES = 100
-_SEARCH = packing.Effort(steps=20_000)
 
 
 class Order(NamedTuple):
@@ -147,7 +146,10 @@ class _Builder:
         return moves
 
     def _search(self, guests: Sequence[int]) -> list[Move] | None:
-        """Search as a preflight would, among enough hosts for each size of guest."""
+        """Try many orders, among enough hosts for each size of guest.
+
+        A large rollout asks this too often to start the solver each time.
+        """
         pool, now = self._pool, self._now
         demands = dict.fromkeys(pool.demands[guest] for guest in guests)
         if not self._searches or any(next(now.candidates(each), None) is None for each in demands):
@@ -160,7 +162,7 @@ class _Builder:
             [pool.hosts[host] for host in hosts],
             [now.capacities[host] for host in hosts],
             pool.dimensions,
-            _SEARCH,
+            solve=None,
         )
         if not found.complete:
             return None

@@ -9,12 +9,14 @@ from urllib.parse import quote
 from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.conf.settings import Settings
+from node_agent.documents import Document, parse
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.hypervisor import no_such_host
 from node_agent.model.plain_json import Json
 from node_agent.model.text import one_line
 from node_agent.policy import leases, published
-from node_agent.policy.published import Age
+from node_agent.policy.published import Age, FindingGroup
+from node_agent.status import HostStatus, PublishedFinding
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +24,9 @@ class RemoteHost:
     """What another host has published, and how old that is."""
 
     name: str
-    status: Json
+    status: HostStatus
+    raw_status: Json
+    """It also has the fields that only a newer agent knows."""
     age: Age
     client: HypervisorClient
 
@@ -31,7 +35,7 @@ class RemoteHost:
 
 
 @contextlib.contextmanager
-def visiting(settings: Settings, name: str) -> Iterator[RemoteHost]:
+def connect(settings: Settings, name: str) -> Iterator[RemoteHost]:
     """Yield the host. A status that cannot be made sense of in the block is refused."""
     with _connected(settings) as api:
         client = HypervisorClient(api, name, settings.kubernetes.api_group)
@@ -41,37 +45,50 @@ def visiting(settings: Settings, name: str) -> Iterator[RemoteHost]:
         reply = api.request("GET", path, allow=(403, 404))
         try:
             age = published.age(document, dict(reply.body), time.time())
-            yield RemoteHost(name, published.status_of(document), age, client)
+            status = published.status_of(document)
+            yield RemoteHost(name, parse(status, HostStatus), status, age, client)
         except published.MALFORMED:
             cause = f"The status of the Hypervisor {one_line(name)} is malformed"
             raise Refused("StatusMalformed", cause, "Run `node-agent sync` on that host.") from None
 
 
-def all_findings(settings: Settings) -> Json:
-    """Return the fleet's findings by code, and the hosts whose findings are old or unknown."""
-    unknown, silent, ages, now = list[str](), list[str](), list[Age](), time.time()
+class FleetFindings(Document):
+    """The fleet's findings by code, and the hosts whose findings are old or unknown."""
 
-    def by_host() -> Iterator[tuple[str, list[Json]]]:
+    findings: list[FindingGroup]
+    hosts: int
+    unknown_hosts: list[str]
+    silent_hosts: list[str]
+    age_seconds: int
+    """The age of the oldest answer from an agent that is not silent."""
+
+
+def all_findings(settings: Settings) -> FleetFindings:
+    result = FleetFindings([], 0, [], [], 0)
+    now = time.time()
+
+    def by_host() -> Iterator[tuple[str, list[PublishedFinding]]]:
         for document in client.all(client.served_group()):
             name = one_line(document["metadata"]["name"], 253)
             try:
-                findings = document["status"]["gpu"]["findings"]
-                published.group_findings([(name, findings)])
+                findings = parse(document["status"]["gpu"]["findings"], list[PublishedFinding])
             except published.MALFORMED:
-                unknown.append(name)
+                result.unknown_hosts.append(name)
                 continue
-            ages.append(published.age(document, held.get(name), now))
-            silent.extend([name] if ages[-1].is_silent else ())
+            result.hosts += 1
+            age = published.age(document, heartbeats.get(name), now)
+            if age.is_silent:
+                result.silent_hosts.append(name)
+            else:
+                result.age_seconds = max(result.age_seconds, age.seconds or 0)
             yield name, findings
 
     with _connected(settings) as api:
         client = HypervisorClient(api, settings.host, settings.kubernetes.api_group)
-        listed = api.list_if_allowed(leases.path(settings.kubernetes.lease_namespace))
-        held = {each["metadata"]["name"]: {"spec": each.get("spec")} for each in listed or ()}
-        findings = published.group_findings(by_host())
-    oldest = max((each.seconds or 0 for each in ages if not each.is_silent), default=0)
-    hosts = {"hosts": len(ages), "unknownHosts": unknown, "silentHosts": silent}
-    return {"findings": findings, **hosts, "ageSeconds": oldest}
+        listed = api.list_if_allowed(leases.path(settings.kubernetes.lease_namespace)) or ()
+        heartbeats = {lease["metadata"]["name"]: {"spec": lease.get("spec")} for lease in listed}
+        result.findings = published.group_findings(by_host())
+    return result
 
 
 def _connected(settings: Settings) -> contextlib.closing[KubernetesApi]:

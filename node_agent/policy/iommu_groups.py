@@ -1,17 +1,18 @@
-"""Checks whether the host needs an IOMMU group's members, and renders a function's libvirt XML."""
+"""Checks whether the host itself needs the members of an IOMMU group."""
 
 from collections.abc import Iterator, Sequence
 
 from node_agent.model.binding import Member
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.pci import ISOLATE, PciAddress, host_device_kind, is_stub_driver
+from node_agent.model.pci import ISOLATE, host_device_kind, is_stub_driver
 from node_agent.model.text import counted
 
 
 def needed_by_host(members: Sequence[Member]) -> Iterator[AgentError]:
     """Yield a refusal for each reason that a member must stay on its driver."""
     for member in members:
-        address, kind = member.address, host_device_kind(member.pci_class)
+        address = member.address
+        kind = host_device_kind(member.pci_class)
         if member.pci_class is None:
             yield Refused(
                 "DeviceUnreadable", f"The class of {address} cannot be read", "See the kernel log."
@@ -28,15 +29,3 @@ def needed_by_host(members: Sequence[Member]) -> Iterator[AgentError]:
         if member.mdevs:
             cause = f"{address} has {counted(member.mdevs, 'mdev')}, which unbinding would destroy"
             yield Refused("HasMdevs", cause, "Remove them with mdevctl.")
-
-
-def hostdev(address: PciAddress, managed: bool) -> str:
-    """Return the XML. With `managed`, libvirt binds the device to VFIO while the guest runs."""
-    names = ("domain", "bus", "slot", "function")
-    place = " ".join(f"{name}='0x{part}'" for name, part in zip(names, address.fields, strict=True))
-    return (
-        f"<hostdev mode='subsystem' type='pci' managed='{'yes' if managed else 'no'}'>\n"
-        "  <driver name='vfio'/>\n"
-        f"  <source>\n    <address {place}/>\n  </source>\n"
-        "</hostdev>\n"
-    )

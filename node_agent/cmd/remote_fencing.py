@@ -5,21 +5,21 @@ import time
 from collections.abc import Callable, Collection
 
 from node_agent.agent.changes import Changes
-from node_agent.agent.fencing import FenceChanges, FenceStatus
+from node_agent.agent.fencing import FenceChanges
 from node_agent.clients.failures import retry_when_stale
-from node_agent.cmd import desk
-from node_agent.cmd.desk import RemoteHost
+from node_agent.cmd import remote
 from node_agent.cmd.invocation import Invocation
-from node_agent.documents import convert, to_json
+from node_agent.cmd.remote import RemoteHost
+from node_agent.documents import parse, to_json
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.health import BY_ANNOTATION, PENDING
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.outcome import Change
-from node_agent.model.plain_json import Json
 from node_agent.model.reasons import Reason
 from node_agent.model.text import listed
 from node_agent.policy import published
 from node_agent.policy.health import annotation, manual, report
+from node_agent.status import FenceStatus, GpuDetails, HostStatus
 
 _WAIT_SECONDS, _POLL_SECONDS = 15.0, 0.2
 
@@ -27,7 +27,7 @@ _WAIT_SECONDS, _POLL_SECONDS = 15.0, 0.2
 def run(call: Invocation, reason: str | None) -> int:
     """Fence the cards for this reason, or without one, lift their fences."""
     result = FenceChanges(*Changes.none(call.arguments.dry_run).fields(), "", [])
-    with desk.visiting(call.desk_settings, call.arguments.host) as host:
+    with remote.connect(call.remote_settings, call.arguments.host) as host:
         owners = _owners(host.status)
         cards = _cards(call.arguments.address, owners, host.name)
         retry_when_stale(lambda: _edit(host, owners, cards, reason, result), lambda: None)
@@ -35,7 +35,7 @@ def run(call: Invocation, reason: str | None) -> int:
             fences = _wait(
                 host, lambda found: all(_is_settled(found.get(c), reason) for c in cards)
             )
-            result.fences = convert([fences[c] for c in cards if c in fences], list[FenceStatus])
+            result.fences = [fences[card] for card in cards if card in fences]
             (_judge_lifting if reason is None else _judge_fencing)(host, cards, fences, result)
     if host.age.is_silent or not result.changes:
         result.message = f"{result.message} {host.age.sentence(host.name)}".strip()
@@ -45,11 +45,11 @@ def run(call: Invocation, reason: str | None) -> int:
     return call.report(result, result.message or None)
 
 
-def _owners(status: Json) -> dict[str, str]:
+def _owners(status: HostStatus) -> dict[str, str]:
     """Return the card of each function's address."""
-    owners = {each["pciAddress"]: each["pciAddress"] for each in status["gpuDevices"]}
-    for card in status["gpu"].get("devices", ()):
-        owners |= {each["pciAddress"]: card["pciAddress"] for each in card.get("vfs", ())}
+    owners = {device.pci_address: device.pci_address for device in status.gpu_devices}
+    for card in status.gpu.devices or ():
+        owners |= {vf.pci_address: card.pci_address for vf in card.vfs}
     return owners
 
 
@@ -87,27 +87,29 @@ def _edit(
         result.changes.append(Change("hypervisor", "annotate", host.name, detail))
 
 
-def _wait(host: RemoteHost, is_done: Callable[[dict[str, Json]], bool]) -> dict[str, Json]:
+def _wait(
+    host: RemoteHost, is_done: Callable[[dict[str, FenceStatus]], bool]
+) -> dict[str, FenceStatus]:
     """Return the host's fences by card, once its agent has answered or the time is up."""
     deadline = time.monotonic() + (0 if host.age.is_silent else _WAIT_SECONDS)
     while True:
         details = published.printable(host.client.get().status.get("gpu") or {})
-        fences = {each["pciAddress"]: each for each in details.get("fences", ())}
+        fences = {fence.pci_address: fence for fence in parse(details, GpuDetails).fences or ()}
         if is_done(fences) or time.monotonic() >= deadline:
             return fences
         time.sleep(_POLL_SECONDS)
 
 
-def _is_settled(fence: Json | None, reason: str | None) -> bool:
-    if not (fence and BY_ANNOTATION in fence["sources"]):
+def _is_settled(fence: FenceStatus | None, reason: str | None) -> bool:
+    if not (fence and BY_ANNOTATION in fence.sources):
         return reason is None
-    return reason is not None and fence["dependsOn"] != PENDING.depends_on
+    return reason is not None and fence.depends_on != PENDING.depends_on
 
 
 def _judge_fencing(
-    host: RemoteHost, cards: list[str], fences: dict[str, Json], result: FenceChanges
+    host: RemoteHost, cards: list[str], fences: dict[str, FenceStatus], result: FenceChanges
 ) -> None:
-    if fenced := [card for card in cards if card in fences and fences[card]["effective"]]:
+    if fenced := [card for card in cards if card in fences and fences[card].effective]:
         result.message = f"Fenced on {host.name}: {listed(fenced, 16)}."
     if unanswered := [card for card in cards if card not in fences]:
         cause = f"{host.name} has not answered, so {listed(unanswered)} may still be schedulable"
@@ -115,20 +117,20 @@ def _judge_fencing(
             Refused("NotAnswered", cause, "The annotation stays, and works once its agent runs.")
         )
     for card in (each for each in cards if each in fences and each not in fenced):
-        cause = f"{card} is still schedulable. {fences[card]['dependsOn']}"
+        cause = f"{card} is still schedulable. {fences[card].depends_on}"
         result.fail(Refused(Reason.FENCE_INEFFECTIVE, cause, "The fence works as soon as it can."))
 
 
 def _judge_lifting(
-    host: RemoteHost, cards: list[str], fences: dict[str, Json], result: FenceChanges
+    host: RemoteHost, cards: list[str], fences: dict[str, FenceStatus], result: FenceChanges
 ) -> None:
-    standing = [fences[card] for card in cards if card in fences and fences[card]["enforced"]]
+    standing = [fences[card] for card in cards if card in fences and fences[card].enforced]
     for fence in standing:
-        if BY_ANNOTATION in fence["sources"]:
-            cause = f"{host.name} has not answered, so {fence['pciAddress']} keeps its fence"
+        if BY_ANNOTATION in fence.sources:
+            cause = f"{host.name} has not answered, so {fence.pci_address} keeps its fence"
             result.fail(Refused("NotAnswered", cause, "It is lifted once its agent runs."))
         else:
-            cause = report.published_fence_sentence(fence, fence["pciAddress"])
+            cause = report.published_fence_sentence(fence, fence.pci_address)
             result.fail(Refused("FencedOnHost", cause, f"That has to be done on {host.name}."))
     if not (standing or result.changes):
         cause = f"The annotation of {host.name} has no such fence to lift"
