@@ -20,9 +20,14 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, NoReturn, Self
 
-from lab import paths
+from lab import killing, paths
 
 _MESSAGE_BYTES = 1 << 17
+_IMPORTED_LATE = (
+    *("filelock", "keystoneauth1.loading", "libvirt", "openstack.config.cloud_region"),
+    *("os_resource_classes", "os_traits", "oslo_log.log", "prometheus_client", "yaml"),
+)
+"""The libraries that the program imports only when it needs them."""
 
 
 class Forked:
@@ -99,10 +104,12 @@ def _serve() -> None:
         # gRPC does not survive a fork.
         if not module.name.startswith(("node_agent.__main__", "node_agent.features.kubelet.")):
             importlib.import_module(module.name)
+    for name in _IMPORTED_LATE:
+        importlib.import_module(name)
     gc.freeze()
     channel = socket.socket(fileno=os.dup(0))
+    # Each child's id and the socket for its reports, by a pipe that closes at its end.
     children: dict[int, tuple[int, int]] = {}
-    """Each child's id and the socket for its reports, by a descriptor that tells of its end."""
     while True:
         for ready in select.select([channel.fileno(), *children], [], [])[0]:
             if ready in children:
@@ -147,6 +154,7 @@ def _run(request: bytes, out: int, err: int) -> NoReturn:
     os.setpgid(0, 0)
     for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), out, err)):
         os.dup2(source, target)
+    killing.arm()
     status = 1
     try:
         status = service.script()

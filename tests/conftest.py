@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import json
 import logging
@@ -41,6 +42,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(paths.PROJECT / "tests/system"):
             item.add_marker("slow")
+    gc.freeze()  # Else each full collection goes through every test and every library.
 
 
 @pytest.fixture(scope="session", autouse=True)

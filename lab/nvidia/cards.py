@@ -68,6 +68,8 @@ class Instance:
     profile: MigProfile
     start: int
     compute: list[int] = field(default_factory=list)
+    process: int | None = None
+    """The id of a process that runs on it."""
 
 
 @dataclass

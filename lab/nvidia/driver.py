@@ -326,6 +326,7 @@ class Driver:
                 card.vgpus[text] = kind
                 self.host.add_mdev(parent.name, kind.id, text)
                 self._watch(parent / text)
+                self._written(parent / text / "remove")  # It may have come before the watch.
         self._took_effect()
         return card
 

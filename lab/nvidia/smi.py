@@ -15,6 +15,9 @@ def answer(card: Card, words: Sequence[str], has_fault: Callable[[str], bool]) -
         case ["--query-gpu=mig.mode.current,mig.mode.pending", "--format=csv,noheader"]:
             modes = map(_enabled, (card.mig, card.pending))
             return 0, ", ".join(modes) if card.model.profiles else "[N/A], [N/A]"
+        case ["--query-compute-apps=pid,process_name", "--format=csv,noheader"]:
+            pids = filter(None, (instance.process for instance in card.instances.values()))
+            return 0, "\n".join(f"{pid}, /usr/bin/python3" for pid in pids)
         case ["-q"]:
             return 0, _details(card)
         case ["-mig", mode]:
@@ -122,6 +125,8 @@ def _mig(card: Card, words: Sequence[str], has_fault: Callable[[str], bool]) -> 
                 if has_fault("lies")
                 else _create(card, wanted, bool(compute))
             )
+        case ["-dci", "-gi", number] if card.instances[int(number)].process:
+            return IN_USE, "Unable to destroy compute instance: In use by another client"
         case ["-dci", "-gi", number]:
             had, card.instances[int(number)].compute = card.instances[int(number)].compute, []
             return (

@@ -33,5 +33,7 @@ class WsgiServer(Server):
         # In a file, since Keystone would parse gunicorn's arguments as its own.
         lines = (f"{name} = {value!r}\n" for name, value in settings.items())
         hide_arguments = "import sys\ndel sys.argv[1:]\n"
-        (self.folder / "gunicorn.conf.py").write_text("".join(lines) + hide_arguments)
+        # Collecting among all that has been imported would slow down the requests.
+        freeze = "import gc\npost_worker_init = lambda worker: gc.freeze()\n"
+        (self.folder / "gunicorn.conf.py").write_text("".join(lines) + hide_arguments + freeze)
         self._launch(paths.program(self.prefix, "gunicorn"), application, env=env)

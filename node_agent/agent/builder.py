@@ -136,7 +136,7 @@ class SnapshotBuilder:
 
     def follow_use(self, store: Store, scan: Scan, snapshot: Snapshot) -> Scan | None:
         """Record which cards tenants have used. Return the scan with that, if it has changed."""
-        reserved = {uuid for each in scan.state.trees.values() for uuid in each.reserved_before}
+        reserved = {uuid for tree in scan.state.trees.values() for uuid in tree.reserved_before}
         now = self.clock()
         return self._amend(store, scan, lambda old: reuse.follow(old, snapshot, reserved, now))
 
@@ -183,7 +183,7 @@ class SnapshotBuilder:
             unknown = Unknown(Topic.FENCES, Obstacle(Topic.FENCES.value, problem))
             contributions.append(Contribution(unknown=unknown, warnings=(problem,)))
         builds = settings.placement.builds_tree
-        warnings = [*host.warnings, *(text for each in contributions for text in each.warnings)]
+        warnings = [*host.warnings, *(text for part in contributions for text in part.warnings)]
         usage = card_usage.work_out(snapshot, state.history, contributions, builds)
         snapshot = replace(
             snapshot,
@@ -201,7 +201,7 @@ class SnapshotBuilder:
             otherwise = effects.NOT_WRITTEN
         snapshot = replace(snapshot, health=effects.attach(snapshot.health, reported, otherwise))
         found = audit.audit_host(AuditContext(snapshot, builds, settings.nova.other_aliases))
-        findings = ordered((*found, *(f for each in contributions for f in each.findings)))
+        findings = ordered((*found, *(f for part in contributions for f in part.findings)))
         return replace(snapshot, findings=findings, all_findings=findings)
 
     def timers(self) -> list[float]:

@@ -124,7 +124,7 @@ def fence(agent: Agent, arguments: FenceArguments) -> GpuChanges:
 def fence_all(agent: Agent, arguments: FenceAllArguments) -> FenceChanges:
     """Fence every GPU."""
     cards, snapshot, outcome = _fence(agent, None, arguments.reason)
-    holding = sum(each.fence_holds for each in snapshot.health.gpus.values())
+    holding = sum(gpu.fence_holds for gpu in snapshot.health.gpus.values())
     message = f"Fenced: {holding} of {counted(len(cards), 'GPU')}."
     return FenceChanges(*outcome.fields(), message, _fences(snapshot))
 
@@ -153,7 +153,7 @@ def unfence(agent: Agent, arguments: UnfenceArguments) -> GpuChanges:
 def unfence_all(agent: Agent, arguments: UnfenceAllArguments) -> FenceChanges:
     """Lift every fence that was made by hand, and on request clear the GPUs' faults."""
     cards, snapshot, outcome = _unfence(agent, None, arguments)
-    free = sum(not each.is_fenced for each in snapshot.health.gpus.values())
+    free = sum(not gpu.is_fenced for gpu in snapshot.health.gpus.values())
     message = f"Without a fence: {free} of {counted(len(cards), 'GPU')}."
     return FenceChanges(*outcome.fields(), message, _fences(snapshot))
 
@@ -223,7 +223,7 @@ def _unfence(
             cause = f"{card.address} stays reserved, by someone else or until it has been cleaned"
             remedy = f"If it is fit for a guest, run `node-agent unfence --force {card.address}`."
             refusals.append(Refused("StillReserved", cause, remedy))
-    has_released = any(each.system == "placement" for each in result.changes)
+    has_released = any(made.system == "placement" for made in result.changes)
     if not (lifted_on or has_released or refusals):
         refusals.append(_not_fenced(cards, is_one=address is not None))
     result.fail(*refusals)
@@ -241,7 +241,7 @@ def _not_fenced(cards: list[Card], is_one: bool) -> Refused:
 
 def _cleared(before: Card, now: GpuHealth | None) -> list[str]:
     left = (now.message or "") if now else ""
-    return [each.reason for each in before.faults if each.message not in left]
+    return [fault.reason for fault in before.faults if fault.message not in left]
 
 
 def _why_it_stays(gpu: GpuHealth, has_cleared: bool) -> Refused:
@@ -309,7 +309,7 @@ def _apply(
 
 def _of_one(card: Card, snapshot: Snapshot, outcome: Changes) -> GpuChanges:
     name = str(card.address)
-    standing = next((each for each in _fences(snapshot) if each.pci_address == name), None)
+    standing = next((status for status in _fences(snapshot) if status.pci_address == name), None)
     return GpuChanges(*outcome.fields(), name, "", standing)
 
 

@@ -31,12 +31,14 @@ class ServiceLog:
         verdict = discovery_verdict(snapshot)
         clean = verdict.reason == Reason.DISCOVERED
         self.summary(f"Found {verdict.message}", logging.INFO if clean else logging.WARNING)
-        for each in transitions.since(self._announced, snapshot):
-            transitions.note(self._announced, each.topic, each.summary)
-            if each.reason:
-                level = logging.WARNING if each.summary else logging.INFO
-                fields = {"pci_address": each.address, "event": each.reason}
-                LOG.log(level, "%s", each.message, extra={"extra": fields})  # As oslo.log wants it.
+        for change in transitions.since(self._announced, snapshot):
+            transitions.note(self._announced, change.topic, change.summary)
+            if change.reason:
+                level = logging.WARNING if change.summary else logging.INFO
+                fields = {"pci_address": change.address, "event": change.reason}
+                LOG.log(
+                    level, "%s", change.message, extra={"extra": fields}
+                )  # As oslo.log wants it.
         notes = {note: (logging.WARNING, f"Cleared: {note}") for note in snapshot.health.notes}
         self._update("notes", notes)
         self._update("host", _lines(snapshot.findings))
@@ -70,7 +72,7 @@ class ServiceLog:
 
 def _lines(findings: Iterable[Finding]) -> dict[str, tuple[int, str]]:
     return {
-        str(each): (_LEVELS[each.severity], f"Cleared {each.code.name}: {each.message}")
-        for each in audit.problems(findings)
-        if each.code not in _LOGGED_AS_HEALTH
+        str(finding): (_LEVELS[finding.severity], f"Cleared {finding.code.name}: {finding.message}")
+        for finding in audit.problems(findings)
+        if finding.code not in _LOGGED_AS_HEALTH
     }

@@ -269,9 +269,9 @@ class Sources:
     def _open_by(self, host: Host) -> dict[PciAddress, tuple[Holder, ...]]:
         """Find who has a card open that is offered whole. That is slow, so it is done seldom."""
 
-        whole = (each for each in host.functions if not each.physfn)
+        whole = (function for function in host.functions if not function.physfn)
         specs = host.nova.config.specs if host.nova.config else ()
-        matched = {each.function.address for each in matching.match(specs, whole)}
+        matched = {match.function.address for match in matching.match(specs, whole)}
 
         def is_offered_whole(gpu: Gpu) -> bool:
             if host.nova.config:

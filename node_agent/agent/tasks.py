@@ -40,7 +40,7 @@ class Batch:
 
     def require_all(self) -> None:
         if self.refused:
-            found = (obstacle for each in self.refused.values() for obstacle in each)
+            found = (obstacle for of_card in self.refused.values() for obstacle in of_card)
             raise obstacles.refusal(list(dict.fromkeys(found)))
 
 
@@ -161,7 +161,7 @@ class Tasks:
             return busy
         with contextlib.ExitStack() as stack:
             free = []
-            for card in [each.address for each in self._stored(cards) if each.tasks]:
+            for card in [stored.address for stored in self._stored(cards) if stored.tasks]:
                 if self._take_lock(card, 0, stack) is None:
                     busy.append(card)
                 else:

@@ -43,7 +43,8 @@ def topology(
     if found.problem and strict:
         remedy = "Save `nvidia-smi topo -m` on this host while the driver has all its cards."
         raise BadInput("BadNvlinkFile", found.problem, remedy)
-    taken, required = ({_card(snapshot, text) for text in each} for each in (busy, included))
+    taken = {_card(snapshot, text) for text in busy}
+    required = {_card(snapshot, text) for text in included}
     if count is None and required:
         raise BadInput("BadChoice", "--include goes with --pick", "Say how many GPUs to pick.")
     if count is not None and count < max(1, len(required)):
@@ -51,7 +52,7 @@ def topology(
         raise BadInput("BadChoice", cause, "Pick at least one GPU, and all that are included.")
     obstacles = {gpu.address: _obstacle(snapshot, gpu) for gpu in snapshot.host.gpus}
     states = {card: _state(snapshot, card, obstacles[card], card in taken) for card in found.gpus}
-    doubt = next((each for each in obstacles.values() if each and each.is_doubt), None)
+    doubt = next((found for found in obstacles.values() if found and found.is_doubt), None)
     view = TopologyView(
         snapshot, found, states, [*snapshot.warnings, *filter(None, [found.problem])]
     )
@@ -98,14 +99,15 @@ def _pick(view: TopologyView, count: int, included: set[PciAddress]) -> AgentErr
     """Put the best set into the view, or return why there is none."""
     gpus = view.topology.gpus
     free = [index for index, address in enumerate(gpus) if view.states[address] == FREE]
-    if unfree := sorted(each for each in included if view.states.get(each) != FREE):
+    if unfree := sorted(card for card in included if view.states.get(card) != FREE):
         return Refused("GpuNotFree", f"{listed(unfree)} is not free", "Include other GPUs.")
     if len(free) < count:
         cause = f"Too few GPUs: {count} wanted, and {len(free)} of {counted(len(gpus), 'GPU')} free"
         return Refused("TooFewGpus", cause, "Pick fewer, or use another host.")
     scores = [[link.score for link in row] for row in view.topology.links]
-    chosen = picker.pick(scores, free, count, {gpus.index(each) for each in included})
-    view.picked, view.score = [gpus[index] for index in chosen.gpus], chosen.score
+    chosen = picker.pick(scores, free, count, {gpus.index(card) for card in included})
+    view.picked = [gpus[index] for index in chosen.gpus]
+    view.score = chosen.score
     view.states |= dict.fromkeys(view.picked, PICKED)
     if not chosen.proven:
         view.warnings.append(f"A mesh of over {picker.LARGEST_MESH} GPUs may have a better set.")

@@ -170,7 +170,7 @@ def why_not_change(
         return found or [*change.against_a_test()]
     if found or around.is_forced:
         return found
-    return [*filter(None, (each.where_no_fence_can_hold() for each in change.of_each_card()))]
+    return [*filter(None, (part.where_no_fence_can_hold() for part in change.of_each_card()))]
 
 
 def why_fence_does_not_hold(

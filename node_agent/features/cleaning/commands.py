@@ -56,7 +56,7 @@ def _run(call: Invocation, operation: Callable[[Agent, PciAddress], Outcome]) ->
             result.message += f" {_standing(agent, address)}"
         summary = result.message
     if call.wants_table and result.checks:
-        rows = ((each.name, each.result.upper(), each.message) for each in result.checks)
+        rows = ((check.name, check.result.upper(), check.message) for check in result.checks)
         output.print_table(("CHECK", "RESULT", "MESSAGE"), rows)
         print()
     return call.report(result, summary)

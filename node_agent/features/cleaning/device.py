@@ -60,7 +60,8 @@ class Device:
             last = self._card.driver
             binding = Binding(last, last if is_passthrough_driver(last) else None)
             return Setup({self._address: binding} if last else {}, None)
-        members = (read_member(self._attributes.root, each) for each in self._wiring.functions)
+        root = self._attributes.root
+        members = (read_member(root, function) for function in self._wiring.functions)
         bindings = {member.address: Binding(member.driver, member.override) for member in members}
         return Setup(bindings, self._wiring.listed)
 
@@ -153,8 +154,8 @@ class Device:
 
     def _present(self, setup: Setup | None = None, reverse: bool = False) -> list[PciAddress]:
         functions = setup.bindings if setup else self._wiring.functions
-        there = (each for each in functions if self._machine.exists(f"{PCI_DEVICES}/{each}"))
-        return sorted(there, reverse=reverse)
+        present = (f for f in functions if self._machine.exists(f"{PCI_DEVICES}/{f}"))
+        return sorted(present, reverse=reverse)
 
     def _can_unbind(self, function: PciAddress) -> bool:
         """A replayed host has drivers only by name."""

@@ -67,7 +67,7 @@ def give_up(agent: Agent, card: Card, step: Advice, why: str) -> None:
     now = time.time()
     boot = agent.snapshot().host.signals.boot
     _record_attempt(agent, card.address, Attempt(now, boot, repairs.reasons_of(card), passed=False))
-    agent.scanner.amend({card.address: lambda each: repairs.given_up(each, step, why, now)})
+    agent.scanner.amend({card.address: lambda stored: repairs.given_up(stored, step, why, now)})
     agent.scanner.scan(anew=False, save=True)
 
 

@@ -12,23 +12,24 @@ _VGA = 0x0300
 
 
 def read(root: Sysroot, card: Card, gpus: Collection[PciAddress]) -> Wiring:
-    attributes, address = Attributes(root), card.address
+    attributes = Attributes(root)
+    address = card.address
     path = f"{PCI_DEVICES}/{address}"
-    names, methods = attributes.names(path), attributes.text(f"{path}/reset_method")
+    names = attributes.names(path)
+    methods = attributes.text(f"{path}/reset_method")
     bridge = parse_address(card.upstream[-1]) if card.upstream else None
     can_reset = bridge and "reset_subordinate" in attributes.names(f"{PCI_DEVICES}/{bridge}")
-    siblings, neighbours = [], []
+    siblings = []
+    neighbours = []
     for other in sorted(attributes.addresses(PCI_DEVICES) - {address}):
-        at = f"{PCI_DEVICES}/{other}"
+        folder = f"{PCI_DEVICES}/{other}"
         is_on_bus = (other.domain, other.bus) == (address.domain, address.bus)
-        if not is_on_bus or attributes.link_name(f"{at}/physfn") == str(address):
+        if not is_on_bus or attributes.link_name(f"{folder}/physfn") == str(address):
             continue
-        is_foreign = other in gpus or host_device_kind(attributes.pci_class(f"{at}/class"))
+        is_foreign = other in gpus or host_device_kind(attributes.pci_class(f"{folder}/class"))
         if other.shares_slot(address) and not is_foreign:
             siblings.append(other)
-        elif (
-            other in gpus or attributes.link_name(f"{at}/driver") or _has_bus_below(attributes, at)
-        ):
+        elif other in gpus or _is_in_use(attributes, folder):
             neighbours.append(other)
     return Wiring(
         address,
@@ -45,5 +46,6 @@ def read(root: Sysroot, card: Card, gpus: Collection[PciAddress]) -> Wiring:
     )
 
 
-def _has_bus_below(attributes: Attributes, path: str) -> bool:
-    return bool(attributes.addresses(path))
+def _is_in_use(attributes: Attributes, folder: str) -> bool:
+    """Whether a device has a driver, or is a bridge with devices below it."""
+    return bool(attributes.link_name(f"{folder}/driver") or attributes.addresses(folder))

@@ -23,7 +23,9 @@ from node_agent.policy.catalogue import NVIDIA
 LAG_SECONDS = 15.0
 """The files for vGPUs can appear this long after their VFs."""
 
-_BUSY_ATTEMPTS, _BUSY_PAUSE = 6, 0.5
+_BUSY_ATTEMPTS = 6
+_BUSY_PAUSE = 0.5
+_SETTLING_SECONDS = 2.0
 _BAD_ARGUMENT = 2
 
 
@@ -31,8 +33,11 @@ class Actions:
     """The steps for one card, as it was when they were planned."""
 
     def __init__(self, agent: Agent, programs: Programs, gpu: Gpu) -> None:
-        self._agent, self._programs, self._gpu = agent, programs, gpu
-        self._machine, self._address = agent.machine, gpu.address
+        self._agent = agent
+        self._programs = programs
+        self._gpu = gpu
+        self._machine = agent.machine
+        self._address = gpu.address
         self._mdevs = Mdevs(self._machine)
         self._lag = min(LAG_SECONDS, self._machine.timeout)
         self.last_output: Output | None = None
@@ -42,7 +47,7 @@ class Actions:
         self._machine.check_writable(
             f"{PCI_DEVICES}/{self._address}/driver_override", "layout.conf"
         )
-        changes_vfs = any(isinstance(each, steps.EnableVfs | steps.DisableVfs) for each in plan)
+        changes_vfs = any(isinstance(step, steps.EnableVfs | steps.DisableVfs) for step in plan)
         if changes_vfs and self._gpu.id.vendor == NVIDIA:
             self._programs.require(SRIOV_MANAGE)
         if steps.BindVfio() in plan:
@@ -52,11 +57,16 @@ class Actions:
         """Take steps of one kind."""
         for step in batch:
             self._take(step)
-        # The kernel acts before a write returns, so this is one look for the whole batch.
-        made = {each.vgpu for each in batch if isinstance(each, steps.CreateVgpu)}
-        gone = {each.vgpu for each in batch if isinstance(each, steps.RemoveVgpu)}
+        made = {step.vgpu for step in batch if isinstance(step, steps.CreateVgpu)}
+        gone = {step.vgpu for step in batch if isinstance(step, steps.RemoveVgpu)}
+
+        def shows_them(gpu: Gpu) -> bool:
+            present = set(vgpus_on(gpu))
+            return made <= present and gone.isdisjoint(present)
+
+        # The kernel acts before a write returns, so one reading mostly does for the whole batch.
         if made or gone:
-            self._wait(lambda gpu: made <= (now := set(vgpus_on(gpu))) and not gone & now, 2)
+            self._wait(shows_them)
 
     def _take(self, step: Step) -> None:
         match step:
@@ -79,7 +89,7 @@ class Actions:
                 binding.move_to_vfio(self._agent, self._gpu)
             case steps.BindHost(driver):
                 binding.move_to_host(self._agent, self._gpu, driver)
-                self._wait(lambda gpu: gpu.has_vgpu or bool(gpu.total_vfs), 2)
+                self._wait(lambda gpu: gpu.has_vgpu or bool(gpu.total_vfs))
             case steps.DisableVfs():
                 self._set_vfs(0)
             case steps.EnableVfs(count):
@@ -112,12 +122,14 @@ class Actions:
             self._machine.write_in_subprocess(
                 f"{PCI_DEVICES}/{self._address}/sriov_numvfs", str(count)
             )
-        said = f" {self.last_output}." if self.last_output else ""
-        # sriov-manage enables as many as the driver has, which the firmware may have capped.
-        if not self._wait(
-            lambda gpu: len(gpu.vfs) == count or (is_nvidia and bool(count and gpu.vfs)), 2
-        ):
-            cause = f"It does not have {counted(count, 'VF')} afterwards.{said}"
+
+        def has_them(gpu: Gpu) -> bool:
+            # sriov-manage enables as many as the driver has, which the firmware may have capped.
+            return bool(gpu.vfs) if is_nvidia and count else len(gpu.vfs) == count
+
+        if not self._wait(has_them):
+            output = f" {self.last_output}." if self.last_output else ""
+            cause = f"It does not have {counted(count, 'VF')} afterwards.{output}"
             raise Refused("VfsNotSet", cause, "See the kernel log.")
         if is_nvidia and count and not self._wait(_all_vfs_have_types, self._lag):
             remedy = "Check that nvidia-vgpud and nvidia-vgpu-mgr ran first. It may need a reboot."
@@ -128,19 +140,23 @@ class Actions:
             self.last_output = self._programs.run(SRIOV_MANAGE, flag, self._address, alone=True)
             if "unbindLock" not in self.last_output.text:
                 return
-            time.sleep(_BUSY_PAUSE if attempts_left else 0)
+            if attempts_left:
+                time.sleep(_BUSY_PAUSE)
         remedy = "Stop what has the card open, such as DCGM and its exporter."
         raise Refused(Reason.GPUS_OPEN, str(self.last_output), remedy)
 
     def _set_mig(self, on: bool) -> None:
         # The status says nothing: it is 0 for a pending change, and may not be for a repeated one.
-        answer = self._programs.run(NVIDIA_SMI, "-i", self._address, "-mig", int(on), alone=True)
-        self.last_output, state = answer, NvidiaSmi(self._programs, self._gpu).mig
-        if state and state.enabled is not on and state.pending is on:
-            reset = self._programs.run(NVIDIA_SMI, "-r", "-i", self._address, alone=True)
-            if (state := NvidiaSmi(self._programs, self._gpu).mig) and state.enabled is not on:
-                cause = f"Its new MIG mode is pending until it is reset. {reset}"
-                raise Refused("MigPending", cause, "Stop what has the card open, or reboot.")
+        arguments = ("-i", self._address, "-mig", int(on))
+        self.last_output = self._programs.run(NVIDIA_SMI, *arguments, alone=True)
+        state = NvidiaSmi(self._programs, self._gpu).mig
+        if state is None or state.enabled is on or state.pending is not on:
+            return
+        reset = self._programs.run(NVIDIA_SMI, "-r", "-i", self._address, alone=True)
+        state = NvidiaSmi(self._programs, self._gpu).mig
+        if state and state.enabled is not on:
+            cause = f"Its new MIG mode is pending until it is reset. {reset}"
+            raise Refused("MigPending", cause, "Stop what has the card open, or reboot.")
 
     def _create_instance(self, step: steps.CreateInstance) -> None:
         compute = ["-C"] if step.with_compute else []
@@ -153,19 +169,21 @@ class Actions:
     def _set_compute(self, instance: GpuInstance, slices: Sequence[int]) -> None:
         self._mig("-dci", "-gi", instance.id, allowed=NOT_FOUND)
         whole = mig.slices_of(instance.profile)
-        names = [f"{each}c.{instance.profile}" for each in reversed(slices) if each != whole]
-        self._mig("-gi", instance.id, "-cci", *([",".join(names)] if names else []))
+        names = [f"{size}c.{instance.profile}" for size in reversed(slices) if size != whole]
+        profiles = [",".join(names)] if names else []
+        self._mig("-gi", instance.id, "-cci", *profiles)
 
     def _mig(self, *arguments: object, allowed: int = 0) -> Output:
         return self._smi("mig", "-i", self._address, *arguments, allowed=allowed)
 
     def _smi(self, *arguments: object, allowed: int = 0) -> Output:
-        self.last_output = answer = self._programs.run(NVIDIA_SMI, *arguments)
+        answer = self._programs.run(NVIDIA_SMI, *arguments)
+        self.last_output = answer
         if answer.status not in (0, allowed):
             raise Refused("ProgramFailed", str(answer), "")
         return answer
 
-    def _wait(self, condition: Callable[[Gpu], bool], seconds: float) -> bool:
+    def _wait(self, condition: Callable[[Gpu], bool], seconds: float = _SETTLING_SECONDS) -> bool:
         read = self._agent.sources.read_card
         return self._machine.wait_until(lambda: condition(read(self._gpu)), seconds)
 

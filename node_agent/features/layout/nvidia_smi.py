@@ -35,10 +35,11 @@ _TRUTH = {"Enabled": True, "Disabled": False, "Supported": True, "Not Supported"
 
 
 class NvidiaSmi:
-    """A DriverView. Each answer is kept, so a changed card needs a new one."""
+    """The DriverView of one card. Each answer is kept, so a changed card needs a new one."""
 
     def __init__(self, programs: Programs, gpu: Gpu) -> None:
-        self._programs, self._address = programs, gpu.address
+        self._programs = programs
+        self._address = gpu.address
         self._is_visible = gpu.id.vendor == NVIDIA and is_on_host_driver(gpu)
 
     @property
@@ -53,7 +54,7 @@ class NvidiaSmi:
         answer = _succeeded(self._run("-i", self._address, *query))
         if not (found := _MODES.search(answer.text)):
             raise Refused("ProgramGarbled", f"{answer}, which is no MIG mode", "")
-        current, pending = (_TRUTH.get(each) for each in found.groups())
+        current, pending = map(_TRUTH.get, found.groups())
         if current is not True:
             return Mig(current if found[1] != "Not Supported" else None, pending)
         return Mig(True, pending, tuple(self._profiles()), tuple(self._instances()))
@@ -73,8 +74,10 @@ class NvidiaSmi:
     @cached_property
     def kinds(self) -> tuple[VgpuKind, ...]:
         """The vGPU types, or none if it does not say. sysfs often knows enough."""
-        answer = self._run("vgpu", "-s", "-v", "-i", self._address) if self._can_ask else None
-        return tuple(parse_kinds(answer.text)) if answer and not answer.status else ()
+        if not self._can_ask:
+            return ()
+        answer = self._run("vgpu", "-s", "-v", "-i", self._address)
+        return tuple(parse_kinds(answer.text)) if answer.status == 0 else ()
 
     def compute_processes(self) -> list[Holder]:
         """Return the processes that run on the card. It sees them even from inside a pod."""
@@ -104,7 +107,7 @@ class NvidiaSmi:
         parts = _COMPUTE.findall(listing.text)
         is_known = bool(parts) or listing.status == NOT_FOUND
         for name, number, start, size in _INSTANCE.findall(_succeeded(answer).text):
-            slices = sorted(int(c or g) for owner, c, g in parts if owner == number)
+            slices = sorted(int(part or whole) for owner, part, whole in parts if owner == number)
             compute = tuple(slices) if is_known else None
             yield GpuInstance(int(number), name, int(start), int(size), compute)
 

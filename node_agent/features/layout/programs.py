@@ -11,7 +11,8 @@ from node_agent.features.layout.settings import LayoutOptions
 from node_agent.model.errors import Refused
 from node_agent.state import locks
 
-SRIOV_MANAGE, NVIDIA_SMI = "sriov_manage", "nvidia_smi"
+SRIOV_MANAGE = "sriov_manage"
+NVIDIA_SMI = "nvidia_smi"
 
 _USUAL = {SRIOV_MANAGE: "/usr/lib/nvidia/sriov-manage", NVIDIA_SMI: "nvidia-smi"}
 _AT_ONCE = threading.BoundedSemaphore(4)

@@ -64,7 +64,7 @@ class LayoutSource(Source):
         self.record = record_file(agent.settings.state_path)
         self._parsed: tuple[bytes, dict[str, Layout] | AgentError] | None = None
         self._nova_started: float | None = None
-        self._look_for_nova_at = 0.0
+        self._next_nova_check = 0.0
 
     def follow(self, wake: Callable[[], None]) -> None:
         folder, name = os.path.split(os.path.abspath(self._path))
@@ -72,7 +72,7 @@ class LayoutSource(Source):
         folders.follow(folder, lambda changed: changed in (name, "..data"), wake)
 
     def read_anew(self) -> None:
-        self._look_for_nova_at = 0.0
+        self._next_nova_check = 0.0
 
     def read(self) -> Reading:
         settings = self._agent.settings
@@ -145,9 +145,9 @@ class LayoutSource(Source):
 
     def _nova_start(self) -> float | None:
         """Look for nova-compute among the processes. That is slow, so it is done seldom."""
-        if time.monotonic() >= self._look_for_nova_at:
+        if time.monotonic() >= self._next_nova_check:
             self._nova_started = processes.start_of(self._agent.sources.root, "nova-compute")
-            self._look_for_nova_at = time.monotonic() + self._agent.settings.discovery.interval / 2
+            self._next_nova_check = time.monotonic() + self._agent.settings.discovery.interval / 2
         return self._nova_started
 
 
@@ -159,7 +159,8 @@ def _remembered_mdevs(record: Record, snapshot: Snapshot) -> Iterator[tuple[PciA
 
 
 def _last_edit(config: NovaConfig) -> tuple[float, str] | None:
-    places = [each.place for each in config.specs] + [each.place for each in config.mdev_sections]
+    places = [spec.place for spec in config.specs]
+    places += (section.place for section in config.mdev_sections)
     edits = []
     for path in {place.rpartition(":")[0] for place in places}:
         with contextlib.suppress(OSError):

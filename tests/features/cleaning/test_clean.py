@@ -224,3 +224,13 @@ def test_generate_tags_only_whole_cards(site):
     assert ("so not 0000:41" in site.said, "[cleaning] enabled" in site.said) == (True, True)
     site.agent.configure(nova={"version": "2025.1"})
     assert "needs Nova 2025.2" in site.run("generate", "nova-conf", *choice).err
+
+
+def test_a_cleaning_that_is_killed_is_in_the_history(site):
+    site.command("kill -9 $PPID")
+    assert site.agent.command("clean", GPU).returncode == -9
+    assert ["cut short" in event["message"] for event in site.events("cleaning")] == [True]
+    site.command("true")
+    site.json("clean", GPU)
+    messages = [event["message"] for event in site.events("cleaning")]
+    assert (sum("cut short." in message for message in messages), len(messages)) == (1, 2)

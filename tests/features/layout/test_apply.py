@@ -283,3 +283,16 @@ def test_the_table_says_what_is_to_do(site):
     assert done.status == 1
     assert f"{GPU}  A2     drifted  4 x A2-4Q  bare" in done.out
     assert "To do: enable VFs, create." in done.out
+
+
+def test_a_process_on_one_mig_instance_keeps_all_seven(site):
+    card = site.driver.add(GPU, "A100")
+    site.apply("{mig: {1g.5gb: 7}}")
+    card.instances[4].process = 4242
+    effects = site.driver.effects
+    assert site.apply("{mig: {7g.40gb: 1}}", status=1) == []
+    assert "the process python3 (pid 4242)" in site.errors
+    assert (site.states(), site.driver.effects) == ({GPU: "waiting"}, effects)
+    card.instances[4].process = None
+    site.apply()
+    assert (site.driver.instances(GPU), site.fences()) == ({"7g.40gb": 1}, {})

@@ -6,6 +6,7 @@ import pytest
 
 from lab import guests
 from lab.servers.base import unused_port
+from lab.servers.proxy import Proxy
 from lab.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -175,3 +176,41 @@ def test_novas_files_follow_the_layout_and_doctor_sees_when_they_do_not(site, ho
     assert problems() == [("NOVA_RESTART_NEEDED", OTHER), ("NOVA_RESTART_NEEDED", "0000:5e:00.0")]
     host.write(host.root / "proc", uptime="900.0 0")
     assert problems() == []
+
+
+@pytest.mark.parametrize("then", ["sync", "unfence"])
+def test_a_card_that_waited_is_released_when_its_label_is_removed(in_cloud, kubernetes, name, then):
+    def label(value):
+        labels = {"node-agent.c5c3.io/layout": value}
+        kubernetes.merge(kubernetes.path(name), {"metadata": {"labels": labels}})
+
+    site = in_cloud
+    site.driver.add(GPU, "T4")
+    site.file.write_text("{version: 1, layouts: {a: [{vgpu: {T4-4Q: 1}}], b: [{vgpu: T4-1Q}]}}")
+    label("a")
+    site.apply()
+    site.agent.set_guests(guests.domain("tenant", *site.mdevs()))
+    label("b")
+    site.apply(status=1)
+    assert list(site.fences()) == [GPU]
+    label(None)
+    site.agent.set_guests()
+    site.json(*((then, GPU) if then == "unfence" else (then,)))
+    assert (site.fences(), site.driver.vgpus(GPU)) == ({}, {"T4-4Q": 1})
+
+
+def test_a_change_during_which_placement_goes_away_is_not_done(in_cloud, placement, name):
+    site = in_cloud
+    site.driver.add(GPU, "A2")
+    site.apply("{vgpu: A2-8Q}")
+    with Proxy(placement) as proxy:
+        site.agent.configure(placement={"endpoint": proxy.url})
+        site.driver.after_effect = lambda: setattr(proxy, "before", lambda *_: 503)
+        site.apply("{vgpu: A2-4Q}", status=3)
+        assert (site.driver.vgpus(GPU), free_vgpus(placement, name)) == ({"A2-4Q": 4}, 0)
+        rerun = site.run("layout", "apply")
+        assert (rerun.status, "may still keep" in rerun.err) == (3, True)
+        assert "Nothing to change" not in rerun.out
+        proxy.before = lambda *_: None
+        site.apply()
+    assert (free_vgpus(placement, name), site.states()) == (4, {GPU: "applied"})

@@ -43,7 +43,7 @@ def for_cleaning(wiring: Wiring) -> list[Method]:
     The kernel has a device-specific method only where the usual ones are known to fail.
     """
     found = _resets(wiring)
-    found.sort(key=lambda each: (each.name != _DEVICE_SPECIFIC, -each.level))
+    found.sort(key=lambda method: (method.name != _DEVICE_SPECIFIC, -method.level))
     return _require(found, wiring)
 
 
@@ -51,9 +51,11 @@ def for_repair(wiring: Wiring) -> list[Method]:
     """Return a function reset, a bus reset and a removal, as far as it may have each."""
     if not wiring.is_present:
         return [REMOVE_AND_RESCAN]
-    found = {each.level: each for each in reversed(_resets(wiring))}
-    ladder = [found[level] for level in sorted(found)]
-    return _require([*ladder, *([REMOVE_AND_RESCAN] if wiring.can_remove else [])], wiring)
+    strongest = {method.level: method for method in reversed(_resets(wiring))}
+    mildest_first = [strongest[level] for level in sorted(strongest)]
+    if wiring.can_remove:
+        mildest_first.append(REMOVE_AND_RESCAN)
+    return _require(mildest_first, wiring)
 
 
 def why_no_bus_reset(wiring: Wiring) -> str | None:

@@ -15,7 +15,7 @@ _WEEK = 7 * _DAY
 
 
 def reasons_of(card: Card) -> tuple[str, ...]:
-    return tuple(each.reason for each in card.unhealthy)
+    return tuple(fault.reason for fault in card.unhealthy)
 
 
 def next_step(
@@ -23,19 +23,19 @@ def next_step(
 ) -> tuple[Advice, str]:
     """Return RESET, or what a person must do instead and why, for faults that call for a reset."""
     faults = set(reasons_of(card))
-    same = [each for each in recent(attempts, now) if faults.intersection(each.faults)]
+    same = [attempt for attempt in recent(attempts, now) if faults.intersection(attempt.faults)]
     names = listed(sorted(faults))
-    if any(each.passed is False and each.boot != boot for each in same):
+    if any(attempt.passed is False and attempt.boot != boot for attempt in same):
         return Advice.REPLACE, f"{names} has come back after a reset and a reboot"
-    if any(each.passed is not None and now - each.time < _DAY for each in same):
+    if any(attempt.passed is not None and now - attempt.time < _DAY for attempt in same):
         return Advice.REBOOT, f"{names} has come back after a reset"
-    if sum(now - each.time < _DAY for each in attempts) >= limit:
+    if sum(now - attempt.time < _DAY for attempt in attempts) >= limit:
         return Advice.REBOOT, f"It has {names}, and has used up its repairs for the day"
     return Advice.RESET, ""
 
 
 def recent(attempts: Sequence[Attempt], now: float) -> tuple[Attempt, ...]:
-    return tuple(each for each in attempts if now - each.time < _WEEK)[-50:]
+    return tuple(attempt for attempt in attempts if now - attempt.time < _WEEK)[-50:]
 
 
 def without_cured_faults(card: Card) -> Card:

@@ -23,7 +23,9 @@ _GENERATE = (
 
 def differences(layout: Layout, record: Record, snapshot: Snapshot) -> Iterator[Finding]:
     context = AuditContext(snapshot, builds=False)
-    for gpu in context.gpus if context.config_is_whole else ():
+    if not context.config_is_whole:
+        return
+    for gpu in context.gpus:
         try:
             entry = selection.entry_for(layout, gpu, snapshot)
             offered = entry and _difference(context, gpu, entry.shape, record.of(gpu))
@@ -41,10 +43,8 @@ def restarts(
     record: Record, snapshot: Snapshot, started: float, edited: tuple[float, str] | None
 ) -> Iterator[Finding]:
     """`started` is nova-compute's start, and `edited` the latest change to its GPU options."""
-    context, remedy = (
-        AuditContext(snapshot, builds=False),
-        "Restart nova-compute. Guests keep running.",
-    )
+    context = AuditContext(snapshot, builds=False)
+    remedy = "Restart nova-compute. Guests keep running."
     if edited and edited[0] > started:
         message = f"{edited[1]} has changed since nova-compute started."
         yield Finding(Code.NOVA_RESTART_NEEDED, None, message, remedy)
@@ -60,7 +60,7 @@ def restarts(
 
 def _difference(context: AuditContext, gpu: Gpu, shape: Shape, record: CardRecord) -> str | None:
     """Say what nova.conf offers of the card, if that is not what the layout makes."""
-    given = [each.address for each in context.given_out(gpu)]
+    given = [function.address for function in context.given_out(gpu)]
     types = sorted({section.type for _, section in configured_parents(context.config, gpu)})
     if shape.passthrough:
         return None if gpu.address in given else _offer(types, given)
@@ -80,13 +80,14 @@ def _difference(context: AuditContext, gpu: Gpu, shape: Shape, record: CardRecor
         # Nova takes one resource class from a card, so the VFs of any one type will do.
         by_type = [{v.function for v in present if want.covers(v.type)} for want in wants]
         return _offer(types, given) if is_applied and set(given) not in by_type else None
-    if sorted(want.kind.id for want in wants if want.kind) != types and all(w.kind for w in wants):
+    wanted_types = sorted(want.kind.id for want in wants if want.kind)
+    if len(wanted_types) == len(wants) and wanted_types != types:
         return _offer(types, given)
     totals = Counter[str | None]()
     for offer in context.mdev_offers(gpu):
         totals[offer.mdev_type] += offer.total
     on_vfs = not gpu.physical.mdev_available  # Nova cannot limit a card that is its own parent.
-    if is_applied and on_vfs and totals != Counter(each.type for each in present):
+    if is_applied and on_vfs and totals != Counter(vgpu.type for vgpu in present):
         return listed(f"{count} of {kind}" for kind, count in totals.items()) or "nothing of it"
     return None
 

@@ -19,24 +19,28 @@ def actual(card: Card, ask_driver: bool) -> Shape:
         return Shape(passthrough=True)
     if not target.is_on_host_driver(gpu):
         return Shape()
-    types = Counter(each.type for each in vgpus_on(gpu) if each.type)
+    types = Counter(vgpu.type for vgpu in vgpus_on(gpu) if vgpu.type)
     kinds = vgpu_types.known(card, ask_driver and bool(types) and not gpu.mdev_types)
-    names = Counter(kind.short_name.lower() for kind in kinds)
-    by_number = {k.number: k.short_name for k in kinds if names[k.short_name.lower()] == 1}
+    times_used = Counter(kind.short_name.lower() for kind in kinds)
+    names = {k.number: k.short_name for k in kinds if times_used[k.short_name.lower()] == 1}
+    vgpus = {names.get(kind.removeprefix("nvidia-"), kind): count for kind, count in types.items()}
     state = card.driver.mig if ask_driver else None
-    return Shape(
-        vfs=None if types else len(gpu.vfs) or None,
-        mig=_instances(state, split=not (types or gpu.vfs)) if state and state.enabled else None,
-        vgpus={by_number.get(t.removeprefix("nvidia-"), t): n for t, n in types.items()} or None,
-    )
+    instances = None
+    if state and state.enabled:
+        instances = _instances(state, with_compute=not (types or gpu.vfs))
+    # vGPUs imply the VFs that they need.
+    vfs = len(gpu.vfs) if gpu.vfs and not types else None
+    return Shape(vfs=vfs, mig=instances, vgpus=vgpus or None)
 
 
-def _instances(state: Mig, split: bool) -> dict[str, int]:
+def _instances(state: Mig, with_compute: bool) -> dict[str, int]:
+    """Count the instances by profile or, `with_compute`, their compute instances."""
     names = Counter[str]()
-    for each in state.instances:
-        whole = mig.slices_of(each.profile)
-        for slices in (split and each.compute) or (whole,):
-            names[each.profile if slices == whole else f"{slices}c.{each.profile}"] += 1
+    for instance in state.instances:
+        whole = mig.slices_of(instance.profile)
+        parts = instance.compute if with_compute and instance.compute else (whole,)
+        for slices in parts:
+            names[instance.profile if slices == whole else f"{slices}c.{instance.profile}"] += 1
     return dict(names)
 
 

@@ -31,6 +31,9 @@ _A30 = (
     MigProfile(0, "4g.24gb", (0,), 4, 1),
 )
 
+_Place = tuple[MigProfile, int, GpuInstance | None]
+"""A profile, the slice at which it starts, and the instance that is there already."""
+
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
@@ -93,28 +96,31 @@ def place(
     wanted: Sequence[Wanted], profiles: Sequence[MigProfile], existing: Sequence[GpuInstance]
 ) -> list[Placed]:
     """Return a placement that keeps as many existing instances as any does."""
-    by_name = {each.name: each for each in profiles}
-    counts = Counter(each.profile for each in wanted)
+    by_name = {profile.name: profile for profile in profiles}
+    counts = Counter(instance.profile for instance in wanted)
     for name, count in counts.items():
         if name not in by_name:
             raise CannotFit(f"It has no MIG profile {name}", f"It has {listed(by_name, 16)}.")
         if count > by_name[name].limit:
             raise CannotFit(f"It carries at most {by_name[name].limit} of {name}, not {count}")
-    ordered = sorted(wanted, key=lambda each: (-by_name[each.profile].size, each.profile))
-    chosen = [by_name[each.profile] for each in ordered]
-    there = {(each.profile, each.start): each for each in existing}
+    largest_first = sorted(wanted, key=lambda one: (-by_name[one.profile].size, one.profile))
+    chosen = [by_name[instance.profile] for instance in largest_first]
+    existing_at = {(instance.profile, instance.start): instance for instance in existing}
 
-    def kept(starts: tuple[int, ...]) -> int:
-        return sum((each.name, at) in there for each, at in zip(chosen, starts, strict=True))
+    def places(starts: tuple[int, ...]) -> list[_Place]:
+        pairs = zip(chosen, starts, strict=True)
+        return [(profile, at, existing_at.get((profile.name, at))) for profile, at in pairs]
 
+    def number_kept(starts: tuple[int, ...]) -> int:
+        return sum(instance is not None for _, _, instance in places(starts))
+
+    best = max(_placements(chosen, (), 0), key=number_kept, default=None)
     # A card has one set of media engines, whichever instance takes them.
-    engines = sum("+me" in each.profile for each in wanted)
-    best = max(_placements(chosen, (), 0), key=kept, default=None) if engines < 2 else None
-    if best is None:
+    with_engines = sum("+me" in instance.profile for instance in wanted)
+    if best is None or with_engines > 1:
         asked = ", ".join(f"{count} x {name}" for name, count in counts.items())
         raise CannotFit(f"The MIG instances {asked} do not fit on it together")
-    places = [(p, at, there.get((p.name, at))) for p, at in zip(chosen, best, strict=True)]
-    return _pair(ordered, places)
+    return _pair(largest_first, places(best))
 
 
 def _placements(
@@ -132,20 +138,17 @@ def _placements(
             yield from _placements(profiles, (*starts, start), taken | slices)
 
 
-def _pair(
-    wanted: Sequence[Wanted], places: Sequence[tuple[MigProfile, int, GpuInstance | None]]
-) -> list[Placed]:
+def _pair(wanted: Sequence[Wanted], places: Sequence[_Place]) -> list[Placed]:
     """Give each place a wanted instance, first where the compute instances agree already."""
-    left, paired = list(wanted), {}
-    for exact in (True, False):
-        for profile, start, found in places:
-            fitting = [
-                each
-                for each in left
-                if each.profile == profile.name
-                and (not exact or (found and found.compute == each.compute))
-            ]
-            if fitting and start not in paired:
-                left.remove(fitting[0])
-                paired[start] = Placed(fitting[0], profile, start, found)
+    left = list(wanted)
+    paired = {}
+    for profile, start, existing in places:
+        if existing and (same := Wanted(profile.name, existing.compute)) in left:
+            left.remove(same)
+            paired[start] = Placed(same, profile, start, existing)
+    for profile, start, existing in places:
+        if start not in paired:
+            instance = next(one for one in left if one.profile == profile.name)
+            left.remove(instance)
+            paired[start] = Placed(instance, profile, start, existing)
     return [paired[start] for _, start, _ in places]

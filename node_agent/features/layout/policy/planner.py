@@ -1,7 +1,7 @@
 """Plans the fewest steps that give a card its shape. All that is undone comes first."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from node_agent.features.layout.model import CannotFit, Card, NotReady, Shape, Vgpu, vgpus_on
 from node_agent.features.layout.policy import mig, steps, target, vgpu_types
@@ -24,7 +24,7 @@ def plan(card: Card, shape: Shape) -> list[Step]:
 
 
 def is_passed_through(gpu: Gpu) -> bool:
-    members = (each.driver for each in gpu.group_members if not each.is_bridge)
+    members = (member.driver for member in gpu.group_members if not member.is_bridge)
     return not gpu.vfs and all(map(is_vfio_driver, (gpu.driver, *members)))
 
 
@@ -43,14 +43,15 @@ def _passthrough(card: Card) -> list[Step]:
 
 def _has_its_vgpus(card: Card, shape: Shape) -> bool:
     """Whether sysfs alone shows that nothing is to do, so that no program has to run."""
-    gpu, present = card.gpu, vgpus_on(card.gpu)
+    gpu = card.gpu
+    present = vgpus_on(gpu)
     if not (shape.vgpus and present) or shape.mig is not None or card.is_half_changed:
         return False
     if shape.vfs not in (None, len(gpu.vfs)) or not set(card.held) <= set(present):
         return False
     wants = vgpu_types.resolve(shape.vgpus, vgpu_types.known(card, ask_driver=False))
-    counts = [sum(want.covers(each.type) for each in present) for want in wants]
-    running = {each.uuid for each in present}
+    counts = [_count(want, present) for want in wants]
+    running = {vgpu.uuid for vgpu in present}
     return (
         sum(counts) == len(present)
         and all(mdev.uuid in running for mdev in card.defined)
@@ -76,31 +77,32 @@ def _bind_host(card: Card) -> Step:
     return steps.BindHost(card.host_driver)
 
 
+def _count(want: Want, vgpus: Iterable[Vgpu]) -> int:
+    return sum(want.covers(vgpu.type) for vgpu in vgpus)
+
+
 class _Planner:
     """Plans for a card that is to be on its vendor's driver."""
 
     def __init__(self, card: Card, shape: Shape) -> None:
-        self._card, self._gpu, self._shape = card, card.gpu, shape
+        self._card = card
+        self._gpu = card.gpu
+        self._shape = shape
         self._target = target.work_out(card, shape)
+        self._wants = self._target.wants or []
         mode = self._target.mig_mode
         self._mig = card.driver.mig if mode is not None and card.gpu.id.vendor == NVIDIA else None
         self._mode_changes = bool(self._mig and self._mig.enabled not in (None, mode))
 
     def plan(self) -> list[Step]:
-        gpu, aim = self._gpu, self._target
+        gpu = self._gpu
         if not target.is_on_host_driver(gpu):
             return [_bind_host(self._card), steps.CreateLater(str(self._shape))]
-        # VFs without vGPU types are what an interrupted sriov-manage leaves.
-        dead = (
-            gpu.id.vendor == NVIDIA
-            and not gpu.has_vgpu
-            and bool(aim.wants or self._card.is_half_changed)
-        )
-        drops_vfs = bool(gpu.vfs) and (self._mode_changes or aim.vfs != len(gpu.vfs) or dead)
-        adds_vfs = bool(aim.vfs) and (drops_vfs or not gpu.vfs)
-        if drops_vfs or adds_vfs:
+        setup = self._vfs_and_mode()
+        changes_vfs = any(isinstance(step, steps.EnableVfs | steps.DisableVfs) for step in setup)
+        if changes_vfs:
             _check_vfs_can_change(gpu)
-        from_scratch = drops_vfs or adds_vfs or self._mode_changes
+        from_scratch = changes_vfs or self._mode_changes
         destroy, create = self._instances(from_scratch)
         kept = [] if from_scratch else self._kept(destroy)
         mixing = self._mixing(kept, from_scratch)
@@ -108,14 +110,9 @@ class _Planner:
             kept = []
         elif not (from_scratch or destroy or create) and len(kept) == len(vgpus_on(gpu)):
             kept = self._with_room_for_the_largest(kept)
-        setup: list[Step] = [steps.DisableVfs()] if drops_vfs else []
-        if self._mig and (self._mode_changes or self._mig.pending not in (None, aim.mig_mode)):
-            setup.append(steps.SetMig(bool(aim.mig_mode)))
-        if adds_vfs:
-            setup.append(steps.EnableVfs(aim.vfs))
-        new = list(self._new_vgpus(kept, can_place=not from_scratch))
+        new = self._new_vgpus(kept, can_place=not from_scratch)
         return [
-            *(steps.RemoveVgpu(each) for each in vgpus_on(gpu) if each not in kept),
+            *(steps.RemoveVgpu(vgpu) for vgpu in vgpus_on(gpu) if vgpu not in kept),
             *self._stale_definitions(kept, new),
             *destroy,
             *setup,
@@ -124,51 +121,70 @@ class _Planner:
             *new,
         ]
 
+    def _vfs_and_mode(self) -> list[Step]:
+        """Return the steps for the VFs, and for MIG mode, which changes only while they are off."""
+        gpu = self._gpu
+        wanted_vfs = self._target.vfs
+        mode = self._target.mig_mode
+        # VFs without vGPU types are what an interrupted sriov-manage leaves.
+        needs_types = bool(self._wants) or self._card.is_half_changed
+        are_useless = gpu.id.vendor == NVIDIA and not gpu.has_vgpu and needs_types
+        must_go = self._mode_changes or wanted_vfs != len(gpu.vfs) or are_useless
+        setup: list[Step] = []
+        if gpu.vfs and must_go:
+            setup.append(steps.DisableVfs())
+        if self._mig and (self._mode_changes or self._mig.pending not in (None, mode)):
+            setup.append(steps.SetMig(bool(mode)))
+        if wanted_vfs and must_go:
+            setup.append(steps.EnableVfs(wanted_vfs))
+        return setup
+
     def _instances(self, from_scratch: bool) -> tuple[list[steps.DestroyInstance], list[Step]]:
         """Return the steps that destroy MIG instances, and those that create them."""
-        existing, aim = self._mig.instances if self._mig else (), self._target
-        if aim.mig_mode is None:
+        if self._target.mig_mode is None:
             return [], []
-        placed = aim.instances or []
-        staying = [] if from_scratch else [each.existing for each in placed]
+        places = self._target.instances or []
         create: list[Step] = []
-        for each in placed:
-            compute, whole = each.wanted.compute, (mig.slices_of(each.profile.name),)
-            if each.existing is None or from_scratch:
-                create.append(steps.CreateInstance(each.profile, each.start, compute == whole))
-            elif compute and each.existing.compute not in (None, compute):
-                create.append(steps.SetCompute(each.existing, compute))
-        if aim.instances is None and self._shape.mig:
+        for place in places:
+            compute = place.wanted.compute
+            if place.existing is None or from_scratch:
+                is_whole = compute == (mig.slices_of(place.profile.name),)
+                create.append(steps.CreateInstance(place.profile, place.start, is_whole))
+            elif compute and place.existing.compute not in (None, compute):
+                create.append(steps.SetCompute(place.existing, compute))
+        if self._target.instances is None and self._shape.mig:
             create.append(steps.CreateLater(str(Shape(mig=self._shape.mig))))
-        return [steps.DestroyInstance(each) for each in existing if each not in staying], create
+        existing = self._mig.instances if self._mig else ()
+        staying = [] if from_scratch else [place.existing for place in places]
+        going = (instance for instance in existing if instance not in staying)
+        return [*map(steps.DestroyInstance, going)], create
 
     def _kept(self, destroy: Sequence[steps.DestroyInstance]) -> list[Vgpu]:
         """Return the vGPUs that stay. Those that guests name come first."""
-        present, held = vgpus_on(self._gpu), self._card.held
+        present = vgpus_on(self._gpu)
+        held = self._card.held
         if self._target.wants is None:
             return [] if destroy else present
         # Nothing tells which instance a vGPU is on, so all of a destroyed profile go.
-        going = {each.instance.profile for each in destroy}
-        missing = [each for each in held if each not in present]
-        needed = {each.function for each in missing} - {self._gpu.address}
+        going = {step.instance.profile for step in destroy}
+        missing = [vgpu for vgpu in held if vgpu not in present]
+        needed_vfs = {vgpu.function for vgpu in missing} - {self._gpu.address}
+        candidates = [vgpu for vgpu in present if vgpu.function not in needed_vfs]
+        candidates.sort(key=lambda vgpu: vgpu not in held)
         kept: list[Vgpu] = []
-        for want in self._target.wants:
+        for want in self._wants:
             if self._target.profile_of.get(want.name) not in going:
-                fitting = [v for v in present if want.covers(v.type) and v.function not in needed]
-                room = (want.count or len(fitting)) - sum(want.covers(v.type) for v in missing)
-                kept += sorted(fitting, key=lambda each: each not in held)[: max(room, 0)]
+                fitting = [vgpu for vgpu in candidates if want.covers(vgpu.type)]
+                room = (want.count or len(fitting)) - _count(want, missing)
+                kept += fitting[: max(room, 0)]
         return kept
 
     def _lacking(self, kept: Sequence[Vgpu]) -> list[Want]:
-        return [
-            want
-            for want in self._target.wants or ()
-            if sum(want.covers(each.type) for each in kept) < (want.count or 1)
-        ]
+        return [want for want in self._wants if _count(want, kept) < (want.count or 1)]
 
     def _mixing(self, kept: Sequence[Vgpu], from_scratch: bool) -> list[Step]:
         """Return the step for heterogeneous mode, which changes only while there is no vGPU."""
-        wants = self._target.wants or []
+        wants = self._wants
         if self._target.mig_mode or self._gpu.id.vendor != NVIDIA or not self._lacking(kept):
             return []
         is_on = not from_scratch and self._card.driver.modes.mixes  # sriov-manage clears it.
@@ -176,7 +192,8 @@ class _Planner:
             return [] if is_on else [steps.SetMixing(True)]
         # In that mode, a type's limit is rounded down to a power of two.
         limit = (wants[0].kind and wants[0].kind.limit) or 1
-        fits = sum(want.count or 0 for want in wants) <= 1 << limit.bit_length() - 1
+        rounded_limit = 2 ** (limit.bit_length() - 1)
+        fits = sum(want.count or 0 for want in wants) <= rounded_limit
         return [steps.SetMixing(False)] if is_on and not (kept and fits) else []
 
     def _with_room_for_the_largest(self, kept: list[Vgpu]) -> list[Vgpu]:
@@ -184,73 +201,81 @@ class _Planner:
         lacking = self._lacking(kept)
         if not lacking or self._target.mig_mode or vgpu_types.is_creatable(self._gpu, lacking[0]):
             return kept
-        smaller = [w for w in self._target.wants or () if w.memory_mib < lacking[0].memory_mib]
+        smaller = [want for want in self._wants if want.memory_mib < lacking[0].memory_mib]
         return [
-            each
-            for each in kept
-            if each in self._card.held or not any(want.covers(each.type) for want in smaller)
+            vgpu
+            for vgpu in kept
+            if vgpu in self._card.held or not any(want.covers(vgpu.type) for want in smaller)
         ]
 
-    def _new_vgpus(self, kept: Sequence[Vgpu], can_place: bool) -> Iterator[Step]:
-        gpu, card = self._gpu, self._card
-        defined = [Vgpu(each.parent, each.type, each.uuid) for each in card.defined]
-        reserved = {each.function for each in card.held}
+    def _new_vgpus(self, kept: Sequence[Vgpu], can_place: bool) -> list[Step]:
         taken = list(kept)
+        new: list[Step] = []
         for want in self._lacking(kept):
-            if not (can_place and want.kind and want.count and gpu.has_vgpu):
-                yield steps.CreateLater(str(Shape(vgpus={want.name: want.count})))
+            if not (can_place and want.kind and want.count and self._gpu.has_vgpu):
+                new.append(steps.CreateLater(str(Shape(vgpus={want.name: want.count}))))
                 continue
-            parents, kind = (
-                self._parents(want),
-                want.kind.id if gpu.mdev_types else want.kind.number,
-            )
-            earlier = [e for e in (*card.held, *defined, *card.record.vgpus) if want.covers(e.type)]
-            fresh = [Vgpu(None, kind)] * want.count
-            for wish in (*earlier, *fresh):
-                if sum(want.covers(each.type) for each in taken) >= want.count:
-                    break
-                # A VF carries one vGPU, and one that a guest names is kept for that guest.
-                busy = {each.function for each in taken} | (
-                    set() if wish in card.held else reserved
-                )
-                free = [each for each in parents if each == gpu.address or each not in busy]
-                function = wish.function or next(iter(free), None)
-                if function in free and not (wish.uuid and any(e.uuid == wish.uuid for e in taken)):
-                    name = (
-                        (wish.uuid or self._uuid(function, kind, taken)) if gpu.mdev_types else None
-                    )
-                    taken.append(Vgpu(function, kind, name))
-                    yield steps.CreateVgpu(taken[-1], want.kind.short_name)
-            if sum(want.covers(each.type) for each in taken) < want.count:
+            kind = want.kind.id if self._gpu.mdev_types else want.kind.number
+            anywhere = [Vgpu(None, kind)] * want.count
+            for wish in (*self._earlier(want), *anywhere):
+                if _count(want, taken) < want.count and (
+                    vgpu := self._place(wish, want, kind, taken)
+                ):
+                    taken.append(vgpu)
+                    new.append(steps.CreateVgpu(vgpu, want.kind.short_name))
+            if _count(want, taken) < want.count:
                 raise CannotFit(f"Too few of its functions can carry {want.name}")
+        return new
+
+    def _earlier(self, want: Want) -> list[Vgpu]:
+        """Return the vGPUs of this type that should come back, those of guests first."""
+        card = self._card
+        defined = (Vgpu(mdev.parent, mdev.type, mdev.uuid) for mdev in card.defined)
+        return [
+            vgpu for vgpu in (*card.held, *defined, *card.record.vgpus) if want.covers(vgpu.type)
+        ]
+
+    def _place(self, wish: Vgpu, want: Want, kind: str, taken: Sequence[Vgpu]) -> Vgpu | None:
+        """Return the vGPU with its function and its UUID, or None if it cannot be where it was."""
+        if wish.uuid and any(vgpu.uuid == wish.uuid for vgpu in taken):
+            return None
+        # A VF carries one vGPU, and one that a guest names is kept for that guest.
+        busy = {vgpu.function for vgpu in taken}
+        if wish not in self._card.held:
+            busy |= {vgpu.function for vgpu in self._card.held}
+        busy.discard(self._gpu.address)
+        free = [parent for parent in self._parents(want) if parent not in busy]
+        function = wish.function or next(iter(free), None)
+        if function not in free:
+            return None
+        if not self._gpu.mdev_types:
+            return Vgpu(function, kind)
+        return Vgpu(function, kind, wish.uuid or self._uuid(function, kind, taken))
 
     def _parents(self, want: Want) -> list[PciAddress]:
         functions = self._gpu.functions
         if self._gpu.mdev_types:
-            return [e.address for e in functions if any(map(want.covers, e.mdev_available))]
-        return [each.address for each in functions if each.vendor_vfio]
+            return [f.address for f in functions if any(map(want.covers, f.mdev_available))]
+        return [function.address for function in functions if function.vendor_vfio]
 
     def _uuid(self, function: PciAddress | None, kind: str, taken: Sequence[Vgpu]) -> str:
         """Return a UUID that is the same after a reboot, even if the state is lost."""
-        used = {each.uuid for each in (*taken, *self._card.held)}
+        used = {vgpu.uuid for vgpu in (*taken, *self._card.held)}
         names = (f"{self._card.host_name} {function} {kind} {n}" for n in range(len(used) + 1))
-        made = (str(uuid.uuid5(_MDEV_NAMESPACE, name)) for name in names)
-        return next(each for each in made if each not in used)
+        candidates = (str(uuid.uuid5(_MDEV_NAMESPACE, name)) for name in names)
+        return next(candidate for candidate in candidates if candidate not in used)
 
     def _stale_definitions(self, kept: Sequence[Vgpu], new: Sequence[Step]) -> list[Step]:
         """Undefine the mdevs that the card will not have, and that no guest names."""
-        wants = self._target.wants
-        staying = {each.uuid for each in (*kept, *self._card.held)}
-        staying |= {each.vgpu.uuid for each in new if isinstance(each, steps.CreateVgpu)}
-        removed = {each.uuid for each in self._gpu.mdevs} - staying
-        later = any(isinstance(each, steps.CreateLater) for each in new)
-        types = {each.type for each in self._card.defined}
-        may_return = {
-            t for t in types if later and any(w.covers(t) or not w.kind for w in wants or ())
-        }
-        return [
-            steps.Undefine(each)
-            for each in self._card.defined
-            if (each.uuid in removed if wants is None else each.uuid not in staying)
-            and each.type not in may_return
-        ]
+        staying = {vgpu.uuid for vgpu in (*kept, *self._card.held)}
+        staying |= {step.vgpu.uuid for step in new if isinstance(step, steps.CreateVgpu)}
+        stale = [mdev for mdev in self._card.defined if mdev.uuid not in staying]
+        if self._target.wants is None:  # Nova makes the mdevs, so only those that are removed go.
+            running = {mdev.uuid for mdev in self._gpu.mdevs}
+            stale = [mdev for mdev in stale if mdev.uuid in running]
+        if any(isinstance(step, steps.CreateLater) for step in new):
+            stale = [mdev for mdev in stale if not self._may_return(mdev.type)]
+        return [*map(steps.Undefine, stale)]
+
+    def _may_return(self, kind: str | None) -> bool:
+        return any(want.covers(kind) or not want.kind for want in self._wants)

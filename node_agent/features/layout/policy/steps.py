@@ -149,7 +149,7 @@ def describe(step: Step) -> tuple[str, str]:  # noqa: C901 (one case for each ki
         case CreateInstance(profile, start):
             return "create MIG instance", f"{profile.name} at slice {start}"
         case SetCompute(instance, slices):
-            sizes = "+".join(f"{each}c" for each in slices)
+            sizes = "+".join(f"{size}c" for size in slices)
             return "set compute instances", f"{sizes} at slice {instance.start}"
         case SetMixing(on):
             return "set heterogeneous mode", "on" if on else "off"

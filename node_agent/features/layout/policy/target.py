@@ -91,11 +91,12 @@ def _vfs(card: Card, shape: Shape) -> int:
 
 
 def _wants(card: Card, shape: Shape) -> list[Want]:
-    gpu, kinds = card.gpu, vgpu_types.known(card, ask_driver=True)
+    gpu = card.gpu
+    kinds = vgpu_types.known(card, ask_driver=True)
     wants = vgpu_types.resolve(shape.vgpus or {}, kinds)
     if is_on_host_driver(gpu) and not (gpu.has_vgpu or gpu.vfs or _vfs(card, shape)):
         raise NotReady("NoVgpuTypes", "It shows no vGPU types", "Load the vGPU manager.")
-    listed = {each.name for each in gpu.mdev_types}
+    listed = {kind.name for kind in gpu.mdev_types}
     for want in wants:
         if want.kind and (not listed or want.kind.id in listed):
             continue
@@ -111,12 +112,13 @@ def _wants(card: Card, shape: Shape) -> list[Want]:
 
 
 def _time_sliced(card: Card, wants: Sequence[Want], vfs: int) -> list[Want]:
-    gpu, kinds = card.gpu, vgpu_types.known(card, ask_driver=True)
+    gpu = card.gpu
+    kinds = vgpu_types.known(card, ask_driver=True)
     parents = None if gpu.physical.mdev_available else vfs or None
-    present, first = vgpus_on(gpu), wants[0]
-    is_full = {first.covers(e.type) for e in present} == {True} and not vgpu_types.is_creatable(
-        gpu, first
-    )
+    present = vgpus_on(gpu)
+    first = wants[0]
+    has_only_first = bool(present) and all(first.covers(vgpu.type) for vgpu in present)
+    is_full = has_only_first and not vgpu_types.is_creatable(gpu, first)
     if first.count is None and is_full and not card.driver.modes.mixes:
         wants = [replace(first, count=len(present))]
     # A vendor VFIO card that carries vGPUs lists no larger types, and so hides its memory.
@@ -132,10 +134,11 @@ def _time_sliced(card: Card, wants: Sequence[Want], vfs: int) -> list[Want]:
 
 def _room(gpu: Gpu, want: Want) -> int | None:
     """Count by the available instances, where a driver states no limit."""
-    kind = next((each for each in gpu.mdev_types if want.covers(each.name)), None)
+    kind = next((kind for kind in gpu.mdev_types if want.covers(kind.name)), None)
     if kind is None:
         return None
-    return gpu.count_mdevs(kind.name) + (capacity.at_most_available(gpu, kind) or 0) or None
+    creatable = capacity.at_most_available(gpu, kind) or 0
+    return (gpu.count_mdevs(kind.name) + creatable) or None
 
 
 def _mig_state(card: Card) -> Mig | None:
@@ -156,13 +159,19 @@ def _on_mig(card: Card, shape: Shape, target: Target, backed: Sequence[Want]) ->
     profile_of = {want.name: _profile(want, profiles) for want in backed}
     # On a vGPU host, each guest makes its own compute instances.
     given = mig.instances_for(shape.mig or {}, with_compute=not (backed or target.vfs))
-    room = Counter(each.profile for each in given)
-    wants, needed = [], Counter[str]()
+    room = Counter(instance.profile for instance in given)
+    wants = []
+    needed = Counter[str]()
     for want in backed:
-        profile, each = profile_of[want.name], (want.kind and want.kind.per_instance) or 1
-        most = profile.limit if shape.mig is None else room[profile.name] or 1
-        wants.append(replace(want, count=want.count or min(most * each, target.vfs or most * each)))
-        needed[profile.name] += math.ceil((wants[-1].count or 0) / each)
+        profile = profile_of[want.name]
+        per_instance = (want.kind and want.kind.per_instance) or 1
+        instances = profile.limit if shape.mig is None else room[profile.name] or 1
+        as_many_as_fit = instances * per_instance
+        if target.vfs:
+            as_many_as_fit = min(as_many_as_fit, target.vfs)
+        count = want.count or as_many_as_fit
+        wants.append(replace(want, count=count))
+        needed[profile.name] += math.ceil(count / per_instance)
     if shape.mig is None:
         given = [mig.Wanted(name) for name in needed.elements()]
     elif lacking := needed - room:
@@ -176,8 +185,10 @@ def _on_mig(card: Card, shape: Shape, target: Target, backed: Sequence[Want]) ->
 
 
 def _profile(want: Want, profiles: Sequence[MigProfile]) -> MigProfile:
-    by_name = [each for each in profiles if each.name == want.mig_profile]
-    by_id = [each for each in profiles if want.kind and each.id == want.kind.profile_id]
-    if found := (by_name + by_id) if want.has_attribute else (by_id + by_name):
-        return found[0]
+    by_name = [profile for profile in profiles if profile.name == want.mig_profile]
+    by_id = [profile for profile in profiles if want.kind and profile.id == want.kind.profile_id]
+    # The driver's id for a type may be that of the profile without the name's attribute.
+    candidates = by_name + by_id if want.has_attribute else by_id + by_name
+    if candidates:
+        return candidates[0]
     raise CannotFit(f"It has no MIG profile for {want.name}")

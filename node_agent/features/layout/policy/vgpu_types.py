@@ -1,11 +1,12 @@
 """Finds the vGPU types that a layout names, and checks that they fit on the card together."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from node_agent.features.layout.model import CannotFit, Card, VgpuKind
-from node_agent.model.gpu import Gpu
+from node_agent.model.gpu import Gpu, MdevType
 from node_agent.model.text import listed, one_line
 
 _SIZE = re.compile(r"(?:-([0-9]+))?-([0-9]+)[ABCQ](ME|NOME|MEALL|GFX)?$", re.IGNORECASE)
@@ -48,23 +49,23 @@ class Want:
 
 def shown_by(gpu: Gpu) -> list[VgpuKind]:
     """Return the types in sysfs. Vendor VFIO lists only those that can be created now."""
-    carried = {each.vendor_vfio.current for each in gpu.functions if each.vendor_vfio}
+    carried = {function.vendor_vfio.current for function in gpu.functions if function.vendor_vfio}
     return merge(
         (VgpuKind(str(number), str(number)) for number in carried if number),
-        (VgpuKind(str(each.number), each.description) for each in gpu.vgpu_types),
-        (
-            VgpuKind(
-                each.name, each.description or each.name, each.max_instances, each.framebuffer_mib
-            )
-            for each in gpu.mdev_types
-        ),
+        (VgpuKind(str(kind.number), kind.description) for kind in gpu.vgpu_types),
+        map(_of_mdev_type, gpu.mdev_types),
     )
+
+
+def _of_mdev_type(kind: MdevType) -> VgpuKind:
+    label = kind.description or kind.name
+    return VgpuKind(kind.name, label, kind.max_instances, kind.framebuffer_mib)
 
 
 def merge(*sources: Iterable[VgpuKind]) -> list[VgpuKind]:
     """Join lists of types. What a later one states wins."""
     found: dict[str, VgpuKind] = {}
-    for kind in (each for source in sources for each in source):
+    for kind in itertools.chain(*sources):
         old = found.get(kind.number, kind)
         found[kind.number] = VgpuKind(
             max(kind.id, old.id, key=len),
@@ -99,7 +100,8 @@ def resolve(counts: Mapping[str, int | None], kinds: Sequence[VgpuKind]) -> list
 def _find(name: str, kinds: Sequence[VgpuKind]) -> VgpuKind | None:
     # The driver's name for a MIG-backed type may lack the suffix that tells its profile.
     size = _SIZE.search(name)
-    for wanted in (name, name[: size.start(3)] if size and size[1] and size[3] else name):
+    without_suffix = name[: size.start(3)] if size and size[1] and size[3] else name
+    for wanted in (name, without_suffix):
         found = [
             kind
             for kind in kinds
@@ -115,11 +117,10 @@ def _find(name: str, kinds: Sequence[VgpuKind]) -> VgpuKind | None:
 
 
 def is_creatable(gpu: Gpu, want: Want) -> bool:
-    return any(want.covers(str(each.number)) for each in gpu.vgpu_types) or any(
-        room and want.covers(name)
-        for parent in gpu.mdev_parents
-        for name, room in parent.mdev_available.items()
-    )
+    creatable = [str(kind.number) for kind in gpu.vgpu_types]
+    for parent in gpu.mdev_parents:
+        creatable += (name for name, room in parent.mdev_available.items() if room)
+    return any(map(want.covers, creatable))
 
 
 def no_such_type(want: Want, kinds: Sequence[VgpuKind], is_whole_list: bool) -> CannotFit:
@@ -135,7 +136,7 @@ def no_such_type(want: Want, kinds: Sequence[VgpuKind], is_whole_list: bool) -> 
 def card_memory(kinds: Sequence[VgpuKind]) -> int | None:
     """Return the memory that time-sliced vGPUs share. The largest type takes all of it."""
     wants = [Want(kind.label, kind.limit or 1, kind) for kind in kinds]
-    sizes = (each.memory_mib * (each.count or 1) for each in wants if not each.mig_profile)
+    sizes = (want.memory_mib * (want.count or 1) for want in wants if not want.mig_profile)
     return max(sizes, default=0) or None
 
 
@@ -143,7 +144,8 @@ def time_sliced_counts(
     wants: Sequence[Want], kinds: Sequence[VgpuKind], parents: int | None
 ) -> list[Want]:
     """Work out "as many as fit", and refuse what cannot. Each of `parents` carries one vGPU."""
-    memory, counted = card_memory(kinds), []
+    memory = card_memory(kinds)
+    counted = []
     for want in wants:
         by_memory = memory // want.memory_mib if memory and want.memory_mib else None
         limits = filter(None, (want.kind.limit if want.kind else None, by_memory, parents))
