@@ -37,6 +37,22 @@ def read_bytes(path: str | Path, limit: int = MAX_BYTES) -> bytes:
     return b"".join(read_chunks(path, limit))
 
 
+def unzipped(raw: bytes, limit: int = MAX_BYTES) -> bytes:
+    """Return at most `limit` + 1 bytes of what gzip has packed, or else `raw` itself.
+
+    A file that is damaged or cut short raises a ValueError, and is never read in part.
+    """
+    if not raw.startswith(b"\x1f\x8b"):
+        return raw
+    import gzip
+    import zlib
+
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(raw)).read(limit + 1)
+    except (OSError, EOFError, zlib.error):
+        raise ValueError("its compression is damaged, or it is cut short") from None
+
+
 def decode(raw: bytes) -> str:
     """Return the text with Unix line ends, whichever encoding and line ends it was saved with."""
     return io.IncrementalNewlineDecoder(None, True).decode(_text(raw, _ENCODINGS), final=True)

@@ -35,7 +35,7 @@ def _start(work: Callable[[], T], name: str) -> tuple[threading.Thread, Future[T
     def run() -> None:
         try:
             outcome.set_result(work())
-        except Exception as error:
+        except BaseException as error:  # Else whoever waits for it would wait for ever.
             outcome.set_exception(error)
 
     return spawn(name, run), outcome

@@ -30,6 +30,9 @@ from node_agent.service import main
 from node_agent.state.store import DiskStore
 
 _numbers = itertools.count(1)
+_SERVERS = {"cloud", "old_placement", "libvirtd"}
+_END_TO_END = paths.PROJECT / "tests/agent/test_service.py"
+"""The one file of the quick tests that runs the service against real servers."""
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
@@ -40,7 +43,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.is_relative_to(paths.PROJECT / "tests/system"):
+        needs_server = not _SERVERS.isdisjoint(item.fixturenames) and item.path != _END_TO_END
+        if needs_server or item.path.is_relative_to(paths.PROJECT / "tests/system"):
             item.add_marker("slow")
     gc.freeze()  # Else each full collection goes through every test and every library.
 

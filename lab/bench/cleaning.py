@@ -33,6 +33,7 @@ def measure(folder: Path) -> Iterator[Figure]:
         idle = []
         for enabled in (False, True):
             service.configure(cleaning={"enabled": enabled}, discovery={"interval": 3600})
+            service.command("unfence", "all", "--force")  # The cards are new.
             with service.running():
                 cloud.wait_until_synced("bench")
                 idle.append(_requests_of_resyncs(cloud, service))

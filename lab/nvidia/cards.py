@@ -25,6 +25,7 @@ class Model:
     can_mix: bool = False
     profiles: tuple[MigProfile, ...] = ()
     needs_reset: bool = False
+    subsystem: str | None = None
 
     def profile_of(self, kind: Profile) -> MigProfile | None:
         parts = kind.name.split("-")
@@ -54,7 +55,14 @@ _H100 = (
     Profile("908", "NVIDIA H100-3-40C", 40960, 2),
     Profile("913", "NVIDIA H100-80C", 81920, 1),
 )
+_P40 = (
+    Profile("nvidia-50", "GRID P40-6Q", 6144, 4),
+    Profile("nvidia-52", "GRID P40-12Q", 12288, 2),
+)
+_A16 = (Profile("nvidia-712", "NVIDIA A16-8Q", 8192, 2),)
 MODELS = {
+    "P40": Model("10de:1b38", _P40, 0, on_vfs=False),
+    "A16": Model("10de:25b6", _A16, 16, subsystem="0x14a9"),
     "T4": Model("10de:1eb8", hosts.T4_PROFILES, 16, on_vfs=False),
     "A2": Model("10de:25b6", hosts.A2_PROFILES, 16),
     "L40S": Model("10de:26b9", _L40S, 32, vendor_vfio=True, can_mix=True),

@@ -93,6 +93,10 @@ class Driver:
         """Add a bare card."""
         self.cards[address] = card = Card(address, MODELS[model])
         self.host.add(address, card.model.ids, sriov_totalvfs=card.model.vfs, sriov_numvfs=0)
+        if card.model.subsystem:
+            self.host.write(
+                address, subsystem_vendor="0x10de", subsystem_device=card.model.subsystem
+            )
         self._bind(address, "nvidia")
         return card
 

@@ -46,13 +46,16 @@ def _enabled(on: bool) -> str:
 
 
 def _details(card: Card) -> str:
-    return f"""GPU 0000{card.address.upper()}
+    return f"""vGPU Driver Capability
+        Heterogenous Multi-vGPU           : Supported
+GPU 0000{card.address.upper()}
     GPU Virtualization Mode
         Virtualization Mode               : Host VGPU
         Host VGPU Mode                    : {"SR-IOV" if card.model.on_vfs else "Non SR-IOV"}
         vGPU Heterogeneous Mode           : {"N/A" if card.mig else _enabled(card.mixes)}
     vGPU Device Capability
-        Heterogenous Multi-vGPU           : {"" if card.model.can_mix else "Not "}Supported"""
+        Heterogeneous Time-Slice Profiles : Supported
+        Heterogeneous Time-Slice Sizes    : {"" if card.model.can_mix else "Not "}Supported"""
 
 
 def _types(card: Card) -> str:

@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import tempfile
+import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -93,11 +94,15 @@ class Guest(Server):
             **{"input-data": base64.b64encode(stdin.encode()).decode(), "capture-output": True},
         )
 
+        began = time.monotonic()
+
         def result() -> Any:
+            # Each question takes the emulated processor from the command.
+            time.sleep(min((time.monotonic() - began) / 8, 1))
             status = self._ask("guest-exec-status", pid=started["pid"])
             return status if status["exited"] else None
 
-        done = until(result, _SLOW_SECONDS, pause=0.2)
+        done = until(result, _SLOW_SECONDS, pause=0.1)
         out, errors = (base64.b64decode(done.get(f"{n}-data", "")).decode() for n in ("out", "err"))
         status = done.get("exitcode", 128)
         if status and check:

@@ -185,7 +185,8 @@ class Scanner:
 
     def enter_boot(self) -> bool:
         """Work without libvirt and the servers if the host really is still booting, and say so."""
-        self._is_booting = self._sources.go_without_libvirt()
+        known_guests = self._disk.peek().read().history.tenants
+        self._is_booting = self._sources.go_without_libvirt(known_guests)
         return self._is_booting
 
     def fence_annotation(self) -> Annotation | None:

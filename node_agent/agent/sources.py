@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import replace
 
 from node_agent.agent.parts import Source
@@ -107,7 +107,7 @@ class Sources:
         if self._settings().health.dcgm_url:
             spawn("dcgm", lambda: self._keep_scraping(wake, count))
 
-    def go_without_libvirt(self) -> bool:
+    def go_without_libvirt(self, known_guests: Set[str]) -> bool:
         """Read the guests from libvirt's files, unless it has started. Return whether it is so.
 
         Connecting would start libvirt, and with it the guests that start by themselves.
@@ -118,7 +118,8 @@ class Sources:
             return False
         if self._settings().libvirt.enabled:
             self._libvirt = None
-            self._without_libvirt = saved.read(self.root)
+            more = self._settings().libvirt.definition_folders
+            self._without_libvirt = saved.read(self.root, more, known_guests)
         return True
 
     def resync(self) -> None:

@@ -21,7 +21,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import Impact, Purpose, TaskEvent, TaskStage
 from node_agent.model.text import listed
 from node_agent.model.usage import Obstacle
-from node_agent.policy import obstacles, tasks, usage
+from node_agent.policy import obstacles, reuse, tasks, usage
 from node_agent.state import locks
 from node_agent.state.record import State
 
@@ -228,7 +228,8 @@ class Tasks:
         """Publish the fences, and give the batch the cards that are still free after that."""
         if not started:
             return
-        boot = self._scanner.snapshot().host.signals.boot
+        before = self._scanner.snapshot()
+        boot = before.host.signals.boot
         now = self._clock.time()
         changes: dict[PciAddress, CardChange] = {
             card: functools.partial(tasks.fenced, purpose=task.purpose, boot=boot, now=now)
@@ -239,8 +240,7 @@ class Tasks:
         if cause := self._scanner.store.not_saved():
             raise BadInput("StateUnusable", cause, "No card is changed until its fence is on disk.")
         # A build may have been under way.
-        is_booting = self._scanner.snapshot().is_booting
-        snapshot = self._scanner.reread(holders=True, allocations=not is_booting)
+        snapshot = self._scanner.reread(holders=True, allocations=not before.is_booting)
         purposes = {task.card: task.purpose for task in started}
         around = self.surroundings.read(snapshot, purposes, force, own=changes.keys())
         for task in started:
@@ -255,6 +255,14 @@ class Tasks:
                 result.warnings.append(unfenced.cause)
             task.snapshot = snapshot
             batch.tasks[task.card] = task
+        self._note_own_reservations(changes.keys(), before, snapshot)
+
+    def _note_own_reservations(
+        self, cards: Collection[PciAddress], before: Snapshot, after: Snapshot
+    ) -> None:
+        note = functools.partial(reuse.released_after_task, before=before, after=after)
+        if changed := [card.address for card in self._stored(cards) if note(card) != card]:
+            self._scanner.amend(dict.fromkeys(changed, note))
 
     def _end(self, started: list[Task], error: AgentError | None, result: Changes) -> None:
         changes = {card: change for task in started for card, change in task.end(error).items()}

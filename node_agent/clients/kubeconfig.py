@@ -10,14 +10,12 @@ import yaml
 from kubernetes import config
 from kubernetes.config.kube_config import KubeConfigLoader
 
-from node_agent import files
+from node_agent import files, yaml_limits
 from node_agent.clients import replies
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
-_MAX_DEPTH = 50
 
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _FILE_FIELDS = ("certificate-authority", "client-certificate", "client-key")
 
 
@@ -68,10 +66,10 @@ def _parse(text: str) -> dict[str, Any]:
             document = json.loads(text)
     try:
         if document is None:
-            _check_size(text)
-            document = yaml.load(text, _YAML_LOADER)
-    except KubeconfigError:
-        raise
+            yaml_limits.count_values(text, MAX_VALUES)
+            document = yaml.load(text, yaml_limits.LOADER)
+    except yaml_limits.TooMuchError as error:
+        raise KubeconfigError(str(error)) from None
     except Exception as error:  # A tag or a date that does not fit raises any kind of error.
         mark = error.problem_mark if isinstance(error, yaml.MarkedYAMLError) else None
         place = f" at line {mark.line + 1}" if mark else ""
@@ -79,24 +77,6 @@ def _parse(text: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise KubeconfigError("it is empty, or is not a kubeconfig")
     return document
-
-
-def _check_size(text: str) -> None:
-    """Refuse YAML that would take too much memory or stack. An alias counts as what it repeats."""
-    count, sizes = 0, dict[str | None, int]()
-    opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _YAML_LOADER):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            sizes[anchor] = count - start
-        if isinstance(event, yaml.NodeEvent):
-            count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if count > MAX_VALUES:
-            raise KubeconfigError(f"it has more than {MAX_VALUES:,} values")
-        if len(opened) > _MAX_DEPTH:
-            raise KubeconfigError(f"it is nested more than {_MAX_DEPTH} deep")
 
 
 def _entry(document: dict[str, Any], kind: str, name: str | None) -> dict[str, Any]:

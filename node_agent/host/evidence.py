@@ -56,6 +56,7 @@ def collect(
             boot=None,
             log_position=len(lines) - 1,
             log_time=-1,
+            tenants=frozenset(),
         )
         kept = State(
             "/", backend=state.backend, gpus=state.gpus, history=history, effects=state.effects

@@ -90,6 +90,7 @@ class Code(enum.Enum):
     ALLOCATION_MISMATCH = enum.auto()
 
     LAYOUT_INVALID = enum.auto()
+    LAYOUT_PICKS_NO_GPU = enum.auto()
     LAYOUT_NOVA_DIFFERS = enum.auto()
     NOVA_RESTART_NEEDED = enum.auto()
 
@@ -97,6 +98,7 @@ class Code(enum.Enum):
     CLEANING_UNATTENDED = enum.auto()
     GPU_REUSED_UNCLEANED = enum.auto()
     GPU_NOT_CLEANED = enum.auto()
+    CLEANING_CHECKS_SKIPPED = enum.auto()
 
     VENDOR_FILE_INVALID = enum.auto()
     VENDOR_DEVICE_REPEATED = enum.auto()
@@ -119,6 +121,7 @@ _WARNINGS = {
     Code.CLEANING_UNATTENDED,
     Code.GPU_REUSED_UNCLEANED,
     Code.GPU_NOT_CLEANED,
+    Code.LAYOUT_PICKS_NO_GPU,
     Code.LAYOUT_NOVA_DIFFERS,
     Code.NOVA_RESTART_NEEDED,
     Code.VENDOR_FILE_INVALID,
@@ -139,6 +142,7 @@ _WARNINGS = {
     Code.PASSTHROUGH_NOT_IN_PLACEMENT,
 }
 _INFO = {
+    Code.CLEANING_CHECKS_SKIPPED,
     Code.GPU_FENCED,
     Code.GPU_STILL_SCHEDULABLE,
     Code.HEALTH_NOT_CHECKED,

@@ -95,7 +95,7 @@ class Card:
     upstream: tuple[str, ...] = ()
     """Its root bus and each port down to the card, as they were last numbered."""
     use: Use | None = None
-    """Only a card that is cleaned between tenants has this record."""
+    """None stands for a card of which nothing is known, and so is not clean."""
     tag: str | None = None
     """A name that stays with the card when it moves, and that a replacement does not get."""
     slot: str | None = None
@@ -160,6 +160,8 @@ class History:
     switch_faults: tuple[SwitchFault, ...] = ()
     vacated: frozenset[PciAddress] = frozenset()
     """The addresses that forgotten or moved cards have left. Nova keeps their providers."""
+    tenants: frozenset[str] = frozenset()
+    """The ids of the guests and the allocations that were last seen to hold a card."""
 
     @property
     def fenced(self) -> frozenset[PciAddress]:

@@ -1,7 +1,7 @@
 """The record of a card's use by tenants, which says whether it must be cleaned."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from node_agent.model.pci import PciAddress
@@ -12,6 +12,10 @@ class Stage(enum.StrEnum):
     """Where a card stands between one cleaning and the next."""
 
     CLEAN = "clean"
+    UNKNOWN = "unknown"
+    """It was on offer before cleaning was switched on, and stays so until its turn comes."""
+    SHARED = "shared"
+    """Tenants share it as vGPUs or VFs, so it must be cleaned before it is offered whole."""
     ALLOCATED = "allocated"
     """It has an allocation, and no guest has been seen yet."""
     IN_USE = "inUse"
@@ -29,6 +33,10 @@ class ProviderMark:
     generation: int
     traits: frozenset[str]
     reserved: int
+
+    def lost(self) -> Self:
+        """Return the mark of a provider that was deleted. One of the same UUID is another."""
+        return replace(self, uuid="")
 
     @classmethod
     def of(cls, provider: Provider) -> Self:
@@ -53,10 +61,17 @@ class Use:
     """Its provider when that was last known to have no allocation."""
     is_vouched_for: bool = False
     """Whether a person has released it, so that its provider counts as clean when next read."""
+    is_backlog: bool = False
+    """Whether it was UNKNOWN, and now takes one of the few places for cleaning such cards."""
+    failures: int = 0
+    """How many cleanings in a row have failed."""
+    retry_at: float | None = None
+    """When a failed cleaning is tried again. It is None if the card waits for a person."""
 
     @property
     def is_dirty(self) -> bool:
-        return self.stage is not Stage.CLEAN
+        """Whether it must not reach another tenant."""
+        return self.stage not in (Stage.CLEAN, Stage.UNKNOWN, Stage.SHARED)
 
     @property
     def awaits_cleaning(self) -> bool:

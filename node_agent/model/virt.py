@@ -118,6 +118,8 @@ class LibvirtReading:
     problem: str | None = None
     absent: bool = False
     """Whether the configuration says that the host has no libvirt, and so no guests."""
+    lacks_guests: bool = False
+    """Whether, at boot, a guest or a build that held a GPU in the last run is not found."""
 
     @property
     def is_current(self) -> bool:

@@ -4,6 +4,7 @@ Those formats had only a fence for it, and kept the rest in layout.json and clea
 """
 
 import contextlib
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,9 +15,12 @@ from node_agent import files
 from node_agent.documents import Document
 from node_agent.model.history import Card
 from node_agent.model.task import Impact, TaskRecord, TaskStage
+from node_agent.model.use import Stage
 from node_agent.state.files import MAX_BYTES, older_copy
 
 D = TypeVar("D", bound=Document)
+
+_FOR_A_PERSON = re.compile(r"\b(ids|config_space|rom): ")
 
 
 class _LayoutCard(Document):
@@ -79,6 +83,20 @@ class OlderFiles:
         name = "cleaning" if fence.reason == "It is being cleaned" else "reset"
         task = TaskRecord(name, Impact.RESET, stage, fence.reason, fence.since, boot, setup or {})
         return _with_task(card, "reset", task)
+
+
+def with_current_use(card: Card) -> Card:
+    """Return the card with its record of use as it is meant now.
+
+    Those formats also called a card clean that was only idle when cleaning was switched on. They
+    say which checks a cleaning has failed only in its note.
+    """
+    use = card.use
+    if use and use.stage is Stage.CLEAN and not use.is_vouched_for:
+        return replace(card, use=replace(use, stage=Stage.UNKNOWN))
+    if use and use.stage is Stage.FAILED and not _FOR_A_PERSON.search(use.note or ""):
+        return replace(card, use=replace(use, failures=1, retry_at=use.since))
+    return card
 
 
 def with_interrupted_test(card: Card) -> Card:

@@ -158,10 +158,15 @@ class _Use(Document):
     is_vouched_for: bool
 
 
+class _Use4(_Use):
+    is_backlog: bool
+    failures: int
+    retry_at: float | None
+
+
 class _CardSinceVersion3(_CardBase):
     faults: list[_Fault3]
     upstream: list[str]
-    use: _Use | None
     tag: str | None
     slot: str | None
     uuid: str | None
@@ -173,6 +178,7 @@ class _Card3(_CardSinceVersion3):
     annotated_as: PciAddress | None
     by_finding: _Request | None
     by_work: dict[str, _Request]
+    use: _Use | None
 
 
 class _Task(Document):
@@ -189,6 +195,7 @@ class _Card4(_CardSinceVersion3):
     fences: dict[str, _Request4]
     tasks: dict[str, _Task]
     records: dict[str, dict[str, Any]]
+    use: _Use4 | None
 
 
 class _HistoryBase(Document):
@@ -209,6 +216,7 @@ class _History3(_HistoryBase):
 
 class _History4(_HistoryBase):
     cards: list[_Card4]
+    tenants: set[str]
     log_time: int
     switch_faults: list[SwitchFault]
 
@@ -285,6 +293,7 @@ def _migrate(folder: Path | None, older: Document) -> State:
     stored_cards: Sequence[_Card2 | _Card3] = older.history.cards
     for card, stored in zip(state.history.cards, stored_cards, strict=True):
         card = older_files.merged_into(replace(card, fences=_fences(stored)), state.history.boot)
+        card = migration.with_current_use(card)
         has_test_mdev = test_parents.intersection(functions.get(card.address, ()))
         cards.append(migration.with_interrupted_test(card) if has_test_mdev else card)
     state.history = replace(state.history, cards=tuple(cards))

@@ -55,6 +55,9 @@ def with_one_field_for_fences(card):
         for source, request in asked.items()
         if request
     }
+    use = card.get("use")
+    if use and use["stage"] == "clean" and not use["isVouchedFor"]:
+        use["stage"] = "unknown"
 
 
 @pytest.mark.parametrize("sample", [FORMAT_2, FORMAT_3], ids=lambda path: path.stem)

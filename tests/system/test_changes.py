@@ -74,11 +74,10 @@ class World:
             cleaning={"enabled": which == "repair"},
         )
         if which == "repair":
+            self.run("unfence", "all", "--force")  # Else the cards would be cleaned too.
             faults.log_xid(self.host, self.gpu, 119)
         with SteppedService(self.agent.config) as service:
             service.step()
-        if which == "repair":  # The board's other cards may be cleaned meanwhile.
-            self.resets.done[:] = self.resets.methods(self.gpu)
         return self.was_changed()
 
 

@@ -34,6 +34,7 @@ def test_boot_delete_clean_and_boot_again(
     nova.run_commands(flavors["text"].replace(" gpu.", f" {name}."))
     flavor = flavor["name"].replace("gpu.", f"{name}.")
     assert ("HW_PCI_ONE_TIME_USE" in placement.traits(provider)) == tagged
+    agent.command("unfence", GPU, "--force")  # The card is new.
     with Resets(host) as resets, agent.running():
         resets.equip(GPU)
         until(lambda: "in sync" in agent.log())

@@ -55,6 +55,7 @@ class World:
             placement.create(self.name, VCPU=8)
             for card in CARDS:
                 self.make_provider(card)
+        self.agent.command("unfence", "all", "--force")  # The cards are new.
 
     def provider(self, card):
         return f"{self.name}_{card.upper()}"

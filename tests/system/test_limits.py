@@ -27,6 +27,8 @@ from lab.processes import peak_mib
 from lab.servers.loopback import Loopback, QuietHandler
 from lab.waiting import until
 
+pytestmark = pytest.mark.usefixtures("real_program")
+
 KIB, MIB = 1 << 10, 1 << 20
 UNIT_MIB, IDLE_MIB, EXTENDER_MIB = 192, 95, 256
 SECONDS = 60

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import time
 import uuid
 
 import pytest
@@ -43,8 +44,15 @@ class Rig:
         return self.cloud.gpu(NAME, address)
 
     def wait(self, probe):
+        def unhurried():
+            # A probe that runs in the guest takes its one emulated processor from the agent.
+            began = time.monotonic()
+            if not (result := probe()):
+                time.sleep(min(3 * (time.monotonic() - began), 4))
+            return result
+
         try:
-            return until(probe, SLOW, pause=0.3)
+            return until(unhurried, SLOW, pause=0.3)
         except TimeoutError as error:
             error.add_note(self.output("journalctl -u node-agent -n 40 -o cat"))
             raise
@@ -430,7 +438,8 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
         " >>/etc/node-agent/node-agent.conf;"
         "ln -s /usr/share/hypervisor-node-agent/drop-ins/cleaning.conf"
         " /etc/systemd/system/node-agent.service.d/;"
-        "systemctl daemon-reload; systemctl restart node-agent"
+        "systemctl daemon-reload; systemctl stop node-agent;"
+        "node-agent unfence all --force || true; systemctl start node-agent"
     )
     rig.wait(lambda: rig.has_published() and rig.gpu(SWITCHED).get("driver") == "vfio-pci")
     methods = rig.output(f"cat {card}/reset_method")
@@ -452,7 +461,7 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
     # This card has a ROM. QEMU 7.2 aborts when a second bochs-display comes to this port.
     with_rom = {"driver": "secondary-vga", "romfile": "vgabios-stdvga.bin"}
     rig.guest.monitor("device_add", id="with-rom", bus="port4", **with_rom)
-    rig.wait(lambda: rig.gpu(HOT_PLUGGED) and history(HOT_PLUGGED, "card"))
+    rig.wait(lambda: rig.gpu(HOT_PLUGGED) and history(HOT_PLUGGED, "cleaning"))
     done = rig.wait(
         lambda: (
             (r := rig.guest.run(f"node-agent clean {HOT_PLUGGED}", check=False))[0] == 0 and r[1]
@@ -475,6 +484,33 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
     rig.output(f"echo 'NVRM: Xid (PCI:{SWITCHED[:-2]}): 119, pid=1, name=lab' >/dev/kmsg")
     assert "has passed" in rig.wait(lambda: history(SWITCHED, "reset"))[-1]["message"]
     rig.wait(lambda: not is_reserved())
+
+
+def test_cleaning_and_repair_work_under_lockdown(rig):
+    def cleanings():
+        found = rig.api("GET", f"history?address={SWITCHED}")["events"]
+        return [event for event in found if event["kind"] == "cleaning"]
+
+    # One card decodes memory, and the other would have to be told to.
+    rig.output(f"setpci -s {SWITCHED} COMMAND=2:2; setpci -s {HOT_PLUGGED} COMMAND=0:2")
+    rig.output("echo integrity >/sys/kernel/security/lockdown")
+    write = f"dd of={DEVICES}/{SWITCHED}/config bs=1 seek=60 count=1 conv=notrunc </dev/zero"
+    assert "Operation not permitted" in rig.guest.run(write, check=False)[1]
+
+    earlier = len(cleanings())
+    rig.output("virsh define /dev/stdin", guests.domain("tenant", SWITCHED, kind="qemu"))
+    rig.wait(lambda: rig.picture()["details"]["guests"])
+    rig.output("virsh undefine tenant")
+    (cleaned,) = rig.wait(lambda: cleanings()[earlier:])
+    assert "reset by bus, and has passed" in cleaned["message"], cleaned
+    rig.wait(lambda: SWITCHED not in rig.cloud.fences(NAME))
+
+    for command in ("clean", "reset"):
+        result = json.loads(rig.output(f"node-agent {command} {HOT_PLUGGED} --format json"))
+        print(command, result["checks"])
+        assert result["passed"]
+    findings = {found["code"]: found for found in rig.api("GET", "findings")["findings"]}
+    assert "memory_cleared" in findings["CLEANING_CHECKS_SKIPPED"]["message"]
 
 
 def test_a_device_plugin_answers_from_the_confined_unit_before_any_kubelet_has_run(rig):

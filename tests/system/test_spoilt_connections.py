@@ -15,6 +15,8 @@ from lab.servers.site_ca import SiteCa, SiteServer
 from lab.waiting import until
 from node_agent.clients import replies
 
+pytestmark = pytest.mark.usefixtures("real_program")
+
 
 def agent_of(url, mixed, folder, **cluster):
     """Return an agent that finds both Kubernetes and Placement at `url`."""

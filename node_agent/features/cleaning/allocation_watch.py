@@ -39,7 +39,7 @@ class AllocationWatch:
         self._watched = {
             providers[card].uuid: _Watched(use, providers[card].generation)
             for card, use in snapshot.uses.items()
-            if card in providers and use.stage not in (Stage.CLEAN, Stage.IN_USE)
+            if card in providers and use.is_dirty and use.stage is not Stage.IN_USE
             if use.awaits_cleaning or not is_blind
         }
         self._controller.observe(self._watched)

@@ -1,17 +1,16 @@
 """Cleans one card: reset it, check it, run the site's command, and release it."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from node_agent.agent.agent import Agent
 from node_agent.control import programs
 from node_agent.features.cleaning.model import CLEANING, Method, Setup, Wiring
 from node_agent.features.cleaning.outcome import Outcome
-from node_agent.features.cleaning.policy import checks, methods
+from node_agent.features.cleaning.policy import checks, methods, nvidia_flags
 from node_agent.features.cleaning.reset_task import ResetTask, check_first
 from node_agent.features.cleaning.settings import CleaningOptions
-from node_agent.model.check import Result
+from node_agent.model.check import Check, Result
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.history import Card
 from node_agent.model.pci import PciAddress
@@ -23,11 +22,22 @@ from node_agent.policy import reuse, usage
 _ROUNDS = 3
 _OUTPUT_BYTES = 8192
 _OUTPUT_LINES = 40
-_READING_ROM = replace(CLEANING, fence_reason="Its ROM is being read")
+_READING_BASELINE = replace(CLEANING, fence_reason="Its ROM and its settings are being read")
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """What a person takes as it is now, in place of what the card had before its first tenant."""
+
+    rom: bool = False
+    settings: bool = False
+
+
+_NOTHING = Accepted()
 
 
 def clean(
-    agent: Agent, address: PciAddress, accept_rom: bool = False, force: bool = False
+    agent: Agent, address: PciAddress, accepted: Accepted = _NOTHING, force: bool = False
 ) -> Outcome:
     """Raise if the card may not be reset now. Once that has begun, the outcome tells the rest."""
     for _ in range(_ROUNDS):
@@ -39,22 +49,33 @@ def clean(
             return result
         with agent.acquire(address, CLEANING, result, force) as task:
             reset = ResetTask(agent, task)
-            use = reset.card.use
-            if agent.is_service and not (use and use.stage is Stage.WAITING):
+            if agent.is_service and not is_due(reset.card.use, agent.runner.clock.time()):
                 return result  # A command has got there first.
-            if _Round(agent, reset, result, accept_rom).run(usable_methods):
+            if accepted.rom:
+                reset.baseline = replace(reset.baseline, rom=None)
+            if accepted.settings:
+                reset.baseline = replace(reset.baseline, settings={})
+            # Only now is it known whether the card has had a tenant in this boot.
+            usable_methods = usable_methods or _methods_for(agent, reset.card, wiring)
+            if _Round(agent, reset, result).run(usable_methods):
                 return result
     cause = f"{address} or its provider has changed during each of {_ROUNDS} cleanings"
     raise Refused("KeepsChanging", cause, "Find what writes to its provider.")
 
 
-def read_first_rom(agent: Agent, address: PciAddress) -> None:
-    """Note the ROM's hash before any tenant has had the card."""
-    check_first(agent, address, _READING_ROM)
-    with agent.acquire(address, _READING_ROM) as task:
+def is_due(use: Use | None, now: float) -> bool:
+    """Whether the service should clean the card now."""
+    if use and use.stage is Stage.FAILED:
+        return use.retry_at is not None and use.retry_at <= now
+    return bool(use and use.stage is Stage.WAITING)
+
+
+def read_baseline(agent: Agent, address: PciAddress) -> None:
+    """Note the ROM and the settings of a card that a person has released without a cleaning."""
+    check_first(agent, address, _READING_BASELINE)
+    with agent.acquire(address, _READING_BASELINE) as task:
         reset = ResetTask(agent, task)
-        rom = reset.probe.rom()
-        reset.remember(lambda record: replace(record, rom=rom if isinstance(rom, str) else ""))
+        reset.remember(reset.probe.after(), as_baseline=True)
 
 
 def _methods_for(agent: Agent, card: Card, wiring: Wiring) -> list[Method]:
@@ -65,7 +86,8 @@ def _methods_for(agent: Agent, card: Card, wiring: Wiring) -> list[Method]:
     try:
         return methods.for_cleaning(wiring)
     except Refused:
-        last_used_in = card.use.boot if card.use else None
+        # Until the tenant has been seen to be gone, it may have had the card in any boot.
+        last_used_in = card.use.boot if card.use and card.use.awaits_cleaning else None
         this_boot = agent.snapshot().host.signals.boot
         if last_used_in and this_boot and last_used_in != this_boot:
             return []
@@ -84,13 +106,13 @@ def _steps(agent: Agent, usable_methods: Sequence[Method]) -> list[tuple[str, st
 class _Round:
     """One cleaning of a card that has been acquired."""
 
-    def __init__(self, agent: Agent, reset: ResetTask, result: Outcome, accept_rom: bool) -> None:
+    def __init__(self, agent: Agent, reset: ResetTask, result: Outcome) -> None:
         self._agent = agent
         self._reset = reset
         self._task = reset.task
         self._address = reset.task.card
         self._result = result
-        self._first_rom = None if accept_rom else reset.record.rom
+        self._has_answered = False
         provider = reuse.pci_providers(reset.task.snapshot).get(self._address)
         self._mark = ProviderMark.of(provider) if provider else None
         self._printed: list[str] = []
@@ -101,9 +123,11 @@ class _Round:
         dirty = self._make_dirty()
         try:
             self._reset_and_check(usable_methods)
-            if not checks.failures(result.checks):
+            # The site's command may be what sets the card's settings back.
+            if all(check.name == "settings" for check in checks.failed(result.checks)):
                 self._reset.restore()
                 self._run_command()
+                self._compare_settings_again()
             self._reset.restore_or_keep_fenced()
         except AgentError as error:
             result.check("restore" if result.method else "reset", Result.FAIL, str(error))
@@ -112,8 +136,7 @@ class _Round:
         if failures := checks.failures(result.checks):
             self._report(f"was {how}, and has failed its cleaning. {failures}")
             result.fail(Refused("CleaningFailed", result.message, "It is not offered."))
-            failed = replace(dirty, stage=Stage.FAILED, since=time.time(), note=one_line(failures))
-            self._end_with(failed, dirty)
+            self._end_with(self._after_failure(dirty), dirty)
             return True
         if self._may_have_been_used(dirty):
             self._report(f"was {how}, but may have been used meanwhile.")
@@ -122,6 +145,18 @@ class _Round:
         result.passed = True
         self._end_with(Use(idle_as=self._mark), dirty)
         return True
+
+    def _after_failure(self, dirty: Use) -> Use:
+        now = self._agent.runner.clock.time()
+        delay = checks.retry_delay(self._result.checks, self._has_answered, dirty.failures)
+        return replace(
+            dirty,
+            stage=Stage.FAILED,
+            since=now,
+            note=one_line(checks.failures(self._result.checks)),
+            failures=dirty.failures + 1,
+            retry_at=None if delay is None else now + delay,
+        )
 
     def _report(self, outcome: str) -> None:
         self._result.message = f"{self._address} {outcome}"
@@ -138,9 +173,11 @@ class _Round:
     def _make_dirty(self) -> Use:
         """Record the intent, so that a crash leaves the card to be cleaned again."""
         earlier = self._reset.card.use or Use()
-        since = earlier.since if earlier.stage is Stage.WAITING else time.time()
-        boot = earlier.boot if earlier.is_dirty else self._reset.boot
-        use = Use(Stage.WAITING, since, earlier.guests, boot, idle_as=self._mark)
+        use = replace(earlier, note=None, idle_as=self._mark, retry_at=None)
+        if not earlier.awaits_cleaning:
+            use = Use(guests=earlier.guests, boot=self._reset.boot, idle_as=self._mark)
+        if earlier.stage is not Stage.WAITING:
+            use = replace(use, stage=Stage.WAITING, since=self._agent.runner.clock.time())
         if use != earlier:
             self._agent.scanner.amend({self._address: lambda card: reuse.with_use(card, use)})
         return use
@@ -154,7 +191,24 @@ class _Round:
         if method is None:
             result.method = "a reboot"
             result.check("reset", Result.SKIP, "It cannot be reset, but the host has rebooted.")
-        result.checks += self._reset.judge(before, method, self._first_rom)
+        after = self._reset.probe.after()
+        self._has_answered = checks.answers(after)
+        result.checks += self._reset.judge(before, after, method)
+
+    def _compare_settings_again(self) -> None:
+        """Take back the failure of the settings, if the site's command has mended them."""
+        results = self._result.checks
+        failed = checks.failed(results)
+        has_command = self._agent.settings.of(CleaningOptions).command
+        if not has_command or [check.name for check in failed] != ["settings"]:
+            return
+        now = nvidia_flags.settings(self._reset.card.id, self._reset.probe.after().registers)
+        outcome = nvidia_flags.compare(now, self._reset.baseline.settings, shows_all=True)
+        if outcome[0] is Result.PASS:
+            message = f"The site's command has set it back. {outcome[1]}"
+            results[results.index(failed[0])] = Check(
+                "settings", self._address, Result.PASS, message
+            )
 
     def _reset_by_first_accepted(self, usable_methods: Sequence[Method], setup: Setup) -> Method:
         refusals = ""

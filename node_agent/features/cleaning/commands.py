@@ -25,13 +25,17 @@ def add_commands(commands: CommandLine) -> None:
     cleans.add_argument(
         "--accept-rom", action="store_true", help="take its ROM as it is, after a firmware update"
     )
+    cleans.add_argument(
+        "--accept-settings",
+        action="store_true",
+        help="take its ECC, MIG mode, confidential mode and protected PCIe as they are",
+    )
 
 
 def clean(call: Invocation) -> int:
     options = call.arguments
-    operation = functools.partial(
-        cleaning.clean, accept_rom=options.accept_rom, force=options.force
-    )
+    accepted = cleaning.Accepted(options.accept_rom, options.accept_settings)
+    operation = functools.partial(cleaning.clean, accepted=accepted, force=options.force)
     return _run(call, operation)
 
 

@@ -22,6 +22,7 @@ from node_agent.model.history import Card
 from node_agent.model.pci import PciAddress
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.task import TaskStage
 from node_agent.model.text import one_line
 from node_agent.model.use import Stage
 from node_agent.policy import reuse
@@ -38,7 +39,7 @@ class _Job(enum.StrEnum):
     CLEANING = "cleaning"
     REPAIR = "repair"
     ADVICE = "advice"
-    FIRST_READING = "reading of the ROM"
+    FIRST_READING = "first reading"
 
 
 class CleaningController(Reconciler):
@@ -87,9 +88,14 @@ class CleaningController(Reconciler):
         if verdict is None or snapshot.is_withdrawn or snapshot.lifecycle.decommission:
             return None
         fence_is_published = not (verdict.fence and verdict.fence.effect == PENDING)
-        earlier_task = card.tasks.get(FENCE_SOURCE)
-        if not fence_is_published or (earlier_task and earlier_task.is_fence):
+        if not fence_is_published:
             return None
+        earlier_task = card.tasks.get(FENCE_SOURCE)
+        will_retry = bool(card.use and card.use.retry_at is not None)
+        if earlier_task and earlier_task.is_fence:
+            # A cleaning that could not restore the card is tried again like any that has failed.
+            has_failed = earlier_task.stage is TaskStage.FAILED and not verdict.advice
+            return _Job.CLEANING if has_failed and will_retry else None
         may_repair = self._options.repair_attempts and card.hold and card.hold.enforced
         if verdict.advice is Advice.RESET and may_repair:
             if self._next_step(card, snapshot)[0] is not Advice.RESET:
@@ -98,15 +104,15 @@ class CleaningController(Reconciler):
             return None if card.fences.keys() & {BY_COMMAND, BY_ANNOTATION} else _Job.REPAIR
         if verdict.advice or card.address in snapshot.health.silent or card.use is None:
             return None
-        if card.use.stage is Stage.WAITING:
+        if card.use.stage is Stage.WAITING or will_retry:
             return _Job.CLEANING
         return _Job.FIRST_READING if self._needs_first_reading(card, snapshot) else None
 
     def _needs_first_reading(self, card: Card, snapshot: Snapshot) -> bool:
-        if card.is_fenced or (card.use and card.use.is_dirty):
+        if card.is_fenced or not (card.use and card.use.stage is Stage.CLEAN):
             return False
         is_new = snapshot.usage.is_cleaned(card.address) and state.record_of(card).rom is None
-        return is_new and Probe(self._agent, card.address, card.id).has_rom
+        return is_new and Probe(self._agent, card.address, card.id).has_baseline
 
     def _next_step(self, card: Card, snapshot: Snapshot) -> tuple[Advice, str]:
         attempts = state.record_of(card).attempts
@@ -123,6 +129,9 @@ class CleaningController(Reconciler):
         card = self._agent.scanner.state.history.card(address)
         if not (snapshot and card and (job := self._job_for(card, snapshot))):
             return DONE
+        now = self._agent.runner.clock.time()
+        if job is _Job.CLEANING and card.use and card.use.retry_at and card.use.retry_at > now:
+            return card.use.retry_at - now
         self._last_jobs[address] = job
         outcome = self._do(job, card, snapshot)
         self._reported.pop(address, None)
@@ -139,7 +148,7 @@ class CleaningController(Reconciler):
         if job is _Job.ADVICE:
             repair.give_up(self._agent, card, *self._next_step(card, snapshot))
         else:
-            cleaning.read_first_rom(self._agent, card.address)
+            cleaning.read_baseline(self._agent, card.address)
         return None
 
     def _on_refusal(self, address: PciAddress, error: AgentError, seconds: float) -> None:

@@ -70,6 +70,10 @@ class Device:
         loses_shape = self._wiring.is_present and self._can_unbind(self._address)
         return rebuilding.save(self._agent, self._gpu()) if loses_shape else {}
 
+    def reshaped_at(self) -> float | None:
+        """Return when a layout has last changed the card, if one has."""
+        return rebuilding.last_change(self._agent, self._address)
+
     def detach(self) -> None:
         """Take the card from the host's drivers, which the kernel's reset would not tell."""
         if not self._machine.exists(self._path):

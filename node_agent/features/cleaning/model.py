@@ -11,6 +11,8 @@ from node_agent.model.task import Impact, Purpose, Reach
 CLEANING = Purpose("cleaning", "reset", "It is being cleaned", Impact.RESET, Reach.DRIVER)
 REPAIR = Purpose("reset", "reset", "It is being reset", Impact.RESET, Reach.DRIVER)
 
+MIG_MODE = "MIG mode"
+
 
 class Level(enum.IntEnum):
     """How much a reset takes along."""
@@ -66,6 +68,8 @@ class Unread:
     """Stands in for a value that could not be read."""
 
     why: str
+    is_forbidden: bool = False
+    """Whether the kernel's lockdown is the cause, so that it says nothing about the card."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,9 +114,29 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
+class Baseline:
+    """What a card was like before its first tenant, of all that outlasts a reset."""
+
+    rom: str | None = None
+    """The hash of its ROM. It is empty if the ROM could not be read, and None before a try."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class CardRecord:
     """What is remembered of one physical card."""
 
     rom: str | None = None
-    """The hash of its ROM when that was first read. It is empty if it could not be."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    reshaped_at: float | None = None
+    """When a layout had last changed the card, as of `settings`."""
+    locked_down_in: str | None = None
+    """The last boot in which the kernel has refused to let it be read."""
     attempts: tuple[Attempt, ...] = ()
+
+    def baseline(self, reshaped_at: float | None) -> Baseline:
+        """A layout sets MIG mode itself, so after one the earlier mode is no longer expected."""
+        settings = dict(self.settings)
+        if reshaped_at != self.reshaped_at:
+            settings.pop(MIG_MODE, None)
+        return Baseline(self.rom, settings)

@@ -1,6 +1,5 @@
 """Tries to bring a faulty card back: a function reset, a bus reset, then remove and rescan."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,7 +24,7 @@ _NO_RESET_HELPS = {
     Advice.WAIT: "A reset does not end that. Wait until it is no longer seen.",
     Advice.REPLACE: "A reset does not clear that fault. `node-agent show` has the next step.",
 }
-_ONLY_FOR_CLEANING = ("memory_cleared", "rom")
+_ONLY_FOR_CLEANING = ("memory_cleared", "rom", "settings")
 
 
 def reset(agent: Agent, address: PciAddress, force: bool = False) -> Outcome:
@@ -43,7 +42,9 @@ def reset(agent: Agent, address: PciAddress, force: bool = False) -> Outcome:
         reset_task = ResetTask(agent, task)
         if agent.is_service and advice.for_card(reset_task.card) is not Advice.RESET:
             return result  # A command has got there first.
-        attempt = Attempt(time.time(), reset_task.boot, repairs.reasons_of(reset_task.card))
+        attempt = Attempt(
+            agent.runner.clock.time(), reset_task.boot, repairs.reasons_of(reset_task.card)
+        )
         _record_attempt(agent, address, attempt)
         _Repair(agent, reset_task, result).run(mildest_first)
         _record_attempt(agent, address, replace(attempt, passed=result.passed))
@@ -64,7 +65,7 @@ def restore(agent: Agent, address: PciAddress) -> None:
 
 def give_up(agent: Agent, card: Card, step: Advice, why: str) -> None:
     """Add a fault that says what a person must do, in place of another repair."""
-    now = time.time()
+    now = agent.runner.clock.time()
     boot = agent.snapshot().host.signals.boot
     _record_attempt(agent, card.address, Attempt(now, boot, repairs.reasons_of(card), passed=False))
     agent.scanner.amend({card.address: lambda stored: repairs.given_up(stored, step, why, now)})
@@ -109,7 +110,10 @@ class _Repair:
         result.passed = True
         # The service leaves the hold-down to run. A person has been watching.
         if not self._agent.is_service:
-            self._task.at_end(lambda card: repairs.without_hold_down(card, time.time()))
+            self._task.at_end(lambda card: repairs.without_hold_down(card, self._now()))
+
+    def _now(self) -> float:
+        return self._agent.runner.clock.time()
 
     def _attempt(self, method: Method, before: Reading) -> str:
         """Try one method, add it to the history, and return its failed checks."""
@@ -136,7 +140,7 @@ class _Repair:
         self._reset.device.detach()
         self._reset.device.reset(method, setup)
         result.check("reset", Result.PASS, f"It was reset by {method}.")
-        judged = self._reset.judge(before, method, self._reset.record.rom)
+        judged = self._reset.judge(before, self._reset.probe.after(), method)
         result.checks += (check for check in judged if check.name not in _ONLY_FOR_CLEANING)
         self._advice = None
         if checks.failures(result.checks):
@@ -163,7 +167,7 @@ class _Repair:
             return
         first_check, _, _ = failures.partition(":")
         why = f"A reset has not brought it back ({first_check})"
-        self._task.at_end(lambda card: repairs.given_up(card, Advice.REBOOT, why, time.time()))
+        self._task.at_end(lambda card: repairs.given_up(card, Advice.REBOOT, why, self._now()))
         # Under `fencing = report` that fault sets no fence, so the task keeps its own.
         if not (self._agent.settings.health.rules.enforce or self._task.has_failed):
             self._task.fail(f"{why}, so reboot the host")

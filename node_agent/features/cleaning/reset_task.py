@@ -1,14 +1,13 @@
 """What a cleaning and a repair share: a card that is taken down, reset, judged and restored."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.task import Task
 from node_agent.features.cleaning import state, wiring
 from node_agent.features.cleaning.device import Device
-from node_agent.features.cleaning.model import CardRecord, Method, Reading, Setup, Wiring
-from node_agent.features.cleaning.policy import checks
+from node_agent.features.cleaning.model import CardRecord, Method, Reading, Setup, Unread, Wiring
+from node_agent.features.cleaning.policy import checks, nvidia_flags
 from node_agent.features.cleaning.probe import Probe
 from node_agent.model.check import Check
 from node_agent.model.errors import AgentError
@@ -36,10 +35,11 @@ class ResetTask:
     def __init__(self, agent: Agent, task: Task) -> None:
         self.task = task
         self.card = agent.scanner.card(task.card)
-        self.record = state.record_of(self.card)
         self.boot = task.snapshot.host.signals.boot
         self.device = Device(agent, self.card, _read_wiring(agent, self.card))
         self.probe = Probe(agent, task.card, self.card.id)
+        self._reshaped_at = self.device.reshaped_at()
+        self.baseline = state.record_of(self.card).baseline(self._reshaped_at)
         self._agent = agent
         self._setup = state.setup_in(task.notes)
         """What is still to be restored, perhaps from a task that was cut short."""
@@ -70,16 +70,26 @@ class ResetTask:
         except AgentError as failure:
             self.task.fail(f"It has not been restored after a reset. {failure}")
 
-    def judge(self, before: Reading, method: Method | None, first_rom: str | None) -> list[Check]:
-        """Read the card after a reset. Without `first_rom`, a card that passes sets the hash."""
-        after = self.probe.after()
-        results = checks.after_reset(self.card, before, after, first_rom, method)
-        rom = after.rom
-        if not first_rom and isinstance(rom, str) and not checks.failures(results):
-            self.remember(lambda record: replace(record, rom=rom))
+    def judge(self, before: Reading, after: Reading, method: Method | None) -> list[Check]:
+        """Judge the card after a reset. One that passes fills in what its baseline lacks."""
+        results = checks.after_reset(self.card, before, after, self.baseline, method)
+        self.remember(after, as_baseline=not checks.failed(results))
         return results
 
-    def remember(self, change: Callable[[CardRecord], CardRecord]) -> None:
+    def remember(self, reading: Reading, as_baseline: bool) -> None:
+        """Save what a reading says about lockdown and, if it may be trusted, about the card."""
+        known = self.baseline
+        rom = known.rom or (reading.rom if isinstance(reading.rom, str) else "")
+        settings = {**nvidia_flags.settings(self.card.id, reading.registers), **known.settings}
+        parts = (reading.rom, reading.registers)
+        is_locked_down = any(isinstance(part, Unread) and part.is_forbidden for part in parts)
+
+        def change(record: CardRecord) -> CardRecord:
+            record = replace(record, locked_down_in=self.boot if is_locked_down else None)
+            if not as_baseline:
+                return record
+            return replace(record, rom=rom, settings=settings, reshaped_at=self._reshaped_at)
+
         self._agent.scanner.amend({self.card.address: state.changing_record(change)})
 
 

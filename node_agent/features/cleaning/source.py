@@ -2,11 +2,15 @@
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.parts import Source
+from node_agent.features.cleaning import state
 from node_agent.features.cleaning.policy import scope
+from node_agent.host.attributes import Attributes
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Contribution
 from node_agent.model.use import Cleaner
 from node_agent.state.instance import Instance
+
+_LOCKDOWN = "sys/kernel/security/lockdown"
 
 
 class CleaningSource(Source):
@@ -19,5 +23,15 @@ class CleaningSource(Source):
         settings = self._agent.settings
         cards = scope.cards(snapshot, settings.placement.builds_tree)
         is_running = self._agent.is_service or Instance(settings.state_path).has_live_service()
-        findings = tuple(scope.findings(snapshot, cards))
-        return Contribution(findings=findings, cleaner=Cleaner(cards, is_running))
+        findings = list(scope.findings(snapshot, cards))
+        if snapshot.host.gpus and self._is_locked_down(snapshot.host.signals.boot):
+            findings.append(scope.under_lockdown())
+        return Contribution(findings=tuple(findings), cleaner=Cleaner(cards, is_running))
+
+    def _is_locked_down(self, boot: str | None) -> bool:
+        """A pod may not see the kernel's level, so a refusal in this boot counts too."""
+        if levels := Attributes(self._agent.sources.root).line(_LOCKDOWN):
+            return "[none]" not in levels
+        stored = self._agent.scanner.builder.stored
+        records = map(state.record_of, stored.history.cards if stored else ())
+        return boot is not None and any(record.locked_down_in == boot for record in records)

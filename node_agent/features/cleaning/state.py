@@ -30,6 +30,9 @@ class _Attempt(Document):
 
 class _Card(Document):
     rom: str | None = None
+    settings: dict[str, str] = msgspec.field(default_factory=dict)
+    reshaped_at: float | None = None
+    locked_down_in: str | None = None
     attempts: tuple[_Attempt, ...] = ()
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
@@ -17,7 +16,6 @@ MAX_JSON_BYTES = 1 << 20
 MOST_TAGS = 250_000
 """Parsed, a tag or an attribute takes far more memory than its text."""
 
-_GZIP = b"\x1f\x8b"
 _START, _END = "<nvidia_smi_log>", "</nvidia_smi_log>"
 
 _Entry = tuple[str, object, PciId | None]
@@ -43,7 +41,7 @@ def read_listing(path: str) -> Listing:
 
 
 def _parse(path: str, raw: bytes) -> ModuleFile:
-    text = files.decode(_unzipped(raw) if raw.startswith(_GZIP) else raw)
+    text = files.decode(_unzipped(raw))
     modules: dict[PciAddress, int] = {}
     ids = {}
     for place, value, pci_id in _from_xml(text) if "<nvidia_smi_log" in text else _from_json(text):
@@ -60,10 +58,7 @@ def _parse(path: str, raw: bytes) -> ModuleFile:
 
 
 def _unzipped(raw: bytes) -> bytes:
-    try:
-        plain = zlib.decompressobj(wbits=31).decompress(raw, files.MAX_BYTES + 1)
-    except zlib.error:
-        raise ValueError("its compression is damaged") from None
+    plain = files.unzipped(raw)
     if len(plain) > files.MAX_BYTES:
         raise ValueError(f"it unpacks to more than {files.MAX_BYTES >> 20} MiB")
     return plain

@@ -58,11 +58,14 @@ class Applier:
         """Whether `apply` would neither change nor record anything."""
         reading = self._source.read()
         is_recorded = (
-            remembering.record_plans(reading.record, plans, reading.label) == reading.record
+            remembering.record_plans(reading.record, plans, self._layout, reading.label)
+            == reading.record
         )
         return is_recorded and not (_ready(plans, skip) or self.fence_changes(plans))
 
     def fence_changes(self, plans: Sequence[CardPlan]) -> dict[PciAddress, str | None]:
+        if self._layout.is_stand_in:
+            return {}
         return remembering.fence_changes(plans, self._layout.name, waiting_cards(self._agent))
 
     def apply(
@@ -76,13 +79,13 @@ class Applier:
         cards = snapshot.usage.cards
         agent.tasks.close_out([a for a in cards if FENCE_SOURCE in cards[a].tasks], result)
         outcome = Outcome([self._if_permitted(plan) for plan in self.compare()])
-        self._remember(outcome.plans)
+        self.remember(outcome.plans)
         on_plans(outcome.plans)
         if ready := _ready(outcome.plans, skip):
             purposes = {plan.address: plan.purpose for plan in ready if plan.purpose}
             with agent.tasks.acquire_all(purposes, result, self._force) as batch:
                 outcome = self._change(batch, outcome.plans)
-                self._remember(outcome.plans)
+                self.remember(outcome.plans)
                 on_plans(outcome.plans)
         fences = self.fence_changes(outcome.plans)
         # A command has no other way to publish the condition.
@@ -129,14 +132,17 @@ class Applier:
         vfs_before = card.vfs_before if task.is_resumed else len(card.gpu.vfs)
         task.begin({VFS_BEFORE: vfs_before})
         if plan.target is None:
-            task.report(
-                f"It has the layout {self._layout.name}, although its change had not ended."
-            )
+            task.report("It has its shape, although its change had not ended.")
             return None
         card = replace(card, record=_with_all_types(card), task=task.record)
         self._save_record(task.card, card.record)
         reshaping = Reshaping(self._agent, self._inspector, card, plan.target)
-        subject = f"The change to {plan.target}, for the layout {self._layout.name},"
+        why = (
+            f"for the layout {self._layout.name}"
+            if plan.target == plan.wanted
+            else "for its guests"
+        )
+        subject = f"The change to {plan.target}, {why},"
         try:
             reshaping.run(plan.steps)
         except AgentError as error:
@@ -166,9 +172,13 @@ class Applier:
             return card_plan.refused(plan, error)
         return plan
 
-    def _remember(self, plans: Sequence[CardPlan]) -> None:
+    def remember(self, plans: Sequence[CardPlan]) -> None:
+        if self._agent.dry_run:
+            return
         label = self._source.read().label
-        self._source.record.update(lambda record: remembering.record_plans(record, plans, label))
+        self._source.record.update(
+            lambda record: remembering.record_plans(record, plans, self._layout, label)
+        )
 
     def _save_record(self, address: PciAddress, card: CardRecord) -> None:
         self._source.record.update(lambda record: record.with_card(address, card))

@@ -4,7 +4,7 @@ import functools
 import time
 
 from node_agent.agent.agent import Agent
-from node_agent.agent.changes import Changes
+from node_agent.agent.changes import Changes, Failure
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
 from node_agent.cmd.invocation import Invocation, add_force
@@ -12,7 +12,7 @@ from node_agent.documents import Document
 from node_agent.features.layout.apply import Applier, predicted_changes
 from node_agent.features.layout.controller import LayoutController
 from node_agent.features.layout.model import Entry, Layout, Shape, State
-from node_agent.features.layout.policy import describing
+from node_agent.features.layout.policy import describing, selection
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.features.layout.source import LayoutSource
@@ -73,6 +73,8 @@ def show(call: Invocation) -> int:
                 print(f"\n{plan.address}:", output.indented(plan.message), sep="\n")
     else:
         call.show(LayoutStatus(layout.name, [_status(p, shapes[p.address]) for p in plans]))
+    if error := selection.why_it_picks_nothing(layout, agent.snapshot()):
+        return call.report_errors([Failure.of(error)])
     return 0 if all(plan.is_in_layout for plan in plans) else 1
 
 
@@ -98,6 +100,8 @@ def apply(call: Invocation) -> int:
         if not plan.is_in_layout:
             cause = f"{plan.address} is {plan.state}. {plan.message}"
             result.fail(Refused(f"Layout{plan.state.title()}", cause, ""))
+    if not result.errors and (mistake := selection.why_it_picks_nothing(layout, reader.snapshot())):
+        result.fail(mistake)
     result.warnings = list(dict.fromkeys(result.warnings))
     return call.report(result, nothing="Nothing to change.")
 

@@ -12,6 +12,7 @@ from node_agent.features.layout.apply import Applier, Outcome, waiting_cards
 from node_agent.features.layout.model import (
     FENCE_SOURCE,
     LAYOUT_LABEL,
+    NO_LAYOUT,
     RESHAPING,
     Layout,
     Shape,
@@ -65,10 +66,11 @@ class LayoutController(Reconciler):
 
     def note(self, layout: Layout, plans: Sequence[CardPlan]) -> None:
         """Make these the states that the condition reports."""
-        self._set(describing.verdict(layout.name, plans))
+        if not layout.is_stand_in:
+            self._set(describing.verdict(layout, plans, self._agent.snapshot()))
 
     def sync(self, result: Changes) -> None:
-        """Report the layout, and release the cards that it no longer waits for.
+        """Report the layout, remember the vGPUs, and release the cards that no longer wait.
 
         Only `layout apply` and the running service change cards.
         """
@@ -79,10 +81,10 @@ class LayoutController(Reconciler):
         try:
             if reading.layout is None:
                 self._go_without_layout(reading, result)
-                return
-            applier = Applier(self._agent, reading.layout)
+            applier = Applier(self._agent, reading.layout or NO_LAYOUT)
             plans = applier.compare()
-            self.note(reading.layout, plans)
+            applier.remember(plans)
+            self.note(reading.layout or NO_LAYOUT, plans)
             fences = applier.fence_changes(plans)
             self._release([card for card, reason in fences.items() if reason is None], result)
         except AgentError as error:
@@ -134,11 +136,10 @@ class LayoutController(Reconciler):
         result = Changes.none(agent.dry_run)  # The publishers report their own failures.
         if reading.layout is None:
             self._go_without_layout(reading, result)
-            return DONE
         if snapshot.lifecycle.decommission:
             self._set(Verdict(False, "Decommissioned", "The host is decommissioned."))
             return DONE
-        layout = reading.layout
+        layout = reading.layout or NO_LAYOUT
         applier = Applier(agent, layout)
         plans = applier.compare()
         resting = self._resting(plans)

@@ -128,28 +128,20 @@ class Inspector:
         of_guests = restoring.guests_holdings(snapshot, shapes)
 
         def plan_for(wish: CardPlan) -> CardPlan:
-            if wish.wanted is None or wish.is_busy:
+            if wish.state is not State.UNMANAGED:
                 return wish
             holdings = [holding for holding in of_guests if holding.card == wish.address]
             plan = card_plan.plan_card(wish.card, wish.wanted, snapshot, holdings)
             try:
                 if steps.BindVfio() in plan.steps:
-                    self._check_group(plan.card.gpu, snapshot, shapes)
+                    binding.check_group(self._agent, plan.card.gpu)
+                    if plan.target == plan.wanted:  # Else a guest has had the group before.
+                        _check_group_is_wanted(plan.card.gpu, snapshot, shapes)
             except AgentError as error:
                 return card_plan.refused(plan, error)
             return plan
 
         return side_by_side("layout", plan_for, wishes)
-
-    def _check_group(
-        self, gpu: Gpu, snapshot: Snapshot, shapes: Mapping[PciAddress, Shape]
-    ) -> None:
-        """Raise unless the card's whole IOMMU group can go to VFIO, and is meant to."""
-        binding.check_group(self._agent, gpu)
-        in_group = card_usage.group_of(snapshot.usage, gpu).cards
-        if others := [card for card in in_group if shapes.get(card) != Shape(passthrough=True)]:
-            cause = f"Its IOMMU group has {listed(others)}, which would go to VFIO too"
-            raise Refused("SharedGroup", cause, "Pass all of them through, or none.")
 
     def _host_driver(self, gpu: Gpu) -> str | None:
         """Return the loaded driver on which the card can carry VFs and vGPUs."""
@@ -177,10 +169,17 @@ def _wish(layout: Layout, card: Card, snapshot: Snapshot, is_busy: bool) -> Card
         return replace(card_plan.waiting(unmanaged, str(error)), driver_is_late=True)
     except AgentError as error:
         return card_plan.refused(unmanaged, error)
-    if wanted is None and card.is_half_changed:
-        message = "A change was left half done. If it is fit for a guest, run `unfence --force`."
-        return replace(unmanaged, message=message)
     return replace(unmanaged, wanted=wanted)
+
+
+def _check_group_is_wanted(
+    gpu: Gpu, snapshot: Snapshot, shapes: Mapping[PciAddress, Shape]
+) -> None:
+    """Raise unless the layout passes through every card of the IOMMU group."""
+    in_group = card_usage.group_of(snapshot.usage, gpu).cards
+    if others := [card for card in in_group if shapes.get(card) != Shape(passthrough=True)]:
+        cause = f"Its IOMMU group has {listed(others)}, which would go to VFIO too"
+        raise Refused("SharedGroup", cause, "Pass all of them through, or none.")
 
 
 def _defined_on(gpu: Gpu, defined: Iterable[Mdev]) -> tuple[Mdev, ...]:

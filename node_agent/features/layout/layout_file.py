@@ -4,24 +4,23 @@ It works on YAML's nodes, which have line numbers and leave an unquoted PCI addr
 """
 
 import re
-import zlib
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import yaml
 
 from node_agent import files
+from node_agent.features.layout import embedded
 from node_agent.features.layout.model import MIG_NAME, Dialect, Entry, Layout, Shape
 from node_agent.features.layout.yaml_nodes import Fields, Reader
 from node_agent.model.errors import BadInput
 from node_agent.model.pci import PciAddress, PciId
-from node_agent.model.text import one_line
+from node_agent.model.text import one_line, slug
 
 T = TypeVar("T")
 
 MAX_BYTES = 256 << 10
 
-_GZIP = b"\x1f\x8b"
 _SHAPES = ("passthrough", "vfs", "mig", "vgpu")
 _KEYS = {
     Dialect.OWN: ("model", "id", "address", *_SHAPES),
@@ -34,10 +33,8 @@ _MOST_VGPUS = 256
 
 def read(path: str) -> bytes:
     try:
-        raw = files.read_bytes(path)
-        if raw.startswith(_GZIP):
-            raw = zlib.decompressobj(wbits=31).decompress(raw, MAX_BYTES + 1)
-    except (OSError, zlib.error) as error:
+        raw = files.unzipped(files.read_bytes(path), MAX_BYTES)
+    except (OSError, ValueError) as error:
         cause = f"Cannot read the layout file {path}: {getattr(error, 'strerror', error)}"
         raise BadInput("LayoutInvalid", cause, "Check [layout] file.") from None
     if len(raw) > MAX_BYTES:
@@ -48,16 +45,12 @@ def read(path: str) -> bytes:
 
 def parse(path: str, raw: bytes) -> dict[str, Layout]:
     """Return the file's layouts by name. A mistake anywhere in it is refused, with its line."""
-    reader = Reader(path)
-    top = reader.compose(files.decode(raw))
-    fields = reader.fields(top)
-    if "kind" in fields and "data" in fields:  # NVIDIA ships its files in ConfigMaps.
-        inner = [*reader.fields(fields["data"]).values()]
-        if len(inner) != 1:
-            raise reader.error(fields["data"], "the ConfigMap must hold exactly one file")
-        reader = Reader(path, inner[0].start_mark.line + 1)
-        top = reader.compose(reader.text(inner[0]))
-    return _Parser(reader).layouts(top)
+    layouts: dict[str, Layout] = {}
+    for reader, top in embedded.layout_files(path, files.decode(raw)):
+        for name, layout in _Parser(reader).layouts(top).items():
+            if layouts.setdefault(name, layout) != layout:
+                raise reader.error(top, f"the file has another layout by the name {name}")
+    return layouts
 
 
 class _Parser:
@@ -66,25 +59,28 @@ class _Parser:
         self._entries: dict[yaml.Node, tuple[Entry, ...]] = {}
 
     def layouts(self, top: yaml.Node) -> dict[str, Layout]:
-        reader, sections = self._reader, [each.value for each in Dialect]
+        reader = self._reader
+        sections = [dialect.value for dialect in Dialect]
         fields = reader.fields(top, ("version", *sections))
-        found = [each for each in Dialect if each.value in fields]
-        if len(found) != 1:
+        dialects = [dialect for dialect in Dialect if dialect.value in fields]
+        if len(dialects) != 1:
             raise reader.error(top, f"it must have exactly one of {', '.join(sections)}")
-        version = "1" if found[0] is Dialect.OWN else "v1"
+        (dialect,) = dialects
+        version = "1" if dialect is Dialect.OWN else "v1"
         if "version" not in fields or reader.text(fields["version"]) != version:
             raise reader.error(fields.get("version", top), f"version must be {version}")
-        if not (named := reader.fields(fields[found[0].value])):
-            raise reader.error(fields[found[0].value], "it has no layout")
+        named = reader.fields(fields[dialect.value])
+        if not named:
+            raise reader.error(fields[dialect.value], "it has no layout")
         return {
-            name: Layout(one_line(name, 80), self._list(node, found[0]))
+            name: Layout(one_line(name, 80), self._list(node, dialect))
             for name, node in named.items()
         }
 
     def _list(self, node: yaml.Node, dialect: Dialect) -> tuple[Entry, ...]:
         if node not in self._entries:  # An alias is parsed once, however often it is used.
             items = self._reader.items(node, may_be_empty=dialect is Dialect.OWN)
-            self._entries[node] = tuple(self._entry(each, dialect) for each in items)
+            self._entries[node] = tuple(self._entry(item, dialect) for item in items)
         return self._entries[node]
 
     def _entry(self, node: yaml.Node, dialect: Dialect) -> Entry:
@@ -101,29 +97,30 @@ class _Parser:
         if whole == bool(others):
             needs = "passthrough cannot go with" if whole else "it needs passthrough: true, or"
             raise reader.error(node, f"{needs} vfs, mig or vgpu")
-        mig, vgpu = fields.get("mig"), fields.get("vgpu")
-        mig_on = None if mig is None else not isinstance(mig, yaml.ScalarNode) or reader.flag(mig)
+        mig = fields.get("mig")
+        instances = None
+        if isinstance(mig, yaml.CollectionNode):
+            instances = self._mig_counts(mig)
+        elif mig and reader.flag(mig):
+            instances = {}
+        vgpu = fields.get("vgpu")
         vgpus: dict[str, int | None] | None = None
         if isinstance(vgpu, yaml.ScalarNode):
-            vgpus = {reader.text(vgpu): None}
+            vgpus = {one_line(reader.text(vgpu), 80): None}
         elif vgpu:
             vgpus = {**self._vgpu_counts(vgpu)}
         shape = Shape(
             whole,
             vfs=reader.number(fields["vfs"], 0, 255) if "vfs" in fields else None,
-            mig=self._mig_counts(mig)
-            if isinstance(mig, yaml.CollectionNode)
-            else {}
-            if mig_on
-            else None,
-            mig_off=mig_on is False,
+            mig=instances,
+            mig_off=mig is not None and instances is None,
             vgpus=vgpus,
         )
         return Entry(
             shape,
-            models=self._each(fields.get("model"), str),
-            ids=self._each(fields.get("id"), lambda text: (PciId.parse(text), None)),
-            addresses=self._each(fields.get("address"), PciAddress.parse_typed),
+            models=self._values(fields.get("model"), slug),
+            ids=self._values(fields.get("id"), lambda text: (PciId.parse(text), None)),
+            addresses=self._values(fields.get("address"), PciAddress.parse_typed),
         )
 
     def _nvidias(self, node: yaml.Node, fields: Fields, dialect: Dialect) -> Entry:
@@ -131,9 +128,10 @@ class _Parser:
         needed = "mig-enabled" if dialect is Dialect.MIG_PARTED else "vgpu-devices"
         if lacking := [key for key in ("devices", needed) if key not in fields]:
             raise reader.error(node, f"it needs {lacking[0]}")
-        devices, indexes = fields["devices"], tuple[int, ...]()
+        devices = fields["devices"]
+        indexes: tuple[int, ...] = ()
         if not isinstance(devices, yaml.ScalarNode):
-            indexes = tuple(reader.number(each, 0, 255) for each in reader.items(devices))
+            indexes = tuple(reader.number(item, 0, 255) for item in reader.items(devices))
         elif reader.text(devices) != "all":
             raise reader.error(devices, "devices must be all, or a list of indexes")
         if dialect is Dialect.VGPU_MANAGER:
@@ -141,10 +139,10 @@ class _Parser:
         else:
             counts = self._mig_counts(fields["mig-devices"]) if "mig-devices" in fields else None
             is_on = reader.flag(fields[needed])
-            if (counts is None) if is_on else counts:
+            if (is_on and counts is None) or (not is_on and counts):
                 raise reader.error(node, "mig-devices goes with mig-enabled: true, even as {}")
             shape = Shape(mig=counts) if is_on else Shape(mig_off=True)
-        filters = self._each(fields.get("device-filter"), _device_filter)
+        filters = self._values(fields.get("device-filter"), _device_filter)
         return Entry(shape, dialect, ids=filters, indexes=indexes)
 
     def _mig_counts(self, node: yaml.Node) -> dict[str, int]:
@@ -166,7 +164,7 @@ class _Parser:
             for name, value in fields.items()
         }
 
-    def _each(self, node: yaml.Node | None, parse: Callable[[str], T]) -> tuple[T, ...]:
+    def _values(self, node: yaml.Node | None, parse: Callable[[str], T]) -> tuple[T, ...]:
         """Parse a value that may be one text or a list of them."""
         if node is None:
             return ()

@@ -100,6 +100,7 @@ class Entry:
     shape: Shape
     dialect: Dialect = Dialect.OWN
     models: tuple[str, ...] = ()
+    """The names as slugs."""
     ids: tuple[tuple[PciId, PciId | None], ...] = ()
     """Pairs of an id and, optionally, a subsystem id."""
     addresses: tuple[PciAddress, ...] = ()
@@ -113,6 +114,11 @@ class Layout:
 
     name: str
     entries: tuple[Entry, ...]
+    is_stand_in: bool = False
+    """Whether it only stands in while the host has no layout, so that guests get their vGPUs."""
+
+
+NO_LAYOUT = Layout("that guests need", (), is_stand_in=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +220,8 @@ class CardRecord:
     """The shape that it was last seen to have."""
     vgpus: tuple[Vgpu, ...] = ()
     """Its vGPUs as they were last seen, so that the same ones come back."""
+    vfs: int = 0
+    """How many VFs it was last seen to have, if it had any."""
     changed_at: float | None = None
     kinds: tuple[VgpuKind, ...] = ()
     """Its vGPU types, which it shows only at times."""
@@ -269,8 +277,8 @@ class Card:
 
 def vgpus_on(gpu: Gpu) -> list[Vgpu]:
     typed = (
-        Vgpu(each.address, str(each.vendor_vfio.current))
-        for each in gpu.functions
-        if each.vendor_vfio and each.vendor_vfio.current
+        Vgpu(function.address, str(function.vendor_vfio.current))
+        for function in gpu.functions
+        if function.vendor_vfio and function.vendor_vfio.current
     )
     return [*(Vgpu(mdev.parent, mdev.type, mdev.uuid) for mdev in gpu.mdevs), *typed]

@@ -67,7 +67,8 @@ class NvidiaSmi:
         mode = values.get("Host VGPU Mode")
         return Modes(
             sriov=None if mode is None else mode == "SR-IOV",
-            can_mix=_TRUTH.get(values.get("Heterogenous Multi-vGPU", "")),
+            # "Heterogenous Multi-vGPU" is the driver's capability, and says nothing of the card.
+            can_mix=_TRUTH.get(values.get("Heterogeneous Time-Slice Sizes", "")),
             mixes=_TRUTH.get(values.get("vGPU Heterogeneous Mode", "")),
         )
 

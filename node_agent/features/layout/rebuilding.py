@@ -17,6 +17,7 @@ from node_agent.features.layout.reshaping import Reshaping
 from node_agent.features.layout.state import StoredShape, StoredVgpu
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu
+from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
 
 
@@ -30,6 +31,11 @@ def save(agent: Agent, gpu: Gpu) -> Json:
     shape = _shape_of(agent, gpu)
     saved = convert({"shape": shape, "vgpus": vgpus_on(gpu)}, _Saved)
     return dict(to_json(saved))
+
+
+def last_change(agent: Agent, card: PciAddress) -> float | None:
+    record = Inspector(agent).record.read().cards.get(card)
+    return record.changed_at if record else None
 
 
 def check(agent: Agent, gpu: Gpu) -> None:

@@ -97,6 +97,7 @@ class LayoutSource(Source):
         findings: list[Finding] = []
         if reading.layout:
             findings += audit.differences(reading.layout, reading.record, snapshot)
+            findings += audit.unpicked(reading.layout, snapshot)
         elif reading.problem and (reading.problem.is_in_file or is_named):
             remedy = "Then check it with `node-agent layout show`."
             findings.append(Finding(Code.LAYOUT_INVALID, None, reading.problem.message, remedy))

@@ -51,6 +51,7 @@ class _Card(Document):
     kinds: list[_Kind]
     knows_all_kinds: bool
     profiles: list[_Profile]
+    vfs: int = 0
 
 
 class _Record(Document):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import yaml
 
+from node_agent import yaml_limits
 from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
 
@@ -17,24 +18,29 @@ _REMEDY = "Nothing is changed until the layout file is corrected."
 
 
 class Reader:
-    """A reader of one document, which starts after `offset` lines of its file."""
+    """A reader of one text, which starts after `offset` lines of its file."""
 
-    def __init__(self, path: str, offset: int = 0) -> None:
-        self._path, self._offset = path, offset
-        self._visits = 0
+    def __init__(self, path: str, offset: int = 0, values_so_far: int = 0) -> None:
+        self._path = path
+        self._offset = offset
+        self.values = values_so_far
+        """How many values the file has had up to the end of this text."""
 
-    def compose(self, text: str) -> yaml.Node:
+    def compose(self, text: str) -> list[yaml.Node]:
+        """Return the documents that are not empty."""
         try:
-            found = [each for each in yaml.compose_all(text, yaml.SafeLoader) if each.value]
+            self.values = yaml_limits.count_values(text, _MOST_VALUES, self.values)
+            found = [node for node in yaml.compose_all(text, yaml_limits.LOADER) if node.value]
+        except yaml_limits.TooMuchError as error:
+            raise self._at(error.line, str(error)) from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
             raise self._at(line, f"it is not YAML: {error.problem}") from None
-        except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
+        except (yaml.YAMLError, ValueError, OverflowError):
             raise self._at(0, "it is not YAML") from None
-        if len(found) != 1:
-            raise self._at(0, "it has several documents" if found else "it is empty")
-        node: yaml.Node = found[0]
-        return node
+        if not found:
+            raise self._at(0, "it is empty")
+        return found
 
     def error(self, node: yaml.Node, problem: str) -> BadInput:
         return self._at(node.start_mark.line, problem)
@@ -43,12 +49,14 @@ class Reader:
         """Return a mapping's values by key, with those of `<<` beneath its own."""
         if not isinstance(node, yaml.MappingNode) or depth > 16:
             raise self.error(node, "keys with values are expected here")
-        self._visit(node)
-        merged, own = Fields(), Fields()
+        merged = Fields()
+        own = Fields()
         for key, value in node.value:
             if key.tag == _MERGE:
-                for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged = self.fields(each, allowed, depth + 1) | merged
+                bases = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for base in bases:
+                    for name, inherited in self.fields(base, allowed, depth + 1).items():
+                        merged.setdefault(name, inherited)
                 continue
             name = self.text(key)
             if allowed and name not in allowed:
@@ -63,7 +71,6 @@ class Reader:
     def items(self, node: yaml.Node, may_be_empty: bool = False) -> list[yaml.Node]:
         if not isinstance(node, yaml.SequenceNode) or not (node.value or may_be_empty):
             raise self.error(node, "a list with entries is expected here")
-        self._visit(node)
         return list(node.value)
 
     def text(self, node: yaml.Node) -> str:
@@ -78,16 +85,10 @@ class Reader:
 
     def number(self, node: yaml.Node, least: int, most: int) -> int:
         text = self.text(node)
-        if not (
-            text.isascii() and text.isdecimal() and len(text) < 5 and least <= int(text) <= most
-        ):
+        is_number = text.isascii() and text.isdecimal() and len(text) < 5
+        if not (is_number and least <= int(text) <= most):
             raise self.error(node, f"a number from {least} to {most} is expected here")
         return int(text)
-
-    def _visit(self, node: yaml.Node) -> None:
-        self._visits += 1 + len(node.value)
-        if self._visits > _MOST_VALUES:
-            raise self.error(node, f"its aliases expand to more than {_MOST_VALUES:,} values")
 
     def _at(self, line: int, problem: str) -> BadInput:
         place = f"{self._path}:{self._offset + line + 1}"

@@ -18,6 +18,8 @@ def check(context: AuditContext) -> Iterator[Finding]:
         if use.stage is Stage.FAILED:
             message = f"{card} has failed its cleaning, and is not offered. {use.note}"
             remedy = f"See `node-agent history {card}`, mend the cause, and {clean}"
+            if use.retry_at is not None and snapshot.usage.cleaner:
+                remedy += " The service also tries again by itself, ever more seldom."
             yield Finding(Code.CLEANING_FAILED, card, message, remedy)
         elif found := _why_unattended(snapshot.usage, card, use):
             message = f"{card} is reserved until it is cleaned. {found[0]}"

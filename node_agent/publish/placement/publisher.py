@@ -12,6 +12,7 @@ from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.finding import ordered
 from node_agent.model.health import Effects
+from node_agent.model.history import History
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.nova import Release
 from node_agent.model.outcome import Report, Verdict
@@ -22,7 +23,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import Topic
 from node_agent.model.use import Use
-from node_agent.policy import providers, traits
+from node_agent.policy import providers, reuse, traits
 from node_agent.policy.doctor import placement as tree_rules
 from node_agent.policy.doctor.audit import Settling
 from node_agent.policy.doctor.context import AuditContext
@@ -179,7 +180,7 @@ class PlacementPublisher:
         self, snapshot: Snapshot, root: Provider, may_create: bool, release: Collection[PciAddress]
     ) -> TreeUpdate:
         # Use the stored fences, since a command may have changed them after this snapshot.
-        history = self._store.read().history
+        history = self._history_for(snapshot, root)
         fenced = history.fenced
 
         def plan() -> list[Target]:
@@ -187,7 +188,7 @@ class PlacementPublisher:
             found = targets(
                 snapshot, root, children, self._builds, fenced, history.vacated, allocated
             )
-            return self._with_uses(found, root, history.uses)
+            return self._with_uses(found, root, history.uses, snapshot)
 
         update = self._new_update(root)
         planned = plan()
@@ -208,20 +209,44 @@ class PlacementPublisher:
         self._last_ledger = update.ledger.current
         return update
 
+    def _history_for(self, snapshot: Snapshot, root: Provider) -> History:
+        """Return the stored history, which knows of each provider that is about to be made anew."""
+        history = self._store.read().history
+        if not (self._builds and history.uses):
+            return history
+        planned = targets(snapshot, root, self._tree.children, self._builds)
+        absent = {target.provider.uuid for target in planned} - self._tree.providers.keys()
+        now = time.time()
+        if reuse.without_provider(history, absent, now) == history:
+            return history
+        with self._store.update(urgent=True) as state:
+            state.history = reuse.without_provider(state.history, absent, now)
+        return state.history
+
     def _with_uses(
-        self, planned: list[Target], root: Provider, uses: Mapping[PciAddress, Use]
+        self,
+        planned: list[Target],
+        root: Provider,
+        uses: Mapping[PciAddress, Use],
+        snapshot: Snapshot,
     ) -> list[Target]:
         # Without Nova, nobody moves an allocation, so a reservation traps no guest.
         can_reserve = self._builds or moves_over_capacity(self._release())
-        has_trait = self._builds and bool(uses) and self._tree.has_standard_trait(ONE_TIME_USE)
+        # Cleaning goes on for a dirty card, and ends with its release, even if it is switched off.
+        tagged = {
+            card
+            for card, use in uses.items()
+            if snapshot.usage.is_cleaned(card) or use.is_dirty or use.idle_as
+        }
+        has_trait = self._builds and bool(tagged) and self._tree.has_standard_trait(ONE_TIME_USE)
 
         def adjusted(target: Target) -> Target:
             device = providers.device_of(root.name, target.provider.name)
-            if device and not device.is_mdev_parent and (use := uses.get(device.function)):
-                return for_one_time_use(target, use, can_reserve, has_trait)
+            if device and not device.is_mdev_parent and device.function in tagged:
+                return for_one_time_use(target, uses[device.function], can_reserve, has_trait)
             return target
 
-        return list(map(adjusted, planned)) if uses else planned
+        return list(map(adjusted, planned))
 
     def _new_update(self, root: Provider) -> TreeUpdate:
         return TreeUpdate(self._tree, self._store, root, moves_over_capacity(self._release()))
@@ -255,7 +280,9 @@ class PlacementPublisher:
             earlier = self._store.read().trees
             found = self._finder.find(uuid or self._root_uuid, snapshot.host, earlier)
             self._tree.load(found.uuid if found else None)
-        self._fresh, self._found_with, self._just_read = True, uuid, True
+        self._fresh = True
+        self._found_with = uuid
+        self._just_read = True
 
     def _audit(self, snapshot: Snapshot) -> None:
         """Audit the tree, but only after a fresh read, so that it never delays writing a change."""

@@ -29,6 +29,11 @@ class Site:
         self.said = done.err
         return json.loads(done.out)
 
+    def switch_on(self, **options):
+        """Switch cleaning on, for cards that a person vouches for."""
+        self.agent.configure(cleaning={"enabled": True, **options})
+        self.run("unfence", "all", "--force")
+
     def checks(self, *arguments, status=0):
         return {
             each["name"]: each["result"] for each in self.json(*arguments, status=status)["checks"]

@@ -45,7 +45,8 @@ def novas_cards(site, placement, *traits):
 
 
 def switch_on(site, interval=0.5):
-    site.agent.configure(cleaning={"enabled": True}, discovery={"interval": interval})
+    site.agent.configure(discovery={"interval": interval})
+    site.switch_on()
 
 
 def test_a_used_card_is_cleaned_and_released_and_then_nothing_is_written(in_cloud, cloud):
@@ -141,7 +142,8 @@ def test_a_provider_that_is_made_anew_launders_nothing(in_cloud, placement, is_s
     site.agent.configure(cleaning={"enabled": False})
     site.json("sync")
     assert card.is_reserved
-    switch_on(site)
+    assert site.json("unfence", GPU, status=1)["errors"][0]["reason"] == "FencedByWork"
+    site.agent.configure(cleaning={"enabled": True})
     assert site.json("unfence", GPU, status=1)["errors"][0]["reason"] == "FencedByWork"
     site.json("unfence", GPU, "--force")
     site.json("sync")
@@ -210,7 +212,7 @@ def test_before_2025_2_the_guest_can_migrate_and_the_card_is_closed_as_it_leaves
     assert guests.guest_id("one") in site.findings()["GPU_REUSED_UNCLEANED"]
 
 
-def test_a_hanging_reset_holds_up_nothing_else_and_a_failed_card_is_left_alone(in_cloud, cloud):
+def test_a_hanging_reset_holds_up_nothing_else_and_a_failed_card_stays_reserved(in_cloud, cloud):
     site, (card, other) = in_cloud, novas_cards(in_cloud, cloud.placement, TRAIT)
     switch_on(site)
     site.agent.configure(cleaning={"timeout": 60})
@@ -229,7 +231,7 @@ def test_a_hanging_reset_holds_up_nothing_else_and_a_failed_card_is_left_alone(i
         until(lambda: "link_width" in cloud.fences(site.agent.name)[GPU]["reason"])
         other.use_and_leave()
         until(lambda: not other.is_reserved)
-    assert (card.is_reserved, site.resets.methods(GPU)) == (True, ["bus"])
+    assert (card.is_reserved, set(site.resets.methods(GPU))) == (True, {"bus"})
 
 
 def test_the_rom_is_noted_before_the_first_tenant(in_cloud, placement):

@@ -1,6 +1,7 @@
 """`clean` on one host: the method, the checks, the site's command, and the refusals."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,7 @@ def test_the_strongest_method_is_used_alone_and_what_cannot_be_checked_is_skippe
     assert (site.resets.done, site.agent.state_path.exists()) == ([], False)
     assert site.checks("clean", GPU) == {
         **dict.fromkeys(("reset", "ids", "config_space", "link_width", "aer"), "pass"),
-        **dict.fromkeys(("rom", "booted", "memory_cleared", "command"), "skip"),
+        **dict.fromkeys(("rom", "booted", "memory_cleared", "settings", "command"), "skip"),
     }
     assert site.resets.done == [(GPU, "bus")]
     assert (site.host.path(GPU) / "reset_method").read_text() == "flr bus\n"
@@ -68,6 +69,9 @@ def patch_config(host, offset, data):
         ("link_width", lambda r: r.host.write(GPU, current_link_width=8)),
         ("aer", lambda r: faults.count_errors(r.host, GPU, nonfatal=1)),
         ("rom", lambda r: (r.host.path(GPU) / "rom").write_bytes(b"\x55\xaaevil")),
+        ("rom", lambda r: (r.host.path(GPU) / "rom").write_bytes(b"")),
+        ("rom", lambda r: (r.host.path(GPU) / "rom").unlink()),
+        ("rom", lambda r: [act(r.host.path(GPU) / "rom") for act in (Path.unlink, Path.mkdir)]),
         ("booted", lambda r: r.set_register(GPU, 0, 0xBADF0200)),
         ("memory_cleared", lambda r: r.set_register(GPU, CLEARED, 0)),
     ],

@@ -82,7 +82,8 @@ def test_a_card_gets_its_vfs_instances_and_vgpus_back(host, cli, tmp_path, model
 
 def test_the_service_repairs_an_idle_card_once_and_then_says_what_to_do(site):
     agent, host = site.agent, site.host
-    agent.configure(cleaning={"enabled": True}, health={"hold_down": 0, "interval": 0.2})
+    agent.configure(health={"hold_down": 0, "interval": 0.2})
+    site.switch_on()
     agent.set_guests(guests.domain("tenant", OTHER, running=False))
     with agent.running():
         for card in (OTHER, GPU):
@@ -104,9 +105,8 @@ def test_the_service_resets_only_for_faults_that_call_for_it_and_not_for_ever(si
     agent, host = site.agent, site.host
     hosts.add_a100(host, third := "0000:41:00.0")
     site.resets.equip(third)
-    agent.configure(
-        cleaning={"enabled": True, "repair_attempts": 2}, health={"hold_down": 0, "interval": 0.2}
-    )
+    agent.configure(health={"hold_down": 0, "interval": 0.2})
+    site.switch_on(repair_attempts=2)
     faults.log_xid(host, OTHER, 79)
     faults.log_xid(host, third, 48)
     with agent.running():

@@ -123,9 +123,15 @@ def test_a_spoilt_history_stops_no_fence(run):
     assert run("fence", TWO, "--reason", "fan")["fence"]
 
 
-def test_the_first_format_opens(run):
-    shutil.copy(
-        paths.PROJECT / "tests/data/history-v1.json", run.agent.state_path / "history/old.json"
-    )
+@pytest.mark.parametrize(("version", "more"), [(1, set()), (2, {"vfio"})])
+def test_each_format_opens(run, version, more):
+    sample = paths.TEST_DATA / f"history-v{version}.json"
+    shutil.copy(sample, run.agent.state_path / "history/old.json")
     found = [each for each in run("history")["events"] if each["slot"] == "old"]
-    assert {each["kind"] for each in found} == {"card", "fault", "fence", "reset", "cleaning"}
+    assert {each["kind"] for each in found} == {
+        "card",
+        "fault",
+        "fence",
+        "reset",
+        "cleaning",
+    } | more

@@ -296,3 +296,24 @@ def test_a_process_on_one_mig_instance_keeps_all_seven(site):
     card.instances[4].process = None
     site.apply()
     assert (site.driver.instances(GPU), site.fences()) == ({"7g.40gb": 1}, {})
+
+
+@pytest.mark.parametrize("before", ["mig: {3g.20gb: 2}", "vgpu: {A100-2-10C: 1}", "mig: {}"])
+def test_a_card_leaves_mig_mode_before_it_is_passed_through(site, before):
+    card = site.driver.add(GPU, "A100")
+    site.apply(f"{{{before}}}")
+    assert site.apply("{passthrough: true}")[-2:] == ["set MIG mode", "bind"]
+    assert (card.mig, card.pending, site.states()) == (False, False, {GPU: "applied"})
+
+    # From then on the mode is its tenant's.
+    card.pending = True
+    site.driver.reboot()
+    assert (site.apply(), card.mig) == (["bind"], True)
+
+
+def test_a_card_that_cannot_mix_sizes_keeps_its_vgpu(site):
+    site.driver.add(GPU, "P40")
+    site.apply("{vgpu: {P40-12Q: 1}}")
+    had = site.mdevs()
+    assert site.apply("{vgpu: {P40-12Q: 1, P40-6Q: 2}}", status=1) == []
+    assert ("different sizes" in site.errors, site.mdevs(), site.fences()) == (True, had, {})

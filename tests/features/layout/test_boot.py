@@ -2,22 +2,24 @@
 
 import json
 import shutil
+import subprocess
 import threading
 
 import pytest
 
 from lab import guests, paths
 from lab.servers.base import unused_port
+from lab.stepping import SteppedService
 from node_agent.features.layout.state import record_file
 
 GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
 NOVAS = "11111111-2222-4333-8444-555555555555"
 
 
-def define(site, name, *devices):
+def define(site, name, *devices, folder="etc/libvirt/qemu"):
     """Put a guest in libvirt's folder, and make libvirt itself unreachable."""
     text = guests.domain(name, *devices, running=False)
-    site.driver.host.write(site.driver.host.root / "etc/libvirt/qemu", **{f"{name}.xml": text})
+    site.driver.host.write(site.driver.host.root / folder, **{f"{name}.xml": text})
     site.agent.configure(libvirt={"uri": "test:///absent.xml"})
 
 
@@ -121,6 +123,85 @@ def test_a_broken_file_costs_no_guest_its_vgpu(site):
     assert site.mdevs() == had
 
 
+def run_the_service(site):
+    with SteppedService(site.agent.config) as service:
+        service.step()
+    site.driver.settle()
+
+
+@pytest.mark.parametrize("by", ["boot unit", "service"])
+@pytest.mark.parametrize("file", ["picks another card", "is broken", "has no such layout"])
+def test_a_stopped_guest_gets_its_vgpu_back_whatever_the_file_says(site, host, by, file):
+    mdevs, typed = site.driver.add(GPU, "T4"), site.driver.add(OTHER, "L40S")
+    site.driver.add("0000:5e:00.0", "P40")
+    site.driver.add_flex("0000:86:00.0")
+    site.want("{model: P40, vgpu: {P40-6Q: 1}}")
+    if file == "is broken":
+        site.file.write_text("{")
+    site.agent.configure(layout={"name": "other" if file == "has no such layout" else None})
+    # Someone else has set these cards up.
+    create(site, GPU, "nvidia-232", NOVAS)
+    subprocess.run([site.driver.options["sriov_manage"], "-e", OTHER], check=True)
+    (host.path(typed.vfs[3]) / "nvidia/current_vgpu_type").write_text("1153")
+    (host.path("0000:86:00.0") / "sriov_numvfs").write_text("3")
+    site.driver.settle()
+    had = dict(mdevs.vgpus), dict(typed.vgpus)
+    devices = NOVAS, typed.vfs[3], "0000:86:00.5"
+    site.agent.set_guests(guests.domain("tenant", *devices, running=False))
+    run_the_service(site)
+
+    site.driver.reboot()
+    if by == "service":
+        run_the_service(site)
+    else:
+        define(site, "tenant", *devices)
+        site.run("layout", "apply", "--boot")
+    assert ((mdevs.vgpus, typed.vgpus), site.fences()) == (had, {})
+    assert host.path("0000:86:00.5").exists()
+
+
+def test_a_card_that_no_entry_picks_and_no_guest_needs_is_left_alone(site):
+    site.driver.add(GPU, "T4")
+    site.file.write_text("{version: 1, layouts: {a: []}}")
+    create(site, GPU, "nvidia-232", NOVAS)
+    run_the_service(site)
+    site.driver.reboot()
+    effects = site.driver.effects
+    run_the_service(site)
+    assert (site.apply(), site.driver.effects, site.states()) == ([], effects, {GPU: "unmanaged"})
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        "var/lib/libvirt/ch",
+        "var/lib/docker/volumes/nova_libvirt_qemu/_data",
+        "srv/named",
+        "srv/known-to-nobody",
+    ],
+)
+def test_a_guest_keeps_its_card_wherever_it_is_defined(site, host, folder):
+    site.driver.add(GPU, "T4")
+    site.agent.configure(libvirt={"definition_folders": "/srv/named/"})
+    site.apply("{passthrough: true}")
+    site.agent.set_guests(guests.domain("tenant", GPU))
+    site.run("sync")
+    (host.root / "etc/libvirt/qemu").mkdir(parents=True)
+    define(site, "tenant", GPU, folder=folder)
+    site.driver.reboot()
+    assert site.apply("{vgpu: T4-4Q}", flags=["--boot"], status=1) == ["bind"], site.errors
+    assert site.driver.driver_of(GPU) == "vfio-pci"
+    why = "definition_folders" if "nobody" in folder else "held by the guest tenant"
+    assert why in site.errors
+
+
+def test_the_boot_unit_comes_before_every_deployers_units():
+    lines = (paths.PROJECT / "systemd/node-agent-layout.service").read_text().splitlines()
+    later = {unit for line in lines if line.startswith("Before=") for unit in line[7:].split()}
+    names = ("kolla-nova_compute-container", "kolla-nova_libvirt-container", "edpm_nova_compute")
+    assert {f"{name}.service" for name in (*names, "tripleo_nova_compute", "virtchd")} <= later
+
+
 def test_once_libvirt_has_started_boot_gives_no_rights(site, host):
     site.driver.add(GPU, "A2")
     site.apply("{vgpu: A2-8Q}")
@@ -147,6 +228,7 @@ def test_the_record_of_version_1_opens_whole(site):
     expected = json.loads((paths.TEST_DATA / "layout-v1.json").read_text()) | {"version": 2}
     for card in expected["cards"].values():  # The state has these now.
         del card["touched"], card["vfsBefore"], card["failure"]
+        card["vfs"] = 0
     assert json.loads(stored.read_text()) == expected
     define(site, "tenant", "0000:17:01.1")
     site.apply("{vgpu: L40S-48Q}", flags=["--boot"], status=1)
@@ -155,9 +237,31 @@ def test_the_record_of_version_1_opens_whole(site):
     }
 
 
+def test_the_record_of_version_2_opens_whole(tmp_path):
+    stored = shutil.copy(paths.TEST_DATA / "layout-v2.json", tmp_path / "layout.json")
+    record = record_file(tmp_path).read()
+    stored.unlink()
+    record_file(tmp_path).update(lambda _: record)
+    assert json.loads(stored.read_text()) == json.loads(
+        (paths.TEST_DATA / "layout-v2.json").read_text()
+    )
+
+
 def test_a_corrupt_record_is_set_aside(site):
     site.driver.add(GPU, "T4")
     site.apply("{vgpu: T4-4Q}")
     (site.agent.state_path / "layout.json").write_text("{")
     assert site.apply() == []
     assert "layout.json.corrupt-" in site.run("discover").err
+
+
+def test_a_boot_gives_no_new_shape_to_a_card_that_had_an_allocation(in_cloud, placement, name):
+    site = in_cloud
+    site.driver.add(GPU, "T4")
+    site.apply("{passthrough: true}")
+    placement.allocate(f"{name}_{GPU}", CUSTOM_PCI_10DE_1EB8=1)
+    site.apply("{vgpu: T4-4Q}", status=1)
+    (site.driver.host.root / "etc/libvirt/qemu").mkdir(parents=True)
+    site.driver.reboot()
+    assert site.apply(flags=["--boot"], status=1) == ["bind"]
+    assert site.driver.driver_of(GPU) == "vfio-pci"

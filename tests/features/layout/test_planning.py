@@ -2,7 +2,9 @@
 
 import gzip
 import itertools
+import json
 import random
+import textwrap
 from collections import Counter
 
 import pytest
@@ -98,9 +100,9 @@ def test_an_ordinary_file_gives_the_same_as_a_clean_one(saved):
         ("model: A2", "address: 17:00", "f.yaml:4: '17:00'"),
         ("model: A2", "model: []", "f.yaml:4: a list with entries"),
         ("      vgpu", "\tvgpu", "f.yaml:5: it is not YAML"),
-        ("- model: A2", "- &a\n      <<: *a", "keys with values are expected"),
+        ("- model: A2", "- &a\n      <<: *a", "with its aliases expanded"),
         (OWN, "", "f.yaml:1: it is empty"),
-        (OWN, "[" * 5000, "it is not YAML"),
+        (OWN, "[" * 5000, " nest"),
     ],
     ids=lambda value: value[:24],
 )
@@ -163,3 +165,114 @@ def test_mig_parteds_all_skips_cards_without_mig_and_a_doubtful_index_is_refused
     site.agent.configure(layout={"name": "custom-config"})
     assert site.apply(status=1) == []
     assert f"The index of {OTHER} is in doubt" in site.errors
+
+
+def indented(text, spaces):
+    return textwrap.indent(text, " " * spaces)
+
+
+CONFIG_MAP = f"kind: ConfigMap\ndata:\n  notes: none\n  layout.yaml: |\n{indented(OWN, 4)}"
+EARLIER_COPY = json.dumps({"version": 1, "layouts": {"vdi": []}})
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        f"kind: Namespace\n---\n{CONFIG_MAP}---\nkind: Role\nrules: [{{verbs: [get]}}]\n",
+        f"items:\n- metadata: {{annotations: {{a: '{EARLIER_COPY}'}}}}\n{indented(CONFIG_MAP, 2)}",
+        f"image: agent\nlayout:\n{indented(OWN, 2)}gates: {{enabled: true}}\n",
+        f"version: 25.3\nui: {{layouts: wide}}\nmigManager:\n  config:\n{indented(CONFIG_MAP, 4)}",
+        json.dumps({"kind": "ConfigMap", "data": {"layout.yaml": OWN}}),
+        f"{OWN}---\n{OWN}",
+    ],
+    ids=["manifest", "list", "values", "nested values", "json", "twice"],
+)
+def test_a_layout_is_found_where_people_keep_it(saved):
+    assert parse(saved) == parse(OWN)
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (f"kind: Namespace\n---\n{CONFIG_MAP}".replace("vgpu", "vpgu"), "f.yaml:11: vpgu is"),
+        (f"layout:\n{indented(OWN, 2)}".replace("  version: 1\n", ""), "f.yaml:2: version must"),
+        (f"{OWN}---\n{OWN.replace('4Q', '8Q')}", "f.yaml:7: the file has another layout by"),
+        ("kind: Namespace\n---\nlayout: {}\n", "nothing in it has version and one of layouts"),
+    ],
+    ids=["line", "version", "clash", "none"],
+)
+def test_a_mistake_inside_a_larger_file_is_named_with_its_line(saved, message):
+    with pytest.raises(BadInput, match=message):
+        parse(saved)
+
+
+def repeated(alias, count):
+    return f"[{', '.join([alias] * count)}]"
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        f"a: [&e {{vfs: 1, model: {repeated('x', 4000)}}}]\n  b: {repeated('*e', 8000)}",
+        f"a: [{{vfs: 1, model: &m {'x' * 100_000}}}, {{vfs: 1, model: {repeated('*m', 12_000)}}}]",
+        "a: &a0 [{vfs: 1}]\n"
+        + "".join(f"  a{n + 1}: &a{n + 1} {repeated(f'*a{n}', 9)}\n" for n in range(12)),
+        "a: [&m0 {vfs: 1}, "
+        + ", ".join(f"&m{n + 1} {{<<: {repeated(f'*m{n}', 9)}}}" for n in range(12))
+        + "]",
+    ],
+    ids=["entries", "text", "lists", "merges"],
+)
+@pytest.mark.parametrize("wrap", [str, lambda text: f"data:\n  f: |\n{indented(text, 4)}"])
+def test_aliases_count_as_all_that_they_repeat(layouts, wrap):
+    with pytest.raises(BadInput, match="more than 200,000 values with its aliases expanded"):
+        parse(wrap(f"version: 1\nlayouts:\n  {layouts}\n"))
+
+
+def test_a_gzip_file_that_is_cut_short_or_damaged_is_never_read_in_part(site):
+    site.driver.add(GPU, "T4")
+    text = b"version: 1\nlayouts:\n  a:\n  - vgpu: {T4-1Q: 1}\n  - vgpu: {T4-4Q: 1}\n"
+    packed = gzip.compress(text, compresslevel=0)
+    # gzip files may be joined, as by `>>`.
+    site.file.write_bytes(gzip.compress(text[:47]) + gzip.compress(text[47:]))
+    site.apply()
+    for spoilt in (packed[: packed.rindex(b"  - vgpu")], packed[:-1], packed.replace(b"4Q", b"1Q")):
+        site.file.write_bytes(spoilt)
+        done = site.run("layout", "apply")
+        assert (done.status, "cut short" in done.err) == (2, True)
+    assert site.driver.vgpus(GPU) == {"T4-4Q": 1}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{version: 1, layouts: {a: [{model: T44, vgpu: T4-4Q}]}}",
+        "{version: v1, mig-configs: {a: [{device-filter: ['0x20B210DE'], devices: all, "
+        "mig-enabled: true, mig-devices: {1g.10gb: 7}}]}}",
+    ],
+    ids=["model", "filter"],
+)
+def test_a_layout_that_picks_no_card_says_so(site, text):
+    site.driver.add(GPU, "H100")
+    site.file.write_text(text)
+    for command in (["apply"], ["apply", "--dry-run"], ["show"]):
+        done = site.run("layout", *command)
+        assert (done.status, "picks none" in done.err, "H100 80GB (10de:2331)" in done.err) == (
+            1,
+            True,
+            True,
+        )
+    assert "LAYOUT_PICKS_NO_GPU" in site.run("doctor").out
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_entries_for_one_id_each_model_gets_its_own(site, order):
+    site.driver.add(GPU, "A16")
+    site.driver.add(OTHER, "A2")
+    entries = [
+        {"device-filter": "0x25B610DE", "devices": "all", "vgpu-devices": {name: 2}}
+        for name in ("A16-8Q", "A2-8Q")
+    ]
+    site.file.write_text(json.dumps({"version": "v1", "vgpu-configs": {"a": entries[::order]}}))
+    site.apply()
+    assert [site.driver.vgpus(card) for card in (GPU, OTHER)] == [{"A16-8Q": 2}, {"A2-8Q": 2}]

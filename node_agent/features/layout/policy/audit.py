@@ -39,6 +39,12 @@ def differences(layout: Layout, record: Record, snapshot: Snapshot) -> Iterator[
             yield Finding(Code.LAYOUT_NOVA_DIFFERS, gpu.address, message, _GENERATE)
 
 
+def unpicked(layout: Layout, snapshot: Snapshot) -> Iterator[Finding]:
+    if error := selection.why_it_picks_nothing(layout, snapshot):
+        remedy = "Then check it with `node-agent layout show`."
+        yield Finding(Code.LAYOUT_PICKS_NO_GPU, None, str(error), remedy)
+
+
 def restarts(
     record: Record, snapshot: Snapshot, started: float, edited: tuple[float, str] | None
 ) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import Impact, Purpose, Reach, TaskStage
-from node_agent.model.usage import Holding, Obstacle
+from node_agent.model.usage import Holding, Obstacle, Topic
 from node_agent.policy import obstacles
 
 _CONFIRMING = replace(RESHAPING, impact=Impact.TIDY, reach=Reach.FREE_PARTS)
@@ -60,26 +60,30 @@ class CardPlan:
 
 
 def plan_card(
-    card: Card, wanted: Shape, snapshot: Snapshot, of_guests: Sequence[Holding]
+    card: Card, wanted: Shape | None, snapshot: Snapshot, of_guests: Sequence[Holding]
 ) -> CardPlan:
     """Plan the card's steps. Nobody has been asked yet whether they may be taken.
 
-    `of_guests` is what guests have of this card.
+    `of_guests` is what guests have of this card. Without `wanted`, they only get that back.
     """
-    plan = CardPlan(card, wanted, State.APPLIED)
+    plan = CardPlan(card, wanted, State.APPLIED if wanted else State.UNMANAGED)
     if plan.address in snapshot.health.silent or not card.gpu.complete:
-        return waiting(plan, "It does not answer, or cannot be read whole.")
+        return waiting(plan, "It does not answer, or cannot be read whole.") if wanted else plan
     try:
         card = replace(card, held=restoring.held_vgpus(card, of_guests, wanted, snapshot))
         plan = replace(plan, card=card)
         target = restoring.shape_for_guests(card, of_guests, wanted)
+        if target is None and _may_have_unseen_guests(card, wanted, snapshot):
+            target = card.record.shape
+        if target and target.passthrough:  # Its guest has had it so, whatever the record says.
+            card = replace(card, record=replace(card.record, shape=target))
         to_do = planner.plan(card, target) if target else []
         is_for_guests = bool(to_do) and not takes_from_guests(card, to_do)
         if not is_for_guests:
             present = vgpus_on(card.gpu)
-            card = replace(card, held=tuple(vgpu for vgpu in card.held if vgpu in present))
+            card = replace(plan.card, held=tuple(vgpu for vgpu in card.held if vgpu in present))
             target = wanted
-            to_do = planner.plan(card, wanted)
+            to_do = planner.plan(card, wanted) if wanted else []
     except NotReady as error:
         return replace(waiting(plan, str(error)), driver_is_late=True)
     except AgentError as error:
@@ -87,6 +91,8 @@ def plan_card(
     if not to_do:
         return _without_steps(plan)
     purpose = _purpose(card, to_do, is_for_guests, snapshot.is_booting)
+    if not is_for_guests and _may_have_unseen_guests(card, wanted, snapshot):
+        purpose = replace(purpose, impact=Impact.RESHAPE)
     actions = dict.fromkeys(steps.describe(step)[0] for step in to_do)
     state = State.FAILED if card.failure else State.DRIFTED
     message = card.failure or f"To do: {', '.join(actions)}."
@@ -99,7 +105,7 @@ def held_back(plan: CardPlan, in_the_way: Sequence[Obstacle]) -> CardPlan:
     return replace(
         waiting(plan, str(obstacles.refusal(in_the_way))),
         is_held=is_held,
-        must_empty=is_held and not _only_changes_count(plan),
+        must_empty=is_held and plan.wanted is not None and not _only_changes_count(plan),
         is_busy=any(obstacle.reason == Reason.CARD_BUSY for obstacle in in_the_way),
     )
 
@@ -117,13 +123,25 @@ def takes_from_guests(card: Card, to_do: Sequence[Step]) -> bool:
     return any(isinstance(step, steps.RemoveVgpu) and step.vgpu in card.held for step in to_do)
 
 
+def _may_have_unseen_guests(card: Card, wanted: Shape | None, snapshot: Snapshot) -> bool:
+    """Whether a new shape at boot could take from guests what they had before the reboot."""
+    if not (snapshot.is_booting and Topic.GUESTS in snapshot.usage.unknown):
+        return False
+    was_set_up = card.record.shape is not None or snapshot.host.libvirt.lacks_guests
+    return was_set_up and wanted != card.record.shape
+
+
 def _without_steps(plan: CardPlan) -> CardPlan:
     """Return the plan of a card that has its shape. Its last change may not have ended."""
     task = plan.card.task
+    was_for_guests = task and task.impact in (Impact.RESTORE, Impact.MAKE_ROOM)
+    if plan.wanted is None and plan.card.is_half_changed and not was_for_guests:
+        message = "A change was left half done. If it is fit for a guest, run `unfence --force`."
+        return replace(plan, message=message)
     if plan.card.is_half_changed:
         message = "To do: lift the fence of its last change."
         return replace(plan, state=State.DRIFTED, message=message, purpose=_CONFIRMING)
-    if task and task.stage is TaskStage.RELEASING:
+    if plan.wanted and task and task.stage is TaskStage.RELEASING:
         return waiting(plan, "It has its layout, but Placement may still keep it reserved.")
     return plan
 

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from node_agent.features.layout.model import Card, Mig, Shape, State, vgpus_on
-from node_agent.features.layout.policy import mig, planner, target, vgpu_types
+from node_agent.features.layout.model import Card, Layout, Mig, Shape, State, vgpus_on
+from node_agent.features.layout.policy import mig, planner, selection, target, vgpu_types
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.model.outcome import Verdict
+from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 
 _WORST_FIRST = (State.FAILED, State.DRIFTED, State.WAITING)
@@ -44,8 +45,11 @@ def _instances(state: Mig, with_compute: bool) -> dict[str, int]:
     return dict(names)
 
 
-def verdict(name: str, plans: Sequence[CardPlan]) -> Verdict:
+def verdict(layout: Layout, plans: Sequence[CardPlan], snapshot: Snapshot) -> Verdict:
     """Return the condition GPULayoutApplied. Its reason is the worst card's state."""
+    name = layout.name
+    if error := selection.why_it_picks_nothing(layout, snapshot):
+        return Verdict.from_error(error)
     differing = [plan for state in _WORST_FIRST for plan in plans if plan.state is state]
     if not differing:
         applied = sum(plan.state is State.APPLIED for plan in plans)

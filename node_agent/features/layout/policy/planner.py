@@ -37,8 +37,34 @@ def _passthrough(card: Card) -> list[Step]:
         _check_vfs_can_change(gpu)
         if gpu.id.vendor == NVIDIA and not target.is_on_host_driver(gpu):
             found.append(_bind_host(card))
+    destroy, switch_off = _leaving_mig(card)
+    found += destroy
+    if gpu.vfs:
         found.append(steps.DisableVfs())
-    return found if is_passed_through(gpu) else [*found, steps.BindVfio()]
+    found += switch_off
+    if not is_passed_through(gpu):
+        found.append(steps.BindVfio())
+    return found
+
+
+def _leaving_mig(card: Card) -> tuple[list[Step], list[Step]]:
+    """Return the steps that destroy its instances, and the one that turns MIG mode off.
+
+    An A100 keeps the mode on VFIO, where its tenant's CUDA would find no device. A card that was
+    passed through before is left as it is, since the mode is then its tenant's.
+    """
+    if card.record.shape == Shape(passthrough=True) and not card.is_half_changed:
+        return [], []
+    try:
+        state = card.driver.mig
+    except NotReady:
+        # A card that its driver cannot start will do for VFIO, unless it has been in MIG mode.
+        if card.record.profiles or (card.record.shape and card.record.shape.mig is not None):
+            raise
+        state = None
+    if not (state and (state.enabled or state.pending)):
+        return [], []
+    return [*map(steps.DestroyInstance, state.instances)], [steps.SetMig(False)]
 
 
 def _has_its_vgpus(card: Card, shape: Shape) -> bool:

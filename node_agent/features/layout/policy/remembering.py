@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from node_agent.features.layout.model import Card, CardRecord, Record, State, vgpus_on
+from node_agent.features.layout.model import Card, CardRecord, Layout, Record, State, vgpus_on
 from node_agent.features.layout.policy import vgpu_types
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.model.pci import PciAddress
@@ -25,19 +25,32 @@ def with_types(card: Card, ask_driver: bool = False) -> CardRecord:
     )
 
 
-def record_plans(record: Record, plans: Iterable[CardPlan], label: str | None) -> Record:
-    """Return the record with what these plans show."""
-    cards = {plan.address: _seen(plan) for plan in plans if plan.wanted and not plan.is_busy}
-    return Record(label, {**record.cards, **cards})
+def record_plans(
+    record: Record, plans: Iterable[CardPlan], layout: Layout, label: str | None
+) -> Record:
+    """Return the record with what these plans show, also of the cards that no entry picks."""
+    cards = dict(record.cards)
+    for plan in plans:
+        seen = _seen(plan, layout)
+        is_news = plan.wanted or plan.address in cards or seen.vgpus or seen.vfs
+        if is_news and not plan.is_busy:
+            cards[plan.address] = seen
+    return Record(label, cards)
 
 
-def _seen(plan: CardPlan) -> CardRecord:
-    present = vgpus_on(plan.card.gpu)
-    record = with_types(plan.card)
+def _seen(plan: CardPlan, layout: Layout) -> CardRecord:
+    card = plan.card
+    present = vgpus_on(card.gpu)
+    record = replace(with_types(card), vfs=len(card.gpu.vfs) or card.record.vfs)
     if plan.state is State.APPLIED:
         return replace(record, shape=plan.wanted, vgpus=tuple(present))
     # What a reboot has taken away must not be forgotten before it is back.
-    vgpus = {vgpu.uuid or vgpu.function: vgpu for vgpu in (*record.vgpus, *present)}
+    earlier = record.vgpus
+    if plan.state is State.UNMANAGED and present:  # Nova makes new mdevs without end.
+        earlier = tuple(vgpu for vgpu in earlier if vgpu in card.held or vgpu.uuid is None)
+    if plan.state is State.UNMANAGED and not layout.is_stand_in:
+        record = replace(record, shape=None)
+    vgpus = {vgpu.uuid or vgpu.function: vgpu for vgpu in (*earlier, *present)}
     return replace(record, vgpus=tuple(vgpus.values()))
 
 

@@ -1,7 +1,7 @@
 """What the guests had of a card, and which shape gives it back to them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.features.layout.model import Card, Shape, Vgpu, vgpus_on
@@ -30,31 +30,42 @@ def held_vgpus(
     card: Card, holdings: Sequence[Holding], shape: Shape | None, snapshot: Snapshot
 ) -> tuple[Vgpu, ...]:
     """Return the vGPUs that guests name. A type that nothing tells is left None."""
-    gpu, config = card.gpu, snapshot.host.nova.config
-    seen = {each.uuid or each.function: each for each in (*card.record.vgpus, *vgpus_on(gpu))}
-    names = list(shape.vgpus or ()) if shape else []
-    kinds = vgpu_types.known(card, ask_driver=False)
-    only = vgpu_types.resolve({names[0]: None}, kinds)[0] if len(names) == 1 else None
-    guess = (only.kind.id if only.kind else only.name) if only else None
-
-    def of(holding: Holding) -> Iterator[Vgpu]:
-        function, known = holding.function, seen.get(holding.mdev or holding.function)
+    present = {vgpu.uuid or vgpu.function: vgpu for vgpu in vgpus_on(card.gpu)}
+    seen = {vgpu.uuid or vgpu.function: vgpu for vgpu in card.record.vgpus} | present
+    config = snapshot.host.nova.config
+    guess = _only_type(card, shape)
+    found = []
+    for holding in holdings:
+        function = holding.function
+        known = seen.get(holding.mdev or function)
         if holding.mdev:
             section = section_for(config, function) if config and function else None
-            kind = holding.mdev_type or (known.type if known else section.type if section else None)
-            yield Vgpu(function, kind or guess, holding.mdev)
-        elif not holding.whole and gpu.id.vendor == NVIDIA and (known or names):
-            yield Vgpu(function, known.type if known else guess)
-
-    found = [vgpu for holding in holdings for vgpu in of(holding)]
-    if snapshot.host.libvirt.view is None and (remembered := snapshot.card_of(gpu.address)):
+            by_record = known or section
+            kind = holding.mdev_type or (by_record.type if by_record else None)
+            found.append(Vgpu(function, kind or guess, holding.mdev))
+        elif (
+            not holding.whole
+            and card.gpu.id.vendor == NVIDIA
+            and (known or (shape and shape.vgpus))
+        ):
+            found.append(Vgpu(function, known.type if known else guess))
+    is_incomplete = snapshot.host.libvirt.view is None or snapshot.host.libvirt.lacks_guests
+    if is_incomplete and (remembered := snapshot.card_of(card.gpu.address)):
         found += (Vgpu(mdev.parent, mdev.type, mdev.uuid) for mdev in remembered.mdevs)
     return tuple(dict.fromkeys(found))
 
 
+def _only_type(card: Card, shape: Shape | None) -> str | None:
+    """Return the shape's vGPU type, if it has just one."""
+    if not (shape and shape.vgpus and len(shape.vgpus) == 1):
+        return None
+    (want,) = vgpu_types.resolve(shape.vgpus, vgpu_types.known(card, ask_driver=False))
+    return want.kind.id if want.kind else want.name
+
+
 def held_as_shown(card: Card) -> tuple[Vgpu, ...]:
     """Return the guests' vGPUs with the parents and the types' ids that the card shows by now."""
-    running = {each.uuid: each for each in vgpus_on(card.gpu) if each.uuid}
+    running = {vgpu.uuid: vgpu for vgpu in vgpus_on(card.gpu) if vgpu.uuid}
     kinds = vgpu_types.known(card, ask_driver=False)
 
     def shown(vgpu: Vgpu) -> Vgpu:
@@ -67,26 +78,34 @@ def held_as_shown(card: Card) -> tuple[Vgpu, ...]:
 def shape_for_guests(card: Card, holdings: Sequence[Holding], layout: Shape | None) -> Shape | None:
     """Return the shape that gives the guests what they lack, or None if they lack nothing.
 
-    That is the shape that they knew, even if the layout has changed since.
+    That is the shape that they knew, even if the layout has changed or has let go of the card.
     """
-    gpu, present = card.gpu, vgpus_on(card.gpu)
-    candidates = [each for each in (card.record.shape, layout) if each]
-    stopped = [each for each in holdings if not each.holder.running]
-    if any(each.whole for each in stopped):
-        wanted = not planner.is_passed_through(gpu)
-        return next((each for each in candidates if each.passthrough and wanted), None)
-    if any(each not in present and each.type for each in card.held):
-        held = Counter(each.type for each in card.held if each.type)
-        for each in candidates:
-            if each.vgpus and _has_room(card, each, held):
-                return each
-            if not (each.vgpus or each.passthrough or each.vfs == 0):  # Nova creates the mdevs.
-                all_vgpus = Counter(v.type for v in {*present, *card.held} if v.type)
-                return replace(each, vgpus=all_vgpus)
-        return Shape(vgpus=held)
-    if any(_is_absent_vf(gpu, each) for each in stopped):
-        return next((each for each in candidates if each.vfs or each.vgpus), None)
+    gpu = card.gpu
+    present = vgpus_on(gpu)
+    candidates = [shape for shape in (card.record.shape, layout) if shape]
+    stopped = [holding for holding in holdings if not holding.holder.running]
+    if any(holding.whole for holding in stopped):
+        if planner.is_passed_through(gpu):
+            return None
+        return next((shape for shape in candidates if shape.passthrough), None)
+    if any(vgpu.type and vgpu not in present for vgpu in card.held):
+        return _with_held_vgpus(card, candidates)
+    if any(_is_absent_vf(gpu, holding) for holding in stopped):
+        as_last_seen = Shape(vfs=card.record.vfs) if card.record.vfs else None
+        return next((shape for shape in candidates if shape.vfs or shape.vgpus), as_last_seen)
     return None
+
+
+def _with_held_vgpus(card: Card, candidates: Sequence[Shape]) -> Shape:
+    held = Counter(vgpu.type for vgpu in card.held if vgpu.type)
+    beside_present = Counter(vgpu.type for vgpu in {*vgpus_on(card.gpu), *card.held} if vgpu.type)
+    for shape in candidates:
+        if shape.vgpus and _has_room(card, shape, held):
+            return shape
+        if not (shape.vgpus or shape.passthrough or shape.vfs == 0):  # Nova creates the mdevs.
+            return replace(shape, vgpus=beside_present)
+    # No layout has a say in the other vGPUs of a card that it has never had.
+    return Shape(vgpus=held if candidates else beside_present)
 
 
 def _is_absent_vf(gpu: Gpu, holding: Holding) -> bool:

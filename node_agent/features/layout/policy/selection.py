@@ -1,6 +1,7 @@
 """Which of a file's layouts the host has, and which entry picks each card."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from node_agent.features.layout.model import (
     LAYOUT_LABEL,
@@ -12,6 +13,8 @@ from node_agent.features.layout.model import (
     NoLayoutChosen,
     Shape,
 )
+from node_agent.features.layout.policy import vgpu_types
+from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu
 from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.snapshot import Snapshot
@@ -38,11 +41,11 @@ def choose(layouts: Mapping[str, Layout], configured: str | None, label: str | N
 def entry_for(layout: Layout, gpu: Gpu, snapshot: Snapshot) -> Entry | None:
     """Return the last entry that picks the card."""
     # A card that has vanished keeps its index, so that no other card takes on its layout.
-    nvidia = [each.address for each in snapshot.gpus if each.id.vendor == NVIDIA]
+    nvidia = [card.address for card in snapshot.gpus if card.id.vendor == NVIDIA]
     found = _last(layout.entries, gpu, nvidia)
-    if any(each.dialect is Dialect.MIG_PARTED and each.indexes for each in layout.entries):
+    if any(entry.dialect is Dialect.MIG_PARTED and entry.indexes for entry in layout.entries):
         on_vfio = {g.address for g in snapshot.host.gpus if is_passthrough_driver(g.driver)}
-        if found != _last(layout.entries, gpu, [each for each in nvidia if each not in on_vfio]):
+        if found != _last(layout.entries, gpu, [card for card in nvidia if card not in on_vfio]):
             raise CannotFit(
                 f"The index of {gpu.address} is in doubt: mig-parted would not count "
                 f"{listed(sorted(on_vfio))}, which is on VFIO now",
@@ -61,21 +64,64 @@ def shape_for(layout: Layout, card: Card, snapshot: Snapshot) -> Shape | None:
     return entry.shape if entry else None
 
 
+def why_it_picks_nothing(layout: Layout, snapshot: Snapshot) -> AgentError | None:
+    """Return the error for a layout that has entries, none of which is for any GPU of the host."""
+    gpus = snapshot.host.gpus
+    if not (layout.entries and gpus) or snapshot.host.hardware.unidentified:
+        return None
+    try:
+        if any(entry_for(layout, gpu, snapshot) for gpu in gpus):
+            return None
+    except CannotFit:
+        return None
+    present = listed(dict.fromkeys(f"{gpu.model} ({gpu.id})" for gpu in gpus))
+    cause = f"The layout {layout.name} picks none of this host's GPUs, which are {present}"
+    remedy = "Correct its entries. For a host that is to be left alone, choose an empty layout."
+    return Refused("NoGpuPicked", cause, remedy)
+
+
 def _last(entries: Sequence[Entry], gpu: Gpu, counted: Sequence[PciAddress]) -> Entry | None:
+    """Return the last entry that picks the card.
+
+    Two models can share an id, as the A2 and the A16 do. So among entries that pick cards in the
+    same way, those for another model's vGPU types are passed over.
+    """
     index = counted.index(gpu.address) if gpu.address in counted else None
-    return next((each for each in reversed(entries) if _picks(each, gpu, index)), None)
+    picking = [entry for entry in reversed(entries) if _picks(entry, gpu, index)]
+    if not picking:
+        return None
+    alike = (entry for entry in picking if replace(entry, shape=picking[0].shape) == picking[0])
+    families = _families(gpu)
+    return next((entry for entry in alike if _may_suit(entry.shape, families)), picking[0])
+
+
+def _families(gpu: Gpu) -> set[str]:
+    """Return what the names of the card's vGPU types start with, such as a16 for A16-8Q."""
+    shown = {_family(kind.short_name) for kind in vgpu_types.shown_by(gpu)} - {""}
+    return shown or set(gpu.model.lower().split()[:1])
+
+
+def _may_suit(shape: Shape, families: set[str]) -> bool:
+    return all(_family(name) in (*families, "") for name in shape.vgpus or ())
+
+
+def _family(type_name: str) -> str:
+    """Return nothing for a type that goes by its id, which tells no model."""
+    family, dash, _ = type_name.lower().partition("-")
+    return family if dash and family != "nvidia" else ""
 
 
 def _picks(entry: Entry, gpu: Gpu, index: int | None) -> bool:
-    if entry.dialect is not Dialect.OWN and (
-        gpu.id.vendor != NVIDIA or is_passthrough_driver(gpu.driver)
-    ):
+    is_nvidias_to_set_up = gpu.id.vendor == NVIDIA and not is_passthrough_driver(gpu.driver)
+    if entry.dialect is not Dialect.OWN and not is_nvidias_to_set_up:
         return False
-    names = (slug(gpu.model), slug(gpu.vendor, gpu.model))
-    by_id = (each == gpu.id and subsystem in (None, gpu.subsystem) for each, subsystem in entry.ids)
     return (
-        (not entry.models or any(slug(each) in names for each in entry.models))
-        and (not entry.ids or any(by_id))
-        and (not entry.addresses or gpu.address in entry.addresses)
-        and (not entry.indexes or index in entry.indexes)
+        _meets(entry.ids, (gpu.id, None), (gpu.id, gpu.subsystem))
+        and _meets(entry.addresses, gpu.address)
+        and _meets(entry.indexes, index)
+        and _meets(entry.models, slug(gpu.model), slug(gpu.vendor, gpu.model))
     )
+
+
+def _meets(criterion: Sequence[object], *own_values: object) -> bool:
+    return not criterion or any(value in criterion for value in own_values)

@@ -125,11 +125,18 @@ def _time_sliced(card: Card, wants: Sequence[Want], vfs: int) -> list[Want]:
     is_whole = gpu.mdev_types or card.driver.kinds or card.record.knows_all_kinds or not present
     found = vgpu_types.time_sliced_counts(wants, kinds if is_whole else (), parents)
     if len({want.memory_mib for want in found}) > 1 and gpu.id.vendor == NVIDIA:
-        if card.driver.modes.can_mix is False:
-            raise CannotFit("It cannot carry vGPUs of different sizes")
-        if is_on_host_driver(gpu) and card.driver.mig is None:
-            raise CannotFit("vGPUs of different sizes need nvidia-smi", _NO_SMI)
+        _check_can_mix(card)
     return [want if want.count else replace(want, count=_room(gpu, want)) for want in found]
+
+
+def _check_can_mix(card: Card) -> None:
+    """A driver from before heterogeneous mode does not mention it, so silence means no."""
+    if not is_on_host_driver(card.gpu):
+        return
+    if card.driver.mig is None:
+        raise CannotFit("vGPUs of different sizes need nvidia-smi", _NO_SMI)
+    if not card.driver.modes.can_mix:
+        raise CannotFit("It cannot carry vGPUs of different sizes")
 
 
 def _room(gpu: Gpu, want: Want) -> int | None:
