@@ -30,7 +30,7 @@ from node_agent.service import main
 from node_agent.state.store import DiskStore
 
 _numbers = itertools.count(1)
-_SERVERS = {"cloud", "old_placement", "libvirtd"}
+_SERVERS = {"cloud", "cluster", "old_placement", "libvirtd"}
 _END_TO_END = paths.PROJECT / "tests/agent/test_service.py"
 """The one file of the quick tests that runs the service against real servers."""
 

@@ -20,6 +20,7 @@ A2, ONE, TWO = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0"
 UNHEALTHY = "CUSTOM_GPU_UNHEALTHY"
 
 
+@pytest.mark.slow
 def test_an_idle_resync_is_one_read_and_still_finds_drift(mixed, name, tmp_path):
     with Placement(tmp_path / "own") as placement:
         lab = Agent(tmp_path / "agent", name, mixed.root, None, placement)
@@ -46,6 +47,7 @@ def test_an_idle_resync_is_one_read_and_still_finds_drift(mixed, name, tmp_path)
 
 @pytest.mark.parametrize("role", ["service", "admin"])
 @pytest.mark.parametrize("server", ["placement", "old_placement"])
+@pytest.mark.slow
 def test_a_cards_vfs_are_fenced_together(request, server, role, mixed, name, tmp_path):
     placement = request.getfixturevalue(server)
     lab = Agent(tmp_path / "agent", name, mixed.root, None, placement)

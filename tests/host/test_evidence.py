@@ -96,6 +96,8 @@ def test_a_replay_gives_the_same_health_and_findings(agent, mixed, tmp_path, eve
     agent.json("capture", capture := tmp_path / "host.tar.gz")
     live, replay = agent.json("discover"), replayed(capture, "discover")
     assert [each["health"] for each in replay["gpuDevices"]] == health
+    for fence in (*replay["gpu"]["fences"], *live["gpu"]["fences"]):
+        del fence["since"]  # No scan has been saved, so each takes its own time for that.
     assert replay == live
     findings = replayed(capture, "doctor")["findings"]
     assert findings == agent.findings()

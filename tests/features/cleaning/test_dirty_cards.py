@@ -38,6 +38,7 @@ def has_a_tenant(site, address=GPU):
         site.json("sync")
 
 
+@pytest.mark.slow
 def test_only_force_releases_a_card_whose_cleaning_has_failed_or_is_running(site):
     site.command("exit 1")
     site.json("clean", GPU, status=1)
