@@ -6,7 +6,7 @@ which nothing is known is cleaned too, but only a few at a time, since the rest 
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from node_agent.model.health import BY_CLEANING
@@ -16,7 +16,7 @@ from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import Impact
 from node_agent.model.text import one_line
-from node_agent.model.usage import HolderKind, Holding, Topic
+from node_agent.model.usage import HolderKind, Topic
 from node_agent.model.use import ProviderMark, Stage, Use
 from node_agent.policy import holders
 from node_agent.policy.nova.matching import ONE_TIME_USE
@@ -74,7 +74,7 @@ def follow(history: History, snapshot: Snapshot, reserved: Collection[str], now:
         for card in history.cards
     ]
     due = _next_of_backlog(cards, snapshot)
-    cards = [_queued(card, snapshot, now) if card.address in due else card for card in cards]
+    cards = [_queued(card, now) if card.address in due else card for card in cards]
     return replace(history, cards=tuple(cards), tenants=_tenants(history, snapshot))
 
 
@@ -139,8 +139,10 @@ def _followed(
     changes_shape = use.stage is Stage.SHARED or (use.stage is Stage.UNKNOWN and _is_reshaped(card))
     if has_tenant or changes_shape or (provider and _may_have_been_used(use, provider, reserved)):
         return dirty
+    if use.stage is Stage.UNKNOWN and use.boot is None:
+        use = replace(use, boot=snapshot.host.signals.boot)  # From now on a tenant would be seen.
     if provider and not _is_newer(use, provider):
-        return Use(use.stage, guests=use.guests, idle_as=ProviderMark.of(provider))
+        return replace(use, idle_as=ProviderMark.of(provider), is_vouched_for=False)
     return use
 
 
@@ -152,19 +154,15 @@ def _unwatched(
         return use
     gpu = snapshot.host.gpu(card)
     is_shared = use.stage is Stage.SHARED or bool(gpu and (gpu.has_vgpu or gpu.vfs))
-    has_shares = any(held.card == card and not held.whole for held in _tenancies(snapshot))
-    if snapshot.usage.cleaner and (is_shared or has_shares):
+    if snapshot.usage.cleaner and is_shared:
         was_whole = use.stage is Stage.UNKNOWN and use.idle_as
         boot = snapshot.host.signals.boot
         return Use(Stage.WAITING, now, boot=boot) if was_whole else Use(Stage.SHARED)
     # Should cleaning be switched on, a card that is known to have had a tenant goes first.
-    tenants = (held.holder.id for held in _tenancies(snapshot) if held.card == card)
+    holders_now = (held.holder for held in snapshot.usage.holdings if held.card == card)
+    tenants = (holder.id for holder in holders_now if holder.kind is not HolderKind.PROCESS)
     guests = use.guests or tuple(itertools.islice(tenants, 1))
     return Use(Stage.UNKNOWN, guests=guests) if guests else None
-
-
-def _tenancies(snapshot: Snapshot) -> Iterator[Holding]:
-    return (held for held in snapshot.usage.holdings if held.holder.kind is not HolderKind.PROCESS)
 
 
 def _is_reshaped(card: Card) -> bool:
@@ -193,10 +191,10 @@ def _next_of_backlog(cards: Sequence[Card], snapshot: Snapshot) -> list[PciAddre
     return waiting[: max(places, 0)]
 
 
-def _queued(card: Card, snapshot: Snapshot, now: float) -> Card:
-    mark = card.use.idle_as if card.use else None
-    boot = snapshot.host.signals.boot
-    return with_use(card, Use(Stage.WAITING, now, boot=boot, idle_as=mark, is_backlog=True))
+def _queued(card: Card, now: float) -> Card:
+    assert card.use
+    waiting = replace(card.use, stage=Stage.WAITING, since=now, guests=(), is_backlog=True)
+    return with_use(card, waiting)
 
 
 def with_use(card: Card, use: Use | None) -> Card:

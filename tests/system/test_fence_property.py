@@ -86,8 +86,8 @@ class World:
         if hasattr(self, "core"):
             self.core.close()
         self.core = core = in_process(self.agent.config, dry_run=False, publishes=True)
-        core.store = self.store = CrashingStore(self.agent.state_path, str(self.host.root))
-        core.builder = SnapshotBuilder(lambda: core.settings, clock=lambda: self.now)
+        core.scanner.store = self.store = CrashingStore(self.agent.state_path, str(self.host.root))
+        core.scanner.builder = SnapshotBuilder(lambda: core.settings, clock=lambda: self.now)
 
     def publish(self):
         for failure in self.core.reconcile().changes.errors:
@@ -252,7 +252,7 @@ class World:
         self.now += 10
         self.publish()
         self.assert_closed()
-        for address, verdict in self.core.current.health.gpus.items():
+        for address, verdict in self.core.scanner.current.health.gpus.items():
             assert verdict.fence_holds or not self.causes[str(address)]
             assert not (verdict.fence_holds and self.on_offer(str(address)))
             self.sources_seen.update(verdict.fence.sources if verdict.fence else ())

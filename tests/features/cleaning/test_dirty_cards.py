@@ -5,6 +5,9 @@ import subprocess
 import pytest
 
 from lab import faults, guests, hosts, paths
+from lab.agent import Agent
+from lab.nvidia.driver import Driver
+from lab.resets import Resets
 from lab.stepping import Clock, SteppedService
 from lab.waiting import until
 
@@ -141,6 +144,18 @@ def test_only_a_reboot_after_the_tenant_stands_in_for_a_reset(site):
     assert site.json("clean", GPU)["method"] == "a reboot"
 
 
+def test_one_reboot_does_for_all_the_unknown_cards_that_cannot_be_reset(site, service):
+    for card in (GPU, OTHER):
+        site.host.write(card, reset_method="")
+    site.agent.configure(cleaning={"enabled": True})
+    service()
+    assert [bool(site.fence(card)) for card in (GPU, OTHER)] == [True, False]
+    faults.boot(site.host)
+    service()
+    assert [len(site.events("cleaning", card)) for card in (GPU, OTHER)] == [1, 1]
+    assert (site.fence(GPU), site.fence(OTHER), site.resets.done) == (None, None, [])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["decommission", "deletion"])
 def test_an_allocation_counts_on_a_provider_that_was_made_anew(in_cloud, placement, name, how):
@@ -186,3 +201,29 @@ def test_doctor_names_the_checks_that_lockdown_forbids(site, levels, is_said):
     site.switch_on()
     site.host.write(site.host.root / "sys/kernel/security", lockdown=f"{levels} confidentiality")
     assert ("memory_cleared" in site.findings().get("CLEANING_CHECKS_SKIPPED", "")) == is_said
+
+
+@pytest.mark.parametrize("first", ["vgpu: {T4-4Q: 1}", "passthrough: true"])
+def test_a_card_is_cleaned_between_vgpus_and_passthrough(host, tmp_path, first):
+    def serve(entry, *domains):
+        file.write_text(f"{{version: 1, layouts: {{a: [{{{entry}}}]}}}}")
+        agent.set_guests(*domains)
+        with SteppedService(agent.config) as service:
+            service.step()
+            return service.agent.snapshot().health.fenced
+
+    agent, file = Agent(tmp_path / "agent", "hv", host.root, None, None), tmp_path / "layout.yaml"
+    (then,) = {"vgpu: {T4-4Q: 1}", "passthrough: true"} - {first}
+    with Driver(host) as driver, Resets(host) as resets:
+        card = driver.add(GPU, "T4")
+        resets.equip(GPU)
+        agent.configure(layout={"file": file, **driver.options}, placement={"owner": "agent"})
+        serve(first)
+        agent.configure(cleaning={"enabled": True, "command": f"sh -c 'test -e {tmp_path}/up'"})
+        serve(first, guests.domain("tenant", next(iter(card.vgpus), GPU)))
+        assert resets.done == []
+        # It has its new shape, and is not offered until the site's command has passed.
+        assert serve(then)
+        assert (bool(card.vgpus), bool(resets.done)) == (then != "passthrough: true", True)
+        (tmp_path / "up").touch()
+        assert agent.json("clean", GPU)["message"].endswith("It has no fence.")
