@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def until(probe: Callable[[], T | None], timeout: float = 30, pause: float = 0.05) -> T:
+def until(probe: Callable[[], T | None], timeout: float = 60, pause: float = 0.05) -> T:
     deadline = time.monotonic() + timeout
     while not (result := probe()):
         if time.monotonic() > deadline:

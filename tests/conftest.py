@@ -46,6 +46,8 @@ def pytest_collection_modifyitems(items):
         needs_server = not _SERVERS.isdisjoint(item.fixturenames) and item.path != _END_TO_END
         if needs_server or item.path.is_relative_to(paths.PROJECT / "tests/system"):
             item.add_marker("slow")
+        if "started_nova" in item.fixturenames:  # It takes a minute to start, so one worker has it.
+            item.add_marker(pytest.mark.xdist_group("nova"))
     gc.freeze()  # Else each full collection goes through every test and every library.
 
 

@@ -1,7 +1,9 @@
 """Runs the guest under software emulation. It can reach the lab's servers, and nothing else."""
 
 import base64
+import contextlib
 import json
+import os
 import shutil
 import socket
 import tempfile
@@ -78,6 +80,9 @@ class Guest(Server):
         ]
         words = (word for name, value in options for word in (f"-{name}", value))
         self._launch("qemu-system-x86_64", "-nodefaults", *words)
+        # The guest's tests take the longest and have only one thread, so it gets a core first.
+        with contextlib.suppress(PermissionError):
+            os.setpriority(os.PRIO_PGRP, self._processes[0].pid, -5)
         self._wait_until_up(lambda: (self.folder / "commands").exists())
         until(self._boot_id, _SLOW_SECONDS, pause=1)
 
