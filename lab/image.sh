@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds deploy/Containerfile without an engine or a registry, and runs `discover` in the image.
+# With an argument, it also saves the image there, as an archive.
 # It needs root. The base is a minimal Debian 13, which trusts what this machine trusts.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
@@ -29,3 +30,4 @@ grep -q NVIDIA "$work/found"
 builder run --network host "$container" -- python3 -c 'import sys; print(sys.version)'
 builder run --network host "$container" -- /opt/node-agent/bin/python -c 'import libvirt, grpc'
 builder images localhost/node-agent
+[ $# = 0 ] || builder push --quiet "$policy" localhost/node-agent "docker-archive:$1:localhost/node-agent:lab"

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -52,6 +53,20 @@ def build_guest(prefix: Path) -> None:
 
 def install_with_pip(prefix: Path) -> None:
     subprocess.run([sys.executable, "-m", "venv", prefix], check=True)
+    _install_requirements(prefix)
+
+
+def install_nova(prefix: Path) -> None:
+    """Install Nova with a Python of its own, so that the same files also run in the guest."""
+    install_from_conda(prefix, [f"python={PYTHON}", "pip"])
+    _install_requirements(prefix)
+    with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
+        image = Path(scratch, "image")
+        _run(["mkfs.erofs", "--quiet", "-x-1", str(image), str(prefix)], "mkfs.erofs failed")
+        image.rename(paths.NOVA_IMAGE)
+
+
+def _install_requirements(prefix: Path) -> None:
     command = [f"{prefix}/bin/pip", "install", "-r", str(_requirements(prefix))]
     _run(command, f"pip could not install {_requirements(prefix)}")
 
@@ -86,7 +101,8 @@ def main() -> None:
         return partial(ensure, what, prefix, _requirements(prefix).read_text(), install_with_pip)
 
     def from_conda(what: str, prefix: Path, wanted: str) -> Callable[[], None]:
-        return partial(ensure, what, prefix, wanted, partial(install_from_conda, wanted=[wanted]))
+        install = partial(install_from_conda, wanted=wanted.split())
+        return partial(ensure, what, prefix, wanted, install)
 
     recipe = " ".join(_KUBERNETES_PACKAGES)
     jobs: list[Callable[[], None]] = [
@@ -95,12 +111,23 @@ def main() -> None:
         partial(ensure, "etcd and Kubernetes", paths.KUBERNETES, recipe, install_kubernetes),
         from_conda("Helm", paths.HELM, "kubernetes-helm=4"),
     ]
+    buildah = from_conda("buildah", paths.BUILDAH, "buildah=1.43")
     if "--image" in sys.argv:
-        jobs = [from_conda("buildah", paths.LAB / "buildah", "buildah=1.43")]
-    if "--system" in sys.argv:
-        recipe = "".join(each.read_text() for each in (_RIG / "build.sh", _RIG / "driver/labgpu.c"))
-        jobs.insert(0, partial(ensure, "a guest for QEMU", paths.RIG, recipe, build_guest))
-        jobs += (from_pip("Nova and the openstack client", paths.NOVA), ensure_runtime)
+        jobs = [buildah]
+    if "--system" in sys.argv or "--cloud" in sys.argv:
+        guest = "".join(each.read_text() for each in (_RIG / "build.sh", _RIG / "driver/labgpu.c"))
+        nova = PYTHON + _requirements(paths.NOVA).read_text()
+        jobs = [
+            partial(ensure, "a guest for QEMU", paths.RIG, guest, build_guest),
+            partial(
+                ensure, "Nova, Glance, Neutron and their client", paths.NOVA, nova, install_nova
+            ),
+            from_conda("MySQL and RabbitMQ", paths.BACKENDS, "mysql-server=9 rabbitmq-server=4"),
+            ensure_runtime,
+            *jobs,
+        ]
+    if "--cloud" in sys.argv:
+        jobs.append(buildah)
     # Each keeps one core busy at most.
     with ThreadPoolExecutor(2) as pool:
         for job in [pool.submit(each) for each in jobs]:

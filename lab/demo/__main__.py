@@ -13,7 +13,7 @@ from pathlib import Path
 from lab import faults, guests, hosts, paths
 from lab.agent import Agent
 from lab.cloud import Cloud, plug_and_time, running_cloud
-from lab.demo import drains, layouts, repairs
+from lab.demo import drains, layouts, real_cloud, repairs
 from lab.demo.show import NAME, heading, print_wrapped, show_cloud, show_log
 from lab.sysfs import Sysfs
 from lab.waiting import until
@@ -31,14 +31,19 @@ GRACE, HOLD_DOWN = 1, 2
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./run demo", description=__doc__)
     parser.add_argument("--keep", action="store_true", help="leave it all up until Ctrl-C")
-    parser.add_argument("--sysroot", metavar="CAPTURE", help="a capture or a folder to run on")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--sysroot", metavar="CAPTURE", help="a capture or a folder to run on")
+    where.add_argument("--cloud", action="store_true", help="run on a whole OpenStack cloud")
     arguments = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
         with tempfile.TemporaryDirectory(prefix="node-agent-demo-") as folder:
-            _demonstrate(Path(folder), arguments.sysroot, arguments.keep)
+            if arguments.cloud:
+                real_cloud.demonstrate(Path(folder), arguments.keep)
+            else:
+                _demonstrate(Path(folder), arguments.sysroot, arguments.keep)
     except AgentError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status

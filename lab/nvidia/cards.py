@@ -14,6 +14,13 @@ class MigProfile:
     size: int
     total: int
 
+    @property
+    def slices(self) -> int:
+        return int(self.name[0])
+
+    def compute_name(self, slices: int) -> str:
+        return self.name if slices == self.slices else f"{slices}c.{self.name}"
+
 
 @dataclass(frozen=True)
 class Model:
@@ -75,9 +82,14 @@ MODELS = {
 class Instance:
     profile: MigProfile
     start: int
-    compute: list[int] = field(default_factory=list)
+    compute: dict[int, int] = field(default_factory=dict)
+    """The slices of each compute instance, by its id."""
     process: int | None = None
     """The id of a process that runs on it."""
+
+    @property
+    def spare_slices(self) -> int:
+        return self.profile.slices - sum(self.compute.values())
 
 
 @dataclass

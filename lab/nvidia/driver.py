@@ -1,6 +1,7 @@
 """Plays the kernel and NVIDIA's driver on a built host, and answers the two programs."""
 
 import contextlib
+import functools
 import shutil
 import socket
 import sys
@@ -15,8 +16,9 @@ from typing import Self
 from inotify_simple import INotify, flags
 
 from lab import kernel_files
-from lab.nvidia import smi
+from lab.nvidia import nvml, smi
 from lab.nvidia.cards import MODELS, Card
+from lab.nvidia.mig import Mig
 from lab.sysfs import Sysfs
 
 _PROGRAM = """\
@@ -38,9 +40,12 @@ class Driver:
 
     sriov-manage can be "busy", "silent", "cut" short, too "early" or "hang". nvidia-smi can find
     the card "in-use", take "no-starts", give "no-list" of types, or tell "lies".
+
+    With `library`, which is the lab's NVML, NVIDIA's own nvidia-smi does all that is about MIG.
     """
 
-    def __init__(self, host: Sysfs) -> None:
+    def __init__(self, host: Sysfs, library: Path | None = None) -> None:
+        self._library = library
         self.host = host
         self.cards: dict[str, Card] = {}
         self.faults: Counter[tuple[str, str]] = Counter()
@@ -232,7 +237,12 @@ class Driver:
             return smi.NOT_FOUND, "No devices were found"
         card = self.cards[address]
         before = repr(card)
-        answer = smi.answer(card, rest, lambda name: self._has_fault(name, address))
+        has_fault = functools.partial(self._has_fault, address=address)
+        will_lie = "-cgi" in rest and self.faults["lies", address] > 0
+        if self._library and nvml.can_answer(rest) and not will_lie:
+            answer = nvml.run_nvidia_smi(self._library, Mig(card, has_fault), rest)
+        else:
+            answer = smi.answer(card, rest, has_fault)
         if repr(card) != before:
             self._show_room(card)
             self._took_effect()

@@ -1,8 +1,9 @@
-"""What nvidia-smi prints and does for one card."""
+"""A stand-in for nvidia-smi on one card. A test holds its MIG commands to the real program."""
 
 from collections.abc import Callable, Sequence
 
-from lab.nvidia.cards import Card, Instance, MigProfile
+from lab.nvidia.cards import Card
+from lab.nvidia.mig import Failure, Mig, Status
 
 Answer = tuple[int, str]
 
@@ -21,7 +22,7 @@ def answer(card: Card, words: Sequence[str], has_fault: Callable[[str], bool]) -
         case ["-q"]:
             return 0, _details(card)
         case ["-mig", mode]:
-            return _set_mode(card, mode == "1", has_fault("in-use"))
+            return _set_mode(Mig(card, has_fault), mode == "1")
         case ["-r"]:
             if has_fault("in-use"):
                 return OTHER, f"GPU 0000{card.address} is currently in use by another process."
@@ -34,10 +35,8 @@ def answer(card: Card, words: Sequence[str], has_fault: Callable[[str], bool]) -
                 return IN_USE if card.vgpus else UNSUPPORTED, "Unable to set heterogeneous mode"
             card.mixes = mode == "1"
             return 0, f"{_enabled(card.mixes)} vGPU heterogeneous mode"
-        case ["mig", *rest] if card.mig:
-            return _listing(card, rest[0]) if rest[0][:2] == "-l" else _mig(card, rest, has_fault)
-        case ["mig", *_]:
-            return NOT_FOUND, "No MIG-enabled devices found."
+        case ["mig", *rest]:
+            return _mig(card, rest, has_fault)
     return BAD_ARGUMENT, "Invalid combination of input arguments."
 
 
@@ -72,17 +71,34 @@ def _types(card: Card) -> str:
     return "\n".join(blocks)
 
 
-def _set_mode(card: Card, on: bool, is_open: bool) -> Answer:
+def _set_mode(mig: Mig, on: bool) -> Answer:
+    verb, name = "enable" if on else "disable", f"GPU 0000{mig.card.address.upper()}"
+    try:
+        has_taken_effect = mig.set_mode(on)
+    except Failure as failure:
+        said = f"Unable to {verb} MIG Mode for {name}: {failure}"
+        if failure.status is Status.NOT_SUPPORTED:
+            return 0, f"{said}\nTreating as warning and moving on.\nAll done."
+        return failure.status, f"{said}\nTerminating early due to previous errors."
+    if has_taken_effect:
+        return 0, f"{_enabled(on)} MIG Mode for {name}\nAll done."
+    warning = f"Warning: MIG mode is in pending {verb} state for {name}"
+    return 0, f"{warning}:In use by another client\nAll done."
+
+
+def _mig(card: Card, words: Sequence[str], has_fault: Callable[[str], bool]) -> Answer:
     if not card.model.profiles:
-        return UNSUPPORTED, f"Unable to enable MIG Mode for GPU 0000{card.address}: Not Supported"
-    if card.vfs or card.instances:
-        return IN_USE, f"Unable to change MIG Mode for GPU 0000{card.address}: In use"
-    card.pending = on
-    if card.mig != on and (card.model.needs_reset or is_open):
-        warning = f"Warning: MIG mode is in pending enable state for GPU 0000{card.address}"
-        return 0, f"{warning}:In use by another client\nAll done."
-    card.mig = on
-    return 0, f"{_enabled(on)} MIG Mode for GPU 0000{card.address}\nAll done."
+        return NOT_FOUND, "No MIG-supported devices found."
+    if not card.mig:
+        return 0, "No MIG-enabled devices found."
+    if words[0].startswith("-l"):
+        return _listing(card, words[0])
+    if words[0] == "-cgi" and has_fault("lies"):
+        return 0, "Successfully created"
+    try:
+        return _change(Mig(card, has_fault), words)
+    except Failure as failure:
+        return failure.status, f"Failed to change the instances: {failure}"
 
 
 def _listing(card: Card, flag: str) -> Answer:
@@ -107,60 +123,36 @@ def _listing(card: Card, flag: str) -> Answer:
         ]
     elif flag == "-lci":
         rows = [
-            f"|   0  {n:>5}   MIG {_compute_name(e.profile, slices):<14} 0    {at}    0:{slices} |"
+            f"|   0  {n:>5}   MIG {e.profile.compute_name(slices):<14} 0    {at}    0:{slices} |"
             for n, e in found
-            for at, slices in enumerate(e.compute)
+            for at, slices in e.compute.items()
         ]
     return (0, "\n".join(rows)) if rows else (NOT_FOUND, "No GPU instances found: Not Found")
 
 
-def _compute_name(profile: MigProfile, slices: int) -> str:
-    return profile.name if slices == int(profile.name[0]) else f"{slices}c.{profile.name}"
-
-
-def _mig(card: Card, words: Sequence[str], has_fault: Callable[[str], bool]) -> Answer:
+def _change(mig: Mig, words: Sequence[str]) -> Answer:
+    instances = mig.card.instances
+    if "-gi" in words and int(words[words.index("-gi") + 1]) not in instances:
+        return NOT_FOUND, "No GPU instances found: Not Found"
     match words:
-        case ["-cgi", wanted, *compute]:
-            if ":" in wanted and has_fault("no-starts"):
-                return BAD_ARGUMENT, "Failed to create GPU instances: Invalid Argument"
-            return (
-                (0, "Successfully created")
-                if has_fault("lies")
-                else _create(card, wanted, bool(compute))
-            )
-        case ["-dci", "-gi", number] if card.instances[int(number)].process:
-            return IN_USE, "Unable to destroy compute instance: In use by another client"
+        case ["-cgi", wanted, *with_compute]:
+            name, _, start = wanted.partition(":")
+            profile = mig.profile(name)
+            created = mig.create(profile, int(start) if start else None)
+            if with_compute:
+                mig.create_compute(created, profile.slices)
+            return 0, f"Successfully created GPU instance ID {created:>2} on GPU  0"
         case ["-dci", "-gi", number]:
-            had, card.instances[int(number)].compute = card.instances[int(number)].compute, []
-            return (
-                (0, "Successfully destroyed") if had else (NOT_FOUND, "No compute instances found")
-            )
+            if not instances[int(number)].compute:
+                return NOT_FOUND, "No compute instances found: Not Found"
+            for index in list(instances[int(number)].compute):
+                mig.destroy_compute(int(number), index)
+            return 0, "Successfully destroyed compute instance"
         case ["-dgi", "-gi", number]:
-            instance = card.instances[int(number)]
-            carried = (card.model.profile_of(each) for each in card.vgpus.values())
-            if instance.compute or instance.profile in carried:
-                return IN_USE, "Unable to destroy GPU instance: In use by another client"
-            del card.instances[int(number)]
+            mig.destroy(int(number))
             return 0, "Successfully destroyed GPU instance"
         case ["-gi", number, "-cci", *names]:
-            instance = card.instances[int(number)]
-            instance.compute += (
-                int(n[0]) for n in (names or [instance.profile.name])[0].split(",")
-            )
+            for name in (names or [instances[int(number)].profile.name])[0].split(","):
+                mig.create_compute(int(number), int(name[0]))
             return 0, "Successfully created compute instance"
     return BAD_ARGUMENT, "Invalid combination of input arguments."
-
-
-def _create(card: Card, wanted: str, with_compute: bool) -> Answer:
-    """Without a start, the driver fills the card from its far end."""
-    name, _, start = wanted.partition(":")
-    profile = next(each for each in card.model.profiles if name in (str(each.id), each.name))
-    starts = [at for at in card.free_starts(profile) if start in ("", str(at))]
-    if not starts:
-        return OTHER, "Failed to create GPU instances: Insufficient Resources"
-    number = max(card.instances, default=0) + 1
-    card.instances[number] = Instance(profile, starts[-1], [int(profile.name[0])] * with_compute)
-    return (
-        0,
-        f"Successfully created GPU instance ID {number} on GPU  0 using profile MIG {profile.name}",
-    )

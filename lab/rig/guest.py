@@ -4,87 +4,117 @@ import base64
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import socket
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lab import paths
 from lab.servers.base import Server
 from lab.waiting import until
 
+T = TypeVar("T")
+
 SERVERS = "10.0.2.100"
 """Where the guest finds the lab's servers, each on its own port."""
 
-WITH_AUDIO, WITH_VFS = "0000:21:00.0", "0000:22:00.0"
-SWITCHED, MDEV_PARENT, WITH_AER, HOT_PLUGGED = (f"0000:{bus}:00.0" for bus in (83, 84, 85, 86))
-GPU_IDS = ("1234:1111", "1002:5046", "1af4:1050", "1b36:0010")
-"""Three kinds of display, and an NVMe controller for its VFs."""
-
 _KERNEL_ARGUMENTS = (
-    "console=ttyS0 intel_iommu=on iommu=pt quiet mitigations=off modprobe.blacklist=nvme"
+    "console=ttyS0 intel_iommu=on iommu=pt quiet mitigations=off modprobe.blacklist=nvme,igbvf",
+    # Under load, the kernel's check of its timer fails, and it panics.
+    "no_timer_check",
+    # QEMU can then use its translations of a library again, in the next process.
+    "norandmaps",
 )
-_DEVICES = (
+_BOARD = (
     "intel-iommu,intremap=on,caching-mode=on",
-    *("virtio-blk-pci,drive=disk,bus=pcie.0", "virtio-blk-pci,drive=image,bus=pcie.0"),
-    *("virtio-net-pci,netdev=net,bus=pcie.0,romfile=", "virtio-serial-pci,bus=pcie.0"),
+    *("virtio-blk-pci,drive=disk,bus=pcie.0", "virtio-net-pci,netdev=net,bus=pcie.0,romfile="),
+    "virtio-serial-pci,bus=pcie.0",
     "virtserialport,chardev=commands,name=org.qemu.guest_agent.0",
     "pxb-pcie,id=node0,bus_nr=32,numa_node=0,bus=pcie.0",
     "pxb-pcie,id=node1,bus_nr=128,numa_node=1,bus=pcie.0",
-    *(f"pcie-root-port,id=port{n},bus=node{int(n > 1)},chassis={n + 1}" for n in range(5)),
-    "bochs-display,bus=port0,addr=0.0,multifunction=on,romfile=",
-    "ich9-intel-hda,bus=port0,addr=0.1",
-    "nvme-subsys,id=subsystem",
-    "nvme,bus=port1,serial=1,subsys=subsystem,sriov_max_vfs=2,sriov_vq_flexible=4,sriov_vi_flexible=2",
-    "x3130-upstream,id=switch,bus=port2",
-    *(f"xio3130-downstream,id=down{n},bus=switch,chassis={n + 7}" for n in range(2)),
-    *("secondary-vga,bus=down0", "ati-vga,bus=down1,romfile="),
-    "virtio-gpu-pci,id=aer,bus=port3,aer=on",
+    *(f"pcie-root-port,id=port{n},bus=node{int(n > 1)},chassis={n + 1}" for n in range(6)),
 )
-_SLOW_SECONDS = 300
+_SLOW_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a guest has beside its board. That has two PCIe ports on NUMA node 0, and four on 1."""
+
+    name: str
+    cards: Sequence[str]
+    """Each is the value of a `-device`, in one of port0 to port5."""
+    disks: Sequence[Path]
+    """They are read-only, and become /dev/vdb and so on."""
+    memory_gib: int = 2
 
 
 class Guest(Server):
-    def __init__(self, image: Path, ports: Mapping[int, int]) -> None:
-        """`image` becomes /dev/vdb. `ports` maps the guest's view to this machine's."""
+    def __init__(self, hardware: Hardware) -> None:
         super().__init__(Path(tempfile.mkdtemp(prefix="rig-", dir="/tmp")))  # For short sockets.
-        self._image = image
-        self._ports = ports
+        self.hardware = hardware
+        self.reaches: dict[tuple[str, int], int] = {}
+        """The port on this machine's loopback behind each address that the guest may call."""
+        self.serves: dict[int, int] = {}
+        """The port on this machine's loopback that leads to each of the guest's own."""
 
     def start(self) -> None:
-        forwards = "".join(
-            f",guestfwd=tcp:{SERVERS}:{inside}-cmd:socat - TCP:127.0.0.1:{outside}"
-            for inside, outside in self._ports.items()
+        self.power_on()
+        self.wait_for_boot()
+
+    def power_on(self) -> None:
+        qemu = paths.RIG / "qemu"
+        self._launch(
+            *(f"{qemu}/lib/ld-linux-x86-64.so.2", "--library-path", f"{qemu}/lib"),
+            *(f"{qemu}/qemu-system-x86_64", "-L", f"{qemu}/firmware", "-nodefaults"),
+            *(word for name, value in self._options() for word in (f"-{name}", value)),
+            env={"QEMU_MODULE_DIR": str(qemu)},
         )
-        options = [
-            # With a thread for each CPU, QEMU before 8.1 can run code that the kernel has since
-            # patched, and the guest panics with "Oops: int3".
-            ("accel", "tcg,thread=single"),
-            *(("machine", "q35,kernel-irqchip=split"), ("cpu", "Nehalem")),
-            *(("smp", "2,sockets=2"), ("m", "2048"), ("display", "none")),
-            *(("serial", "file:console.log"), ("qmp", "unix:monitor,server=on,wait=off")),
-            ("global", "ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off"),
-            *(("kernel", f"{paths.RIG}/vmlinuz"), ("initrd", f"{paths.RIG}/initrd")),
-            ("append", _KERNEL_ARGUMENTS),
-            *(("object", f"memory-backend-ram,id=memory{n},size=1G") for n in range(2)),
-            *(("numa", f"node,nodeid={n},cpus={n},memdev=memory{n}") for n in range(2)),
-            ("drive", f"id=disk,file={paths.RIG}/disk.img,format=raw,if=none,snapshot=on"),
-            ("drive", f"id=image,file={self._image},format=raw,if=none,readonly=on"),
-            ("netdev", f"user,id=net,restrict=on,ipv6=off{forwards}"),
-            ("chardev", "socket,id=commands,path=commands,server=on,wait=off"),
-            *(("device", device) for device in _DEVICES),
-        ]
-        words = (word for name, value in options for word in (f"-{name}", value))
-        self._launch("qemu-system-x86_64", "-nodefaults", *words)
-        # The guest's tests take the longest and have only one thread, so it gets a core first.
+        # The guests' tests take the longest, so they get a core first.
         with contextlib.suppress(PermissionError):
             os.setpriority(os.PRIO_PGRP, self._processes[0].pid, -5)
         self._wait_until_up(lambda: (self.folder / "commands").exists())
+
+    def wait_for_boot(self) -> None:
         until(self._boot_id, _SLOW_SECONDS, pause=1)
+
+    def _options(self) -> list[tuple[str, str]]:
+        hardware = self.hardware
+        network = ["user,id=net,restrict=on,ipv6=off"]
+        for (address, inside), outside in self.reaches.items():
+            network.append(f"guestfwd=tcp:{address}:{inside}-cmd:socat - TCP:127.0.0.1:{outside}")
+        for inside, outside in self.serves.items():
+            network.append(f"hostfwd=tcp:127.0.0.1:{outside}-:{inside}")
+        node_mib = hardware.memory_gib * 512
+        disks = list(enumerate(hardware.disks))
+        return [
+            # Where /dev/kvm exists it may still not work, as on a machine that is itself a guest.
+            ("accel", "tcg"),
+            *(("machine", "q35,kernel-irqchip=split"), ("cpu", "Nehalem")),
+            *(("smp", "2,sockets=2"), ("m", f"{hardware.memory_gib}G"), ("display", "none")),
+            *(("serial", "file:console.log"), ("qmp", "unix:monitor,server=on,wait=off")),
+            ("global", "ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off"),
+            *(("kernel", f"{paths.RIG}/vmlinuz"), ("initrd", f"{paths.RIG}/initrd")),
+            ("append", " ".join((*_KERNEL_ARGUMENTS, f"systemd.hostname={hardware.name}"))),
+            *(("object", f"memory-backend-ram,id=memory{n},size={node_mib}M") for n in range(2)),
+            *(("numa", f"node,nodeid={n},cpus={n},memdev=memory{n}") for n in range(2)),
+            ("drive", f"id=disk,file={paths.RIG}/disk.img,format=raw,if=none,snapshot=on"),
+            *(
+                ("drive", f"id=d{n},file={path},format=raw,if=none,readonly=on")
+                for n, path in disks
+            ),
+            ("netdev", ",".join(network)),
+            ("chardev", "socket,id=commands,path=commands,server=on,wait=off"),
+            *(("device", device) for device in _BOARD),
+            *(("device", f"virtio-blk-pci,drive=d{n},bus=pcie.0") for n, _ in disks),
+            *(("device", card) for card in hardware.cards),
+        ]
 
     def __exit__(self, *_: object) -> None:
         self.stop()
@@ -116,6 +146,26 @@ class Guest(Server):
 
     def output(self, script: str, stdin: str = "") -> str:
         return self.run(script, stdin)[1].strip()
+
+    def write(self, path: str, text: str) -> None:
+        """Write a file that only root may read."""
+        self.run(f"install -D -m 600 /dev/stdin {shlex.quote(path)}", text)
+
+    def wait(self, probe: Callable[[], T | None], timeout: float = 180) -> T:
+        """Wait until the probe is true. A timeout's error has the end of the agent's log."""
+
+        def unhurried() -> T | None:
+            # A probe that runs in the guest takes its emulated processors from the agent.
+            began = time.monotonic()
+            if not (result := probe()):
+                time.sleep(min(3 * (time.monotonic() - began), 4))
+            return result
+
+        try:
+            return until(unhurried, timeout, pause=0.3)
+        except TimeoutError as error:
+            error.add_note(self.output("journalctl -u node-agent -n 40 -o cat"))
+            raise
 
     def monitor(self, command: str, **arguments: object) -> Any:
         return self._converse("monitor", ("qmp_capabilities", {}), (command, arguments))

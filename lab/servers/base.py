@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ import requests
 
 from lab.waiting import until
 
-_START_SECONDS = 120
+_START_SECONDS = 300
 
 
 def unused_port() -> int:
@@ -83,6 +84,9 @@ class Server:
             return False
         return True
 
+    def log(self) -> str:
+        return (self.folder / "output.log").read_text(errors="replace")
+
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.stop)
@@ -106,11 +110,18 @@ class Server:
             )
         self._processes.append(process)
 
+    def _run(self, *command: str, env: dict[str, str] | None = None) -> None:
+        """Run a program of the server's to its end."""
+        environment = os.environ | (env or {})
+        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True)
+        if done.returncode:
+            said = (done.stdout + done.stderr).decode(errors="replace")
+            raise RuntimeError(f"{shlex.join(command)} failed:\n{said[-3000:]}")
+
     def _wait_until_up(self, is_up: Callable[[], bool]) -> None:
         def probe() -> bool:
             if any(process.poll() is not None for process in self._processes):
-                output = (self.folder / "output.log").read_text(errors="replace")
-                raise RuntimeError(f"{type(self).__name__} did not start:\n{output[-3000:]}")
+                raise RuntimeError(f"{type(self).__name__} did not start:\n{self.log()[-3000:]}")
             return is_up()
 
         until(probe, _START_SECONDS, pause=0.1)

@@ -5,7 +5,6 @@ import os
 import pwd
 import secrets
 import shutil
-import subprocess
 from pathlib import Path
 
 from lab import paths
@@ -55,12 +54,28 @@ class Keystone(WsgiServer):
         reply.raise_for_status()
         return reply.headers["X-Subject-Token"]
 
-    def add_to_catalog(self, service_type: str, url: str) -> None:
+    def add_to_catalog(self, service_type: str, **urls: str) -> None:
+        """`urls` has an address for each interface, such as `public`."""
+        service = self._create("service", type=service_type, name=service_type)
+        for interface, url in urls.items():
+            self._create("endpoint", service_id=service, interface=interface, url=url)
+
+    def add_user(self, name: str, *roles: str) -> dict[str, object]:
+        """Add a user to the admin's project, and return its credentials."""
+        user = self._create("user", name=name, password=self.password, domain_id="default")
+        project = self._id_of("projects", "admin")
+        for role in roles:
+            path = f"/v3/projects/{project}/users/{user}/roles/{self._id_of('roles', role)}"
+            self.call("PUT", path, headers={"X-Auth-Token": self.token()})
+        return self.credentials | {"username": name}
+
+    def _create(self, kind: str, **fields: str) -> str:
         headers = {"X-Auth-Token": self.token()}
-        service = {"service": {"type": service_type, "name": service_type}}
-        created = self.call("POST", "/v3/services", service, headers=headers)["service"]
-        endpoint = {"service_id": created["id"], "interface": "public", "url": url}
-        self.call("POST", "/v3/endpoints", {"endpoint": endpoint}, headers=headers)
+        return str(self.call("POST", f"/v3/{kind}s", {kind: fields}, headers=headers)[kind]["id"])
+
+    def _id_of(self, kinds: str, name: str) -> str:
+        found = self.call("GET", f"/v3/{kinds}?name={name}", headers={"X-Auth-Token": self.token()})
+        return str(found[kinds][0]["id"])
 
     def invalidate_tokens(self) -> None:
         """With new keys, a token that has not expired yet is refused."""
@@ -88,7 +103,4 @@ class Keystone(WsgiServer):
 
     def _manage(self, *arguments: str) -> None:
         manage = paths.program(paths.OPENSTACK, "keystone-manage")
-        command = [manage, f"--config-file={self.folder}/keystone.conf", *arguments]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"keystone-manage {arguments[0]} failed:\n{done.stderr[-3000:]}")
+        self._run(manage, f"--config-file={self.folder}/keystone.conf", *arguments)

@@ -15,6 +15,8 @@ from node_agent.model.hypervisor import DOCUMENTED_GROUP
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 AGENT_USER = "node-agent"
+SERVICE_ADDRESS = "10.0.2.97"
+"""Where a pod calls the API server. It lies in the network of the lab's guest."""
 
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -33,7 +35,7 @@ class Kubernetes(Server):
         self.certificate = folder / "server.crt"
         self._etcd = [f"http://127.0.0.1:{unused_port()}" for _ in ("clients", "peers")]
         openssl = "openssl req -x509 -noenc -newkey rsa:2048 -keyout server.key -out server.crt"
-        names = "-subj /CN=kube-apiserver -addext subjectAltName=IP:127.0.0.1"
+        names = f"-subj /CN=kube-apiserver -addext subjectAltName=IP:127.0.0.1,IP:{SERVICE_ADDRESS}"
         subprocess.run(f"{openssl} {names}".split(), cwd=folder, check=True, capture_output=True)
         admin, agent = secrets.token_urlsafe(), secrets.token_urlsafe()
         (folder / "users.csv").write_text(
@@ -58,7 +60,7 @@ class Kubernetes(Server):
             "advertise-address": "127.0.0.1",
             "secure-port": self.port,
             "endpoint-reconciler-type": "none",
-            "service-cluster-ip-range": "192.0.2.0/24",
+            "service-cluster-ip-range": "10.0.2.96/28",
             "tls-cert-file": "server.crt",
             "tls-private-key-file": "server.key",
             "service-account-issuer": self.url,
@@ -78,14 +80,20 @@ class Kubernetes(Server):
         if self._with_rights:
             self._grant_agent()
 
-    def start_controllers(self) -> None:
-        """Start those that sign certificates and create a DaemonSet's pods."""
+    def start_controllers(self, names: str = "csrsigning,daemonset") -> None:
+        """By default, start those that sign certificates and create a DaemonSet's pods."""
         self._launch(
             paths.program(paths.KUBERNETES, "kube-controller-manager"),
-            *(f"--kubeconfig={self.admin_kubeconfig}", "--secure-port=0", "--leader-elect=false"),
-            "--controllers=csrsigning,daemonset",
+            *self._component_flags(),
+            *(f"--controllers={names}", "--root-ca-file=server.crt"),
             *("--cluster-signing-cert-file=server.crt", "--cluster-signing-key-file=server.key"),
         )
+
+    def start_scheduler(self) -> None:
+        self._launch(paths.program(paths.KUBERNETES, "kube-scheduler"), *self._component_flags())
+
+    def _component_flags(self) -> tuple[str, ...]:
+        return f"--kubeconfig={self.admin_kubeconfig}", "--secure-port=0", "--leader-elect=false"
 
     def kubectl(self, *arguments: str, stdin: str | None = None) -> str:
         command = [

@@ -14,7 +14,9 @@ from lab.servers.wsgi import WsgiServer
 class Placement(WsgiServer):
     application = "placement.wsgi.api:application"
 
-    def __init__(self, folder: Path, keystone: Keystone | None = None) -> None:
+    def __init__(
+        self, folder: Path, keystone: Keystone | None = None, token_cache_seconds: int = -1
+    ) -> None:
         super().__init__(folder)
         self.http.headers["OpenStack-API-Version"] = "placement 1.39"
         self.http.headers["X-Auth-Token"] = "admin"
@@ -38,7 +40,7 @@ class Placement(WsgiServer):
             settings["keystone_authtoken"] = keystone.credentials | {
                 "www_authenticate_uri": keystone.url,
                 "interface": "public",
-                "token_cache_time": -1,
+                "token_cache_time": token_cache_seconds,
             }
         write_ini(folder / "placement.conf", settings)
         (folder / "policy.yaml").write_text("{}")

@@ -10,6 +10,9 @@ from lab.servers.loopback import Loopback, QuietHandler
 Hook = Callable[[str, str], int | None]
 """Takes the method and the path. A status that it returns replaces the server's answer."""
 
+HANG_UP = -1
+"""In place of a status, this closes the connection without an answer."""
+
 
 class Proxy(Loopback):
     def __init__(self, upstream: Server) -> None:
@@ -34,7 +37,8 @@ class Proxy(Loopback):
                     )
                     status = proxy.after(self.command, self.path) or reply.status_code
                     content = reply.content
-                self.answer(status, "application/json", content)
+                if status != HANG_UP:
+                    self.answer(status, "application/json", content)
 
             do_GET = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
 

@@ -22,13 +22,14 @@ class WsgiServer(Server):
         lines = (self.folder / "access.log").read_text().split("\n")[:-1]
         return [line.split(" ", 2) for line in lines]
 
-    def _serve(self, application: str, env: dict[str, str]) -> None:
+    def _serve(self, application: str, env: dict[str, str], threads: int = 1) -> None:
         settings = {
             "bind": f"127.0.0.1:{self.port}",
             "accesslog": "access.log",
             "access_log_format": "%(m)s %(U)s %(a)s",
             "control_socket_disable": True,
             "timeout": 0,
+            "threads": threads,
         }
         # In a file, since Keystone would parse gunicorn's arguments as its own.
         lines = (f"{name} = {value!r}\n" for name, value in settings.items())

@@ -1,13 +1,17 @@
 """The result of an operation that changes something."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from node_agent.documents import Document
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.outcome import Change, Report
+from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
+
+_OF_THE_MACHINE = ("host", "fabric")
 
 
 class Failure(Document):
@@ -45,6 +49,16 @@ class Changes(Document):
 
     def fail(self, *errors: AgentError) -> None:
         self.errors += map(Failure.of, errors)
+
+    def drop_other_cards(self, card: PciAddress, snapshot: Snapshot) -> None:
+        """Drop the changes that are only about other cards. A pass writes whatever is due."""
+
+        def is_about_others(change: Change) -> bool:
+            named = map(snapshot.card_of, PciAddress.find_all(str(change)))
+            cards = {gpu.address for gpu in named if gpu}
+            return bool(cards) and card not in cards
+
+        self.changes = [change for change in self.changes if not is_about_others(change)]
 
     def attempt(self, step: Callable[[], object]) -> bool:
         """Run a step, and note its error, so that one system's failure stops no other's pass."""
@@ -88,7 +102,16 @@ class ChangeFeed:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[Changes]:
-        """Yield a result that gets every change reported meanwhile, by whichever thread."""
+        """Yield a result that gets the changes of an operation which runs on this thread.
+
+        A publisher's changes count on any thread, since its own may be the first to make them.
+        """
         result = Changes.none(self._dry_run)
-        with self.listening(result.changes.append):
+        own_thread = threading.get_ident()
+
+        def collect(change: Change) -> None:
+            if change.system not in _OF_THE_MACHINE or threading.get_ident() == own_thread:
+                result.changes.append(change)
+
+        with self.listening(collect):
             yield result

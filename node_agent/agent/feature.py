@@ -13,6 +13,7 @@ from node_agent.agent.routes import Route
 from node_agent.agent.runner import Clock
 from node_agent.conf.group import Group
 from node_agent.conf.settings import Settings
+from node_agent.control.rights import Need
 from node_agent.model.pci import PciAddress
 
 
@@ -42,6 +43,8 @@ class Feature:
     """The types of the Hypervisor's conditions that it sets."""
     recovers: ClassVar[Sequence[str]] = ()
     """The fence sources of the purposes for which `recover` is called."""
+    need: ClassVar[Need | None] = None
+    """The rights that the service needs while it is switched on."""
 
     def is_enabled(self, settings: Settings) -> bool:
         """Whether its source and its reconciler take part. Its routes and commands always do."""
@@ -80,8 +83,13 @@ def build_agent(
     enabled = [feature for feature in features if feature.is_enabled(settings)]
     recoveries = {source: feature.recover for feature in features for source in feature.recovers}
     recovery = functools.partial(Recovery, recoveries=recoveries)
+    sources: list[Callable[[Agent], Source | None]] = [feature.source for feature in enabled]
+    if needs := [feature.need for feature in enabled if feature.need]:
+        from node_agent.agent.needs import NeedsSource
+
+        sources.append(functools.partial(NeedsSource, needs=needs))
     parts = Parts(
-        sources=[feature.source for feature in enabled],
+        sources=sources,
         reconcilers=[recovery, *(feature.reconciler for feature in enabled)],
         conditions=[name for feature in features for name in feature.conditions],
     )

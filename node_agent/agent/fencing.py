@@ -304,6 +304,8 @@ def _apply(
         return state.history
 
     reconciled = agent.reconcile(on_cards, released, anew)
+    if address:
+        reconciled.changes.drop_other_cards(found[0].address, reconciled.snapshot)
     return found, reconciled.snapshot, reconciled.changes
 
 

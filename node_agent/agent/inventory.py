@@ -10,9 +10,10 @@ from node_agent.model.finding import Code, Finding, ordered
 from node_agent.model.plain_json import Json
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy import describe
-from node_agent.policy.doctor import audit
+from node_agent.policy.doctor import audit, settling
 from node_agent.policy.doctor import placement as tree_rules
 from node_agent.policy.doctor.context import AuditContext
+from node_agent.state import locks
 from node_agent.status import FindingStatus, GpuDetails, GpuDevice
 
 
@@ -57,7 +58,14 @@ def findings(agent: Agent, arguments: Arguments) -> Findings:
     """Audit the host."""
     in_placement = list(_in_placement(agent, agent.snapshot()))
     # Placement also tells which cards are Cyborg's, so the snapshot is taken after reading it.
-    found = ordered((*agent.snapshot().all_findings, *in_placement))
+    snapshot = agent.snapshot()
+    state_path = agent.settings.state_path
+    changing = [c for c in settling.being_changed(snapshot) if locks.is_card_locked(state_path, c)]
+    found = ordered(
+        finding
+        for finding in (*snapshot.all_findings, *in_placement)
+        if not settling.may_come_of(finding, changing)
+    )
     return Findings([convert(to_json(audit.describe(finding)), FindingStatus) for finding in found])
 
 

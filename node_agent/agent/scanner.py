@@ -19,7 +19,7 @@ from node_agent.model.history import Card, CardChange
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
-from node_agent.policy.doctor import audit
+from node_agent.policy.doctor import settling
 from node_agent.policy.health import annotation, manual
 from node_agent.policy.health.annotation import Annotation
 from node_agent.publish.publisher import ObservedState
@@ -56,7 +56,7 @@ class Scanner:
         self._dry_run = dry_run
         self._disk = DiskStore(settings().state_path, origin_of(settings().discovery.sysroot))
         self._lock = threading.RLock()
-        self._settling = audit.Settling()
+        self._settling = settling.Settling()
         self._last_scan: Scan | None = None
         self._effects_used: Effects | None = None
         self._is_booting = False
@@ -235,7 +235,8 @@ class Scanner:
 
     def _make_current(self, snapshot: Snapshot) -> Snapshot:
         if self.is_service:
-            settled = self._settling.filter(audit.past_grace(snapshot), self._clock.monotonic())
+            now = self._clock.monotonic()
+            settled = self._settling.filter(snapshot.findings, now, settling.in_flux(snapshot))
             snapshot = replace(snapshot, findings=settled)
         self.current = snapshot
         if self.on_snapshot:

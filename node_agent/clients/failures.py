@@ -1,6 +1,7 @@
 """Error handling that the Placement and Kubernetes clients share."""
 
 import contextlib
+import http.client
 import ssl
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -9,12 +10,13 @@ import msgspec
 import tenacity
 
 from node_agent.clients.large_answers import LargeAnswers
-from node_agent.model.errors import AgentError, Stale
+from node_agent.model.errors import AgentError, ConnectionClosed, Stale
 from node_agent.model.text import one_line, without_secrets
 
 T = TypeVar("T")
 
 CONFLICT_ATTEMPTS = 8
+_CLOSED_CONNECTION_RETRIES = 2
 _LARGE_BYTES = 1 << 20
 _LARGE_ANSWERS = LargeAnswers()
 
@@ -37,7 +39,7 @@ def network_cause(error: BaseException, secrets: Iterable[str] = ()) -> str:
 
 def is_hang_up(error: BaseException) -> bool:
     """Whether the server closed a connection that was open."""
-    kinds = (ssl.SSLEOFError, BrokenPipeError, ConnectionResetError)
+    kinds = (ssl.SSLEOFError, BrokenPipeError, ConnectionResetError, http.client.IncompleteRead)
     return any(isinstance(each, kinds) for each in _chain(error))
 
 
@@ -79,10 +81,30 @@ def parse_reply(data: bytes, wrong_server: Callable[[], AgentError]) -> dict[str
     return _Fields(wrong_server, document)
 
 
+def retry_read(method: str, send: Callable[[], T]) -> T:
+    """Send a request, and repeat it once if it only reads and has met a closed connection."""
+    if method == "GET":
+        with contextlib.suppress(ConnectionClosed):
+            return send()
+    return send()
+
+
 def retry_when_stale(attempt: Callable[[], T], reread: Callable[[], object]) -> T:
-    """Run `attempt`. After a conflict, call `reread` and retry, a bounded number of times."""
+    """Run `attempt`. After a conflict, call `reread` and retry, a bounded number of times.
+
+    The same goes for a write that has met a closed connection, since it may have arrived.
+    """
+    closed_connections = 0
+
+    def is_worth_retrying(error: BaseException) -> bool:
+        nonlocal closed_connections
+        if isinstance(error, ConnectionClosed):
+            closed_connections += 1
+            return closed_connections <= _CLOSED_CONNECTION_RETRIES
+        return isinstance(error, Stale)
+
     for each in tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(Stale),
+        retry=tenacity.retry_if_exception(is_worth_retrying),
         stop=tenacity.stop_after_attempt(CONFLICT_ATTEMPTS),
         wait=tenacity.wait_random_exponential(multiplier=0.01, max=0.5),
         reraise=True,

@@ -18,10 +18,17 @@ import urllib3
 from kubernetes import config
 
 from node_agent.clients import replies
-from node_agent.clients.failures import is_hang_up, network_cause, parse_reply
+from node_agent.clients.failures import is_hang_up, network_cause, parse_reply, retry_read
 from node_agent.clients.kubernetes_login import KubernetesLogin
 from node_agent.conf.kubernetes import KubernetesOptions
-from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
+from node_agent.model.errors import (
+    AgentError,
+    BadInput,
+    ConnectionClosed,
+    Refused,
+    Stale,
+    Unreachable,
+)
 from node_agent.model.text import one_line, without_secrets
 
 LOG = logging.getLogger(__name__)
@@ -84,8 +91,12 @@ class KubernetesApi:
         An error in `allow` counts only if it is the API server's own, and not a proxy's.
         """
         timeout = urllib3.Timeout(total=self._timeout)
-        with self._send(method, path, body, headers, timeout) as (login, response):
-            return self._checked(login, f"{method} {path}", response, allow)
+
+        def send() -> Reply:
+            with self._send(method, path, body, headers, timeout) as (login, response):
+                return self._checked(login, f"{method} {path}", response, allow)
+
+        return retry_read(method, send)
 
     def pages(
         self,
@@ -164,7 +175,8 @@ class KubernetesApi:
                 request = f"{method} {path.partition('?')[0]}"
                 message = f"it takes no more than {_REQUEST_BYTES >> 20} MiB"
                 raise _failure(login.server, request, 413, message) from None
-            raise _unreachable(login.server, network_cause(error, login.secrets)) from None
+            kind = ConnectionClosed if is_hang_up(error) else Unreachable
+            raise _unreachable(login.server, network_cause(error, login.secrets), kind) from None
         except BadInput:  # The credentials may have been corrected by the next request.
             self._disconnect()
             raise

@@ -11,11 +11,18 @@ import requests
 from keystoneauth1 import exceptions
 
 from node_agent.clients import replies
-from node_agent.clients.failures import network_cause, parse_reply
+from node_agent.clients.failures import is_hang_up, network_cause, parse_reply, retry_read
 from node_agent.clients.pace import Pace
 from node_agent.clients.placement_transport import PlacementTransport
 from node_agent.conf.placement_login import CHECK_CREDENTIALS, PlacementLogin
-from node_agent.model.errors import AgentError, BadInput, Refused, Stale, Unreachable
+from node_agent.model.errors import (
+    AgentError,
+    BadInput,
+    ConnectionClosed,
+    Refused,
+    Stale,
+    Unreachable,
+)
 from node_agent.model.text import one_line, without_credentials, without_secrets
 
 LOG = logging.getLogger(__name__)
@@ -75,12 +82,15 @@ class PlacementSession:
     def _exchange(
         self, method: str, path: str, allow: tuple[int, ...], **arguments: Any
     ) -> tuple[requests.Response, bytes]:
-        with (
-            self._pace.request(),
-            self._translating(),
-            self._send(method, path, **arguments) as response,
-        ):
-            content = _read(response)
+        def send() -> tuple[requests.Response, bytes]:
+            with (
+                self._pace.request(),
+                self._translating(),
+                self._send(method, path, **arguments) as response,
+            ):
+                return response, _read(response)
+
+        response, content = retry_read(method, send)
         self._check(method, path, response, content, allow)
         return response, content
 
@@ -147,7 +157,8 @@ class PlacementSession:
         except (exceptions.ClientException, requests.RequestException, OSError) as error:
             self._endpoint = None
             cause = self._shown(network_cause(error, self._transport.secrets))
-            raise _unreachable(self._address(error), cause) from None
+            kind = ConnectionClosed if is_hang_up(error) else Unreachable
+            raise _unreachable(self._address(error), cause, kind) from None
 
     def _forget(self) -> None:
         """Drop the endpoint and the token, since a corrected catalog needs a new token."""
@@ -211,8 +222,8 @@ def _origin(response: requests.Response) -> str:
     return "/".join(without_credentials(response.url).partition("?")[0].split("/")[:3])
 
 
-def _unreachable(address: str, cause: str) -> Unreachable:
-    return Unreachable(
+def _unreachable(address: str, cause: str, kind: type[Unreachable] = Unreachable) -> Unreachable:
+    return kind(
         "PlacementUnreachable",
         f"Placement cannot be reached through {address} ({cause})",
         "Check the network, and the addresses in [placement].",

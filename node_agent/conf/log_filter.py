@@ -1,4 +1,4 @@
-"""Keeps credentials out of the log, at every level."""
+"""Keeps credentials out of the log at every level, and errors from being said twice."""
 
 import logging
 import traceback
@@ -18,8 +18,21 @@ HTTP_LIBRARIES = (
 )
 
 
+class _Record(logging.LogRecord):
+    """A record to which oslo.log does not append the exception that happens to be handled."""
+
+    @property
+    def error_summary(self) -> str:
+        return str(vars(self).get("error_summary", "")) if self.exc_info else ""
+
+    @error_summary.setter
+    def error_summary(self, text: str) -> None:
+        vars(self)["error_summary"] = text
+
+
 def install() -> None:
     """Filter whatever the root logger's handlers write."""
+    logging.setLogRecordFactory(_Record)
     for handler in logging.getLogger().handlers:
         handler.addFilter(_filter)
 

@@ -16,7 +16,10 @@ from node_agent.threads import StillRunning, call_with_timeout
 T = TypeVar("T")
 
 PCI_DEVICES = "sys/bus/pci/devices"
-NEEDS_ROOT = "Run it as root. The service needs the drop-in lifecycle.conf, or a privileged pod."
+NEEDS_ROOT = (
+    "Run it as root. The service needs the drop-in lifecycle.conf, or in a pod the component "
+    "privileged, which also mounts the host's /sys."
+)
 
 _SETTLING_SECONDS = 2.0
 

@@ -38,6 +38,10 @@ class Unreachable(AgentError):
     """How many seconds the server has asked its clients to wait."""
 
 
+class ConnectionClosed(Unreachable):
+    """A server has closed the connection without an answer, as it does with one that is idle."""
+
+
 def joined(errors: Sequence[AgentError]) -> AgentError:
     """Return one error with all their messages, and the code and the status of the worst."""
     worst = max(errors, key=lambda error: error.exit_status)

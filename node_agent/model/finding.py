@@ -100,6 +100,9 @@ class Code(enum.Enum):
     GPU_NOT_CLEANED = enum.auto()
     CLEANING_CHECKS_SKIPPED = enum.auto()
 
+    SERVICE_NOT_PERMITTED = enum.auto()
+    CLEANING_COMMAND_MISSING = enum.auto()
+
     VENDOR_FILE_INVALID = enum.auto()
     VENDOR_DEVICE_REPEATED = enum.auto()
     VENDOR_DEVICE_ABSENT = enum.auto()

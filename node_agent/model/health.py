@@ -58,7 +58,8 @@ class Effect:
     method: str | None = None
 
 
-PENDING = Effect(False, "The fence has not reached Placement yet; see GPUPlacementSynced.")
+PENDING = Effect(False, "The fence has not reached Placement yet.")
+AWAITS_NOVA = Effect(False, "The GPU has no provider in Placement, and the host has none yet.")
 
 
 @dataclass(frozen=True, slots=True)

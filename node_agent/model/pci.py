@@ -69,6 +69,12 @@ class PciAddress(Identifier):
         found = _NODE_DEVICE.fullmatch(name)
         return cls(*(int(part, 16) for part in found.groups())) if found else None
 
+    @classmethod
+    def find_all(cls, text: str) -> list[Self]:
+        """Return the addresses that a text names, as they are or in libvirt's spelling."""
+        found = (*_ADDRESS.findall(text.lower()), *_NODE_DEVICE.findall(text))
+        return [cls(*(int(part, 16) for part in parts)) for parts in found]
+
     @property
     def node_device(self) -> str:
         """libvirt's name for this function."""

@@ -16,6 +16,9 @@ class Reason(enum.StrEnum):
     CRD_MISSING = "CRDMissing"
     SPEC_IMMUTABLE = "SpecImmutable"
 
+    # Placement.
+    WAITING_FOR_NOVA = "WaitingForNova"
+
     # Who has a card.
     NOT_SCHEDULABLE = "GpuNotSchedulable"
     GUESTS_HOLD_GPUS = "GuestsHoldGpus"

@@ -91,6 +91,10 @@ class TaskRecord:
         return self.stage is not TaskStage.RELEASING and self.impact is not Impact.RETIRE
 
     @property
+    def is_under_way(self) -> bool:
+        return self.stage in (TaskStage.FENCED, TaskStage.CHANGING)
+
+    @property
     def has_touched_card(self) -> bool:
         return self.stage in (TaskStage.CHANGING, TaskStage.INTERRUPTED, TaskStage.FAILED)
 

@@ -58,3 +58,8 @@ def timestamp(seconds: float) -> str:
 
 def slug(*words: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", " ".join(words).lower()).strip("-")
+
+
+def sentence(text: str) -> str:
+    """Return the text with one full stop at its end, whether or not it had one."""
+    return text.rstrip(".") + "."

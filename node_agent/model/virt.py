@@ -70,6 +70,7 @@ class PciNodeDevice:
     numa_node: int | None = None
     iommu_group: int | None = None
     mdev_available: Mapping[str, int | None] = field(default_factory=dict)
+    physfn: PciAddress | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,6 +109,9 @@ def for_one_time_use(target: Target, use: Use, can_reserve_in_use: bool, has_tra
     if not use.is_dirty:
         is_due = not target.is_closed and reuse.may_release(use, target.provider)
         return replace(target, reserve=Reserve.RELEASE) if is_due else target
+    is_novas = target.offer is None and ONE_TIME_USE in target.provider.traits
+    if is_novas and use.stage is Stage.ALLOCATED:
+        return target  # Nova reserves it before the guest exists, and would meet a conflict.
     has_left = use.awaits_cleaning or use.stage is Stage.LEFT
     if has_left or can_reserve_in_use or ONE_TIME_USE in target.provider.traits:
         return replace(target, reserve=Reserve.ALL, whole=True)

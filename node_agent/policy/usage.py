@@ -316,7 +316,7 @@ class _Change:
         fence = self.snapshot.health.gpus[self.card].fence
         why = fence.effect.depends_on if fence else ""
         cause = f"Nova could still schedule onto {self.card}. {why}"
-        return Obstacle(Reason.FENCE_INEFFECTIVE, cause, "See GPUPlacementSynced.")
+        return Obstacle(Reason.FENCE_INEFFECTIVE, cause, "See `node-agent sync` for the cause.")
 
     @property
     def _impact(self) -> Impact:

@@ -11,6 +11,7 @@ import tenacity
 
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.outcome import Verdict
+from node_agent.model.reasons import Reason
 from node_agent.publish.publisher import Publisher
 from node_agent.threads import spawn
 
@@ -159,7 +160,9 @@ class Worker:
 
         worked = False
         try:
-            self._log(self.call(step))
+            verdict = self.call(step)
+            self._log(verdict)
+            self._check_within(verdict.recheck_in)
             worked = True
             return
         except AgentError as error:
@@ -169,7 +172,6 @@ class Worker:
             raise
         finally:
             count_pass(self._publisher.name, worked, time.monotonic() - now)
-        # Inside the except block, oslo.log would append the message a second time.
         self._log(Verdict.from_error(failure))
         if isinstance(failure, Unreachable) and failure.retry_after:
             with self._wakeup:  # Not even a new snapshot cuts this short.
@@ -177,10 +179,16 @@ class Worker:
                 self._wakeup.wait_for(lambda: self._stopping, asked)
         raise failure
 
+    def _check_within(self, seconds: float | None) -> None:
+        with self._wakeup:
+            if seconds is not None and self._check_at is None:
+                self._check_at = time.monotonic() + seconds
+
     def _log(self, verdict: Verdict, trace: bool = False) -> None:
         """Log a fault once when it begins and once when it ends, however long it lasts."""
         if verdict != self._last_verdict:
-            level = logging.INFO if verdict.ok else logging.WARNING
+            is_expected = verdict.ok or verdict.reason == Reason.WAITING_FOR_NOVA
+            level = logging.INFO if is_expected else logging.WARNING
             LOG.log(level, "%s: %s", self._publisher.name, verdict.message, exc_info=trace)
         self._last_verdict = verdict
 

@@ -13,6 +13,7 @@ from node_agent import __version__
 from node_agent.agent.feature import Feature, build_agent
 from node_agent.agent.loop import ReconcileLoop
 from node_agent.conf.loader import Configuration, launcher_options
+from node_agent.control import rights
 from node_agent.host.sysroot import origin_of
 from node_agent.model.errors import AgentError
 from node_agent.serve import signals
@@ -45,7 +46,8 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         self._instance = Instance(settings.state_path)
         # A dry run writes no state, so it may run beside the real service.
         if not dry_run:
-            self._instance.take_for_service(origin_of(settings.discovery.sysroot))
+            origin = origin_of(settings.discovery.sysroot)
+            self._instance.take_for_service(origin, rights.lacking(origin))
         with agent.store.update() as state:
             state.withdrawn = False
         self._servers = []
@@ -70,13 +72,10 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
         signals.wait_for_ever()
 
     def reset(self) -> None:
-        problem = None
         try:
             self._configuration.reload()
         except AgentError as error:
-            problem = str(error)
-        if problem:  # Inside the except block, oslo.log would append it a second time.
-            LOG.error("The configuration stays as it was. %s", problem)
+            LOG.error("The configuration stays as it was. %s", error)
         self._agent.settings = settings = self._configuration.settings
         logging.getLogger().setLevel(logging.DEBUG if settings.debug else logging.INFO)
         self._loop.resync()

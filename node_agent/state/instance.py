@@ -23,6 +23,8 @@ class RunningService(Document):
 
     pid: int
     sysroot: str
+    lacks: tuple[str, ...] = ()
+    """The rights that its confinement has taken away, for a `doctor` that runs beside it."""
 
 
 class Instance:
@@ -48,7 +50,7 @@ class Instance:
                 return self.service() is not None
         return False
 
-    def take_for_service(self, sysroot: str) -> None:
+    def take_for_service(self, sysroot: str, lacks: tuple[str, ...] = ()) -> None:
         """Take the lock, waiting for a command to end. Refuse to run beside another service."""
         if not self.take():
             other = self.service()
@@ -58,7 +60,7 @@ class Instance:
             raise Refused("AlreadyRunning", cause, remedy)
         self._held.callback(self._drop_record)
         with contextlib.suppress(OSError):  # A full disk must not keep the service from starting.
-            self._record.write(RunningService(os.getpid(), sysroot))
+            self._record.write(RunningService(os.getpid(), sysroot, lacks))
 
     def take(self) -> bool:
         """Take the lock. Return False if a service holds it, or a command keeps it too long."""

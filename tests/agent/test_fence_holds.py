@@ -9,7 +9,7 @@ import requests
 
 from lab import hosts
 from lab.agent import Agent
-from lab.servers.proxy import Proxy
+from lab.servers.proxy import HANG_UP, Proxy
 from lab.waiting import until
 
 T4, A100, L40S = "0000:3b:00.0", "0000:b1:00.0", "0000:5e:00.0"
@@ -274,3 +274,57 @@ def test_eight_cards_are_fenced_at_once_through_a_slow_placement(
     with agent.running(), concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert list(pool.map(fence, cards)) == [200] * 8
     assert placement.candidates(name, f"{WHOLE}:1") == []
+
+
+@pytest.mark.parametrize("gpu", [A100, T4, L40S])
+def test_a_card_that_has_vanished_is_not_schedulable_once_nova_has_dropped_it(
+    placement, host, name, tmp_path, gpu
+):
+    def fence():
+        (found,) = tree.agent.json("discover")["gpu"]["fences"]
+        return found
+
+    tree = Tree(placement, host, name, tmp_path, "nova")
+    tree.agent.configure(health={"grace": 0})
+    host.remove(gpu)
+    tree.agent.json("sync")
+    placement.call("DELETE", placement.path(tree.providers[gpu][0]))
+    tree.agent.json("sync")
+    assert (fence()["effective"], "no provider" in fence()["dependsOn"]) == (True, True)
+
+    # A scheduler that does not ask Placement may still pick it from Nova's own list.
+    tree.configure_nova(more="[filter_scheduler]\npci_in_placement = false")
+    tree.agent.json("sync")
+    assert fence()["effective"] is (gpu == T4)
+
+
+@pytest.mark.parametrize("gpu", [A100, T4])
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("kind", ["GET", "PUT"])
+def test_a_closed_connection_is_no_outage(placement, host, name, tmp_path, gpu, moment, kind):
+    def hang_up(method, path):
+        if method == kind and not closed:
+            closed.append(path)
+            return HANG_UP
+        return None
+
+    tree = Tree(placement, host, name, tmp_path, "nova")
+    with Proxy(placement) as proxy:
+        tree.agent.configure(placement={"endpoint": proxy.url})
+        setattr(proxy, moment, hang_up)
+        closed = []
+        assert tree.agent.json("fence", gpu, "--reason", "fan")["fence"]["effective"]
+        assert (len(closed), tree.is_open(gpu)) == (1, False)
+        closed.clear()
+        tree.agent.json("unfence", gpu)
+        assert (len(closed), tree.is_open(gpu)) == (1, True)
+
+
+def test_a_fences_answer_has_only_its_own_cards_changes(placement, host, name, tmp_path):
+    tree = Tree(placement, host, name, tmp_path, "nova")
+    placement.set_traits(tree.providers[T4][0], [])  # The same pass puts those back.
+    changes = tree.agent.json("fence", A100, "--reason", "fan.")["changes"]
+    assert [change["subject"] for change in changes] == [tree.providers[A100][0]]
+    assert placement.traits(tree.providers[T4][0])
+    (fenced,) = (found for found in tree.agent.findings() if found["code"] == "GPU_FENCED")
+    assert fenced["message"].endswith(": fan.")

@@ -22,7 +22,7 @@ def keystone(tmp_path_factory):
 @pytest.fixture(scope="module")
 def guarded(keystone, tmp_path_factory):
     with Placement(tmp_path_factory.mktemp("guarded"), keystone) as running:
-        keystone.add_to_catalog("placement", running.url)
+        keystone.add_to_catalog("placement", public=running.url)
         yield running
 
 

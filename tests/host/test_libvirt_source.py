@@ -117,3 +117,13 @@ def test_node_devices_come_back_after_their_daemon_has_restarted(tmp_path, monke
     cut_off[:] = ["all"]
     reading = source.read(GpuRules())
     assert (reading.status, reading.view.pci_devices) == (LibvirtStatus.CONNECTED, None)
+
+
+def test_the_vfs_of_a_card_that_is_included_by_its_id_are_listed_too(host, discover, tmp_path):
+    for address, ids in (("0000:84:00.0", "8086:10c9"), ("0000:85:00.0", "8086:1572")):
+        host.add(address, ids, "020000", sriov_totalvfs=2)
+        for vf in host.add_vfs(address, 2):
+            host.write(vf, device="0x10ca")
+    uri = guests.driver_uri(tmp_path / "node.xml", reversed(guests.node_devices(host)))
+    found = discover(host, f"[libvirt]\nuri = {uri}\n[discovery]\ninclude = 8086:10c9\n")
+    assert [device["pciAddress"][:7] for device in found["nodeDevices"]] == ["0000:84"] * 3

@@ -8,8 +8,7 @@ import pytest
 
 from lab import guests, hosts, paths
 from lab.inifile import write_ini
-from node_agent.model.finding import Code, Finding
-from node_agent.policy.doctor.audit import Settling
+from node_agent.model.finding import Code
 
 A2, A100, OTHER = "0000:17:00.0", "0000:b1:00.0", "0000:41:00.0"
 VFS = "0000:17:00.4,0000:17:00.5,0000:17:00.6,0000:17:00.7"
@@ -390,14 +389,3 @@ def test_a_limit_that_leaves_a_whole_card_out(doctor, mixed):
     nova = HEALTHY.replace("= nvidia-746", "= nvidia-746,nvidia-230") + "[mdev_nvidia-230]\n"
     assert doctor(nova + "max_instances = 16\n") == []
     assert doctor(nova + "max_instances = 8\n") == [("MAX_INSTANCES_TOO_LOW", OTHER)]
-
-
-def test_a_finding_that_comes_of_a_race_must_last_before_the_service_reports_it():
-    racy, plain = (
-        Finding(code, None, "", "") for code in (Code.LIBVIRT_DIFFERS, Code.VFS_DISABLED)
-    )
-    settling = Settling()
-    assert settling.filter([racy], now=0) == (racy,)
-    assert settling.filter([], now=1) == ()
-    assert settling.filter([racy, plain], now=2) == (plain,)
-    assert settling.filter([racy], now=7) == (racy,)

@@ -44,6 +44,7 @@ def test_it_answers_as_the_commands_do(api, agent, placement, name):
     assert api.call("GET", "/v1/gpus").json == agent.json("discover")
     assert api.call("GET", "/v1/findings").json["findings"] == agent.findings()
     assert [each["reason"] for each in api.call("GET", "/v1/fences").json["fences"]] == ["fan"]
+    assert [each["reason"] for each in api.call("GET", "/v1/gpus").json["gpu"]["fences"]] == ["fan"]
     assert api.call("DELETE", f"/v1/fences/{ONE}?force=true").status == 200
     agent.set_guests(guests.domain("g", ONE))
     assert api.call("POST", "/v1/preflight").json == json.loads(

@@ -1,7 +1,13 @@
 import pytest
 
+from lab.rig import install
 from lab.servers.nova import Nova
 from node_agent.host.libvirt import documents
+
+
+@pytest.fixture(scope="session")
+def package(tmp_path_factory):
+    return install.build_package(tmp_path_factory.mktemp("package"))
 
 
 @pytest.fixture(scope="session")

@@ -2,26 +2,22 @@
 
 import json
 import re
-import subprocess
-import time
 import uuid
 
 import pytest
 
-from lab import guests, paths
+from lab import guests
 from lab.rig import install
-from lab.rig.guest import (
+from lab.rig.install import (
     GPU_IDS,
     HOT_PLUGGED,
     MDEV_PARENT,
+    NAME,
     SWITCHED,
     WITH_AER,
     WITH_AUDIO,
     WITH_VFS,
-    Guest,
 )
-from lab.rig.install import NAME
-from lab.waiting import until
 from node_agent.host.libvirt import documents
 from node_agent.model.pci import PciAddress
 
@@ -29,12 +25,11 @@ pytestmark = pytest.mark.xdist_group("kernel")
 
 DEVICES = "/sys/bus/pci/devices"
 AUDIO = "0000:21:00.1"
-SLOW = 180
 
 
 class Rig:
     def __init__(self, guest, cloud):
-        self.guest, self.cloud, self.output = guest, cloud, guest.output
+        self.guest, self.cloud, self.output, self.wait = guest, cloud, guest.output, guest.wait
 
     def api(self, method, path):
         socket = "--unix-socket /var/lib/node-agent/api.sock"
@@ -42,20 +37,6 @@ class Rig:
 
     def gpu(self, address):
         return self.cloud.gpu(NAME, address)
-
-    def wait(self, probe):
-        def unhurried():
-            # A probe that runs in the guest takes its one emulated processor from the agent.
-            began = time.monotonic()
-            if not (result := probe()):
-                time.sleep(min(3 * (time.monotonic() - began), 4))
-            return result
-
-        try:
-            return until(unhurried, SLOW, pause=0.3)
-        except TimeoutError as error:
-            error.add_note(self.output("journalctl -u node-agent -n 40 -o cat"))
-            raise
 
     def bind(self, address, driver):
         self.output(
@@ -98,11 +79,8 @@ class Rig:
 
 
 @pytest.fixture(scope="module")
-def rig(cloud, tmp_path_factory):
-    image = tmp_path_factory.mktemp("image") / "node-agent.raw"
-    build = (paths.LAB / "venv/bin/python", "-m", "lab.package", "--output", image.parent)
-    subprocess.run(build, cwd=paths.PROJECT, check=True)
-    with Guest(image, install.ports(cloud)) as guest:
+def rig(cloud, package):
+    with install.new_guest(package, cloud) as guest:
         made = Rig(guest, cloud)
         assert guest.run("command -v python3 pip gcc", check=False)[1] == ""
         guest.run("systemctl is-system-running --wait; virsh -q nodedev-list")
@@ -405,6 +383,8 @@ def test_a_layout_outlasts_a_reboot_and_a_guest_starts_on_its_old_mdev(rig):
         "systemctl enable late node-agent-layout; systemctl restart node-agent"
     )
     rig.wait(is_applied)
+    # Whatever their order, the drop-ins only add rights.
+    assert rig.cloud.conditions(NAME)["GPUHealthy"]["message"].count("kernel log") == 0
     before = sorted(rig.mdevs())
     assert (vfs(), len(before), mdev in before) == ("2", 2, True)
     domain = guests.domain("tenant", mdev, kind="qemu").replace("<type ", "<type machine='q35' ")
@@ -436,10 +416,17 @@ def test_real_resets_in_the_confined_unit_and_a_real_remove_and_rescan(rig):
     rig.output(
         "printf '[cleaning]\\nenabled = true\\ncommand = echo checked\\n'"
         " >>/etc/node-agent/node-agent.conf;"
+        "systemctl stop node-agent; node-agent unfence all --force || true;"
+        "systemctl start node-agent"
+    )
+    # So far it has only lifecycle.conf and vfio.conf.
+    audit = json.loads(rig.guest.run("node-agent doctor --format json", check=False)[1])
+    findings = {found["code"]: found["message"] for found in audit["findings"]}
+    assert findings["SERVICE_NOT_PERMITTED"].endswith("but the service lacks CAP_SYS_ADMIN.")
+    rig.output(
         "ln -s /usr/share/hypervisor-node-agent/drop-ins/cleaning.conf"
         " /etc/systemd/system/node-agent.service.d/;"
-        "systemctl daemon-reload; systemctl stop node-agent;"
-        "node-agent unfence all --force || true; systemctl start node-agent"
+        "systemctl daemon-reload; systemctl restart node-agent"
     )
     rig.wait(lambda: rig.has_published() and rig.gpu(SWITCHED).get("driver") == "vfio-pci")
     methods = rig.output(f"cat {card}/reset_method")

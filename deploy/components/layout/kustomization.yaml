@@ -31,7 +31,11 @@ patches:
                   - {name: layout, mountPath: /etc/node-agent/layout, readOnly: true}
                   - {name: host-programs, mountPath: /opt/host-programs, readOnly: true}
                   - {name: mdevctl, mountPath: /etc/mdevctl.d, readOnly: false}
+                  - {name: sys, mountPath: /sys}
             volumes:
+              # Under containerd 1.7 a privileged pod's own /sys is still read-only.
+              - name: sys
+                hostPath: {path: /sys, type: Directory}
               - name: layout
                 configMap: {name: node-agent-layout}
               - name: host-programs

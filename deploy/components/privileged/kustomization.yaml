@@ -1,5 +1,5 @@
-# For what a container can do only when privileged: follow /dev/kmsg, read serial numbers, and
-# create and remove vGPUs to onboard and decommission.
+# For what a container can do only when privileged: follow /dev/kmsg, read serial numbers, clean
+# cards, and create and remove vGPUs to onboard and decommission.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -17,3 +17,8 @@ patches:
                   allowPrivilegeEscalation: true
                 volumeMounts:
                   - {name: mdevctl, mountPath: /etc/mdevctl.d, readOnly: false}
+                  - {name: sys, mountPath: /sys}
+            volumes:
+              # Under containerd 1.7 a privileged pod's own /sys is still read-only.
+              - name: sys
+                hostPath: {path: /sys, type: Directory}

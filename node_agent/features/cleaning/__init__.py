@@ -4,6 +4,7 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
 from node_agent.agent.parts import Reconciler, Source
 from node_agent.conf.settings import Settings
+from node_agent.control.rights import Need, Right
 from node_agent.features.cleaning.settings import FENCE_SOURCE, CleaningOptions
 from node_agent.model.pci import PciAddress
 
@@ -14,6 +15,7 @@ class CleaningFeature(Feature):
     options = (CleaningOptions,)
     commands = ("clean", "reset")
     recovers = (FENCE_SOURCE,)
+    need = Need("[cleaning] enabled", tuple(Right), "cleaning.conf", "privileged")
 
     def is_enabled(self, settings: Settings) -> bool:
         return settings.of(CleaningOptions).enabled

@@ -12,6 +12,7 @@ from node_agent.features.cleaning.outcome import Outcome
 from node_agent.model.errors import AgentError
 from node_agent.model.health import Effects
 from node_agent.model.pci import PciAddress
+from node_agent.model.text import sentence
 from node_agent.policy.health import manual, report
 
 
@@ -53,6 +54,7 @@ def _run(call: Invocation, operation: Callable[[Agent, PciAddress], Outcome]) ->
         except AgentError as error:
             result = Outcome.start(address, agent.dry_run)
             result.fail(error)
+    made.drop_other_cards(address, agent.snapshot())
     result.changes[:0] = made.changes
     summary = None
     if result.passed and not result.dry_run:
@@ -69,7 +71,7 @@ def _run(call: Invocation, operation: Callable[[Agent, PciAddress], Outcome]) ->
 def _standing(agent: Agent, address: PciAddress) -> str:
     gpu = agent.snapshot().health.gpus[address]
     if gpu.fence:
-        return report.fence_sentence(gpu, "It").rstrip(".") + "."
+        return sentence(report.fence_sentence(gpu, "It"))
     if address in (agent.observed.effects.value or Effects()).still_reserved:
         return "Its provider is still reserved."
     return "It has no fence."

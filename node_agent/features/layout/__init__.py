@@ -4,6 +4,7 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
 from node_agent.agent.parts import Reconciler, Source
 from node_agent.conf.settings import Settings
+from node_agent.control.rights import Need, Right
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.model.hypervisor import LAYOUT_APPLIED
 
@@ -14,6 +15,7 @@ class LayoutFeature(Feature):
     options = (LayoutOptions,)
     commands = ("layout",)
     conditions = (LAYOUT_APPLIED,)
+    need = Need("[layout] file", tuple(Right), "layout.conf", "layout")
 
     def is_enabled(self, settings: Settings) -> bool:
         return bool(settings.of(LayoutOptions).file)

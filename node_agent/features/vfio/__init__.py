@@ -4,6 +4,7 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
 from node_agent.agent.parts import Reconciler
 from node_agent.conf.settings import Settings
+from node_agent.control.rights import Need, Right
 from node_agent.features.vfio.settings import FENCE_SOURCE, VfioOptions
 from node_agent.model.pci import PciAddress
 
@@ -14,6 +15,7 @@ class VfioFeature(Feature):
     options = (VfioOptions,)
     commands = ("vfio",)
     recovers = (FENCE_SOURCE,)
+    need = Need("[vfio] bind", (Right.WRITE_SYSFS,), "vfio.conf", "privileged")
 
     def is_enabled(self, settings: Settings) -> bool:
         return bool(settings.of(VfioOptions).bind)

@@ -114,7 +114,15 @@ def _pci_device(device: Element, pci: Element) -> PciNodeDevice:
             kind.get("id", ""): _count(kind.findtext("availableInstances"))
             for kind in pci.iterfind("capability[@type='mdev_types']/type")
         },
+        physfn=_physfn(pci),
     )
+
+
+def _physfn(pci: Element) -> PciAddress | None:
+    address = pci.find("capability[@type='phys_function']/address")
+    if address is None:
+        return None
+    return PciAddress(*(int(address.get(n, ""), 16) for n in ("domain", "bus", "slot", "function")))
 
 
 def _mdev(device: Element, mdev: Element) -> MdevNodeDevice:

@@ -165,18 +165,20 @@ class Session:
         self.lacks_node_devices = len(warnings) > earlier
         if listed is None:
             return None
-        devices = []
+        devices = {}
         for handle in listed:
             name = handle.name()
-            if (name, rules) in non_gpus:
-                continue
-            read = functools.partial(_read_node_device, handle)
-            device = _optional(read, f"node device {name}", warnings)
-            if isinstance(device, PciNodeDevice) and not _could_be_gpu(device, rules):
+            if (name, rules) not in non_gpus:
+                read = functools.partial(_read_node_device, handle)
+                devices[name] = _optional(read, f"node device {name}", warnings)
+        functions = {n: found for n, found in devices.items() if isinstance(found, PciNodeDevice)}
+        gpus = {found.address for found in functions.values() if _could_be_gpu(found, rules)}
+        for name, function in functions.items():
+            # A VF's id and class can differ from its card's.
+            if function.address not in gpus and function.physfn not in gpus:
                 non_gpus.add((name, rules))
-            elif device:
-                devices.append(device)
-        return devices
+                del devices[name]
+        return [device for device in devices.values() if device]
 
 
 def _read_node_device(handle: Any) -> PciNodeDevice | MdevNodeDevice | None:

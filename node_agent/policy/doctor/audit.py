@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from node_agent.model.finding import Code, Finding, Severity, ordered
-from node_agent.model.gpu import Health
 from node_agent.model.outcome import Verdict
-from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import counted
 from node_agent.policy import vendors
 from node_agent.policy.doctor import (
@@ -24,19 +22,6 @@ from node_agent.policy.doctor import (
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.topology import links
 from node_agent.status import PublishedFinding
-
-# Two sources that are read one after the other disagree for a moment after every change.
-_SETTLING_SECONDS = {
-    Code.VFIO_NODE_MISSING: 5,
-    Code.LIBVIRT_DIFFERS: 5,
-    Code.GUEST_MDEV_MISSING: 5,
-    Code.MDEV_NOT_RUNNING: 5,
-    Code.DEVICE_OPEN_ON_HOST: 30,
-    Code.CLEANING_UNATTENDED: 120,
-    Code.PROVIDER_MISSING: 120,
-    Code.PROVIDER_OVERSTOCKED: 120,
-    Code.ALLOCATION_MISMATCH: 120,
-}
 
 
 def audit_host(context: AuditContext) -> tuple[Finding, ...]:
@@ -92,30 +77,6 @@ def _unchecked(context: AuditContext) -> Iterator[Finding]:
                 message = f"{gpu.address} is not offered: {why_not}."
                 remedy = "If that is not intended, see `node-agent generate nova-conf`."
                 yield Finding(Code.GPU_NOT_OFFERED, gpu.address, message, remedy)
-
-
-class Settling:
-    """A filter that holds a new finding back until it has persisted. The first audit is exempt."""
-
-    def __init__(self) -> None:
-        self._since: dict[Finding, float] | None = None
-
-    def filter(self, findings: Iterable[Finding], now: float) -> tuple[Finding, ...]:
-        earlier = self._since
-        self._since = {
-            each: float("-inf") if earlier is None else earlier.get(each, now) for each in findings
-        }
-        return tuple(
-            each
-            for each, since in self._since.items()
-            if now - since >= _SETTLING_SECONDS.get(each.code, 0)
-        )
-
-
-def past_grace(snapshot: Snapshot) -> list[Finding]:
-    """Return the findings, without GPU_OFF_BUS for a card that may only be resetting."""
-    faulty = {a for a, gpu in snapshot.health.gpus.items() if gpu.health is Health.UNHEALTHY}
-    return [f for f in snapshot.findings if f.code is not Code.GPU_OFF_BUS or f.device in faulty]
 
 
 def problems(findings: Iterable[Finding]) -> list[Finding]:

@@ -11,6 +11,7 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import one_line
 from node_agent.model.usage import Topic
+from node_agent.policy.doctor import settling
 from node_agent.policy.doctor.context import AuditContext
 
 # Nova keeps the providers of a card that has lost its VFs or its vGPU manager.
@@ -31,12 +32,13 @@ def wanted(snapshot: Snapshot, history: History, builds: bool) -> dict[PciAddres
         each.topic in (Topic.GUESTS, Topic.PODS) and (each.has_last_value or not each.excused)
         for each in snapshot.usage.unknown.values()
     )
+    changing = settling.being_changed(snapshot)
     reasons = {}
     for card in (each for each in history.cards if each.address not in running):
         gpu = context.cards.get(card.address)
         earlier = card.fences.get(BY_FINDING)
-        is_silent = card.address in snapshot.health.silent
-        if not (gpu and gpu.complete) or is_silent or host.sysfs_problem or host.nova.obstacle:
+        is_in_doubt = card.address in snapshot.health.silent or card.address in changing
+        if not (gpu and gpu.complete) or is_in_doubt or host.sysfs_problem or host.nova.obstacle:
             if earlier:
                 reasons[card.address] = earlier.reason
         elif (found := _stopping(context, gpu, card)) and (earlier or not users_unknown):

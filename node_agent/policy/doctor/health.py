@@ -6,6 +6,7 @@ from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Health
 from node_agent.model.pci import PciAddress
 from node_agent.model.reasons import FaultReason
+from node_agent.model.text import sentence
 from node_agent.model.usage import Topic
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health import report, xids
@@ -23,13 +24,13 @@ def check(context: AuditContext) -> Iterator[Finding]:
         elif gpu.health is Health.DEGRADED:
             yield Finding(Code.GPU_DEGRADED, address, message, remedy)
         if gpu.fence and gpu.fence_holds:
-            message = f"{address} is fenced: {gpu.fence.reason}."
+            message = sentence(f"{address} is fenced: {gpu.fence.reason}")
             yield Finding(
                 Code.GPU_FENCED, address, message, f"It stays fenced until {gpu.fence.until}."
             )
         elif gpu.fence:
             remedy = "Until that is mended, disable the host's compute service to keep guests off."
-            message = report.fence_sentence(gpu, address).rstrip(".") + "."
+            message = sentence(report.fence_sentence(gpu, address))
             yield Finding(Code.GPU_STILL_SCHEDULABLE, address, message, remedy)
     for fault in health.switch_faults:
         step = "Restart the guest on that link."

@@ -25,6 +25,11 @@ TREE_CODES = frozenset(
     }
 )
 
+_NO_ROOT = (
+    "nova-compute creates it when it starts. If that has run for some minutes, read its log, and "
+    "check [placement] root_provider."
+)
+
 _Children = list[tuple[Provider, Device]]
 """The child providers that have inventory, each with the device that its name stands for."""
 
@@ -121,15 +126,22 @@ def _missing(context: AuditContext, tree: ProviderTree, devices: list[Device]) -
     wanted = {
         (each.gpu, bool(each.mdev_type)) for each in context.offers if each.gpu in context.cards
     }
-    where = f"under {one_line(tree.root.name)}" if tree.root else "and this host has no root"
-    remedy = "Restart nova-compute, and read its log."
+    remedy = (
+        "Run `node-agent sync`." if context.builds else "Restart nova-compute, and read its log."
+    )
+    if tree.root is None:
+        if wanted:
+            message = (
+                f"Placement has no root provider for {one_line(tree.name)}, so no GPU is offered."
+            )
+            yield Finding(
+                Code.PROVIDER_MISSING, None, message, remedy if context.builds else _NO_ROOT
+            )
+        return
     for card, as_vgpu in sorted(wanted - present):
-        yield Finding(
-            Code.PROVIDER_MISSING,
-            card,
-            f"{card} is offered {'as vGPU' if as_vgpu else 'by PCI'}, but has no provider {where}.",
-            "Run `node-agent sync`." if context.builds else remedy,
-        )
+        way = "as vGPU" if as_vgpu else "by PCI"
+        message = f"{card} is offered {way}, but has no provider under {one_line(tree.root.name)}."
+        yield Finding(Code.PROVIDER_MISSING, card, message, remedy)
 
 
 def _allocations(

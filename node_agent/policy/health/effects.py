@@ -23,7 +23,7 @@ from node_agent.policy.traits import UNHEALTHY
 from node_agent.policy.tree import Reserve, Target
 
 PLACEMENT_OFF = Effect(False, "[placement] enabled is false.")
-NOT_WRITTEN = Effect(False, "The fence cannot be written to Placement; see GPUPlacementSynced.")
+NOT_WRITTEN = Effect(False, "The fence cannot be written to Placement; `node-agent sync` says why.")
 _BY_KUBELET = Effect(True, "The kubelet gives out no device that is Unhealthy or gone.", KUBELET)
 _NOT_ASKED = Effect(
     False,
@@ -32,6 +32,7 @@ _NOT_ASKED = Effect(
 )
 _NO_PROVIDER = "The GPU has no provider in Placement."
 _ASKS_PLACEMENT = "The scheduler takes its candidates from Placement"
+_NOT_IN_PLACEMENT = Effect(True, f"{_ASKS_PLACEMENT}, which has no provider for the GPU.")
 
 _Found = Sequence[tuple[Target, Provider]]
 
@@ -43,10 +44,11 @@ def effects(
     providers: Mapping[str, Provider],
     used: Mapping[str, Amounts],
     allocated: Mapping[str, Amounts],
+    earlier: Mapping[PciAddress, Effect],
 ) -> Effects:
     """Judge the fences. `used` is what guests have of each closed provider, where that was read.
 
-    `allocated` is the agent's own allocation.
+    `allocated` is the agent's own allocation, and `earlier` the last judgement.
     """
     by_gpu: dict[PciAddress, list[tuple[Target, Provider]]] = {}
     for target in targets:
@@ -60,6 +62,8 @@ def effects(
         return bool(free(provider.inventories, taken))
 
     def effect(gpu: PciAddress, found: _Found) -> Effect:
+        if providers and not found and _needs_provider(snapshot, gpu, providers, earlier.get(gpu)):
+            return _NOT_IN_PLACEMENT
         if all(target.forecast for target, _ in found) and _is_passed_through(snapshot, gpu):
             found = []  # Its mdev providers are left over, and are not how Nova gives it out.
         if any(has_room(provider) for _, provider in found):
@@ -117,6 +121,29 @@ def _effect(snapshot: Snapshot, found: _Found, in_use: bool) -> Effect:
         needs += ", and the service runs to close what each guest leaves"
     allocates = any(target.reserve is Reserve.BY_ALLOCATION for target, _ in found)
     return Effect(True, f"{needs}.", ALLOCATION if allocates else RESERVED)
+
+
+def _needs_provider(
+    snapshot: Snapshot, gpu: PciAddress, providers: Mapping[str, Provider], earlier: Effect | None
+) -> bool:
+    """Whether it is certain that only a provider could bring a guest to this card.
+
+    Nova deletes the provider of a card that has vanished, and adds it again only when it restarts.
+    """
+    config = snapshot.host.nova.config
+    seen = snapshot.card_of(gpu)
+    offers = [offer for offer in snapshot.offering.offers if config and offer.gpu == gpu]
+    is_gone = gpu not in snapshot.host.hardware.addresses
+    if not (is_gone or offers):
+        return False
+    if seen and seen.vgpu and not _is_passed_through(snapshot, gpu) and (offers or not seen.vfs):
+        return True
+    if config and config.pci_in_placement is False:
+        return False
+    if any(MANAGED_BY_NOVA in provider.traits for provider in providers.values()):
+        return True
+    had_provider = bool(earlier and earlier.effective)
+    return had_provider or bool(is_gone and config and config.report_in_placement)
 
 
 def _is_passed_through(snapshot: Snapshot, gpu: PciAddress) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from node_agent.model.gpu import Health
-from node_agent.model.health import PENDING, GpuHealth
+from node_agent.model.health import AWAITS_NOVA, PENDING, GpuHealth
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import Usage
@@ -65,7 +65,7 @@ def _about(gpu: GpuHealth, announced: Mapping[str, str], usage: Usage) -> Iterat
     topic, fence = f"{topic}/fence", gpu.fence
     if fence is None:
         yield Transition(topic, None, "GPUUnfenced", f"{name} has no fence any more.")
-    elif fence.effect == PENDING:  # The next pass settles it, so there is nothing to say yet.
+    elif fence.effect in (PENDING, AWAITS_NOVA):  # That is soon settled, so nothing is said yet.
         yield Transition(topic, announced.get(topic), "", "")
     else:
         summary, reason = "ineffective", "GPUStillSchedulable"

@@ -10,8 +10,8 @@ from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.placement import PlacementClient
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
-from node_agent.model.finding import ordered
-from node_agent.model.health import Effects
+from node_agent.model.finding import Code, ordered
+from node_agent.model.health import AWAITS_NOVA, Effects
 from node_agent.model.history import History
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.nova import Release
@@ -25,12 +25,13 @@ from node_agent.model.usage import Topic
 from node_agent.model.use import Use
 from node_agent.policy import providers, reuse, traits
 from node_agent.policy.doctor import placement as tree_rules
-from node_agent.policy.doctor.audit import Settling
+from node_agent.policy.doctor import settling
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health.effects import effects
 from node_agent.policy.inventories import moves_over_capacity
 from node_agent.policy.nova.matching import ONE_TIME_USE
 from node_agent.policy.tree import Target, for_one_time_use, targets
+from node_agent.publish.placement.nova_start import NovaStart
 from node_agent.publish.placement.reader import AllocationCache
 from node_agent.publish.placement.root import RootFinder
 from node_agent.publish.placement.tree import SYSTEM, Tree
@@ -72,7 +73,9 @@ class PlacementPublisher:
         self._tree = Tree(client, report, dry_run)
         self._finder = RootFinder(client, settings.root_provider)
         self._allocations = AllocationCache(self._tree)
-        self._settling = Settling()
+        self._settling = settling.Settling()
+        self._nova_start = NovaStart()
+        self._being_built: frozenset[str] = frozenset()
         self._just_read = False
         self._dry_run = dry_run
         self._builds = settings.placement.builds_tree
@@ -103,7 +106,7 @@ class PlacementPublisher:
             self._audit(snapshot)
         self._settled = snapshot
         self._observed.placement.set(verdict)
-        return verdict
+        return replace(verdict, recheck_in=self._nova_start.pause(time.monotonic()))
 
     def withdraw(self, delete_providers: bool = False, lift_fences: bool = False) -> list[str]:
         roots = list(self._store.read().trees)
@@ -127,11 +130,13 @@ class PlacementPublisher:
         if stage is Decommission.DONE:
             self._fresh = self._just_read = False
             self._observed.tree_findings.set(())
+            self._nova_start.note_missing((), time.monotonic())
             return DECOMMISSIONED
         facts = self._observed.hypervisor.value or HypervisorFacts()
         if not self._fresh or facts.provider_uuid != self._found_with:
             self._read(snapshot, facts.provider_uuid)
         root = self._tree.root
+        self._note_new_providers()
         if stage is Decommission.STARTED:
             return self._only_fence(snapshot, root, release)
         if self._builds and root and providers.is_novas(root):
@@ -145,7 +150,7 @@ class PlacementPublisher:
             name = self._finder.name
             root = Provider(self._root_uuid or providers.own_uuid(name), name)
         if root is None:
-            self._set_effects(effects(snapshot, snapshot.health.fenced, [], {}, {}, {}))
+            self._judge_without_root(snapshot, snapshot.health.fenced)
             with self._with_trait_names(snapshot):
                 return self._waiting()
         if self._builds and self._just_read:
@@ -155,6 +160,8 @@ class PlacementPublisher:
         if self._builds and (obstacle := snapshot.host.nova.obstacle):
             cause = f"Offers stay unchanged until nova.conf is usable. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
+        if root.uuid in self._being_built:
+            return self._waiting()
         notes = dict.fromkeys((*(_not_offered(snapshot) if self._builds else ()), *update.notes))
         message = ". ".join((f"The provider tree of {root.name} is in sync", *notes)) + "."
         return Verdict(True, "SyncedWithNotes" if notes else Reason.SYNCED, message)
@@ -171,7 +178,7 @@ class PlacementPublisher:
             update.fence(planned, release)
             self._judge(snapshot, fenced, planned, update)
         else:
-            self._set_effects(effects(snapshot, fenced, [], {}, {}, {}))
+            self._judge_without_root(snapshot, fenced)
         self._fresh = self._just_read = False
         message = "A decommission has begun, so only fences are written. See GPUDecommissioned."
         return Verdict(False, "Decommissioning", message)
@@ -188,6 +195,7 @@ class PlacementPublisher:
             found = targets(
                 snapshot, root, children, self._builds, fenced, history.vacated, allocated
             )
+            found = [t for t in found if t.is_closed or t.provider.uuid not in self._being_built]
             return self._with_uses(found, root, history.uses, snapshot)
 
         update = self._new_update(root)
@@ -198,6 +206,7 @@ class PlacementPublisher:
         needs_read = closing or ledger.reserved_before or ledger != self._last_ledger
         if needs_read and not self._just_read:
             self._tree.load(root.uuid)
+            self._note_new_providers()
             planned = plan()
         update.fence(planned, release)
         try:
@@ -258,8 +267,21 @@ class PlacementPublisher:
         planned: Sequence[Target],
         update: TreeUpdate,
     ) -> None:
-        used, allocated = update.reservations.used, update.allocation.amounts
-        self._set_effects(effects(snapshot, fenced, planned, self._tree.providers, used, allocated))
+        used = update.reservations.used
+        allocated = update.allocation.amounts
+        earlier = self._store.read().effects
+        tree = self._tree.providers
+        self._set_effects(effects(snapshot, fenced, planned, tree, used, allocated, earlier))
+
+    def _judge_without_root(self, snapshot: Snapshot, fenced: Collection[PciAddress]) -> None:
+        if self._builds or self._nova_start.is_overdue(time.monotonic()):
+            self._set_effects(effects(snapshot, fenced, [], {}, {}, {}, {}))
+        else:
+            self._set_effects(Effects(dict.fromkeys(fenced, AWAITS_NOVA)))
+
+    def _note_new_providers(self) -> None:
+        if not self._builds:
+            self._being_built = self._nova_start.being_built(self._tree.providers, time.monotonic())
 
     def _set_effects(self, found: Effects) -> None:
         has_changed = found != self._observed.effects.value
@@ -297,7 +319,14 @@ class PlacementPublisher:
             tree = replace(tree, allocations=earlier.allocations)
         self._observed.tree.set(TreeReading(tree))
         found = ordered(tree_rules.check(AuditContext(snapshot, self._builds), tree))
-        self._observed.tree_findings.set(self._settling.filter(found, time.monotonic()))
+        now = time.monotonic()
+        self._observed.tree_findings.set(
+            self._settling.filter(found, now, settling.in_flux(snapshot))
+        )
+        if not self._builds:
+            missing = [finding for finding in found if finding.code is Code.PROVIDER_MISSING]
+            root = () if tree.root else (tree.name,)
+            self._nova_start.note_missing({*missing, *root, *self._being_built}, now)
 
     @property
     def _last_tree(self) -> ProviderTree | None:
@@ -323,7 +352,7 @@ class PlacementPublisher:
             return Verdict(False, "Terminating", message)
         return Verdict(
             False,
-            "WaitingForNova",
+            Reason.WAITING_FOR_NOVA,
             f"Placement has no root provider for {self._finder.name} yet; nova-compute creates "
             "it. If Nova has another name for this host, set [placement] root_provider. On a "
             "host without Nova, set [placement] owner = agent.",

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from lab import faults, guests
+from lab.servers.proxy import Proxy
 from lab.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -285,3 +286,40 @@ def test_nova_conf_says_which_cards_are_cleaned(site, tmp_path, tags, version, c
         site.json("sync")
     assert [each for each in (GPU, OTHER) if site.fence(each)] == cleaned
     assert ("GPU_NOT_CLEANED" in site.findings()) == (len(cleaned) < 2 and False not in tags)
+
+
+def test_the_reservation_of_a_card_that_is_being_built_on_is_left_to_nova(in_cloud, placement):
+    site, (card, _) = in_cloud, novas_cards(in_cloud, placement, TRAIT)
+    switch_on(site)
+    site.json("sync")
+    allocation = card.allocate()
+    generation = placement.find(card.name)["generation"]
+    site.json("sync")
+    assert placement.find(card.name)["generation"] == generation
+
+    # If Nova never gets to it, the card is still not offered before it has been cleaned.
+    placement.call("DELETE", allocation)
+    site.json("sync")
+    assert card.is_reserved
+
+
+def test_a_fences_answer_has_nothing_of_a_cleaning_that_runs_meanwhile(in_cloud, cloud):
+    def start_the_cleaning(method, path):
+        if is_fencing.is_set():
+            may_reset.set()
+            until(lambda: "reset 0000" in site.agent.log())
+
+    site, (card, _) = in_cloud, novas_cards(in_cloud, cloud.placement, TRAIT)
+    is_fencing, is_resetting, may_reset = (threading.Event() for _ in range(3))
+    site.resets.on_reset = lambda *_: is_resetting.set() or may_reset.wait(30)
+    switch_on(site, interval=3600)
+    card.use_and_leave()
+    with Proxy(cloud.placement) as proxy:
+        site.agent.configure(placement={"endpoint": proxy.url}, cleaning={"timeout": 30})
+        proxy.before = start_the_cleaning
+        with site.agent.running():
+            assert is_resetting.wait(30)
+            is_fencing.set()
+            answer = site.agent.api.call("PUT", "/v1/fences", {"reason": "fan"}).json
+    assert [change for change in answer["changes"] if change["system"] == "host"] == []
+    assert "host: reset" in site.agent.log()

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from lab.agent import Agent, in_process
+from lab.nvidia import nvml
 from lab.nvidia.driver import Driver
 from node_agent.agent import fencing
 from node_agent.agent.routes import Arguments
@@ -62,9 +63,21 @@ class Site:
         return {each.name: each.resolve().parent.name for each in folder.glob("*")}
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("mig"):
+        real = pytest.param("real-nvidia-smi", marks=pytest.mark.slow)
+        metafunc.parametrize("driver", ["stand-in", real], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return nvml.build_library(tmp_path_factory.mktemp("nvml"))
+
+
 @pytest.fixture
-def driver(host):
-    with Driver(host) as running:
+def driver(host, request):
+    is_real = getattr(request, "param", None) == "real-nvidia-smi"
+    with Driver(host, request.getfixturevalue("nvml_library") if is_real else None) as running:
         yield running
 
 

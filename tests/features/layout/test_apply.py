@@ -11,6 +11,7 @@ GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
 CREATE, REMOVE = "create vGPU", "remove vGPU"
 
 
+@pytest.mark.mig
 @pytest.mark.parametrize(
     ("model", "entry", "vgpus", "instances"),
     [
@@ -69,6 +70,7 @@ def test_a_bare_card_gets_its_layout_once_and_again_after_a_reboot(
     )
 
 
+@pytest.mark.mig
 def test_any_layout_follows_any_other(site):
     site.driver.add(GPU, "H100")
     for entry, vgpus, instances, bound in [
@@ -83,6 +85,7 @@ def test_any_layout_follows_any_other(site):
         assert site.driver.driver_of(GPU) == bound
 
 
+@pytest.mark.mig
 def test_only_the_difference_is_changed(site):
     site.driver.add(GPU, "A2")
     site.driver.add(OTHER, "A100")
@@ -130,6 +133,7 @@ def test_intel_vfs_go_through_zero(site, host):
     assert site.driver.driver_of(GPU) == "xe"
 
 
+@pytest.mark.mig
 @pytest.mark.parametrize(
     ("model", "first", "entry", "why"),
     [
@@ -154,6 +158,7 @@ def test_what_cannot_fit_is_refused_before_anything_is_undone(site, model, first
     assert (site.driver.effects, site.fences(), site.states()) == (effects, {}, {GPU: "failed"})
 
 
+@pytest.mark.mig
 @pytest.mark.parametrize(
     ("model", "entry", "fault", "why"),
     [
@@ -185,6 +190,7 @@ def test_a_failure_leaves_one_card_fenced_and_the_next_run_mends_it(site, model,
     assert (site.states(), site.fences()) == ({GPU: "applied", OTHER: "applied"}, {})
 
 
+@pytest.mark.mig
 def test_passing_trouble_and_older_drivers_are_no_failure(site):
     site.driver.add(GPU, "L40S")
     site.driver.add(OTHER, "A100")
@@ -237,6 +243,7 @@ def test_nothing_is_changed_while_the_guests_are_unknown(site, tmp_path):
     assert (site.states(), site.fences()) == ({GPU: "waiting"}, {})
 
 
+@pytest.mark.mig
 def test_a_card_that_a_process_has_open_is_not_unbound(site, host):
     site.driver.add(GPU, "H100")
     host.write(host.root / "proc/driver/nvidia/gpus" / GPU, information="Device Minor: \t 0")
@@ -285,6 +292,7 @@ def test_the_table_says_what_is_to_do(site):
     assert "To do: enable VFs, create." in done.out
 
 
+@pytest.mark.mig
 def test_a_process_on_one_mig_instance_keeps_all_seven(site):
     card = site.driver.add(GPU, "A100")
     site.apply("{mig: {1g.5gb: 7}}")
@@ -298,6 +306,7 @@ def test_a_process_on_one_mig_instance_keeps_all_seven(site):
     assert (site.driver.instances(GPU), site.fences()) == ({"7g.40gb": 1}, {})
 
 
+@pytest.mark.mig
 @pytest.mark.parametrize("before", ["mig: {3g.20gb: 2}", "vgpu: {A100-2-10C: 1}", "mig: {}"])
 def test_a_card_leaves_mig_mode_before_it_is_passed_through(site, before):
     card = site.driver.add(GPU, "A100")

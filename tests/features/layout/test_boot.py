@@ -57,6 +57,7 @@ def test_with_the_state_lost_the_allocation_names_the_parent(in_cloud, placement
     assert (site.mdevs()[NOVAS], site.driver.vgpus(GPU)) == ("0000:17:00.6", {"A2-4Q": 4})
 
 
+@pytest.mark.mig
 @pytest.mark.parametrize(
     ("model", "before", "after"),
     [
@@ -77,6 +78,7 @@ def test_a_guest_gets_what_it_had_although_the_layout_has_changed(site, model, b
     assert list(site.fences()) == [GPU]
 
 
+@pytest.mark.mig
 def test_whole_cards_and_plain_vfs_come_back_for_their_guests(site, host):
     site.driver.add(GPU, "H100")
     site.driver.add_flex(OTHER)

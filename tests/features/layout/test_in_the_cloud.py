@@ -100,6 +100,7 @@ def test_nothing_is_undone_while_placement_is_down(in_cloud):
     assert "The allocations are unknown" in site.errors
 
 
+@pytest.mark.mig
 def test_where_no_fence_can_hold_the_service_waits_and_a_command_needs_force(site, tmp_path):
     site.driver.add(GPU, "H100")
     (tmp_path / "nova.conf").write_text(f'[pci]\ndevice_spec = {{"address": "{GPU}"}}\n')
@@ -126,6 +127,7 @@ def test_the_service_backs_off_from_a_card_that_fails(site):
         until(lambda: site.driver.vgpus(GPU) == {"A2-8Q": 2})
 
 
+@pytest.mark.mig
 def test_novas_files_follow_the_layout_and_doctor_sees_when_they_do_not(site, host, tmp_path):
     site.driver.add(GPU, "A100")
     site.driver.add(OTHER, "L40S")

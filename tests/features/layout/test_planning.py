@@ -149,6 +149,7 @@ def test_vgpu_device_managers_indexes(site, shared):
     assert f"{OTHER} is failed. It has no vGPU type T4-8Q" in site.errors
 
 
+@pytest.mark.mig
 def test_mig_parteds_all_skips_cards_without_mig_and_a_doubtful_index_is_refused(
     site, shared, host
 ):
@@ -243,6 +244,7 @@ def test_a_gzip_file_that_is_cut_short_or_damaged_is_never_read_in_part(site):
     assert site.driver.vgpus(GPU) == {"T4-4Q": 1}
 
 
+@pytest.mark.mig
 @pytest.mark.parametrize(
     "text",
     [
