@@ -176,7 +176,7 @@ class Agent:
 
             client = self.scanner.allocations.client
             placement = PlacementPublisher(
-                settings, lambda: self.settings.nova.release, client, *shared
+                settings, lambda: self.settings.nova.release, client, *shared, self.is_service
             )
         hypervisor = None
         if settings.kubernetes.enabled and self._publishes:

@@ -212,6 +212,8 @@ def _unfence(
 
     cards, snapshot, result = _apply(agent, address, change, release=wish.force)
     still_reserved = (agent.observed.effects.value or Effects()).still_reserved
+    # A one-time-use card is rightly reserved for as long as it has its tenant.
+    still_reserved -= {held.card for held in snapshot.usage.holdings if held.whole}
     refusals = []
     for card in cards:
         now = snapshot.health.gpus.get(card.address)

@@ -36,6 +36,7 @@ class ReconcileLoop:
         """Raise for whatever is wrong with the set-up. A server that is down is no such thing."""
         self._agent = agent
         self._log = ServiceLog(agent.dry_run)
+        agent.scanner.on_snapshot = self._on_snapshot  # From here on, the agent is the service.
         self._publishing = agent.publishing
         self._metrics = agent.metrics
         self._resync_asked = threading.Event()
@@ -44,7 +45,6 @@ class ReconcileLoop:
         self._watch_at = 0.0
         self._published: Snapshot | None = None
         self._expected_by = time.monotonic() + agent.settings.libvirt.timeout
-        agent.scanner.on_snapshot = self._on_snapshot
         agent.changes.listeners.append(self._log.change)
         agent.observed.hypervisor.subscribe(self._on_hypervisor_change)
         findings = agent.observed.tree_findings

@@ -59,7 +59,9 @@ class Effect:
 
 
 PENDING = Effect(False, "The fence has not reached Placement yet.")
-AWAITS_NOVA = Effect(False, "The GPU has no provider in Placement, and the host has none yet.")
+AWAITS_NOVA = Effect(
+    False, "The GPU has no provider in Placement, since Nova has not reported yet."
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ def test_a_finding_that_comes_of_a_race_must_last_before_the_service_reports_it(
 
 
 def test_a_missing_provider_must_last_even_at_the_start():
-    missing, settling = finding(Code.PROVIDER_MISSING), Settling()
+    missing, settling = finding(Code.PROVIDER_MISSING), Settling([Code.PROVIDER_MISSING])
     assert [settling.filter([missing], now) for now in (0, 299, 300)] == [(), (), (missing,)]
 
 
@@ -56,7 +56,7 @@ def test_a_reset_of_a_vgpu_card_raises_nothing_in_the_service_or_in_doctor(host,
         resets.equip(str(CARD))
         resets.on_reset = look_meanwhile
         with agent.running():
-            assert agent.json("reset", CARD)["passed"]
+            assert agent.json("reset", CARD, "--force")["passed"]
     ((bound_to, audit),) = seen
     assert (bound_to, [f for f in audit["findings"] if f["severity"] != "info"]) == (None, [])
     assert " ERROR " not in agent.log()

@@ -2,7 +2,7 @@
 
 import time
 
-from lab.hosts import MIXED_TRAITS
+from lab.hosts import MDEV, MIXED_TRAITS
 from lab.waiting import until
 from node_agent.model.provider import Inventory, Provider
 from node_agent.publish.placement.nova_start import NovaStart
@@ -11,11 +11,12 @@ NOVA_CONF = '[pci]\nreport_in_placement = true\ndevice_spec = {"address": "0000:
 
 
 def test_it_waits_quietly_stays_out_of_novas_way_and_then_sets_the_traits_at_once(
-    cloud, placement, beside_nova, name, tmp_path
+    cloud, placement, beside_nova, mixed, name, tmp_path
 ):
     (tmp_path / "nova.conf").write_text(NOVA_CONF)
     beside_nova.configure(nova={"config_files": tmp_path / "nova.conf"})
     beside_nova.configure(discovery={"interval": 3600})
+    mixed.remove_mdev(MDEV)
     beside_nova.command("fence", "0000:b1:00.0", "--reason", "fan")
     with beside_nova.running():
         until(lambda: "no root provider" in beside_nova.log())

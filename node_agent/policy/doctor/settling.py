@@ -59,11 +59,12 @@ def may_come_of(finding: Finding, cards: Collection[PciAddress]) -> bool:
 class Settling:
     """A filter that holds a new finding back until it has persisted.
 
-    What the first audit finds has probably stood for long, and passes at once. That does not go
-    for a missing provider, since nova-compute often starts together with the agent.
+    What the first audit finds has probably stood for long, and passes at once, unless its code is
+    one of `never_exempt`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, never_exempt: Collection[Code] = ()) -> None:
+        self._never_exempt = never_exempt
         self._since: dict[Finding, float] | None = None
         self._passed: tuple[Finding, ...] = ()
 
@@ -84,4 +85,4 @@ class Settling:
     def _first_seen(self, finding: Finding, now: float) -> float:
         if self._since is not None:
             return self._since.get(finding, now)
-        return now if finding.code is Code.PROVIDER_MISSING else -math.inf
+        return now if finding.code in self._never_exempt else -math.inf

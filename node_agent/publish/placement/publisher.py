@@ -67,13 +67,16 @@ class PlacementPublisher:
         observed: ObservedState,
         report: Report,
         dry_run: bool,
+        is_service: bool,
     ) -> None:
         """`release` returns the cloud's release, which can change while the service runs."""
         self._release = release
         self._tree = Tree(client, report, dry_run)
         self._finder = RootFinder(client, settings.root_provider)
         self._allocations = AllocationCache(self._tree)
-        self._settling = settling.Settling()
+        # nova-compute often starts together with the service. A command cannot wait to see.
+        self._waits_for_nova = is_service and not settings.placement.builds_tree
+        self._settling = settling.Settling([Code.PROVIDER_MISSING] if self._waits_for_nova else ())
         self._nova_start = NovaStart()
         self._being_built: frozenset[str] = frozenset()
         self._just_read = False
@@ -271,16 +274,20 @@ class PlacementPublisher:
         allocated = update.allocation.amounts
         earlier = self._store.read().effects
         tree = self._tree.providers
-        self._set_effects(effects(snapshot, fenced, planned, tree, used, allocated, earlier))
+        found = effects(snapshot, fenced, planned, tree, used, allocated, earlier)
+        if self._tree.root and self._tree.root.uuid in self._being_built:
+            awaited = (gpu for gpu, effect in found.fences.items() if not effect.effective)
+            found = replace(found, fences={**found.fences, **dict.fromkeys(awaited, AWAITS_NOVA)})
+        self._set_effects(found)
 
     def _judge_without_root(self, snapshot: Snapshot, fenced: Collection[PciAddress]) -> None:
-        if self._builds or self._nova_start.is_overdue(time.monotonic()):
+        if not self._waits_for_nova or self._nova_start.is_overdue(time.monotonic()):
             self._set_effects(effects(snapshot, fenced, [], {}, {}, {}, {}))
         else:
             self._set_effects(Effects(dict.fromkeys(fenced, AWAITS_NOVA)))
 
     def _note_new_providers(self) -> None:
-        if not self._builds:
+        if self._waits_for_nova:
             self._being_built = self._nova_start.being_built(self._tree.providers, time.monotonic())
 
     def _set_effects(self, found: Effects) -> None:
@@ -323,7 +330,7 @@ class PlacementPublisher:
         self._observed.tree_findings.set(
             self._settling.filter(found, now, settling.in_flux(snapshot))
         )
-        if not self._builds:
+        if self._waits_for_nova:
             missing = [finding for finding in found if finding.code is Code.PROVIDER_MISSING]
             root = () if tree.root else (tree.name,)
             self._nova_start.note_missing({*missing, *root, *self._being_built}, now)

@@ -323,3 +323,12 @@ def test_a_fences_answer_has_nothing_of_a_cleaning_that_runs_meanwhile(in_cloud,
             answer = site.agent.api.call("PUT", "/v1/fences", {"reason": "fan"}).json
     assert [change for change in answer["changes"] if change["system"] == "host"] == []
     assert "host: reset" in site.agent.log()
+
+
+def test_unfence_does_not_advise_forcing_a_card_that_has_its_tenant(in_cloud, placement):
+    site, (card, _) = in_cloud, novas_cards(in_cloud, placement, TRAIT)
+    switch_on(site)
+    card.allocate()
+    card.reserve()
+    site.json("fence", "all", "--reason", "fan")
+    assert (site.json("unfence", "all")["errors"], card.is_reserved) == ([], True)

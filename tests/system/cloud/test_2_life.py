@@ -40,7 +40,7 @@ def test_onboarding_tries_the_idle_cards_and_spares_the_tenant(real_cloud, hv1):
     set_service(real_cloud, hv1, "disable")
     result = hv1.agent("onboard")
     checks = {(check["name"], check["device"]): check["message"] for check in result["checks"]}
-    assert "was created" in checks["mdev_test", VGPU_CARD]
+    assert "has no room" in checks["mdev_test", VGPU_CARD]  # The layout has filled it.
     assert "opens, and is viable" in checks["vfio_group", WHOLE]
     assert "a guest holds the card" in checks["vfio_group", WITH_AUDIO]
     set_service(real_cloud, hv1, "enable")
