@@ -79,7 +79,7 @@ class ComputeHost(Guest):
         self.address = f"10.0.2.{100 + number}"
         """Where the other hosts reach its ssh."""
         disks = (package, paths.NOVA_IMAGE, *more_disks)
-        super().__init__(Hardware(self.name, _CARDS, disks, memory_gib=4))
+        super().__init__(Hardware(self.name, _CARDS, disks, memory_gib=4, has_two_threads=True))
         self.serves = {METRICS_PORT: unused_port(), SSH_PORT: unused_port()}
 
     def install_nova(self, settings: Sections) -> None:

@@ -40,7 +40,7 @@ _BOARD = (
     "pxb-pcie,id=node1,bus_nr=128,numa_node=1,bus=pcie.0",
     *(f"pcie-root-port,id=port{n},bus=node{int(n > 1)},chassis={n + 1}" for n in range(6)),
 )
-_SLOW_SECONDS = 600
+_BOOT_SECONDS, _SLOW_SECONDS = 240, 600
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Hardware:
     disks: Sequence[Path]
     """They are read-only, and become /dev/vdb and so on."""
     memory_gib: int = 2
+    has_two_threads: bool = False
+    """That is quicker, but now and then a processor loses its interrupts during the boot."""
 
 
 class Guest(Server):
@@ -81,8 +83,17 @@ class Guest(Server):
             os.setpriority(os.PRIO_PGRP, self._processes[0].pid, -5)
         self._wait_until_up(lambda: (self.folder / "commands").exists())
 
-    def wait_for_boot(self) -> None:
-        until(self._boot_id, _SLOW_SECONDS, pause=1)
+    def wait_for_boot(self, after: str | None = None) -> None:
+        """Wait for a boot whose id is not `after`, and reset a guest whose boot hangs."""
+
+        def has_booted() -> bool:
+            return self._boot_id() not in (None, after)
+
+        try:
+            until(has_booted, _BOOT_SECONDS, pause=1)
+        except TimeoutError:
+            self.monitor("system_reset")
+            until(has_booted, _SLOW_SECONDS, pause=1)
 
     def _options(self) -> list[tuple[str, str]]:
         hardware = self.hardware
@@ -91,11 +102,12 @@ class Guest(Server):
             network.append(f"guestfwd=tcp:{address}:{inside}-cmd:socat - TCP:127.0.0.1:{outside}")
         for inside, outside in self.serves.items():
             network.append(f"hostfwd=tcp:127.0.0.1:{outside}-:{inside}")
+        threads = "multi" if hardware.has_two_threads else "single"
         node_mib = hardware.memory_gib * 512
         disks = list(enumerate(hardware.disks))
         return [
             # Where /dev/kvm exists it may still not work, as on a machine that is itself a guest.
-            ("accel", "tcg"),
+            ("accel", f"tcg,thread={threads}"),
             *(("machine", "q35,kernel-irqchip=split"), ("cpu", "Nehalem")),
             *(("smp", "2,sockets=2"), ("m", f"{hardware.memory_gib}G"), ("display", "none")),
             *(("serial", "file:console.log"), ("qmp", "unix:monitor,server=on,wait=off")),
@@ -173,7 +185,7 @@ class Guest(Server):
     def reboot(self) -> None:
         before = self._boot_id()
         self.run("systemctl reboot --no-block --when=+1s")
-        until(lambda: self._boot_id() not in (None, before), _SLOW_SECONDS, pause=1)
+        self.wait_for_boot(after=before)
 
     def _boot_id(self) -> str | None:
         try:

@@ -51,15 +51,19 @@ def test_a_reset_of_a_vgpu_card_raises_nothing_in_the_service_or_in_doctor(host,
     agent, seen = Agent(tmp_path / "agent", "hv", host.root, None, None), []
     (tmp_path / "nova.conf").write_text("[devices]\nenabled_mdev_types = nvidia-230\n")
     agent.configure(nova={"config_files": tmp_path / "nova.conf"}, libvirt={"enabled": False})
+    (tmp_path / "layout.yaml").write_text("{version: 1, layouts: {a: [{vgpu: {nvidia-230: 1}}]}}")
     with Driver(host) as driver, Resets(host) as resets:
+        agent.configure(layout={"file": tmp_path / "layout.yaml", **driver.options})
         driver.add(str(CARD), "T4")
         resets.equip(str(CARD))
         resets.on_reset = look_meanwhile
+        agent.json("layout", "apply", "--force")
         with agent.running():
+            until(lambda: "The layout a is on" in agent.log())
             assert agent.json("reset", CARD, "--force")["passed"]
     ((bound_to, audit),) = seen
     assert (bound_to, [f for f in audit["findings"] if f["severity"] != "info"]) == (None, [])
-    assert " ERROR " not in agent.log()
+    assert (" ERROR " in agent.log(), "is waiting" in agent.log()) == (False, False)
 
 
 def test_a_card_that_is_away_for_less_than_the_grace_has_no_finding(

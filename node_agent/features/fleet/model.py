@@ -74,6 +74,7 @@ class Slots:
     reserved: int = 0
     """How many more would be free, if Placement did not have them reserved."""
     offer: Offer = field(default_factory=Offer)
+    one_time_use: bool = False
 
 
 class Layout(NamedTuple):

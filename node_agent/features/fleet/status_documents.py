@@ -26,6 +26,7 @@ class SlotsStatus(SparseDocument, kw_only=True):
     resource_class: str | None = None
     traits: list[str] = []
     live_migratable: bool = False
+    one_time_use: bool = False
     device_type: str | None = None
     product: str | None = None
 

@@ -66,8 +66,17 @@ class LayoutController(Reconciler):
 
     def note(self, layout: Layout, plans: Sequence[CardPlan]) -> None:
         """Make these the states that the condition reports."""
-        if not layout.is_stand_in:
-            self._set(describing.verdict(layout, plans, self._agent.snapshot()))
+        snapshot = self._agent.snapshot()
+        if not (layout.is_stand_in or self._only_awaits_other_tasks(plans, snapshot)):
+            self._set(describing.verdict(layout, plans, snapshot))
+
+    def _only_awaits_other_tasks(self, plans: Sequence[CardPlan], snapshot: Snapshot) -> bool:
+        """Whether the layout was applied, and only a reset or the like has undone it for now."""
+        waiting = [plan for plan in plans if plan.state not in (State.APPLIED, State.UNMANAGED)]
+        cards = snapshot.usage.cards
+        return bool(self._verdict and self._verdict.ok and waiting) and all(
+            plan.is_busy and FENCE_SOURCE not in cards[plan.address].tasks for plan in waiting
+        )
 
     def sync(self, result: Changes) -> None:
         """Report the layout, remember the vGPUs, and release the cards that no longer wait.

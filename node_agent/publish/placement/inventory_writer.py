@@ -17,11 +17,11 @@ class InventoryWriter:
         self._client = client
         self._may_reshape = True
 
-    def write(self, wanted: Sequence[Provider]) -> list[Provider | AgentError]:
+    def write(self, wanted: Sequence[Provider], may_reshape: bool) -> list[Provider | AgentError]:
         """Return each provider as it is afterwards, or the error that it has met."""
         if len(wanted) == 1:
             return [self._write_one(wanted[0])]
-        if self._may_reshape:
+        if may_reshape and self._may_reshape:
             try:
                 return [*self._client.set_all_inventories(wanted)]
             except BadInput:

@@ -7,7 +7,7 @@ from node_agent.clients.placement import PlacementClient
 from node_agent.model.errors import AgentError
 from node_agent.model.outcome import Change, Report, describe_difference
 from node_agent.model.provider import Consumer, Inventory, Provider
-from node_agent.policy.providers import fence_consumer
+from node_agent.policy.providers import device_of, fence_consumer
 from node_agent.publish.placement.inventory_writer import InventoryWriter
 
 SYSTEM = "placement"
@@ -183,14 +183,24 @@ class Tree:
                 self._ensure_classes(
                     each.inventories.keys() - self.providers[each.uuid].inventories.keys()
                 )
-        for provider, outcome in zip(
-            wanted, wanted if self._dry_run else self._bulk.write(wanted), strict=True
-        ):
+        # The reshaper raises a generation by two. On a whole card, that would look like a tenant
+        # whom nobody has seen, so only mdev providers go through it.
+        of_mdevs = [provider for provider in wanted if self._is_mdev_parent(provider)]
+        others = [provider for provider in wanted if provider not in of_mdevs]
+        outcomes: list[Provider | AgentError] = [*of_mdevs, *others]
+        if not self._dry_run:
+            outcomes = self._bulk.write(of_mdevs, may_reshape=True) if of_mdevs else []
+            outcomes += self._bulk.write(others, may_reshape=False)
+        for provider, outcome in zip((*of_mdevs, *others), outcomes, strict=True):
             if isinstance(outcome, AgentError):
                 errors[provider.uuid] = outcome
             else:
                 self._inventory_changed(outcome)
         return errors
+
+    def _is_mdev_parent(self, provider: Provider) -> bool:
+        device = device_of(self.root.name, provider.name) if self.root else None
+        return bool(device and device.is_mdev_parent)
 
     def _inventory_changed(self, updated: Provider) -> Provider:
         detail = " ".join(

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from lab import faults, guests
+from lab.servers.placement import Placement
 from lab.servers.proxy import Proxy
 from lab.waiting import until
 
@@ -332,3 +333,16 @@ def test_unfence_does_not_advise_forcing_a_card_that_has_its_tenant(in_cloud, pl
     card.reserve()
     site.json("fence", "all", "--reason", "fan")
     assert (site.json("unfence", "all")["errors"], card.is_reserved) == ([], True)
+
+
+def test_cards_that_are_fenced_together_stay_clean(in_cloud, tmp_path):
+    with Placement(tmp_path / "placement") as placement:
+        placement.let_admin_reshape()
+        site, cards = in_cloud, novas_cards(in_cloud, placement, TRAIT)
+        switch_on(site)
+        site.json("sync")
+        site.json("fence", "all", "--reason", "fan")
+        site.json("sync")
+        assert [site.fence(card)["sources"] for card in (GPU, OTHER)] == [["command"]] * 2
+        site.json("unfence", "all")
+        assert [card.is_reserved for card in cards] == [False, False]

@@ -368,3 +368,14 @@ def test_the_solver_decides_what_first_fit_leaves_open(seed, evictable):
 def test_without_a_plan_few_guests_are_left_behind():
     guests = [guest("large", *["whole"] * 4), *(guest(f"g{n}", "whole") for n in range(4))]
     assert drain(guests, hypervisor("h", [whole_card()] * 4))["message"].startswith("1 of 5")
+
+
+@pytest.mark.parametrize(
+    ("one_time_use", "idle", "is_at_risk"), [(True, 2, True), (True, 1, False), (False, 2, False)]
+)
+def test_a_cold_move_to_one_of_several_one_time_use_cards_is_at_risk(
+    one_time_use, idle, is_at_risk
+):
+    slots = [{"form": "whole", "used": 0, "free": 1, "oneTimeUse": one_time_use}]
+    result = drain([guest("a", "whole")], hypervisor("dst", [whole_card(slots=slots)] * idle))
+    assert ("in ERROR" in result["instances"][0]["reasons"][-1]) is is_at_risk

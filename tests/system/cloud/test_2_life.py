@@ -38,6 +38,7 @@ def card_of_mdev(host, server):
 
 def test_onboarding_tries_the_idle_cards_and_spares_the_tenant(real_cloud, hv1):
     set_service(real_cloud, hv1, "disable")
+    cleanings = hv1.history(WHOLE, "cleaning")
     result = hv1.agent("onboard")
     checks = {(check["name"], check["device"]): check["message"] for check in result["checks"]}
     assert "has no room" in checks["mdev_test", VGPU_CARD]  # The layout has filled it.
@@ -45,6 +46,7 @@ def test_onboarding_tries_the_idle_cards_and_spares_the_tenant(real_cloud, hv1):
     assert "a guest holds the card" in checks["vfio_group", WITH_AUDIO]
     set_service(real_cloud, hv1, "enable")
     hv1.wait(lambda: len(real_cloud.offered(hv1)) == 5)
+    assert hv1.history(WHOLE, "cleaning") == cleanings
 
 
 def test_servers_boot_with_a_vf_and_with_an_mdev(real_cloud, hv1):
@@ -92,22 +94,31 @@ def test_a_resize_takes_two_other_cards_and_the_old_one_is_cleaned(real_cloud, h
     assert hv1.wait(lambda: hv1.history(WITH_AUDIO, "cleaning")[earlier:])
 
 
-def test_the_guests_move_to_a_second_host_as_preflight_has_planned(real_cloud, hv1):
-    hv2, servers = real_cloud.hosts[1], real_cloud.servers
-    assert not json.loads(hv1.run("node-agent preflight --format json 2>&-", check=False)[1])[
-        "evictable"
-    ]
+def test_a_second_host_joins(real_cloud, hv1):
+    hv2 = real_cloud.hosts[1]
+    alone = hv1.run("node-agent preflight --format json 2>/dev/null", check=False)[1]
+    assert not json.loads(alone)["evictable"]
     pod.build_disk(hv2.hardware.disks[-1])
     real_cloud.add_host(hv2)
+    assert hv2.nova_errors() == []
+
+
+def test_the_guests_move_there_as_preflight_has_planned(real_cloud, hv1):
+    hv2, servers = real_cloud.hosts[1], real_cloud.servers
+    leaving = sorted(s["id"] for s in servers.all() if s["OS-EXT-SRV-ATTR:host"] == hv1.name)
+    errors = hv2.nova_errors()
+    # On a move, Nova takes any free card in place of the allocated one, which fails if it is for
+    # one-time use. So no more are left free than the guest needs.
+    assert servers.boot(WHOLE_FLAVOR, "neighbour", hv2.name)["status"] == "ACTIVE"
     set_service(real_cloud, hv1, "disable")
     plan = hv1.agent("preflight")["instances"]
-    assert sorted(move["id"] for move in plan) == sorted(s["id"] for s in servers.all())
+    assert sorted(move["id"] for move in plan) == leaving
     for move in plan:
         shape = [len(devices) for devices in hv1.hostdevs(move)]
         moved = servers.migrate(move, move["destination"])
         assert [len(devices) for devices in hv2.hostdevs(moved)] == shape
     hv1.wait(lambda: len(real_cloud.offered(hv1)) == 6)
-    assert hv2.nova_errors() == []
+    assert hv2.nova_errors() == errors
 
 
 def test_a_host_is_decommissioned_deleted_and_joins_again(real_cloud, hv1):

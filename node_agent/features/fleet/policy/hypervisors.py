@@ -189,6 +189,7 @@ def _slots(slots: SlotsStatus, card: str) -> Slots:
         slots.live_migratable,
         _count(slots.reserved),
         offer,
+        slots.one_time_use,
     )
 
 

@@ -163,7 +163,7 @@ def _pci_slots(
             used = sum(whole_is_held or each.address in held for each in functions)
             # An allocation does not say which of the card's VFs it will get.
             used = min(len(functions), used + sum(each.function is None for each in taken))
-        matches = (context.matches.get(each.address) for each in functions)
+        matches = [context.matches.get(each.address) for each in functions]
         tagged = all(each and each.spec.live_migratable for each in matches)
         first = functions[0]
         device_type = TYPE_PF if gpu.total_vfs else TYPE_PCI
@@ -178,6 +178,7 @@ def _pci_slots(
             used=used,
             free=len(functions) - used,
             live_migratable=tagged,
+            one_time_use=any(each and each.spec.one_time_use for each in matches),
             device_type=device_type,
             product=first.product_id if first.product_id != gpu.id.product else None,
         )

@@ -133,9 +133,25 @@ def _move(
         reasons.append(f"Whether {destination.name} has its other devices was not checked.")
     if destination and not obstacles and _has_older_hypervisor(destination, source):
         reasons.append(f"Nova may refuse {destination.name}, whose hypervisor is older.")
+    if destination and obstacles and _may_claim_another_card(guest, destination):
+        reasons.append(
+            f"Nova may take another of {destination.name}'s idle one-time-use cards than it has "
+            "allocated, and then puts the server in ERROR. Shelve and unshelve it instead."
+        )
     strategy: Strategy = "cold" if obstacles else "live"
     name = destination.name if destination else None
     return InstanceMove(guest.id, guest.name, source.name, guest.running, strategy, name, reasons)
+
+
+def _may_claim_another_card(guest: Instance, host: FleetHost) -> bool:
+    """On a cold move, Nova picks among all idle devices, also those that Placement has reserved."""
+    slots = [slots for card in host.cards or () for slots in card.slots]
+    for kind, needed in Counter(need.kind for need in guest.needs).items():
+        alike = [found for found in slots if found.kind == kind]
+        idle = sum(found.free + found.reserved for found in alike)
+        if idle > needed and any(found.one_time_use for found in alike):
+            return True
+    return False
 
 
 def _has_older_hypervisor(host: FleetHost, source: FleetHost) -> bool:
