@@ -52,9 +52,13 @@ class Publishing:
         self._snapshot = snapshot
         self._workers: dict[Publisher, Worker] = {
             publisher: Worker(publisher, self._background_pass, interval, changes_made)
-            for publisher in (hypervisor, placement, *others)
+            for publisher in (hypervisor, *others)
             if publisher
         }
+        if placement:
+            self._workers[placement] = Worker(
+                placement, self._background_pass, interval, changes_made, placement.recheck_in
+            )
 
     def read_hypervisor(self, missing_ok: bool = False) -> Hypervisor | None:
         """Read the object anew. It is None if Kubernetes is switched off."""

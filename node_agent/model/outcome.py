@@ -1,7 +1,7 @@
 """What a publisher did, and where that leaves its system."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 from node_agent.model.errors import AgentError
@@ -31,8 +31,6 @@ class Verdict:
     """None stands for the status Unknown."""
     reason: str
     message: str
-    recheck_in: float | None = field(default=None, compare=False)
-    """In how many seconds to read the server again, if a change that sends no event is due."""
 
     @classmethod
     def from_error(cls, error: AgentError) -> Self:

@@ -33,7 +33,10 @@ class Worker:
         background_pass: Callable[[Publisher], Verdict],
         interval: Callable[[], float],
         changes_made: Callable[[], int],
+        recheck_in: Callable[[], float | None] = lambda: None,
     ) -> None:
+        """`recheck_in` says how soon to read the server for a change that sends no event."""
+        self._recheck_in = recheck_in
         self._changes_made = changes_made
         self._shared_passes = 0
         self._last_shared: tuple[int, Verdict] | None = None
@@ -162,7 +165,7 @@ class Worker:
         try:
             verdict = self.call(step)
             self._log(verdict)
-            self._check_within(verdict.recheck_in)
+            self._check_within(self._recheck_in())
             worked = True
             return
         except AgentError as error:

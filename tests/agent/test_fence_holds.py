@@ -229,13 +229,15 @@ def test_a_decommission_takes_the_allocation_along(placement, tree, name):
     assert placement.consumers(tree.providers[T4][0]) == set()
 
 
-@pytest.mark.parametrize("cause", ["no provider", "pci_in_placement = false"])
+@pytest.mark.parametrize("cause", ["report_in_placement", "pci_in_placement = false"])
 def test_a_fence_that_cannot_hold_is_never_called_one(cloud, host, name, tmp_path, cause):
     tree = Tree(cloud.placement, host, name, tmp_path, "nova", cloud.kubernetes)
     agent = tree.agent
     agent.set_guests()
-    if cause == "no provider":
-        cloud.placement.call("DELETE", cloud.placement.path(tree.providers[A100][0]))
+    if cause == "report_in_placement":
+        tree.nova_conf.write_text(tree.nova_conf.read_text().replace(f"{cause} = true", ""))
+        for gpu in (A100, L40S):
+            cloud.placement.call("DELETE", cloud.placement.path(tree.providers[gpu][0]))
     else:
         tree.configure_nova(more=f"[filter_scheduler]\n{cause}")
     with agent.running():

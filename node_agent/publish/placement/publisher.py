@@ -109,7 +109,11 @@ class PlacementPublisher:
             self._audit(snapshot)
         self._settled = snapshot
         self._observed.placement.set(verdict)
-        return replace(verdict, recheck_in=self._nova_start.pause(time.monotonic()))
+        return verdict
+
+    def recheck_in(self) -> float | None:
+        """Return how soon to read the tree again, while Nova has yet to report something."""
+        return self._nova_start.pause(time.monotonic())
 
     def withdraw(self, delete_providers: bool = False, lift_fences: bool = False) -> list[str]:
         roots = list(self._store.read().trees)
