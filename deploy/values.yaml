@@ -22,7 +22,7 @@ config: {}
 # The Secret with Placement's credentials, in files that end in .conf.
 credentialsSecret: node-agent
 
-# Any of privileged, layout, fabric, kubelet and koordinator, as described in components/.
+# Any of privileged, layout, nova, fabric, kubelet and koordinator, as described in components/.
 components: []
 
 # The content of the layout file. It brings in the component layout.

@@ -30,7 +30,7 @@ def arm() -> None:
 
 def _is_step(event: str, arguments: tuple[Any, ...]) -> bool:
     if event == "os.rename":
-        return str(arguments[1]).endswith(("/state.copy", "/layout.json"))
+        return str(arguments[1]).endswith(("/state.copy", "/layout.json", "/restart.json", ".conf"))
     if event == "open":
         return "/sys/" in str(arguments[0]) and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
     if event == "subprocess.Popen":

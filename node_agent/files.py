@@ -6,6 +6,7 @@ import errno
 import io
 import itertools
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -100,6 +101,24 @@ def _text(raw: bytes, encodings: list[str]) -> str:
 
 def read_text(path: str, limit: int = MAX_BYTES) -> str:
     return decode(read_bytes(path, limit))
+
+
+def replace_keeping_owner(path: Path, content: bytes, is_program: bool = False) -> None:
+    """Replace a file that others read. An earlier one keeps its mode and its owner."""
+    # Nova must not take the draft for one of its own files.
+    draft = path.with_name(f".node-agent-{os.getpid()}.tmp")
+    earlier = path.stat() if path.exists() else None
+    try:
+        with replacing(path, draft) as file:
+            file.write(content)
+            if earlier and (earlier.st_uid, earlier.st_gid) != (os.geteuid(), os.getegid()):
+                os.fchown(file.fileno(), earlier.st_uid, earlier.st_gid)
+            mode = stat.S_IMODE(earlier.st_mode) if earlier else 0o644
+            os.fchmod(file.fileno(), mode | 0o111 if is_program else mode)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
 
 
 @contextlib.contextmanager

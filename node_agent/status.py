@@ -164,6 +164,15 @@ class VendorDeviceStatus(SparseDocument, kw_only=True):
     file: str
 
 
+class LayoutType(SparseDocument):
+    """A vGPU type that any layout of the host's file names for these cards."""
+
+    name: str
+    pci_addresses: list[str]
+    id: str | None = None
+    description: str | None = None
+
+
 class FenceStatus(SparseDocument):
     """A fence, and whether it keeps its GPU out of scheduling."""
 

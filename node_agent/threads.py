@@ -29,7 +29,7 @@ class StillRunning(Exception):
         self.thread = thread
 
 
-def _start(work: Callable[[], T], name: str) -> tuple[threading.Thread, Future[T]]:
+def start(work: Callable[[], T], name: str) -> tuple[threading.Thread, Future[T]]:
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -43,7 +43,7 @@ def _start(work: Callable[[], T], name: str) -> tuple[threading.Thread, Future[T
 
 def call_with_timeout(work: Callable[[], T], seconds: float | None, name: str) -> T:
     """Run `work` on a thread of its own, and return its result or raise its error."""
-    thread, outcome = _start(work, name)
+    thread, outcome = start(work, name)
     thread.join(seconds)
     if not outcome.done():
         raise StillRunning(thread)
@@ -52,7 +52,7 @@ def call_with_timeout(work: Callable[[], T], seconds: float | None, name: str) -
 
 def side_by_side(name: str, work: Callable[[A], T], items: Iterable[A]) -> list[T]:
     """Work on each item in a thread of its own. Wait for all, and raise the first error."""
-    started = [_start(functools.partial(work, each), name) for each in items]
+    started = [start(functools.partial(work, each), name) for each in items]
     for thread, _ in started:
         thread.join()
     return [outcome.result() for _, outcome in started]
@@ -66,7 +66,7 @@ def read_ahead(name: str, items: Iterator[T]) -> Iterator[T]:
 
     fetched = fetch()
     while fetched:
-        _, coming = _start(fetch, name)
+        _, coming = start(fetch, name)
         yield fetched.pop()
         fetched = coming.result()
 

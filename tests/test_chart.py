@@ -56,7 +56,7 @@ def test_the_generated_files_are_current():
 
 
 @pytest.mark.parametrize(
-    "chosen", [[], ["privileged", "layout", "fabric", "kubelet", "koordinator"]]
+    "chosen", [[], ["privileged", "layout", "nova", "fabric", "kubelet", "koordinator"]]
 )
 def test_the_chart_and_kustomize_give_the_same_objects(tmp_path, chosen):
     names = [*chosen, "crds", "gates", "dashboard", "monitoring"]

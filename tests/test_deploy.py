@@ -105,9 +105,19 @@ def test_a_node_writes_only_what_is_its_own(cluster, pods_token, identity):
             may(cluster, who, "PATCH", f"/apis/{cluster.group}/v1/evictions/{host}/status", STATUS),
             may(cluster, who, "POST", "/api/v1/namespaces/default/events", event),
             may(cluster, who, "POST", LEASES, {"metadata": {"name": host, "namespace": "default"}}),
+            may(cluster, who, "POST", LEASES, place(host)),
         ]
 
-    assert (writes("mine"), writes("theirs")) == ([True] * 5, [False] * 5)
+    def place(holder):
+        metadata = {"name": "node-agent.nova-restart.0", "namespace": "default"}
+        return {"metadata": metadata, "spec": {"holderIdentity": holder}}
+
+    assert (writes("mine"), writes("theirs")) == ([True] * 6, [False] * 6)
+    for holder in ("mine", "theirs"):
+        cluster.call("POST", LEASES, place(holder))
+        path = f"{LEASES}/node-agent.nova-restart.0"
+        assert may(cluster, who, "DELETE", path, None) == (holder == "mine")
+        cluster.call("DELETE", path)
     for change in ({"spec": {"maintenance": "auto"}}, {"metadata": {"labels": {"a": "b"}}}):
         assert not may(cluster, who, "PATCH", cluster.path("mine"), change)
     assert not may(cluster, who, "DELETE", cluster.path("mine"), None)

@@ -34,9 +34,12 @@ spec:
         request.userInfo.username.startsWith('node-agent:')
         ? request.userInfo.username.substring(11)
         : request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    # A place for a restart of Nova belongs to the host that holds it.
     - name: owner
       expression: >-
-        request.resource.resource in ['hypervisors', 'devices', 'leases'] ? request.name
+        request.resource.resource == 'leases' && request.name.startsWith('node-agent.nova-restart.')
+        ? (request.operation == 'CREATE' ? object : oldObject).?spec.?holderIdentity.orValue('')
+        : request.resource.resource in ['hypervisors', 'devices', 'leases'] ? request.name
         : request.resource.resource == 'evictions' ? oldObject.spec.hypervisor
         : object.involvedObject.?kind.orValue('') == 'Hypervisor' ? object.involvedObject.name
         : '/'

@@ -51,7 +51,8 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # The heartbeats. For another [kubernetes] lease_namespace, grant the same there.
+  # The heartbeats, and the places for a restart of Nova. For another [kubernetes]
+  # lease_namespace, grant the same there.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, create, patch, delete]

@@ -112,6 +112,8 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
 
     def compute_restart(self, name: str, files: list[str]) -> str | None:
         """Start the same service again with other options. Returns why it did not start."""
+        nova.pci.request.get_alias_from_config.cache_clear()
+        nova.virt.libvirt.driver.LibvirtDriver._get_pci_passthrough_devices.cache_clear()
         try:
             self._configure(files)
             self.restart_compute_service(name)

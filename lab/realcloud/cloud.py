@@ -25,7 +25,7 @@ from lab.servers.placement import Placement
 
 WHOLE_FLAVOR = "gpu.dedicated.device-1111-1111"
 PAIR_FLAVOR = "gpu.multi.device-1111-1111"
-VGPU_FLAVOR = "gpu.small.rage-128-pro-agp-4x-lab-1q-mixed"
+VGPU_FLAVOR = "gpu.small.rage-128-pro-agp-4x-lab-1q"
 VF_FLAVOR = "gpu.small.82576-gigabit-network-connection-10ca-vf"
 
 _FOR_CONTROLLERS = re.compile(r"\[pci]|\[filter_scheduler]|alias |pci_in_placement ")

@@ -9,7 +9,6 @@ from node_agent.agent.parts import Source
 from node_agent.agent.sources import gpu_rules
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError
-from node_agent.model.finding import ordered
 from node_agent.model.health import BY_FINDING, PENDING, Effects, HealthRules
 from node_agent.model.history import History
 from node_agent.model.host import Host
@@ -200,8 +199,8 @@ class SnapshotBuilder:
         elif placement and placement.error not in (None, NOT_READ_YET):
             otherwise = effects.NOT_WRITTEN
         snapshot = replace(snapshot, health=effects.attach(snapshot.health, reported, otherwise))
-        found = audit.audit_host(AuditContext(snapshot, builds, settings.nova.other_aliases))
-        findings = ordered((*found, *(f for part in contributions for f in part.findings)))
+        context = AuditContext(snapshot, builds, settings.nova.other_aliases)
+        findings = audit.audit_host(context, (f for part in contributions for f in part.findings))
         return replace(snapshot, findings=findings, all_findings=findings)
 
     def timers(self) -> list[float]:

@@ -96,6 +96,11 @@ class Publishing:
             return None
         return self._call(publisher, lambda: publisher.remove_traits(only_check))
 
+    def remove_stale_providers(self, root_uuid: str, uuids: Collection[str], delete: bool) -> None:
+        """Take away what Nova leaves behind. Delete them only just before Nova is restarted."""
+        if placement := self._placement:
+            self._call(placement, lambda: placement.remove_stale(root_uuid, uuids, delete))
+
     def withdraw(
         self, result: Changes, delete_providers: bool, lift_fences: bool, with_status: bool = True
     ) -> None:

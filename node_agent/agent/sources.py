@@ -13,7 +13,7 @@ from node_agent.host import folders, mdevctl, processes, recording, timeouts, to
 from node_agent.host.attributes import Attributes
 from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
-from node_agent.host.libvirt.source import SYSTEM_URIS
+from node_agent.host.libvirt.source import SYSTEM_URIS, LibvirtSource
 from node_agent.host.libvirt.watcher import LibvirtWatcher
 from node_agent.host.nameplates import Nameplates
 from node_agent.host.nova.source import NovaSource, read_files
@@ -29,7 +29,7 @@ from node_agent.host.scan import (
 from node_agent.host.sysroot import open_sysroot
 from node_agent.host.vendor.source import VendorFiles, is_ignored
 from node_agent.host.vitals import read_vitals
-from node_agent.model.errors import AgentError
+from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.gpu import Gpu
 from node_agent.model.host import Hardware, Host
 from node_agent.model.nova import NovaReading
@@ -37,12 +37,12 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.signals import DcgmReading, LogEntry, Signals
 from node_agent.model.usage import Holder
 from node_agent.model.vendor import VendorReading
-from node_agent.model.virt import LibvirtReading
+from node_agent.model.virt import GuestActivity, LibvirtReading
 from node_agent.policy import vendors
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health.assess import matters
 from node_agent.policy.nova import matching
-from node_agent.threads import Trigger, spawn
+from node_agent.threads import StillRunning, Trigger, call_with_timeout, spawn
 
 LOG = logging.getLogger(__name__)
 
@@ -247,6 +247,24 @@ class Sources:
             self._libvirt.close()
         if self._log:
             self._log.close()
+
+    def read_activity(self) -> list[GuestActivity]:
+        """Ask libvirt what each domain is doing now, or raise."""
+        settings = self._settings()
+        if not (uris := _libvirt_uris(settings)):
+            return []
+        read = LibvirtSource(uris).read_activity
+        try:
+            return call_with_timeout(read, settings.libvirt.timeout, "libvirt-activity")
+        except (ConnectionError, StillRunning) as error:
+            detail = error if isinstance(error, ConnectionError) else "it does not answer"
+            cause = f"libvirt cannot be read ({detail})"
+            raise Unreachable("LibvirtUnreachable", cause, "Check that it runs.") from None
+
+    def nova_places(self) -> Sequence[str]:
+        """Return the files and folders that Nova reads, whether or not they exist."""
+        paths = self._settings().nova.config_files
+        return (*USUAL_FILES, *USUAL_FOLDERS) if paths is None else paths
 
     def nova_files(self) -> Sequence[tuple[str, bytes]]:
         """Return the path and the content of each of Nova's files, or none if one is unreadable."""

@@ -1,6 +1,11 @@
 """The [nova] group."""
 
-from node_agent.conf.group import Group, items, text
+import shlex
+
+from oslo_config import cfg
+
+from node_agent.conf.group import Group, integer, items, option, seconds, text
+from node_agent.conf.types import Parsed
 from node_agent.model.nova import Release
 
 USUAL_FILES = ("/etc/nova/nova.conf", "/etc/nova/nova-compute.conf")
@@ -30,6 +35,34 @@ class NovaOptions(Group, section="nova"):
     )
     other_aliases: tuple[str, ...] = items(
         "PCI aliases that are meant for other hosts, and so need not match a device here.",
+        mutable=True,
+    )
+
+    managed_file: str | None = text(
+        "The one file of nova-compute's that the agent may write, such as "
+        "/etc/nova/nova.conf.d/gpu.conf. With it and restart_command, the agent brings Nova along "
+        "when a layout changes a card.",
+        regex=r"^(/.*)?$",
+    )
+    restart_command: tuple[str, ...] | None = option(
+        cfg.Opt,
+        type=Parsed(lambda line: tuple(shlex.split(line))),
+        help="The command that restarts nova-compute, such as `systemctl restart nova-compute`. It "
+        "is run without a shell.",
+        mutable=True,
+    )
+    restart_timeout: float = seconds(
+        "Seconds that the host may take to get quiet, that restart_command may take, and that Nova "
+        "may then take to report the cards.",
+        default=300,
+        max=3600,
+        mutable=True,
+    )
+    max_restarts: int = integer(
+        "How many hosts of the cluster may restart nova-compute at a time. A host that has failed "
+        "counts until it is mended. Give every host the same number.",
+        default=3,
+        min=1,
         mutable=True,
     )
 

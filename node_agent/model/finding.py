@@ -93,6 +93,9 @@ class Code(enum.Enum):
     LAYOUT_PICKS_NO_GPU = enum.auto()
     LAYOUT_NOVA_DIFFERS = enum.auto()
     NOVA_RESTART_NEEDED = enum.auto()
+    NOVA_RESTART_UNDER_WAY = enum.auto()
+    NOVA_RESTART_FAILED = enum.auto()
+    NOVA_NOT_MANAGEABLE = enum.auto()
 
     CLEANING_FAILED = enum.auto()
     CLEANING_UNATTENDED = enum.auto()
@@ -145,6 +148,7 @@ _WARNINGS = {
     Code.PASSTHROUGH_NOT_IN_PLACEMENT,
 }
 _INFO = {
+    Code.NOVA_RESTART_UNDER_WAY,
     Code.CLEANING_CHECKS_SKIPPED,
     Code.GPU_FENCED,
     Code.GPU_STILL_SCHEDULABLE,
@@ -168,6 +172,8 @@ class Finding:
     remedy: str
     stops_guests: bool = False
     """Whether it is certain that a guest could not start on the card."""
+    explains: frozenset[Code] = frozenset()
+    """The findings that only follow from it: its card's, or without a card all of the host's."""
 
     @property
     def severity(self) -> Severity:

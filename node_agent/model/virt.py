@@ -40,6 +40,19 @@ class Guest:
 
 
 @dataclass(frozen=True, slots=True)
+class GuestActivity:
+    """What a domain is doing at this moment."""
+
+    id: str
+    is_running: bool
+    """A domain that is paused, as while it starts or arrives, is not running."""
+    has_job: bool
+    """Whether it is being migrated or saved, or a disk of it is being copied."""
+    defined_at: float | None
+    """When Nova last defined it. It is None for a domain that is not Nova's."""
+
+
+@dataclass(frozen=True, slots=True)
 class NumaCell:
     """A NUMA cell from libvirt's capabilities."""
 

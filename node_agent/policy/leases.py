@@ -3,6 +3,7 @@
 import math
 from datetime import datetime
 
+from node_agent.model.hypervisor import Hypervisor
 from node_agent.model.plain_json import Json
 
 RENEW_SECONDS = 200
@@ -10,6 +11,12 @@ RENEW_SECONDS = 200
 
 def path(namespace: str) -> str:
     return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
+def owned_by(owner: Hypervisor) -> Json:
+    """Return the reference with which a Lease is deleted together with its Hypervisor."""
+    kind = {"apiVersion": f"{owner.group}/v1", "kind": "Hypervisor"}
+    return kind | {"name": owner.name, "uid": owner.uid}
 
 
 def duration(resync_interval: float) -> int:

@@ -29,6 +29,11 @@ def fence_consumer(root_uuid: str) -> str:
     return own_uuid("fence consumer", root_uuid)
 
 
+def closing_consumer(root_uuid: str, number: int) -> str:
+    """Return one of the consumers that take the root's free memory while Nova is restarted."""
+    return own_uuid(f"closing consumer {number}", root_uuid)
+
+
 def is_own(provider: Provider) -> bool:
     return provider.uuid == own_uuid(provider.name, provider.parent_uuid)
 

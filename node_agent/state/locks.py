@@ -1,7 +1,7 @@
 """File locks in the state directory, which exclude both threads and processes.
 
-They are taken in this order: instance, operation, the cards' by address, the driver's, then
-placement or fabric, and the state's last.
+They are taken in this order: instance, operation or restart, the cards' by address, the
+driver's, then placement or fabric, and the state's last.
 """
 
 import contextlib
@@ -68,14 +68,24 @@ def holding(folder: Path, lock: Lock) -> Iterator[None]:
         yield
 
 
+def card(
+    folder: str, address: PciAddress, seconds: float
+) -> contextlib.AbstractContextManager[int | None]:
+    return _inheritable(_card_path(folder, address), seconds)
+
+
+def nova_restart(folder: str) -> contextlib.AbstractContextManager[int | None]:
+    """Return the lock that is held through each step of a restart of nova-compute."""
+    return _inheritable(Path(folder, "restart.lock"), 0)
+
+
 @contextlib.contextmanager
-def card(folder: str, address: PciAddress, seconds: float) -> Iterator[int | None]:
-    """Yield the descriptor of the card's lock, or None if someone else keeps the lock.
+def _inheritable(path: Path, seconds: float) -> Iterator[int | None]:
+    """Yield the descriptor of the lock, or None if someone else keeps the lock.
 
     A program can inherit the descriptor, which filelock does not give out. If the agent is
-    killed, the card then stays busy until that program has ended.
+    killed, the lock then stays held until that program has ended.
     """
-    path = _card_path(folder, address)
     with reporting(path.parent):
         path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -68,14 +68,14 @@ def test_the_generated_flavors_boot_on_the_right_cards(
         def boot(flavor):
             return functions_of(nova.boot(flavor, zone=name))
 
-        a2_vfs = [boot("gpu.small.a2-4q-mixed") for _ in range(4)]
+        a2_vfs = [boot("gpu.small.a2-4q") for _ in range(4)]
         assert set().union(*a2_vfs) == {f"0000:17:00.{function}" for function in (4, 5, 6, 7)}
         # The T4 has VGPUs to spare, and the root has the A2's trait.
-        assert "No valid host" in nova.boot("gpu.small.a2-4q-mixed", name)["fault"]["message"]
-        assert boot("gpu.small.t4-4q-mixed") == {T4}
+        assert "No valid host" in nova.boot("gpu.small.a2-4q", name)["fault"]["message"]
+        assert boot("gpu.small.t4-4q") == {T4}
         assert boot("gpu.multi.a100-40gb-20f1") == A100S
         assert boot("gpu.dedicated.h100-80gb-2331-pf") == {H100}
-        assert boot("gpu.small.l40s-24q-live") < {"0000:26:00.4", "0000:26:00.5"}
+        assert boot("gpu.small.l40s-24q") < {"0000:26:00.4", "0000:26:00.5"}
         assert boot("gpu.small.mi300x-74b5-vf") < {"0000:45:00.4", "0000:45:00.5"}
 
     libvirt = nova.control("hypervisor")

@@ -88,12 +88,10 @@ class Heartbeat:
 
 
 def _lease(owner: Hypervisor, duration: int) -> Json:
-    """Return a Lease that is deleted together with its Hypervisor."""
-    reference = {"apiVersion": f"{owner.group}/v1", "kind": "Hypervisor", "name": owner.name}
     return {
         "apiVersion": "coordination.k8s.io/v1",
         "kind": "Lease",
-        "metadata": {"name": owner.name, "ownerReferences": [reference | {"uid": owner.uid}]},
+        "metadata": {"name": owner.name, "ownerReferences": [leases.owned_by(owner)]},
         "spec": {
             "holderIdentity": owner.name,
             "leaseDurationSeconds": duration,

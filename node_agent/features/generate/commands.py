@@ -8,22 +8,24 @@ from typing import Any
 
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation, not_empty
+from node_agent.cmd.invocation import Invocation, add_kubeconfig, not_empty
 from node_agent.features.fabric import hook_script
-from node_agent.features.generate import nova, output_file
+from node_agent.features.generate import output_file
 from node_agent.features.generate.policy import (
     alerts,
     crd,
     dashboard,
     flavors,
+    fleet_plan,
     gates,
-    nova_conf,
     provider_config,
     selectors,
 )
 from node_agent.host.sysroot import PCI_DEVICES, origin_of
 from node_agent.model.errors import BadInput
 from node_agent.model.plain_json import Json
+from node_agent.policy.nova import conf_text
+from node_agent.policy.nova.plan import Plan
 
 _NOVA_FILES = ("nova-conf", "provider-config", "flavors")
 
@@ -66,8 +68,18 @@ def add_commands(commands: CommandLine) -> None:
     command.add_argument(
         "--mixed-fleet",
         action="store_true",
-        help="other hosts have other models or types: use numbered groups and a class per type",
+        help="has no effect, since each vGPU type always has a class of its own",
     )
+    command.add_argument(
+        "--all", action="store_true", help="print the flavors of the whole fleet, from a desk"
+    )
+    command.add_argument(
+        "--fleet",
+        metavar="FILE",
+        type=not_empty,
+        help="the output of `kubectl get hypervisors -o json`, to read instead of the cluster",
+    )
+    add_kubeconfig(command)
     command.add_argument(
         "--cobaltcore",
         action="store_true",
@@ -135,11 +147,17 @@ def _print(call: Invocation) -> None:
     given = call.arguments
     if given.selector is not None and given.what != "gates":
         raise BadInput("BadChoice", f"{given.what} takes no --selector", "It goes with gates.")
-    if given.what in _NOVA_FILES:
+    is_for_fleet = given.what == "aliases" or (given.what == "flavors" and given.all)
+    if (given.all or given.fleet) and not is_for_fleet:
+        cause = f"{given.what} is printed for this host, and so takes no --all or --fleet"
+        raise BadInput("BadChoice", cause, "They go with `aliases` and `flavors --all`.")
+    if given.what in _NOVA_FILES and not is_for_fleet:
         _for_nova(call)
     elif given.passthrough or given.vgpu or given.partitions or given.partition:
-        cause = f"{given.what} takes no --passthrough, --vgpu or --partitions"
-        raise BadInput("BadChoice", cause, f"They go with {', '.join(_NOVA_FILES)}.")
+        cause = f"{given.what} takes no --passthrough, --vgpu or --partitions here"
+        raise BadInput("BadChoice", cause, f"They go with one host's {', '.join(_NOVA_FILES)}.")
+    elif given.what == "flavors":
+        _print_flavors(call, _fleet_plan(call))
     else:
         _OTHER_FILES[given.what](call)
 
@@ -193,26 +211,50 @@ def _layout(call: Invocation) -> None:
 
 
 def _for_nova(call: Invocation) -> None:
+    from node_agent.features.generate import nova
+
     given = call.arguments
+    agent = call.agent()
     plan = nova.plan(
-        call.agent(),
+        agent,
         given.passthrough,
         given.vgpu,
-        given.mixed_fleet,
         given.live_migration,
         given.partitions,
         given.partition,
         given.one_time_use,
     )
-    options = flavors.Options(given.sizes, given.disk, given.cobaltcore)
-    wanted = flavors.flavors(plan, options) if given.what == "flavors" else []
-    output.print_warnings(plan.warnings)
-    if given.what == "provider-config":
+    if given.what == "flavors":
+        _print_flavors(call, plan)
+    elif given.what == "provider-config":
+        output.print_warnings(plan.warnings)
         call.show(provider_config.document(plan), "yaml")
-    elif given.what == "flavors":
-        _print_text(call, flavors.render(wanted), warnings=plan.warnings, flavors=wanted)
     else:
-        _print_text(call, nova_conf.render(plan), warnings=plan.warnings)
+        text = nova.text(agent, plan, given.output)
+        output.print_warnings(plan.warnings)
+        _print_text(call, text, warnings=plan.warnings)
+
+
+def _fleet_plan(call: Invocation) -> Plan:
+    from node_agent.features.fleet.reader import Objects
+
+    settings = call.settings
+    objects = Objects(settings, call.arguments.fleet)
+    model_traits = dict(settings.discovery.model_traits)
+    return fleet_plan.plan(objects, model_traits, call.arguments.live_migration)
+
+
+def _aliases(call: Invocation) -> None:
+    plan = _fleet_plan(call)
+    output.print_warnings(plan.warnings)
+    _print_text(call, conf_text.for_controllers(plan), warnings=plan.warnings)
+
+
+def _print_flavors(call: Invocation, plan: Plan) -> None:
+    given = call.arguments
+    wanted = flavors.flavors(plan, flavors.Options(given.sizes, given.disk, given.cobaltcore))
+    output.print_warnings(plan.warnings)
+    _print_text(call, flavors.render(wanted, plan), warnings=plan.warnings, flavors=wanted)
 
 
 def _print_text(call: Invocation, text: str, **fields: object) -> None:
@@ -225,6 +267,7 @@ def _print_text(call: Invocation, text: str, **fields: object) -> None:
 _OTHER_FILES: dict[str, Callable[[Invocation], None]] = {
     "crd": lambda call: _print_objects(call, [crd.hypervisor_crd(), crd.eviction_crd()]),
     "gates": _gates,
+    "aliases": _aliases,
     "dashboard": lambda call: call.show(dashboard.document()),
     "crd-patch": lambda call: call.show(crd.deployed_patch()),
     "alerts": _alerts,

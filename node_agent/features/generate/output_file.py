@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,19 +18,9 @@ def saving(name: str, is_program: bool) -> Iterator[None]:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         yield
     path = Path(os.path.realpath(name))
-    # Nova must not take the draft for one of its own files.
-    draft = path.with_name(f".node-agent-{os.getpid()}.tmp")
     try:
-        earlier = path.stat() if path.exists() else None
-        if earlier and not stat.S_ISREG(earlier.st_mode):
+        if path.exists() and not path.is_file():
             raise BadInput("OutputFailed", f"{name} is not a regular file", _REMEDY)
-        with files.replacing(path, draft) as file:
-            file.write(printed.getvalue().encode())
-            if earlier:
-                os.fchown(file.fileno(), earlier.st_uid, earlier.st_gid)
-            mode = stat.S_IMODE(earlier.st_mode) if earlier else 0o644
-            os.fchmod(file.fileno(), mode | 0o111 if is_program else mode)
+        files.replace_keeping_owner(path, printed.getvalue().encode(), is_program)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise BadInput("OutputFailed", f"Cannot write {name}: {error.strerror}", _REMEDY) from None

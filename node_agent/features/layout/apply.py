@@ -20,13 +20,14 @@ from node_agent.features.layout.model import (
     State,
     vgpus_on,
 )
-from node_agent.features.layout.policy import card_plan, remembering
+from node_agent.features.layout.policy import card_plan, nova_offer, remembering
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.reshaping import Reshaping, change_of
 from node_agent.features.layout.source import LayoutSource
 from node_agent.model.errors import AgentError
 from node_agent.model.outcome import Change
 from node_agent.model.pci import PciAddress
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.threads import side_by_side
 
 OnPlans = Callable[[list[CardPlan]], None]
@@ -61,7 +62,8 @@ class Applier:
             remembering.record_plans(reading.record, plans, self._layout, reading.label)
             == reading.record
         )
-        return is_recorded and not (_ready(plans, skip) or self.fence_changes(plans))
+        has_work = self._ready(plans, skip) or any(plan.stale_providers for plan in plans)
+        return is_recorded and not (has_work or self.fence_changes(plans))
 
     def fence_changes(self, plans: Sequence[CardPlan]) -> dict[PciAddress, str | None]:
         if self._layout.is_stand_in:
@@ -78,10 +80,11 @@ class Applier:
             snapshot = agent.scanner.scan(anew=False)
         cards = snapshot.usage.cards
         agent.tasks.close_out([a for a in cards if FENCE_SOURCE in cards[a].tasks], result)
-        outcome = Outcome([self._if_permitted(plan) for plan in self.compare()])
+        plans = self.without_stale_providers(self.compare())
+        outcome = Outcome([self._if_permitted(plan) for plan in plans])
         self.remember(outcome.plans)
         on_plans(outcome.plans)
-        if ready := _ready(outcome.plans, skip):
+        if ready := self._ready(outcome.plans, skip):
             purposes = {plan.address: plan.purpose for plan in ready if plan.purpose}
             with agent.tasks.acquire_all(purposes, result, self._force) as batch:
                 outcome = self._change(batch, outcome.plans)
@@ -93,6 +96,29 @@ class Applier:
         if fences or must_publish:
             agent.tasks.set_fences(RESHAPING, fences, result)
         return outcome
+
+    def without_stale_providers(self, plans: list[CardPlan]) -> list[CardPlan]:
+        """Empty the providers that Nova has left behind, and return the plans after that.
+
+        They are not deleted, since a running Nova fails for minutes on a provider that is gone.
+        """
+        agent = self._agent
+        stale = [uuid for plan in plans for uuid in plan.stale_providers]
+        placement = agent.snapshot().placement
+        root = placement.tree.root if placement and placement.tree else None
+        if not (stale and root) or agent.dry_run:
+            return plans
+        agent.publishing.remove_stale_providers(root.uuid, stale, delete=False)
+        agent.scanner.reread(allocations=True)
+        return self.compare()
+
+    def _ready(self, plans: Sequence[CardPlan], skip: Collection[PciAddress]) -> list[CardPlan]:
+        """Return the plans to carry out. While Nova starts, a card only gets back what it had."""
+        ready = [plan for plan in plans if plan.purpose and plan.address not in skip]
+        restart = self._inspector.restart() if ready else None
+        if restart and restart.stage.has_touched_nova:
+            return [plan for plan in ready if not plan.is_new_shape]
+        return ready
 
     def _change(self, batch: Batch, earlier: Sequence[CardPlan]) -> Outcome:
         """Reshape the acquired cards side by side, and return where that leaves every card."""
@@ -134,7 +160,11 @@ class Applier:
         if plan.target is None:
             task.report("It has its shape, although its change had not ended.")
             return None
-        card = replace(card, record=_with_all_types(card), task=task.record)
+        record = _with_all_types(card)
+        context = AuditContext(task.snapshot, self._agent.settings.placement.builds_tree)
+        if plan.is_new_shape and nova_offer.has_nova(context):
+            record = replace(record, awaits_nova=nova_offer.former(context, card.gpu, record))
+        card = replace(card, record=record, task=task.record)
         self._save_record(task.card, card.record)
         reshaping = Reshaping(self._agent, self._inspector, card, plan.target)
         why = (
@@ -188,20 +218,18 @@ def predicted_changes(plans: Sequence[CardPlan]) -> list[Change]:
     return [change_of(plan.card.gpu, step) for plan in plans for step in plan.steps]
 
 
-def waiting_cards(agent: Agent) -> list[PciAddress]:
-    """Return the cards that are fenced until their holders have left."""
+def waiting_cards(agent: Agent) -> dict[PciAddress, str]:
+    """Return why each card is fenced that waits for its holders to leave, or for Nova."""
     cards = agent.scanner.state.history.cards
-    return [card.address for card in cards if FENCE_SOURCE in card.fences]
-
-
-def _ready(plans: Sequence[CardPlan], skip: Collection[PciAddress]) -> list[CardPlan]:
-    return [plan for plan in plans if plan.purpose and plan.address not in skip]
+    return {c.address: c.fences[FENCE_SOURCE].reason for c in cards if FENCE_SOURCE in c.fences}
 
 
 def _with_failure(plan: CardPlan, failures: Mapping[PciAddress, str]) -> CardPlan:
     if plan.address not in failures:
         return plan
-    return CardPlan(plan.card, plan.wanted, State.FAILED, failures[plan.address])
+    return CardPlan(
+        plan.card, plan.wanted, State.FAILED, failures[plan.address], nova_lag=plan.nova_lag
+    )
 
 
 def _with_all_types(card: Card) -> CardRecord:

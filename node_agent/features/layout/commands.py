@@ -9,13 +9,16 @@ from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
 from node_agent.cmd.invocation import Invocation, add_force
 from node_agent.documents import Document
+from node_agent.features.layout import restarter
 from node_agent.features.layout.apply import Applier, predicted_changes
 from node_agent.features.layout.controller import LayoutController
-from node_agent.features.layout.model import Entry, Layout, Shape, State
+from node_agent.features.layout.model import Entry, Layout, RestartStage, Shape, State
+from node_agent.features.layout.nova.process import NOVA_COMPUTE
 from node_agent.features.layout.policy import describing, selection
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.features.layout.source import LayoutSource
+from node_agent.features.layout.state import restart_file
 from node_agent.model.errors import AgentError, BadInput, Refused
 from node_agent.model.outcome import Change
 from node_agent.model.pci import PciAddress
@@ -24,6 +27,7 @@ from node_agent.model.plain_json import Json
 _BUSY_SECONDS = 300.0
 """How long to wait for the service, which may be applying the same layout."""
 _POLL_SECONDS = 0.25
+_LONGEST_PAUSE = 5.0
 
 
 class CardStatus(Document):
@@ -93,11 +97,15 @@ def apply(call: Invocation) -> int:
     plans = applier.compare()
     if result.dry_run:
         result.changes = predicted_changes(plans)
+        result.changes += _predicted_restart(reader, plans)
         plans = [plan for plan in plans if plan.purpose is None]
-    elif not (all(plan.is_in_layout for plan in plans) and applier.is_settled(plans)):
+    elif not _is_done(reader, applier, plans):
         plans = _change(call, _writer(call, reader), layout, result)
+    restarts_nova = reader.settings.nova.managed_file and not (is_booting or result.dry_run)
     for plan in plans:
-        if not plan.is_in_layout:
+        if plan.only_awaits_nova and not restarts_nova:
+            result.warnings.append(f"{plan.address} has its layout, and is fenced. {plan.message}")
+        elif not plan.is_in_layout:
             cause = f"{plan.address} is {plan.state}. {plan.message}"
             result.fail(Refused(f"Layout{plan.state.title()}", cause, ""))
     if not result.errors and (mistake := selection.why_it_picks_nothing(layout, reader.snapshot())):
@@ -122,6 +130,22 @@ def host_layout(agent: Agent, is_booting: bool = False) -> tuple[Layout, list[st
     return agent.part(LayoutSource).read().require(), warnings
 
 
+def _is_done(agent: Agent, applier: Applier, plans: list[CardPlan]) -> bool:
+    is_restarting = restart_file(agent.settings.state_path).read().stage is not RestartStage.NONE
+    is_in_layout = all(plan.is_in_layout for plan in plans)
+    return is_in_layout and applier.is_settled(plans) and not is_restarting
+
+
+def _predicted_restart(agent: Agent, plans: list[CardPlan]) -> list[Change]:
+    path = agent.settings.nova.managed_file
+    if not (path and any(plan.nova_lag or (plan.purpose and plan.is_new_shape) for plan in plans)):
+        return []
+    return [
+        Change(restarter.SYSTEM, "write", path),
+        Change(restarter.SYSTEM, "restart", NOVA_COMPUTE),
+    ]
+
+
 def _reader(call: Invocation) -> Agent:
     if not call.settings.of(LayoutOptions).file:
         remedy = "Set [layout] file. `node-agent generate layout` prints one to start from."
@@ -144,7 +168,7 @@ def _change(call: Invocation, agent: Agent, layout: Layout, result: Changes) -> 
     """Apply the layout, and again while a driver is late or another run is at work."""
 
     def collect(change: Change) -> None:
-        if change.system == "host":
+        if change.system in ("host", restarter.SYSTEM):
             result.changes.append(change)
 
     applier = Applier(agent, layout, call.arguments.force)
@@ -160,9 +184,31 @@ def _change(call: Invocation, agent: Agent, layout: Layout, result: Changes) -> 
             waited = time.monotonic() - started
             awaits_driver = waited < driver_wait and any(p.driver_is_late for p in outcome.plans)
             awaits_other = waited < _BUSY_SECONDS and any(p.is_busy for p in outcome.plans)
-            if not (awaits_driver or awaits_other):
-                return outcome.plans
-            time.sleep(_POLL_SECONDS)
+            if awaits_driver or awaits_other:
+                time.sleep(_POLL_SECONDS)
+            else:
+                break
+        if agent.snapshot().is_booting or not _restart_nova(agent, layout, outcome.plans):
+            return outcome.plans
+        agent.scanner.reread(allocations=True)
+        return applier.apply(note, result, skip=attempted).plans
+
+
+def _restart_nova(agent: Agent, layout: Layout, plans: list[CardPlan]) -> bool:
+    """Take a restart as far as it goes, and return whether there was one to take."""
+    nova = agent.part(LayoutController).restarter
+    nova.forgive()
+    patience = time.monotonic() + agent.settings.nova.restart_timeout
+    has_begun = False
+    while (pause := nova.advance(layout, plans)) is not None:
+        has_begun = True
+        stage = nova.read().stage
+        if stage is RestartStage.NONE and pause == 0:
+            break
+        if not stage.is_closed and (stage is RestartStage.BUSY or time.monotonic() > patience):
+            break
+        time.sleep(min(pause, _LONGEST_PAUSE))
+    return has_begun or nova.read().stage is not RestartStage.NONE
 
 
 def _as_before(agent: Agent) -> Layout:

@@ -1,6 +1,8 @@
 """Keeps the host in its layout, and reports that as the condition GPULayoutApplied."""
 
+import functools
 import logging
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +10,7 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.parts import Reconciler
 from node_agent.agent.runner import DONE, Requeue
+from node_agent.documents import to_json
 from node_agent.features.layout.apply import Applier, Outcome, waiting_cards
 from node_agent.features.layout.model import (
     FENCE_SOURCE,
@@ -15,11 +18,13 @@ from node_agent.features.layout.model import (
     NO_LAYOUT,
     RESHAPING,
     Layout,
+    RestartStage,
     Shape,
     State,
 )
-from node_agent.features.layout.policy import describing
+from node_agent.features.layout.policy import describing, named_types
 from node_agent.features.layout.policy.card_plan import CardPlan
+from node_agent.features.layout.restarter import Restarter
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.features.layout.source import LayoutSource, Reading
 from node_agent.model.errors import AgentError
@@ -27,6 +32,7 @@ from node_agent.model.hypervisor import LAYOUT_APPLIED, StatusPart
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
+from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)
@@ -58,11 +64,18 @@ class LayoutController(Reconciler):
         self._rests: dict[PciAddress, _Rest] = {}
         self._label_deadline = 0.0
 
+    @functools.cached_property
+    def restarter(self) -> Restarter:
+        return Restarter(self._agent)
+
     def fence_sources(self) -> Collection[str]:
         return (FENCE_SOURCE,) if self._source.read().layout else ()
 
     def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
-        return StatusPart(conditions={LAYOUT_APPLIED: self._verdict})
+        conditions = {LAYOUT_APPLIED: self._verdict}
+        reading = snapshot.host.reading(Reading)
+        named = named_types.of_host(reading.layouts, reading.record, snapshot) if reading else []
+        return StatusPart({"layoutTypes": to_json(named)} if named else {}, conditions)
 
     def note(self, layout: Layout, plans: Sequence[CardPlan]) -> None:
         """Make these the states that the condition reports."""
@@ -81,23 +94,29 @@ class LayoutController(Reconciler):
     def sync(self, result: Changes) -> None:
         """Report the layout, remember the vGPUs, and release the cards that no longer wait.
 
-        Only `layout apply` and the running service change cards.
+        Only `layout apply` and the running service change cards, or begin a restart of Nova.
         """
         if self._agent.is_service:
             self.on_resync()
             return
         reading = self._source.read()
+        layout = reading.layout or NO_LAYOUT
         try:
+            self._finish_restart(layout)
+            applier = Applier(self._agent, layout)
+            plans = applier.without_stale_providers(applier.compare())
+            applier.remember(plans)
             if reading.layout is None:
                 self._go_without_layout(reading, result)
-            applier = Applier(self._agent, reading.layout or NO_LAYOUT)
-            plans = applier.compare()
-            applier.remember(plans)
-            self.note(reading.layout or NO_LAYOUT, plans)
+            self.note(layout, plans)
             fences = applier.fence_changes(plans)
             self._release([card for card, reason in fences.items() if reason is None], result)
         except AgentError as error:
             self._set(Verdict.from_error(error))
+
+    def _finish_restart(self, layout: Layout) -> None:
+        while not self._agent.dry_run and self.restarter.read().stage.is_closed:
+            time.sleep(self.restarter.advance(layout, [], may_begin=False) or 0)
 
     def start(self) -> None:
         settings = self._agent.settings
@@ -107,6 +126,7 @@ class LayoutController(Reconciler):
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         holding = {address for address, gpu in snapshot.health.gpus.items() if gpu.fence_holds}
+        is_any_waiting = any(FENCE_SOURCE in card.fences for card in snapshot.usage.cards.values())
         host = snapshot.host
         root = (
             snapshot.placement.tree.root if snapshot.placement and snapshot.placement.tree else None
@@ -120,6 +140,7 @@ class LayoutController(Reconciler):
                 snapshot.is_withdrawn,
                 root and root.traits,
                 holding,
+                is_any_waiting and without_generations(snapshot.placement),
             )
         )
 
@@ -145,10 +166,10 @@ class LayoutController(Reconciler):
         result = Changes.none(agent.dry_run)  # The publishers report their own failures.
         if reading.layout is None:
             self._go_without_layout(reading, result)
+        layout = reading.layout or NO_LAYOUT
         if snapshot.lifecycle.decommission:
             self._set(Verdict(False, "Decommissioned", "The host is decommissioned."))
-            return DONE
-        layout = reading.layout or NO_LAYOUT
+            return DONE if agent.dry_run else self.restarter.advance(layout, [])
         applier = Applier(agent, layout)
         plans = applier.compare()
         resting = self._resting(plans)
@@ -158,15 +179,26 @@ class LayoutController(Reconciler):
             outcome = applier.apply(lambda plans: self.note(layout, plans), result, resting)
             self._rest_after_failures(outcome)
             plans = outcome.plans
-        return self._next_attempt(plans)
+            if reading.layout is None:
+                self._go_without_layout(reading, result)
+        if agent.dry_run:
+            return self._next_attempt(plans)
+        before = self.restarter.read()
+        next_step = self.restarter.advance(layout, plans)
+        if self.restarter.read() != before:
+            agent.scanner.wake.pull()  # The findings tell how it stands.
+            return 0
+        waits = (next_step, self._next_attempt(plans))
+        return min((seconds for seconds in waits if seconds is not None), default=DONE)
 
     def _go_without_layout(self, reading: Reading, result: Changes) -> None:
-        """Report why there is no layout. Unless the file is at fault, no card waits any more."""
+        """Report why there is no layout. Unless the file is at fault, no card waits to be empty."""
         assert reading.problem
         self._set(Verdict(False, reading.problem.reason, reading.problem.message))
         if not (reading.problem.is_in_file or self._agent.dry_run):
-            self._source.record.update(lambda record: replace(record, label=reading.label))
-            self._release(waiting_cards(self._agent), result)
+            record = self._source.record.update(lambda old: replace(old, label=reading.label))
+            reshaped = {address for address, card in record.cards.items() if card.awaits_nova}
+            self._release(waiting_cards(self._agent).keys() - reshaped, result)
 
     def _release(self, cards: Collection[PciAddress], result: Changes) -> None:
         if cards and not self._agent.dry_run:
@@ -203,9 +235,15 @@ class LayoutController(Reconciler):
     def _on_error(self, error: AgentError, _: float) -> None:
         self._set(Verdict.from_error(error))
 
+    def _is_restarting(self, verdict: Verdict) -> bool:
+        """Whether the verdict only shows a restart that takes its course."""
+        stages = (RestartStage.CLOSING, RestartStage.RESTARTING, RestartStage.REPORTING)
+        return verdict.reason == State.WAITING.title() and self.restarter.read().stage in stages
+
     def _set(self, verdict: Verdict) -> None:
         has_changed = verdict != self._verdict
         self._verdict = verdict
         if has_changed and self._agent.is_service:
-            LOG.log(logging.INFO if verdict.ok else logging.WARNING, "%s", verdict.message)
+            is_expected = verdict.ok or self._is_restarting(verdict)
+            LOG.log(logging.INFO if is_expected else logging.WARNING, "%s", verdict.message)
             self._agent.publishing.status_has_changed()

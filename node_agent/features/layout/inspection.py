@@ -12,14 +12,16 @@ from node_agent.features.layout.model import (
     Layout,
     NotReady,
     Record,
+    Restart,
     Shape,
     State,
 )
+from node_agent.features.layout.nova import process
 from node_agent.features.layout.nvidia_smi import NvidiaSmi
-from node_agent.features.layout.policy import card_plan, restoring, selection, steps
+from node_agent.features.layout.policy import awaiting, card_plan, restoring, selection, steps
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.programs import Programs
-from node_agent.features.layout.state import record_file
+from node_agent.features.layout.state import record_file, restart_file
 from node_agent.host import mdevctl
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.gpu import Gpu, Mdev
@@ -28,6 +30,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.policy import card_usage
 from node_agent.policy.catalogue import AMD, INTEL, NVIDIA
+from node_agent.policy.doctor.context import AuditContext
 from node_agent.threads import side_by_side
 
 _VENDORS_DRIVERS = {NVIDIA: ("nvidia",), AMD: ("gim", "amdgpu"), INTEL: ("xe", "i915")}
@@ -40,6 +43,7 @@ class Inspector:
         self._agent = agent
         self.programs = Programs(agent.settings)
         self.record = record_file(agent.settings.state_path)
+        self._restart = restart_file(agent.settings.state_path)
 
     def cards(self, snapshot: Snapshot) -> list[Card]:
         record = self.record.read()
@@ -80,11 +84,14 @@ class Inspector:
         has_unplaced_mdev = any(holding.is_unplaced for holding in snapshot.usage.holdings)
         if has_unplaced_mdev and snapshot.is_booting and snapshot.placement:
             latest = agent.scanner.reread(allocations=True)
-        elif has_unplaced_mdev or not all(plan.is_in_layout for plan in plans):
+        elif has_unplaced_mdev or not all(
+            plan.is_in_layout and not plan.nova_lag for plan in plans
+        ):
             latest = agent.tasks.snapshot()
         else:
             return plans
-        if latest.usage.holdings != snapshot.usage.holdings:
+        awaits_tree = latest is not snapshot and any(plan.nova_lag for plan in plans)
+        if awaits_tree or latest.usage.holdings != snapshot.usage.holdings:
             plans = self.plans(layout, latest)
         return self.ask(plans, latest, force)
 
@@ -141,7 +148,32 @@ class Inspector:
                 return card_plan.refused(plan, error)
             return plan
 
-        return side_by_side("layout", plan_for, wishes)
+        return self._with_nova(side_by_side("layout", plan_for, wishes), snapshot)
+
+    def restart(self) -> Restart | None:
+        """Return how the agent's restart of Nova stands, or None where the site restarts it."""
+        return self._restart.read() if self._agent.settings.nova.managed_file else None
+
+    def _with_nova(self, plans: list[CardPlan], snapshot: Snapshot) -> list[CardPlan]:
+        """Hold back the cards whose change Nova has yet to follow."""
+        context = AuditContext(snapshot, self._agent.settings.placement.builds_tree)
+        restart = None if context.builds else self.restart()
+
+        def may_await_nova(plan: CardPlan) -> bool:
+            usage = snapshot.usage.cards[plan.address]
+            # `unfence --force` ends the wait, by taking the fence away.
+            if plan.card.record.awaits_nova and FENCE_SOURCE in (*usage.fences, *usage.tasks):
+                return True
+            return restart is not None and awaiting.is_unconfigured(plan, context)
+
+        waiting = {plan.address for plan in plans if may_await_nova(plan)}
+        if not waiting:
+            return plans
+        nova = process.describe(process.started(self._agent.sources.root), context.host.nova.config)
+        return [
+            awaiting.with_nova(plan, context, nova, restart) if plan.address in waiting else plan
+            for plan in plans
+        ]
 
     def _host_driver(self, gpu: Gpu) -> str | None:
         """Return the loaded driver on which the card can carry VFs and vGPUs."""

@@ -212,6 +212,14 @@ class DriverView(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class FormerOffer:
+    """A card's vGPU types and its PCI classes before a change that Nova has yet to follow."""
+
+    types: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class CardRecord:
     """What is remembered of one card."""
 
@@ -227,6 +235,59 @@ class CardRecord:
     """Its vGPU types, which it shows only at times."""
     knows_all_kinds: bool = False
     profiles: tuple[MigProfile, ...] = ()
+    awaits_nova: FormerOffer | None = None
+    """It is set from the start of a change until Placement offers exactly what the card is."""
+
+
+class RestartStage(enum.StrEnum):
+    """How far a restart of nova-compute has come. Each stage is recorded before it begins."""
+
+    NONE = "none"
+    REFUSED = "refused"
+    """The restart would do harm, or cannot be made. Nothing has been touched."""
+    QUEUED = "queued"
+    """The host waits for one of the cluster's places."""
+    CLOSING = "closing"
+    """The host is closed, and waits until nothing is in flight."""
+    BUSY = "busy"
+    """The host did not get quiet, and is open again."""
+    RESTARTING = "restarting"
+    REPORTING = "reporting"
+    """Nova has been restarted, and has yet to report the cards."""
+    UNDOING = "undoing"
+    UNDONE = "undone"
+    """Nova has been restarted with the earlier file, and is given time to start."""
+    FAILED = "failed"
+    """The host is open again, and keeps its place."""
+
+    @property
+    def has_touched_nova(self) -> bool:
+        stage = RestartStage
+        return self in (stage.RESTARTING, stage.REPORTING, stage.UNDOING, stage.UNDONE)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.has_touched_nova or self is RestartStage.CLOSING
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """The content of restart.json."""
+
+    stage: RestartStage = RestartStage.NONE
+    since: float = 0.0
+    message: str = ""
+    """What it waits for, or what has gone wrong."""
+    root: str | None = None
+    """The UUID of the root provider that is closed."""
+    path: str = ""
+    text: str = ""
+    earlier_text: str | None = None
+    """The file's earlier bytes as Latin-1, or None if there was no file."""
+    log_size: int = 0
+    """How long Nova's log was before the restart."""
+    in_the_way: tuple[str, ...] = ()
+    """The consumers and domains for which the host did not get quiet."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Reads the layout file and the record, and audits nova.conf against them."""
 
-import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +9,17 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.parts import CardNotes, Source
 from node_agent.features.layout import layout_file
 from node_agent.features.layout.inspection import Inspector
-from node_agent.features.layout.model import LAYOUT_LABEL, Layout, NoLayoutChosen, Record
+from node_agent.features.layout.model import LAYOUT_LABEL, Layout, NoLayoutChosen, Record, Restart
+from node_agent.features.layout.nova import conf_file, process
 from node_agent.features.layout.nvidia_smi import NvidiaSmi
 from node_agent.features.layout.policy import audit, selection
 from node_agent.features.layout.programs import Programs
 from node_agent.features.layout.settings import LayoutOptions
-from node_agent.features.layout.state import record_file
-from node_agent.host import folders, processes
+from node_agent.features.layout.state import record_file, restart_file
+from node_agent.host import folders
 from node_agent.model.errors import AgentError, BadInput
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Mdev
-from node_agent.model.nova import NovaConfig
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import Impact, Purpose
@@ -47,6 +46,8 @@ class Reading:
     problem: Problem | None
     label: str | None
     record: Record = field(compare=False)
+    layouts: tuple[Layout, ...] = ()
+    """All that the file has."""
 
     def require(self) -> Layout:
         if self.layout is None:
@@ -62,6 +63,7 @@ class LayoutSource(Source):
         self._agent = agent
         self._path = agent.settings.of(LayoutOptions).file or ""
         self.record = record_file(agent.settings.state_path)
+        self._restart = restart_file(agent.settings.state_path)
         self._parsed: tuple[bytes, dict[str, Layout] | AgentError] | None = None
         self._nova_started: float | None = None
         self._next_nova_check = 0.0
@@ -70,6 +72,9 @@ class LayoutSource(Source):
         folder, name = os.path.split(os.path.abspath(self._path))
         # A mounted ConfigMap changes by the renaming of ..data.
         folders.follow(folder, lambda changed: changed in (name, "..data"), wake)
+        # A reservation is lost when Nova restarts with another class, so that must be seen coming.
+        for folder in self._nova_folders():
+            folders.follow(folder, lambda changed: changed.endswith((".conf", "..data")), wake)
 
     def read_anew(self) -> None:
         self._next_nova_check = 0.0
@@ -79,15 +84,17 @@ class LayoutSource(Source):
         facts = self._agent.observed.hypervisor.value
         record = Record()
         label = None
+        layouts: dict[str, Layout] = {}
         try:
             record = self.record.read()
             if settings.kubernetes.enabled:
                 label = (facts.labels.get(LAYOUT_LABEL) or None) if facts else record.label
-            layout = selection.choose(self._layouts(), settings.of(LayoutOptions).name, label)
+            layouts = self._layouts()
+            layout = selection.choose(layouts, settings.of(LayoutOptions).name, label)
         except AgentError as error:
             problem = Problem(error.reason, str(error), not isinstance(error, NoLayoutChosen))
-            return Reading(None, problem, label, record)
-        return Reading(layout, None, label, record)
+            return Reading(None, problem, label, record, tuple(layouts.values()))
+        return Reading(layout, None, label, record, tuple(layouts.values()))
 
     def contribute(self, snapshot: Snapshot) -> Contribution:
         reading = snapshot.host.reading(Reading)
@@ -96,13 +103,14 @@ class LayoutSource(Source):
         is_named = reading.label or self._agent.settings.of(LayoutOptions).name
         findings: list[Finding] = []
         if reading.layout:
-            findings += audit.differences(reading.layout, reading.record, snapshot)
             findings += audit.unpicked(reading.layout, snapshot)
         elif reading.problem and (reading.problem.is_in_file or is_named):
             remedy = "Then check it with `node-agent layout show`."
             findings.append(Finding(Code.LAYOUT_INVALID, None, reading.problem.message, remedy))
-        if config and (started := self._nova_start()):
-            findings += audit.restarts(reading.record, snapshot, started, _last_edit(config))
+        nova = process.describe(self._nova_start() if config else None, config)
+        restart = self._read_restart()
+        findings += audit.of_nova(reading.layout, reading.record, snapshot, nova, restart)
+        findings += self._check_managed_file(snapshot)
         return Contribution(
             findings=tuple(findings),
             warnings=self.record.file.warnings(_AFTER_CORRUPTION),
@@ -133,6 +141,30 @@ class LayoutSource(Source):
                 return CardNotes({"layout": text.strip()})
         return CardNotes({"layout": None})
 
+    def _read_restart(self) -> Restart | None:
+        try:
+            return self._restart.read() if self._agent.settings.nova.managed_file else None
+        except AgentError:  # The controller reports it.
+            return Restart()
+
+    def _check_managed_file(self, snapshot: Snapshot) -> Iterator[Finding]:
+        agent = self._agent
+        if path := agent.settings.nova.managed_file:
+            problem = conf_file.why_not_manageable(agent, snapshot, path)
+            if agent.is_service:
+                problem = problem or conf_file.why_not_writable(path)
+            if problem:
+                hidden = frozenset({Code.NOVA_RESTART_FAILED})
+                remedy = "Until then, a card that gets a new shape stays fenced."
+                yield Finding(Code.NOVA_NOT_MANAGEABLE, None, str(problem), remedy, explains=hidden)
+
+    def _nova_folders(self) -> set[str]:
+        settings = self._agent.settings
+        if settings.discovery.sysroot and settings.nova.config_files is None:
+            return set()
+        places = filter(os.path.exists, map(os.path.abspath, self._agent.sources.nova_places()))
+        return {place if os.path.isdir(place) else os.path.dirname(place) for place in places}
+
     def _layouts(self) -> dict[str, Layout]:
         raw = layout_file.read(self._path)
         if self._parsed is None or self._parsed[0] != raw:
@@ -147,7 +179,7 @@ class LayoutSource(Source):
     def _nova_start(self) -> float | None:
         """Look for nova-compute among the processes. That is slow, so it is done seldom."""
         if time.monotonic() >= self._next_nova_check:
-            self._nova_started = processes.start_of(self._agent.sources.root, "nova-compute")
+            self._nova_started = process.started(self._agent.sources.root)
             self._next_nova_check = time.monotonic() + self._agent.settings.discovery.interval / 2
         return self._nova_started
 
@@ -157,13 +189,3 @@ def _remembered_mdevs(record: Record, snapshot: Snapshot) -> Iterator[tuple[PciA
         for vgpu in record.of(gpu).vgpus:
             if vgpu.uuid and vgpu.function:
                 yield gpu.address, Mdev(vgpu.uuid, vgpu.type, vgpu.function)
-
-
-def _last_edit(config: NovaConfig) -> tuple[float, str] | None:
-    places = [spec.place for spec in config.specs]
-    places += (section.place for section in config.mdev_sections)
-    edits = []
-    for path in {place.rpartition(":")[0] for place in places}:
-        with contextlib.suppress(OSError):
-            edits.append((os.stat(path).st_mtime, path))
-    return max(edits, default=None)

@@ -1,7 +1,7 @@
-"""layout.json, which remembers what each card had."""
+"""layout.json, which remembers what each card had, and restart.json."""
 
 from node_agent.documents import Document
-from node_agent.features.layout.model import Record
+from node_agent.features.layout.model import Record, Restart, RestartStage
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.state.record_file import RecordFile
 
@@ -43,6 +43,11 @@ class _Profile(Document):
     limit: int
 
 
+class _FormerOffer(Document):
+    types: list[str]
+    classes: list[str]
+
+
 class _Card(Document):
     id: PciId
     shape: StoredShape | None
@@ -52,11 +57,28 @@ class _Card(Document):
     knows_all_kinds: bool
     profiles: list[_Profile]
     vfs: int = 0
+    awaits_nova: _FormerOffer | None = None
 
 
 class _Record(Document):
     label: str | None
     cards: dict[PciAddress, _Card]
+
+
+class _Restart(Document):
+    stage: RestartStage
+    since: float
+    message: str
+    root: str | None
+    path: str
+    text: str
+    earlier_text: str | None
+    log_size: int
+    in_the_way: list[str]
+
+
+def restart_file(folder: str) -> RecordFile[Restart]:
+    return RecordFile(folder, "restart.json", Restart, {1: _Restart})
 
 
 def record_file(folder: str) -> RecordFile[Record]:

@@ -1,6 +1,8 @@
 """Parses libvirt's XML. An invalid document raises ValueError."""
 
+import contextlib
 import re
+from datetime import UTC, datetime
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -9,6 +11,7 @@ from node_agent.model.text import one_line
 from node_agent.model.virt import (
     DomainCapabilities,
     Guest,
+    GuestActivity,
     MdevNodeDevice,
     NumaCell,
     PciNodeDevice,
@@ -61,9 +64,25 @@ def parse_guest(documents: list[str], running: bool) -> Guest:
     )
 
 
-def _tenant(domain: Element) -> Tenant:
+def parse_activity(document: str, is_running: bool, has_job: bool) -> GuestActivity:
+    domain = _parse(document)
+    defined_at = None
+    if (instance := _nova_metadata(domain)) is not None:
+        defined_at = 0.0
+        with contextlib.suppress(ValueError):
+            stated = datetime.fromisoformat(instance.findtext("{*}creationTime", ""))
+            defined_at = stated.replace(tzinfo=UTC).timestamp()
+    has_job |= domain.find("devices/disk/mirror") is not None
+    return GuestActivity(one_line(domain.findtext("uuid", "")), is_running, has_job, defined_at)
+
+
+def _nova_metadata(domain: Element) -> Element | None:
     found = (each for each in domain.iterfind("metadata/*") if each.tag.startswith(_NOVA))
-    if (instance := next(found, None)) is None:
+    return next(found, None)
+
+
+def _tenant(domain: Element) -> Tenant:
+    if (instance := _nova_metadata(domain)) is None:
         return Tenant()
     texts = (
         instance.findtext("{*}name"),

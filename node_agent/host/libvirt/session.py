@@ -14,6 +14,7 @@ from node_agent.model.virt import (
     CLOUD_HYPERVISOR,
     DomainCapabilities,
     Guest,
+    GuestActivity,
     LibvirtView,
     MdevNodeDevice,
     PciNodeDevice,
@@ -118,6 +119,9 @@ class Session:
             warnings=tuple(warnings),
         )
 
+    def read_activity(self) -> list[GuestActivity]:
+        return [*filter(None, map(_read_activity, self._connection.listAllDomains()))]
+
     def _read_static(self) -> LibvirtView:
         """Read the values that change only when the daemon restarts."""
         connection = self._connection
@@ -203,6 +207,29 @@ def _read_guest(domain: Any) -> Guest | None:
             return None
         raise
     return documents.parse_guest(definitions, running)
+
+
+def _read_activity(domain: Any) -> GuestActivity | None:
+    try:
+        is_running = domain.state()[0] == libvirt.VIR_DOMAIN_RUNNING
+        return documents.parse_activity(domain.XMLDesc(), is_running, _has_job(domain))
+    except libvirt.libvirtError as error:
+        if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN:
+            return None
+        raise
+
+
+def _has_job(domain: Any) -> bool:
+    try:
+        return bool(domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE)
+    except libvirt.libvirtError as error:
+        # The driver has no jobs, or the domain is shut off.
+        if error.get_error_code() in (
+            libvirt.VIR_ERR_NO_SUPPORT,
+            libvirt.VIR_ERR_OPERATION_INVALID,
+        ):
+            return False
+        raise
 
 
 def _optional(read: Callable[[], T], what: str, warnings: list[str]) -> T | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from node_agent.model.text import one_line
-from node_agent.model.virt import LibvirtReading, LibvirtStatus, LibvirtView
+from node_agent.model.virt import GuestActivity, LibvirtReading, LibvirtStatus, LibvirtView
 from node_agent.policy.classify import GpuRules
 
 if TYPE_CHECKING:
@@ -56,6 +56,20 @@ class LibvirtSource:
                     continue
                 self._last_good = self._combine(views)
                 return LibvirtReading(LibvirtStatus.CONNECTED, self._last_good)
+
+    def read_activity(self) -> list[GuestActivity]:
+        """Ask what each domain is doing, over connections that are closed again."""
+        try:
+            from node_agent.host.libvirt import session
+        except ImportError:
+            raise ConnectionError(_NOT_INSTALLED.problem) from None
+        try:
+            self._connect()
+            return [guest for opened in self._sessions for guest in opened.read_activity()]
+        except (session.LibvirtError, ValueError) as error:
+            raise ConnectionError(one_line(str(error))) from None
+        finally:
+            self.close()
 
     def failure(self, cause: str) -> LibvirtReading:
         return LibvirtReading(

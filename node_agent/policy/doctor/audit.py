@@ -24,8 +24,8 @@ from node_agent.policy.topology import links
 from node_agent.status import PublishedFinding
 
 
-def audit_host(context: AuditContext) -> tuple[Finding, ...]:
-    """Run every rule that does not need Placement."""
+def audit_host(context: AuditContext, of_features: Iterable[Finding] = ()) -> tuple[Finding, ...]:
+    """Run every rule that does not need Placement, and add the features' findings."""
     rules = (
         health.check,
         passthrough.check,
@@ -41,7 +41,8 @@ def audit_host(context: AuditContext) -> tuple[Finding, ...]:
         _two_owners,
         _unchecked,
     )
-    return ordered(causes.reduce(context, (each for rule in rules for each in rule(context))))
+    found = [finding for rule in rules for finding in rule(context)]
+    return ordered(causes.reduce(context, (*found, *of_features)))
 
 
 def _files(context: AuditContext) -> Iterator[Finding]:

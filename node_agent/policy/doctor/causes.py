@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
+from node_agent.model.health import BY_FINDING
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import listed
 from node_agent.policy.doctor.context import AuditContext
@@ -38,7 +39,7 @@ def reduce(
     context: AuditContext, findings: Iterable[Finding], known: Sequence[Finding] = ()
 ) -> list[Finding]:
     """Drop each finding that another explains. `known` are causes that are reported elsewhere."""
-    found = list(findings)
+    found = _without_stated_effects(context, list(findings), known)
     causes: dict[tuple[PciAddress | None, Code], set[Code]] = {
         (each.device, each.code): explained
         for each in (*known, *found)
@@ -61,6 +62,28 @@ def reduce(
         else:
             kept[each] = each
     return list(kept.values())
+
+
+def _without_stated_effects(
+    context: AuditContext, found: Sequence[Finding], known: Sequence[Finding]
+) -> list[Finding]:
+    """Drop what a feature's finding says that it explains. That then fences in their place."""
+    causes = [finding for finding in (*known, *found) if finding.explains]
+    kept = []
+    for finding in found:
+        if any(_follows_from(finding, cause) for cause in causes):
+            continue
+        card = context.snapshot.usage.cards.get(finding.device) if finding.device else None
+        if finding.explains and card and set(card.fences) <= {BY_FINDING}:
+            effects = [other for other in found if _follows_from(other, finding)]
+            finding = replace(finding, stops_guests=any(other.stops_guests for other in effects))
+        kept.append(finding)
+    return kept
+
+
+def _follows_from(finding: Finding, cause: Finding) -> bool:
+    is_about_it = None in (cause.device, finding.device) or cause.device == finding.device
+    return is_about_it and finding.code in cause.explains
 
 
 def _explained_by(context: AuditContext, finding: Finding) -> set[Code]:

@@ -1,4 +1,4 @@
-"""What nova-compute will do to one of its mdev providers at its next update or start.
+"""What nova-compute will do to one of its providers at its next update or start.
 
 Placement refuses to delete an inventory that has an allocation, and nova-compute then fails each
 update, or its start. So the agent's own allocation must be gone before Nova tries that.
@@ -10,8 +10,9 @@ from collections.abc import Collection
 from node_agent.model.gpu import Function
 from node_agent.model.nova import MdevSection, NovaConfig
 from node_agent.model.pci import PciAddress
-from node_agent.model.provider import Provider
+from node_agent.model.provider import Provider, ProviderTree
 from node_agent.model.snapshot import Snapshot
+from node_agent.policy import holders
 from node_agent.policy.nova.inventory import configured_parents, section_for
 
 
@@ -62,6 +63,18 @@ def of_provider(
     # Under max_instances, Nova may prefer other parents. It creates their providers first.
     is_offered = any(each.function == parent for each in snapshot.offering.offers)
     return Forecast.KEPT if is_same and is_offered else Forecast.RESIZED
+
+
+def to_be_reopened(snapshot: Snapshot, tree: ProviderTree) -> list[str]:
+    """Return the reserved PCI providers that get another class, and so lose their reservation."""
+    classes = {o.gpu: o.resource_class for o in snapshot.offering.offers if not o.mdev_type}
+    return [
+        provider.uuid
+        for provider, device, card in holders.gpu_providers(snapshot, tree)
+        if not device.is_mdev_parent
+        and card in classes
+        and any(n != classes[card] and kept.reserved for n, kept in provider.inventories.items())
+    ]
 
 
 def _total(parent: Function, section: MdevSection) -> int:

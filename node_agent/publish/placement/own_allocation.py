@@ -59,6 +59,12 @@ class OwnAllocation:
             self._tree.set_allocations(self._tree.own_consumer(), {})
             self._note(set())
 
+    def drop_on(self, uuids: Collection[str]) -> None:
+        consumer = self._tree.own_consumer()
+        kept = {uuid: amounts for uuid, amounts in consumer.amounts.items() if uuid not in uuids}
+        self._tree.set_allocations(consumer, kept)
+        self._note(self._ledger.current.allocated.difference(uuids))
+
     def _may_exist(self) -> bool:
         marked = any(UNHEALTHY in each.traits for each in self._tree.providers.values())
         return marked or bool(self._ledger.current.allocated)

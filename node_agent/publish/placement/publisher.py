@@ -29,6 +29,7 @@ from node_agent.policy.doctor import settling
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health.effects import effects
 from node_agent.policy.inventories import moves_over_capacity
+from node_agent.policy.nova.forecast import to_be_reopened
 from node_agent.policy.nova.matching import ONE_TIME_USE
 from node_agent.policy.tree import Target, for_one_time_use, targets
 from node_agent.publish.placement.nova_start import NovaStart
@@ -128,6 +129,9 @@ class PlacementPublisher:
             )
         self._set_effects(Effects({} if lift_fences else self._store.read().effects))
         return notes
+
+    def remove_stale(self, root_uuid: str, uuids: Collection[str], delete: bool) -> None:
+        self._on_each_tree([root_uuid], lambda update: update.remove_stale(uuids, delete))
 
     def close(self) -> None:
         pass
@@ -337,7 +341,8 @@ class PlacementPublisher:
         if self._waits_for_nova:
             missing = [finding for finding in found if finding.code is Code.PROVIDER_MISSING]
             root = () if tree.root else (tree.name,)
-            self._nova_start.note_missing({*missing, *root, *self._being_built}, now)
+            awaited = {*missing, *root, *self._being_built, *to_be_reopened(snapshot, tree)}
+            self._nova_start.note_missing(awaited, now)
 
     @property
     def _last_tree(self) -> ProviderTree | None:

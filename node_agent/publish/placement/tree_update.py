@@ -120,6 +120,22 @@ class TreeUpdate:
                 )
         self._forget_withdrawn(kept, lift_fences)
 
+    def remove_stale(self, uuids: Collection[str], delete: bool) -> None:
+        """Empty or delete those of Nova's providers that no guest has an allocation on."""
+        tree = self._tree
+        stale = [p for p in tree.children.values() if p.uuid in uuids and not tree.in_use(p)]
+        if not stale:
+            return
+        self.reservations.reconcile()
+        self.reservations.close(stale)
+        self.allocation.drop_on([provider.uuid for provider in stale])
+        for provider in stale:
+            if delete:
+                tree.delete(tree.providers[provider.uuid])
+            else:
+                tree.set_inventories(tree.providers[provider.uuid], {})
+        self.reservations.reconcile()
+
     def _forget_withdrawn(self, kept_traits: set[str], lift_fences: bool) -> None:
         left = self._tree.providers
         with self.ledger.recording(urgent=False) as ledger:

@@ -74,9 +74,7 @@ def test_two_types_on_one_model_get_a_class_each(nova, generate, mixed):
     choice = ("--vgpu", f"{A2}=A2-4Q", "--vgpu", f"{GPU}=A2-8Q")
     classes = [section.resource_class for section in nova(*choice).mdev_sections]
     assert classes == ["CUSTOM_VGPU_NVIDIA_746", "CUSTOM_VGPU_NVIDIA_747"]
-    assert (
-        f"resources1:{classes[1]}" in properties(generate, *choice)["gpu.small.a2-8q-class-mixed"]
-    )
+    assert f"resources1:{classes[1]}" in properties(generate, *choice)["gpu.small.a2-8q"]
 
 
 def test_an_sriov_card_passed_whole_is_type_pf_and_leaves_its_vfs_out(nova, generate):
@@ -125,39 +123,41 @@ def test_vgpu_migration_settings(generate, flags, version, present):
     assert ("max_instances" in text) == (version != "2023.2")
 
 
-def test_flavors_use_a_numbered_group_only_on_a_mixed_host_or_fleet(generate, mixed):
+def test_a_vgpu_flavor_asks_for_its_own_type_whatever_the_host_and_the_options(generate, mixed):
     choice = ("--vgpu", "all=A2-4Q", "--passthrough", "all")
     flavors = properties(generate, *choice)
     assert [name.split(".")[1] for name in flavors] == ["small", "dedicated", "multi"]
-    assert flavors["gpu.small.a2-4q-mixed"]["trait1:CUSTOM_NVIDIA_A2"] == "required"
+    expected = {
+        "resources1:CUSTOM_VGPU_NVIDIA_746": "1",
+        "trait:CUSTOM_VGPU_CAPABLE": "required",
+        "trait:CUSTOM_NVIDIA_A2": "required",
+        "trait1:CUSTOM_NVIDIA_A2": "required",
+        "trait1:CUSTOM_GPU_UNHEALTHY": "forbidden",
+        "trait1:COMPUTE_MANAGED_PCI_DEVICE": "forbidden",
+    }
+    assert flavors["gpu.small.a2-4q"] == expected
 
     for address in (A100, "0000:ca:00.0"):
         mixed.remove(address)
-    assert properties(generate, *choice)["gpu.small.a2-4q"] == {
-        "resources:VGPU": "1",
-        "trait:CUSTOM_VGPU_CAPABLE": "required",
-        "trait:CUSTOM_NVIDIA_A2": "required",
-        "trait:CUSTOM_GPU_UNHEALTHY": "forbidden",
-    }
-    fleet = properties(generate, *choice, "--mixed-fleet")["gpu.small.a2-4q-class-mixed"]
-    assert "resources1:CUSTOM_VGPU_NVIDIA_746" in fleet
+    for flags in ((), ("--mixed-fleet",), ("--live-migration",)):
+        assert properties(generate, *choice, *flags) == {"gpu.small.a2-4q": expected}
+    larger = properties(generate, "--vgpu", "all=A2-8Q")["gpu.small.a2-8q"]
+    assert "resources1:CUSTOM_VGPU_NVIDIA_747" in larger
 
 
 def test_names_stay_text_in_the_shell_and_traits_come_first(generate, mixed, tmp_path):
     mixed.add(GPU, "10de:7777", driver="nvidia")
     mixed.add_mdev_types(GPU, [Profile("odd-1", "a'b $(touch made)\ntouch made `x` \\", 1024, 4)])
     script = generate("flavors", "--vgpu", f"{GPU}=odd-1").out
-    recorder = 'openstack() { echo "$@"; }\n'
+    recorder = 'openstack() { [ "$2" = show ] || echo "$@"; }\n'
     done = subprocess.run(
         ["sh", "-e"], input=recorder + script, cwd=tmp_path, capture_output=True, text=True
     )
     calls = [shlex.split(line) for line in done.stdout.splitlines()]
     assert (done.returncode, done.stderr) == (0, "")
     assert not (tmp_path / "made").exists()
-    assert [call[-3] if "trait" in call else call[1] for call in calls] == ["trait"] * 3 + [
-        "create",
-        "set",
-    ]
+    kinds = [call[2] if call[0].startswith("--") else call[1] for call in calls]
+    assert kinds == ["trait"] * 3 + ["resource", "create", "set"]
 
 
 def test_provider_config_names_novas_providers(generate):

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from node_agent.features.generate.policy.plan import MdevCard, PciCard, Plan
 from node_agent.model.gpu import Gpu
 from node_agent.model.nova import TYPE_VF
 from node_agent.model.snapshot import VGPU
 from node_agent.model.text import slug
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy.catalogue import NVIDIA
+from node_agent.policy.nova.matching import MANAGED_BY_NOVA, default_class
+from node_agent.policy.nova.plan import MdevCard, PciCard, Plan, class_of_mdev_type
 from node_agent.policy.traits import PASSTHROUGH_CAPABLE, UNHEALTHY, VGPU_CAPABLE
 
 _SHARED, _DEDICATED = (4, 8192), (16, 65536)
 _GUESTS_SHARE = 7 / 8
+_ALIAS = "pci_passthrough:alias"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +44,7 @@ class Flavor:
 
 def flavors(plan: Plan, options: Options) -> list[Flavor]:
     """Return the flavors. A size that cannot be had adds a warning to the plan."""
-    found = [(_vgpu(card, plan.mixed), 1) for card in plan.mdev_cards]
+    found = [(_vgpu(card), 1) for card in plan.mdev_cards]
     for alias in dict.fromkeys(card.alias for card in plan.pci_cards):
         found += _pci([card for card in plan.pci_cards if card.alias == alias], plan, options)
     if options.sizes and not any(card.device_type != TYPE_VF for card in plan.pci_cards):
@@ -53,7 +55,13 @@ def flavors(plan: Plan, options: Options) -> list[Flavor]:
         replace(_for_cobaltcore(f, n, plan) if options.cobaltcore else f, disk=options.disk)
         for f, n in found
     )
-    return list({flavor.name: flavor for flavor in done}.values())
+    by_name: dict[str, Flavor] = {}
+    for flavor in done:
+        first = by_name.setdefault(flavor.name, flavor)
+        if (_ALIAS in first.properties) != (_ALIAS in flavor.properties):
+            warning = f"{flavor.name} asks for an mdev, and so misses the hosts with vendor VFIO."
+            plan.warnings += [warning] * (warning not in plan.warnings)
+    return list(by_name.values())
 
 
 def _for_cobaltcore(flavor: Flavor, nodes: int, plan: Plan) -> Flavor:
@@ -76,23 +84,22 @@ def _type_name(gpu: Gpu, label: str) -> str:
     return slug(gpu.model, name.removeprefix(slug(gpu.model.partition(" ")[0]) + "-"))
 
 
-def _vgpu(card: MdevCard, mixed: bool) -> Flavor:
-    """Return the flavor for one vGPU.
+def _vgpu(card: MdevCard) -> Flavor:
+    """Return the flavor for one vGPU. It is the same on every host, whatever else that has.
 
-    The root provider has every model's trait, so on a mixed host only a numbered group picks the
-    card. The unnumbered traits stay, since they are all that Cortex reads.
+    The root provider has every model's trait, so only a numbered group picks the card. The
+    unnumbered traits stay, since they are all that Cortex reads.
     """
-    group = "1" if mixed else ""
     properties = {
-        f"resources{group}:{card.resource_class}": "1",
+        f"resources1:{class_of_mdev_type(card.type)}": "1",
         f"trait:{VGPU_CAPABLE}": "required",
         f"trait:{card.model_trait}": "required",
-        f"trait{group}:{card.model_trait}": "required",
-        f"trait{group}:{UNHEALTHY}": "forbidden",
+        f"trait1:{card.model_trait}": "required",
+        f"trait1:{UNHEALTHY}": "forbidden",
+        # Under vendor VFIO the type has the same class, and this flavor would get no device there.
+        f"trait1:{MANAGED_BY_NOVA}": "forbidden",
     }
-    # Flavors are cloud-wide. If two forms shared a name, their properties would ask for two vGPUs.
-    form = "" if card.resource_class == VGPU else "class"
-    name = f"gpu.small.{slug(_type_name(card.gpu, card.label), form, 'mixed' if mixed else '')}"
+    name = f"gpu.small.{_type_name(card.gpu, card.label)}"
     return Flavor(name, f"One {card.label}", *_SHARED, properties)
 
 
@@ -106,7 +113,7 @@ def _pci(cards: list[PciCard], plan: Plan, options: Options) -> Iterator[tuple[F
         traits[f"trait:{PASSTHROUGH_CAPABLE}"] = "required"
 
     def flavor(name: str, label: str, size: tuple[int, int], count: int) -> tuple[Flavor, int]:
-        properties = {"pci_passthrough:alias": f"{card.alias}:{count}", **traits}
+        properties = {_ALIAS: f"{card.alias}:{count}", **traits}
         if count > 1:
             properties["group_policy"] = "none"
         on_nodes = sorted(Counter(each.gpu.numa_node for each in cards).values(), reverse=True)
@@ -114,20 +121,18 @@ def _pci(cards: list[PciCard], plan: Plan, options: Options) -> Iterator[tuple[F
         return Flavor(f"gpu.{name}", label, *size, properties), nodes
 
     if card.vgpu_type:
-        name = slug(_type_name(card.gpu, card.label), "live" if card.live_migratable else "")
+        name = _type_name(card.gpu, card.label)
         yield flavor(f"small.{name}", f"One {card.label}", _SHARED, 1)
     elif card.device_type == TYPE_VF:
-        yield flavor(f"small.{card.alias}", f"One VF of an {card.label}", _SHARED, 1)
+        yield flavor(f"small.{card.name}", f"One VF of an {card.label}", _SHARED, 1)
     elif card.gpus_per_guest and card.resource_class:
         count = card.gpus_per_guest
-        yield flavor(f"partition.{card.alias}", card.label, _size(count, plan), count)
+        yield flavor(f"partition.{card.name}", card.label, _size(count, plan), count)
     else:
-        yield flavor(f"dedicated.{card.alias}", f"One whole {card.label}", _DEDICATED, 1)
+        yield flavor(f"dedicated.{card.name}", f"One whole {card.label}", _DEDICATED, 1)
         for count in (each for each in options.sizes or (2,) if each > 1):
             if count <= len(cards) and not card.gpus_per_guest:
-                name, many = (
-                    (card.alias, "Two") if count == 2 else (f"{card.alias}-x{count}", count)
-                )
+                name, many = (card.name, "Two") if count == 2 else (f"{card.name}-x{count}", count)
                 yield flavor(
                     f"multi.{name}", f"{many} whole {card.label}", _size(count, plan), count
                 )
@@ -146,19 +151,33 @@ def _size(count: int, plan: Plan) -> tuple[int, int]:
     return min(vcpus, cpus - cpus % count), min(ram, memory - memory % (1024 * count))
 
 
-def render(wanted: list[Flavor]) -> str:
-    keys = (key for flavor in wanted for key in flavor.properties if key.startswith("trait"))
-    lines = ["# Placement refuses a flavor's trait, even a forbidden one, until that trait exists."]
-    lines += (
-        shlex.join(("openstack", "--os-placement-api-version", "1.6", "trait", "create", trait))
-        for trait in sorted({key.partition(":")[2] for key in keys})
-    )
+def render(wanted: list[Flavor], plan: Plan) -> str:
+    """Return a shell script. A second run of it changes nothing."""
+    keys = [key.partition(":") for flavor in wanted for key in flavor.properties]
+    traits = {name for kind, _, name in keys if kind.startswith("trait")}
+    classes = {name for kind, _, name in keys if kind.startswith("resources")}
+    classes |= {card.resource_class or default_class(card.id) for card in plan.pci_cards}
+    lines = ["# Placement refuses a request for a trait or a class until that exists."]
+    lines += (_placement("trait", "create", name) for name in sorted(traits - {MANAGED_BY_NOVA}))
+    lines += (_placement("resource", "class", "set", name) for name in sorted(classes))
+    lines.append("flavors=$(openstack flavor list --all --format value --column Name)")
     for flavor in wanted:
-        size = ("--vcpus", str(flavor.vcpus), "--ram", str(flavor.ram), "--disk", str(flavor.disk))
-        settings = [shlex.join(("--property", f"{k}={v}")) for k, v in flavor.properties.items()]
-        lines += (
-            f"\n# {flavor.label}.",
-            shlex.join(("openstack", "flavor", "create", flavor.name, *size)),
-            " \\\n    ".join((shlex.join(("openstack", "flavor", "set", flavor.name)), *settings)),
-        )
+        lines += (f"\n# {flavor.label}.", *_commands(flavor))
     return "\n".join(lines) + "\n"
+
+
+def _placement(*words: str) -> str:
+    return shlex.join(("openstack", "--os-placement-api-version", "1.7", *words))
+
+
+def _commands(flavor: Flavor) -> Iterator[str]:
+    name = shlex.quote(flavor.name)
+    yield f'if ! echo "$flavors" | grep -qxF {name}; then'
+    size = f"--vcpus {flavor.vcpus} --ram {flavor.ram} --disk {flavor.disk}"
+    yield f"    openstack flavor create {name} {size}"
+    if _ALIAS not in flavor.properties:
+        yield f"elif openstack flavor show {name} --format json | grep -q resources:{VGPU}; then"
+        yield f"    openstack flavor unset {name} --property resources:{VGPU}"
+    yield "fi"
+    settings = [shlex.join(("--property", f"{k}={v}")) for k, v in flavor.properties.items()]
+    yield " \\\n    ".join((f"openstack flavor set {name}", *settings))

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.features.fabric.model import Board
-from node_agent.features.generate.policy.plan import PciCard, Plan
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import counted, listed, slug
 from node_agent.policy import traits
+from node_agent.policy.nova.plan import PciCard, Plan
 
 
 def fix_partitions(
@@ -37,7 +37,7 @@ def _in_partition(card: PciCard, number: int, size: int) -> PciCard:
     words = (card.gpu.model, f"{size}x", f"p{number}")
     return replace(
         card,
-        alias=slug(card.alias, *words[1:]),
+        name=slug(card.name, *words[1:]),
         resource_class=traits.custom_name(card.gpu.vendor, *words),
         label=f"NVSwitch partition {number}, of {counted(size, card.label)}",
         gpus_per_guest=size,

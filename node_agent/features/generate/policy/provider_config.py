@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from node_agent.features.generate.policy.plan import Plan
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
+from node_agent.policy.nova.plan import Plan
 from node_agent.policy.providers import Device, child_name
 
 

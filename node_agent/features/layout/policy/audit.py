@@ -1,42 +1,60 @@
 """Compares nova.conf with the layout, and says when nova-compute needs a restart."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
-from node_agent.features.layout.model import CardRecord, Layout, Record, Shape, vgpus_on
-from node_agent.features.layout.policy import selection, vgpu_types
+from node_agent.features.layout.model import Layout, Record, Restart, RestartStage
+from node_agent.features.layout.policy import awaiting, nova_offer, selection
+from node_agent.features.layout.policy.awaiting import NovaProcess
 from node_agent.model.errors import AgentError
 from node_agent.model.finding import Code, Finding
-from node_agent.model.gpu import Gpu
-from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.text import listed
-from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.nova.inventory import configured_parents
 
 _GENERATE = (
     "Once the card has its layout, run `node-agent generate nova-conf --output FILE`, and restart "
     "nova-compute."
 )
+_OF_A_STALE_TREE = frozenset(
+    {
+        *(Code.PROVIDER_MISSING, Code.PROVIDER_DUPLICATE),
+        *(Code.PROVIDER_OVERSTOCKED, Code.PROVIDER_DEVICE_GONE),
+    }
+)
+_OF_STALE_OPTIONS = _OF_A_STALE_TREE | {
+    *(Code.MDEV_TYPE_UNCONFIGURED, Code.MDEV_TYPE_UNAVAILABLE, Code.MDEV_TYPE_UNSUPPORTED),
+    *(Code.MDEV_ADDRESS_UNKNOWN, Code.MDEV_ON_VENDOR_VFIO, Code.MAX_INSTANCES_TOO_LOW),
+    *(Code.VFS_DISABLED, Code.VGPU_OVERCOMMITTED, Code.VF_WITHOUT_VGPU_TYPE, Code.VF_TYPES_MIXED),
+    *(Code.PASSTHROUGH_PF_HAS_VFS, Code.DEVICE_ON_WRONG_DRIVER, Code.UNMANAGED_DEVICE_NOT_BOUND),
+    *(Code.DEVICE_SPEC_UNMATCHED, Code.ALIAS_UNMATCHED, Code.ALIAS_FOR_OTHER_HOSTS),
+    *(Code.GPU_NOT_OFFERED, Code.GPU_OFFERED_TWICE, Code.DEVICE_OPEN_ON_HOST),
+    *(Code.IOMMU_GROUP_NOT_VIABLE, Code.GPU_NOT_CLEANED, Code.NOVA_RESTART_NEEDED),
+}
 
 
-def differences(layout: Layout, record: Record, snapshot: Snapshot) -> Iterator[Finding]:
+def of_nova(
+    layout: Layout | None,
+    record: Record,
+    snapshot: Snapshot,
+    nova: NovaProcess,
+    restart: Restart | None,
+) -> list[Finding]:
+    """Report what Nova has yet to follow. `restart` is None where the site restarts Nova."""
     context = AuditContext(snapshot, builds=False)
-    if not context.config_is_whole:
-        return
-    for gpu in context.gpus:
-        try:
-            entry = selection.entry_for(layout, gpu, snapshot)
-            offered = entry and _difference(context, gpu, entry.shape, record.of(gpu))
-        except AgentError:
-            continue  # `layout show` says why the entry does not fit.
-        if entry and offered:
-            message = (
-                f"The layout {layout.name} makes {gpu.address} {entry.shape}, and nova.conf offers "
-                f"{offered}."
-            )
-            yield Finding(Code.LAYOUT_NOVA_DIFFERS, gpu.address, message, _GENERATE)
+    found = [*(_differences(layout, record, context) if layout else ())]
+    found += _restarts(record, context, nova)
+    if restart is None:
+        return found
+    # The agent mends these itself, so only how that stands is news.
+    waiting = [gpu.address for gpu in context.gpus if record.of(gpu).awaits_nova]
+    others = [f for f in found if f.code is Code.NOVA_RESTART_NEEDED or f.explains]
+    if not waiting:
+        return others
+    own = _of_restart(restart)
+    return [
+        *(finding for finding in others if finding.device not in (None, *waiting)),
+        *(replace(own, device=card) for card in waiting),
+    ]
 
 
 def unpicked(layout: Layout, snapshot: Snapshot) -> Iterator[Finding]:
@@ -45,60 +63,48 @@ def unpicked(layout: Layout, snapshot: Snapshot) -> Iterator[Finding]:
         yield Finding(Code.LAYOUT_PICKS_NO_GPU, None, str(error), remedy)
 
 
-def restarts(
-    record: Record, snapshot: Snapshot, started: float, edited: tuple[float, str] | None
-) -> Iterator[Finding]:
-    """`started` is nova-compute's start, and `edited` the latest change to its GPU options."""
-    context = AuditContext(snapshot, builds=False)
-    remedy = "Restart nova-compute. Guests keep running."
-    if edited and edited[0] > started:
-        message = f"{edited[1]} has changed since nova-compute started."
-        yield Finding(Code.NOVA_RESTART_NEEDED, None, message, remedy)
+def _differences(layout: Layout, record: Record, context: AuditContext) -> Iterator[Finding]:
+    for gpu in context.gpus if context.config_is_whole else ():
+        remembered = record.of(gpu)
+        try:
+            entry = selection.entry_for(layout, gpu, context.snapshot)
+            offered = entry and nova_offer.in_options(context, gpu, entry.shape, remembered)
+        except AgentError:
+            continue  # `layout show` says why the entry does not fit.
+        if entry and offered:
+            message = (
+                f"The layout {layout.name} makes {gpu.address} {entry.shape}, and nova.conf offers "
+                f"{offered}."
+            )
+            finding = Finding(Code.LAYOUT_NOVA_DIFFERS, gpu.address, message, _GENERATE)
+            if nova_offer.is_made(gpu, entry.shape, remembered):
+                finding = replace(finding, remedy=awaiting.REGENERATE, explains=_OF_STALE_OPTIONS)
+            yield finding
+
+
+def _restarts(record: Record, context: AuditContext, nova: NovaProcess) -> Iterator[Finding]:
+    needed = Finding(
+        Code.NOVA_RESTART_NEEDED, None, "", awaiting.RESTART, explains=_OF_A_STALE_TREE
+    )
+    if path := nova.stale_file():
+        yield replace(needed, message=f"{path} has changed since nova-compute started.")
         return
     for gpu in context.gpus:
-        if (record.of(gpu).changed_at or 0) > started and context.passed_through(gpu):
+        if nova.predates(record.of(gpu).changed_at) and context.passed_through(gpu):
             message = (
                 f"{gpu.address} has been reshaped since nova-compute started, which keeps its list "
                 "of PCI devices."
             )
-            yield Finding(Code.NOVA_RESTART_NEEDED, gpu.address, message, remedy)
+            yield replace(needed, device=gpu.address, message=message)
 
 
-def _difference(context: AuditContext, gpu: Gpu, shape: Shape, record: CardRecord) -> str | None:
-    """Say what nova.conf offers of the card, if that is not what the layout makes."""
-    given = [function.address for function in context.given_out(gpu)]
-    types = sorted({section.type for _, section in configured_parents(context.config, gpu)})
-    if shape.passthrough:
-        return None if gpu.address in given else _offer(types, given)
-    if not (shape.vgpus or shape.vfs):
-        return None
-    if gpu.address in given:
-        return "the whole card"
-    if not shape.vgpus:
-        unoffered = gpu.vfs and not (given or types) and gpu.id.vendor != NVIDIA
-        return "nothing of it" if unoffered else None
-    present = vgpus_on(gpu)
-    wants = vgpu_types.resolve(
-        shape.vgpus, vgpu_types.merge(record.kinds, vgpu_types.shown_by(gpu))
-    )
-    is_applied = record.shape == shape and bool(present)
-    if not gpu.mdev_types:
-        # Nova takes one resource class from a card, so the VFs of any one type will do.
-        by_type = [{v.function for v in present if want.covers(v.type)} for want in wants]
-        return _offer(types, given) if is_applied and set(given) not in by_type else None
-    wanted_types = sorted(want.kind.id for want in wants if want.kind)
-    if len(wanted_types) == len(wants) and wanted_types != types:
-        return _offer(types, given)
-    totals = Counter[str | None]()
-    for offer in context.mdev_offers(gpu):
-        totals[offer.mdev_type] += offer.total
-    on_vfs = not gpu.physical.mdev_available  # Nova cannot limit a card that is its own parent.
-    if is_applied and on_vfs and totals != Counter(vgpu.type for vgpu in present):
-        return listed(f"{count} of {kind}" for kind, count in totals.items()) or "nothing of it"
-    return None
-
-
-def _offer(types: list[str], functions: Sequence[PciAddress]) -> str:
-    if types:
-        return f"the mdev type {listed(types)}"
-    return listed(functions) if functions else "nothing of it"
+def _of_restart(restart: Restart) -> Finding:
+    if restart.stage in (RestartStage.FAILED, RestartStage.REFUSED):
+        code = Code.NOVA_RESTART_FAILED
+        message = restart.message
+        remedy = "The card stays fenced until then."
+    else:
+        code = Code.NOVA_RESTART_UNDER_WAY
+        message = "The card has its layout, and the agent is bringing Nova along."
+        remedy = "`node-agent layout show` says how far that has come."
+    return Finding(code, None, message, remedy, explains=_OF_STALE_OPTIONS)

@@ -44,6 +44,12 @@ class CardPlan:
     driver_is_late: bool = False
     is_busy: bool = False
     """Whether a task is running on it, which will end by itself."""
+    has_shape: bool = False
+    """Whether the card itself is as its layout wants, whatever Nova offers of it."""
+    nova_lag: str | None = None
+    """What Nova has yet to do before the card may be sold again."""
+    stale_providers: tuple[str, ...] = ()
+    """The UUIDs of providers that Nova has left behind, if nothing else is wrong."""
 
     @property
     def address(self) -> PciAddress:
@@ -52,6 +58,16 @@ class CardPlan:
     @property
     def is_in_layout(self) -> bool:
         return self.state in (State.APPLIED, State.UNMANAGED)
+
+    @property
+    def is_new_shape(self) -> bool:
+        """Whether its steps lead to a shape that it did not have last, as after a reboot."""
+        return self.target is not None and self.target == self.wanted != self.card.record.shape
+
+    @property
+    def only_awaits_nova(self) -> bool:
+        is_done = self.has_shape or self.wanted is None
+        return is_done and self.nova_lag is not None and self.state is State.WAITING
 
     @property
     def is_in_doubt(self) -> bool:
@@ -112,11 +128,11 @@ def held_back(plan: CardPlan, in_the_way: Sequence[Obstacle]) -> CardPlan:
 
 def refused(plan: CardPlan, error: AgentError) -> CardPlan:
     """Return the plan of a card that is not to be touched at all."""
-    return CardPlan(plan.card, plan.wanted, State.FAILED, str(error))
+    return CardPlan(plan.card, plan.wanted, State.FAILED, str(error), nova_lag=plan.nova_lag)
 
 
 def waiting(plan: CardPlan, message: str) -> CardPlan:
-    return CardPlan(plan.card, plan.wanted, State.WAITING, message)
+    return CardPlan(plan.card, plan.wanted, State.WAITING, message, nova_lag=plan.nova_lag)
 
 
 def takes_from_guests(card: Card, to_do: Sequence[Step]) -> bool:
@@ -142,8 +158,8 @@ def _without_steps(plan: CardPlan) -> CardPlan:
         message = "To do: lift the fence of its last change."
         return replace(plan, state=State.DRIFTED, message=message, purpose=_CONFIRMING)
     if plan.wanted and task and task.stage is TaskStage.RELEASING:
-        return waiting(plan, "It has its layout, but Placement may still keep it reserved.")
-    return plan
+        plan = waiting(plan, "It has its layout, but Placement may still keep it reserved.")
+    return replace(plan, has_shape=plan.wanted is not None)
 
 
 def _only_changes_count(plan: CardPlan) -> bool:

@@ -1,12 +1,24 @@
 """Works out what to remember of each card, and which waiting cards to fence or release."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from node_agent.features.layout.model import Card, CardRecord, Layout, Record, State, vgpus_on
+from node_agent.features.layout.model import (
+    Card,
+    CardRecord,
+    FormerOffer,
+    Layout,
+    Record,
+    State,
+    vgpus_on,
+)
 from node_agent.features.layout.policy import vgpu_types
 from node_agent.features.layout.policy.card_plan import CardPlan
+from node_agent.model.history import REASON_LIMIT
 from node_agent.model.pci import PciAddress
+from node_agent.model.text import one_line
+
+_AWAITS_NOVA = "It has a new shape, and waits for Nova to offer that."
 
 
 def with_types(card: Card, ask_driver: bool = False) -> CardRecord:
@@ -42,7 +54,11 @@ def _seen(plan: CardPlan, layout: Layout) -> CardRecord:
     card = plan.card
     present = vgpus_on(card.gpu)
     record = replace(with_types(card), vfs=len(card.gpu.vfs) or card.record.vfs)
-    if plan.state is State.APPLIED:
+    if not (plan.nova_lag or card.is_half_changed):
+        record = replace(record, awaits_nova=None)
+    elif plan.nova_lag and record.awaits_nova is None:
+        record = replace(record, awaits_nova=FormerOffer())
+    if plan.has_shape:
         return replace(record, shape=plan.wanted, vgpus=tuple(present))
     # What a reboot has taken away must not be forgotten before it is back.
     earlier = record.vgpus
@@ -55,17 +71,23 @@ def _seen(plan: CardPlan, layout: Layout) -> CardRecord:
 
 
 def fence_changes(
-    plans: Iterable[CardPlan], name: str, fenced: Collection[PciAddress]
+    plans: Iterable[CardPlan], name: str, fenced: Mapping[PciAddress, str]
 ) -> dict[PciAddress, str | None]:
-    """Return the reason for each card to fence until it is empty, and None for each to release.
+    """Return the reason for each card to fence, and None for each to release.
 
-    `fenced` are the cards that have that fence. One that is being changed has its task's as well.
+    A card is fenced until it is empty, and after its change until Nova has followed. `fenced` has
+    the reasons of those that are. One that is being changed has its task's fence as well.
     """
     changes: dict[PciAddress, str | None] = {}
     for plan in plans:
         still_waits = plan.must_empty or plan.is_in_doubt or plan.steps
         if plan.must_empty and plan.address not in fenced:
             changes[plan.address] = f"The layout {name} is to make it {plan.wanted}."
+        elif plan.nova_lag and not plan.must_empty:
+            has_failed = plan.has_shape and plan.state is State.FAILED
+            reason = one_line(plan.message, REASON_LIMIT) if has_failed else _AWAITS_NOVA
+            if fenced.get(plan.address) != reason:
+                changes[plan.address] = reason
         elif plan.address in fenced and not still_waits:
             changes[plan.address] = None
     return changes

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from node_agent.features.generate.policy.plan import Plan
-from node_agent.features.generate.policy.planner import PlanOptions
 from node_agent.model.errors import Refused
 from node_agent.model.nova import TYPE_VF
 from node_agent.model.text import listed
 from node_agent.policy import versions
+from node_agent.policy.nova.plan import Plan
+from node_agent.policy.nova.planner import PlanOptions
 
 
 def tag_whole_cards(plan: Plan, options: PlanOptions, is_cleaning_on: bool) -> None:

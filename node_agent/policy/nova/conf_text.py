@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from node_agent.features.generate.policy.plan import MdevCard, PciCard, Plan
 from node_agent.model.nova import TYPE_PF
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import VGPU
+from node_agent.policy.nova.plan import MdevCard, PciCard, Plan
 
 _VGPU_MIGRATION = """\
 [libvirt]
@@ -18,9 +18,14 @@ live_migration_downtime_steps = 3
 live_migration_downtime_delay = 3
 live_migration_permit_post_copy = false"""
 
+_STILL_REPORTING = """\
+[pci]
+# nova-compute does not start if this is turned off together with its last device_spec.
+report_in_placement = true"""
+
 _SCHEDULER = """\
 [filter_scheduler]
-# Set this and the aliases above on the API, conductor and scheduler hosts too, and add
+# Set this and the aliases on the API, conductor and scheduler hosts too, and add
 # PciPassthroughFilter to the scheduler's enabled_filters.
 pci_in_placement = true"""
 
@@ -32,11 +37,21 @@ def render(plan: Plan) -> str:
         blocks.append(f"[devices]\nenabled_mdev_types = {', '.join(types)}")
         blocks += (_mdev_section([c for c in plan.mdev_cards if c.type == t]) for t in types)
     if plan.pci_cards:
-        blocks += ("\n".join(_pci_section(plan.pci_cards)), _SCHEDULER)
+        blocks += ("\n".join(_pci_section(plan)), _SCHEDULER)
+    elif plan.reports_pci:
+        blocks.append(_STILL_REPORTING)
     if plan.migrate_vgpus:
         blocks.append(_VGPU_MIGRATION)
     elif any(card.live_migratable for card in plan.pci_cards):
         blocks.append("[libvirt]\nlive_migration_permit_post_copy = false")
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def for_controllers(plan: Plan) -> str:
+    """Return the options for the API, conductor and scheduler hosts."""
+    blocks = ["\n".join(f"# {warning}" for warning in plan.warnings)]
+    if plan.pci_cards:
+        blocks += ("\n".join(("[pci]", *_alias_lines(plan))), _SCHEDULER)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -54,15 +69,22 @@ def _mdev_section(cards: list[MdevCard]) -> str:
     return "\n".join(lines)
 
 
-def _pci_section(cards: list[PciCard]) -> Iterator[str]:
+def _pci_section(plan: Plan) -> Iterator[str]:
     yield "[pci]"
     yield "report_in_placement = true"
-    for card in cards:
+    for card in plan.pci_cards:
         yield f"# {card.label} at {card.gpu.address}"
         for function in card.functions:
             yield f"device_spec = {json.dumps(_device_spec(card, function))}"
-    for alias in dict.fromkeys(card.alias for card in cards):
-        yield f"alias = {json.dumps(_alias(next(card for card in cards if card.alias == alias)))}"
+    yield from _alias_lines(plan)
+
+
+def _alias_lines(plan: Plan) -> Iterator[str]:
+    written = set(plan.aliases_elsewhere)
+    for card in plan.pci_cards:
+        if card.alias not in written:
+            written.add(card.alias)
+            yield f"alias = {json.dumps(_alias(card))}"
 
 
 def _device_spec(card: PciCard, function: PciAddress) -> Json:
@@ -75,7 +97,7 @@ def _device_spec(card: PciCard, function: PciAddress) -> Json:
         vendor_id=card.id.vendor,
         product_id=card.id.product,
         address=address,
-        resource_class=card.resource_class,
+        resource_class=card.kept_class or card.resource_class,
         traits=",".join(sorted(card.traits)),
         managed=None if card.managed else "no",
         one_time_use=card.one_time_use or None,

@@ -4,20 +4,29 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from node_agent.features.generate.policy.choice import Choice
-from node_agent.features.generate.policy.plan import MdevCard, PciCard, Plan
 from node_agent.model.errors import Refused
 from node_agent.model.gpu import Function, Gpu, MdevType, VgpuType
 from node_agent.model.nova import HIGHEST_DOMAIN, TYPE_PCI, TYPE_PF, TYPE_VF, Release
 from node_agent.model.pci import PciId
-from node_agent.model.snapshot import VGPU, Snapshot
-from node_agent.model.text import listed, one_line, slug
+from node_agent.model.snapshot import Offer, Snapshot
+from node_agent.model.text import listed, one_line
 from node_agent.model.usage import CYBORG
 from node_agent.model.virt import CLOUD_HYPERVISOR, QEMU
 from node_agent.policy import capacity, traits, versions
 from node_agent.policy.catalogue import NVIDIA
+from node_agent.policy.nova import restarting
+from node_agent.policy.nova.choice import Choice
 from node_agent.policy.nova.inventory import steps_before_reporting
-from node_agent.policy.nova.matching import match
+from node_agent.policy.nova.matching import default_class, match
+from node_agent.policy.nova.plan import (
+    MdevCard,
+    PciCard,
+    Plan,
+    as_pci_devices,
+    as_vendor_vfio,
+    class_of_mdev_type,
+    traits_of,
+)
 
 _SAFE_TYPE = re.compile(r"[A-Za-z0-9_.+-]+")
 _PROFILE_GIGABYTES = re.compile(r"-([0-9]+)[A-Z]+$")
@@ -30,7 +39,6 @@ class PlanOptions:
     root_name: str
     model_traits: Mapping[PciId, str]
     release: Release | None = None
-    mixed_fleet: bool = False
     live_migration: bool | None = None
     """Whether to configure it. None does so wherever the versions are known to allow it."""
 
@@ -46,10 +54,9 @@ class _Planner:
     def __init__(self, snapshot: Snapshot, settings: PlanOptions) -> None:
         self._snapshot = snapshot
         self._settings = settings
-        mixed = settings.mixed_fleet or len({gpu.traits for gpu in snapshot.gpus}) > 1
         view = snapshot.host.libvirt.view
         cells = view.cells if view else ()
-        self._plan = Plan(settings.root_name, snapshot.root_traits, mixed, snapshot.backend, cells)
+        self._plan = Plan(settings.root_name, snapshot.root_traits, snapshot.backend, cells)
 
     def plan_for(self, choice: Choice) -> Plan:
         plan = self._plan
@@ -68,18 +75,15 @@ class _Planner:
             else:
                 card = self._vendor_vfio(gpu, kind, count) if kind else self._passthrough(gpu)
                 plan.pci_cards.append(self._with_driver_tags(card))
-        self._separate_types()
+        self._keep_classes_in_use()
         self._check_present_options()
+        plan.reports_pci = restarting.has_reported_pci(self._snapshot)
         plan.migrate_vgpus = (
             any(card.gpu.id.vendor == NVIDIA for card in plan.mdev_cards)
             and self._settings.live_migration is not False
             and not self._settings.predates(versions.NOVA_VGPU_MIGRATION)
         )
         return plan
-
-    def _traits(self, gpu: Gpu) -> tuple[frozenset[str], str]:
-        names = traits.gpu_traits(gpu, self._settings.model_traits)
-        return names, traits.model_trait(gpu, self._settings.model_traits) or min(names)
 
     def _mdev_card(
         self, gpu: Gpu, kind: MdevType, count: int | None, beside: Iterable[MdevType | VgpuType]
@@ -114,29 +118,43 @@ class _Planner:
         has_limit = on_vfs and not self._settings.predates(versions.NOVA_VGPU_MIGRATION)
         return MdevCard(
             gpu,
-            *self._traits(gpu),
+            *traits_of(gpu, self._settings.model_traits),
             type=kind.name,
             label=kind.description or kind.name,
             parents=tuple(sorted(each.address for each in parents)),
             capacity=len(parents) if has_limit else None,
-            resource_class=VGPU,
+            resource_class=class_of_mdev_type(kind.name),
         )
 
-    def _separate_types(self) -> None:
-        """Give two types on one model a resource class each, since Placement cannot see types."""
-        cards = self._plan.mdev_cards
-        shared = {a.type for a in cards for b in cards if a.traits == b.traits and a.type != b.type}
-        cards[:] = [
-            replace(card, resource_class=traits.custom_name("VGPU", card.type))
-            if self._settings.mixed_fleet or card.type in shared
-            else card
-            for card in cards
-        ]
+    def _keep_classes_in_use(self) -> None:
+        """Leave a held card its class, since nova-compute does not start if that changes."""
+        in_use = restarting.held_offers(self._snapshot)
+        plan = self._plan
+        of_types = {offer.mdev_type: offer for offer in in_use if offer.mdev_type}
+        for index, mdevs in enumerate(plan.mdev_cards):
+            offer = of_types.get(mdevs.type)
+            if offer and offer.resource_class != mdevs.resource_class:
+                plan.mdev_cards[index] = replace(mdevs, resource_class=offer.resource_class)
+                self._warn_of_class(mdevs.gpu, offer)
+        of_cards = {offer.gpu: offer for offer in in_use if not offer.mdev_type}
+        for index, card in enumerate(plan.pci_cards):
+            offer = of_cards.get(card.gpu.address)
+            if offer and offer.resource_class != (card.resource_class or default_class(card.id)):
+                plan.pci_cards[index] = replace(card, kept_class=offer.resource_class)
+                if not traits.is_partition_class(offer.resource_class):
+                    self._warn_of_class(card.gpu, offer)
+
+    def _warn_of_class(self, gpu: Gpu, held: Offer) -> None:
+        self._warn(
+            gpu,
+            f"keeps the class {held.resource_class} while {held.gpu} is in use, so only your "
+            "earlier flavors reach it. Generate this file again when that card is free",
+        )
 
     def _passthrough(self, gpu: Gpu) -> PciCard:
         # NVIDIA's VFs are useless without a vGPU. Intel's and AMD's are GPUs in themselves.
         if gpu.vfs and gpu.id.vendor != NVIDIA:
-            return self._pci_card(gpu, gpu.vfs, TYPE_VF, "vf")
+            return self._pci_card(gpu, gpu.vfs, TYPE_VF)
         self._warn_of_vgpus(gpu)
         if gpu.vfs:
             self._warn(
@@ -148,7 +166,7 @@ class _Planner:
                     gpu, f"shares its IOMMU group with {member.address}: bind that to vfio-pci"
                 )
         if gpu.total_vfs:
-            return self._pci_card(gpu, (gpu.physical,), TYPE_PF, "pf")
+            return self._pci_card(gpu, (gpu.physical,), TYPE_PF)
         return self._pci_card(gpu, (gpu.physical,), TYPE_PCI)
 
     def _warn_of_vgpus(self, gpu: Gpu) -> None:
@@ -193,33 +211,15 @@ class _Planner:
                 f"carries no such vGPU yet. At each boot, write {kind.number} to "
                 "nvidia/current_vgpu_type of each VF that its device_spec lines name",
             )
-        return replace(
-            self._pci_card(gpu, tuple(vfs), TYPE_VF),
-            alias=slug(gpu.model, "vgpu", str(kind.number)),
-            label=kind.description,
-            vgpu_type=kind.number,
-            resource_class=traits.custom_name("VGPU", gpu.vendor, str(kind.number)),
-        )
+        return as_vendor_vfio(self._pci_card(gpu, tuple(vfs), TYPE_VF), kind)
 
-    def _pci_card(
-        self, gpu: Gpu, functions: tuple[Function, ...], device_type: str, suffix: str = ""
-    ) -> PciCard:
+    def _pci_card(self, gpu: Gpu, functions: tuple[Function, ...], device_type: str) -> PciCard:
         if any(each.iommu_group is None for each in functions):
             self._warn(gpu, "has no IOMMU group. Turn the IOMMU on before you offer it")
         if gpu.address.domain > HIGHEST_DOMAIN:
             cause = f"Nova cannot name {gpu.address}, whose PCI domain is above ffff"
             raise Refused("DomainTooHigh", cause, "Turn VMD off for its slot.")
-        pci_id = PciId(gpu.id.vendor, functions[0].product_id or gpu.id.product)
-        return PciCard(
-            gpu,
-            *self._traits(gpu),
-            functions=tuple(each.address for each in functions),
-            id=pci_id,
-            device_type=device_type,
-            # An alias is defined once for the whole cloud, so its name holds all that it matches.
-            alias=slug(gpu.model, pci_id.product, suffix),
-            label=f"{gpu.vendor} {gpu.model}",
-        )
+        return as_pci_devices(gpu, self._settings.model_traits, device_type, functions)
 
     def _with_driver_tags(self, card: PciCard) -> PciCard:
         """Tag a device on a VFIO variant driver, so that libvirt leaves it on that driver."""
@@ -229,8 +229,7 @@ class _Planner:
             return card
         # The variant driver for Grace's GPUs cannot migrate.
         migratable = not drivers[0].startswith("nvgrace") and self._may_migrate(card.gpu)
-        alias = slug(card.alias, "live" if migratable else "")
-        return replace(card, managed=False, live_migratable=migratable, alias=alias)
+        return replace(card, managed=False, live_migratable=migratable)
 
     def _may_migrate(self, gpu: Gpu) -> bool:
         """Whether to tag the card live_migratable.

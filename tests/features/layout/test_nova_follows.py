@@ -1,0 +1,390 @@
+"""A layout's change goes on to Nova. Placement and Kubernetes are real; Nova's reports are played.
+
+tests/system has the same with nova-compute itself.
+"""
+
+import configparser
+import itertools
+import json
+import re
+import signal
+from collections import Counter
+from datetime import UTC, datetime
+
+import pytest
+
+from lab import guests, killing
+from lab.restart_command import RestartCommand
+from lab.waiting import until
+from node_agent.policy import leases
+
+GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
+PLACE = leases.path("default") + "/node-agent.nova-restart.0"
+T4_1Q, T4_4Q = "CUSTOM_VGPU_NVIDIA_230", "CUSTOM_VGPU_NVIDIA_232"
+WHOLE_T4 = "CUSTOM_PCI_10DE_1EB8"
+
+
+class Host:
+    """A host with Nova's root provider, on which `report` does what a start of Nova does."""
+
+    def __init__(self, site, placement, name, folder):
+        self.site, self.placement, self.name = site, placement, name
+        self.folder = folder / "nova.conf.d"
+        self.conf = self.folder / "gpu.conf"
+        self.folder.mkdir()
+        (self.folder / "00-nova.conf").write_text(f"[DEFAULT]\nlog_file = {folder}/nova.log\n")
+        self.log = folder / "nova.log"
+        self.was_open = []
+        """Whether a build could have been scheduled, at each restart."""
+        placement.create(name)
+        memory = {"total": 1000, "max_unit": 1000, "allocation_ratio": 1.5}
+        placement.put(name, "inventories", {"VCPU": {"total": 8}, "MEMORY_MB": memory})
+        site.agent.configure(placement={"owner": "nova"}, nova={"config_files": self.folder})
+
+    def report(self):
+        self.was_open.append(self.is_open())
+        text = self.conf.read_text() if self.conf.exists() else ""
+        options = configparser.ConfigParser(strict=False)
+        options.read_string(text)
+        devices = self.site.driver.host.root / "sys/bus/pci/devices"
+        for section in (s for s in options.values() if s.name.startswith("mdev_")):
+            for parent in section["device_addresses"].split(","):
+                kind = devices / parent / "mdev_supported_types" / section.name[5:]
+                total = len([*kind.glob("devices/*")])
+                total += sum(int(file.read_text()) for file in kind.glob("available_instances"))
+                if kind.exists():
+                    provider = "pci_" + re.sub(r"\W", "_", parent)
+                    self._set(provider, section.get("mdev_class", "VGPU"), total)
+        matched = Counter()
+        for spec in map(json.loads, re.findall("device_spec = (.*)", text)):
+            address = spec["address"]
+            bus = address["bus"] if isinstance(address, dict) else address[5:7]
+            default = f"CUSTOM_PCI_{spec['vendor_id']}_{spec['product_id']}".upper()
+            matched[f"0000:{bus.upper()}:00.0", spec.get("resource_class", default)] += 1
+        for provider in self.placement.totals(self.name):
+            if provider.startswith("0000") and provider not in dict(matched.keys()):
+                self._set(provider, None, 0)
+        for (provider, kind), total in matched.items():
+            self._set(provider, kind, total, ["COMPUTE_MANAGED_PCI_DEVICE"])
+
+    def _set(self, suffix, kind, total, traits=()):
+        placement, provider = self.placement, f"{self.name}_{suffix}"
+        if not placement.find(provider):
+            if total:
+                placement.create(provider, self.name, traits, **{kind: total})
+        elif not total:
+            placement.call("DELETE", placement.path(provider))
+        elif placement.totals(self.name).get(suffix) != {kind: total}:
+            if kind != "VGPU":
+                placement.call("PUT", f"/resource_classes/{kind}")
+            placement.put(provider, "inventories", {kind: {"total": total}})
+
+    def is_open(self):
+        return bool(self.placement.candidates(self.name, "MEMORY_MB:1"))
+
+    def on_sale(self):
+        """The classes of which a flavor could get a device."""
+        kinds = {kind for stock in self.placement.totals(self.name).values() for kind in stock}
+        kinds -= {"VCPU", "MEMORY_MB"}
+        return {kind for kind in kinds if self.placement.candidates(self.name, f"{kind}:1")}
+
+    def by_hand(self):
+        """Do what the manual tells a site that restarts Nova itself."""
+        assert self.site.run("generate", "nova-conf", "--output", self.conf).status == 0
+        self.report()
+        self.site.json("sync")
+
+    def problems(self):
+        found = json.loads(self.site.run("doctor", "--format", "json").out)["findings"]
+        # The test driver of libvirt lists none of these cards.
+        found = [f for f in found if f["severity"] != "info" and f["code"] != "LIBVIRT_DIFFERS"]
+        return [(finding["code"], finding["device"]) for finding in found]
+
+    def message(self, card=GPU):
+        return self.site.cards()[card]["message"]
+
+
+@pytest.fixture
+def nova_host(in_cloud, placement, name, tmp_path):
+    return Host(in_cloud, placement, name, tmp_path)
+
+
+@pytest.fixture
+def command(nova_host, kubernetes):
+    """The agent restarts Nova, with a T4 that is passed through at first."""
+    site = nova_host.site
+    with RestartCommand(nova_host.report) as running:
+        options = {"managed_file": nova_host.conf, "restart_command": running.line}
+        site.agent.configure(nova=options | {"restart_timeout": 60, "max_restarts": 1})
+        site.driver.add(GPU, "T4")
+        site.apply("{passthrough: true}")
+        assert (running.count, nova_host.on_sale()) == (1, {WHOLE_T4})
+        yield running
+    if kubernetes.answers(PLACE):
+        kubernetes.call("DELETE", PLACE)
+
+
+# Every test that has `command` needs the cluster's one place.
+pytestmark = pytest.mark.xdist_group("restarts of Nova")
+
+
+@pytest.mark.parametrize(
+    ("model", "before", "after", "sold"),
+    [
+        ("L40S", "vgpu: L40S-24Q", "vgpu: L40S-12Q", "CUSTOM_VGPU_NVIDIA_1153"),
+        ("A2", "vgpu: A2-4Q", "vgpu: A2-8Q", "CUSTOM_VGPU_NVIDIA_747"),
+        ("T4", "vgpu: T4-4Q", "passthrough: true", WHOLE_T4),
+        ("T4", "passthrough: true", "vgpu: T4-4Q", T4_4Q),
+    ],
+)
+def test_a_card_is_off_sale_until_placement_offers_what_it_is(
+    nova_host, model, before, after, sold
+):
+    site = nova_host.site
+    site.driver.add(GPU, model)
+    site.apply(f"{{{before}}}")
+    nova_host.by_hand()
+    assert (site.states(), len(nova_host.on_sale())) == ({GPU: "applied"}, 1)
+
+    site.apply(f"{{{after}}}")
+    assert "generate nova-conf" in site.result["warnings"][-1]
+    site.json("sync")
+    assert (nova_host.on_sale(), "waits for Nova" in nova_host.message()) == (set(), True)
+    assert nova_host.problems() == [("LAYOUT_NOVA_DIFFERS", GPU)]
+
+    site.run("generate", "nova-conf", "--output", nova_host.conf)
+    assert ("report_in_placement" in nova_host.conf.read_text()) == (model != "A2")
+    site.json("sync")
+    assert (nova_host.on_sale(), site.states()) == (set(), {GPU: "waiting"})
+
+    nova_host.report()
+    site.json("sync")
+    assert (nova_host.on_sale(), site.states(), site.fences()) == ({sold}, {GPU: "applied"}, {})
+    assert nova_host.problems() == []
+
+
+def test_a_card_that_awaits_nova_stays_fenced_without_its_layout_until_it_is_forced(nova_host):
+    site = nova_host.site
+    site.driver.add(GPU, "T4")
+    site.apply("{vgpu: T4-4Q}")
+    nova_host.by_hand()
+    site.apply("{passthrough: true}")
+    site.file.write_text("{version: 1, layouts: {a: [], b: []}}")
+    site.json("sync")
+    assert (list(site.fences()), nova_host.on_sale()) == ([GPU], set())
+    site.json("unfence", GPU, "--force")
+    site.json("sync")
+    assert site.fences() == {}
+
+
+def test_a_fence_is_back_at_once_when_nova_has_changed_the_class(nova_host):
+    site = nova_host.site
+    site.driver.add(GPU, "L40S")
+    site.apply("{vgpu: L40S-24Q}")
+    nova_host.by_hand()
+    site.json("fence", GPU, "--reason", "fan")
+    site.apply("{vgpu: L40S-12Q}")
+    site.agent.configure(discovery={"interval": 3600}, health={"interval": 3600})
+    with site.agent.running():
+        site.run("generate", "nova-conf", "--output", nova_host.conf)
+        until(lambda: "Placement offers 2 of" in site.agent.log())
+        nova_host.report()
+        until(lambda: "is on 1 GPU" in site.agent.log())
+        until(lambda: nova_host.on_sale() == set())
+
+
+@pytest.mark.parametrize(("model", "kind"), [("L40S", "L40S-24Q"), ("A2", "A2-4Q")])
+def test_the_file_describes_a_card_that_waits_for_its_tenant_as_it_is(nova_host, model, kind):
+    site = nova_host.site
+    site.driver.add(GPU, model)
+    site.apply(f"{{vgpu: {kind}}}")
+    nova_host.by_hand()
+    before = nova_host.conf.read_text()
+    site.agent.set_guests(guests.domain("tenant", next(iter(site.mdevs()), "0000:17:00.4")))
+    site.apply("{passthrough: true}", status=1)
+    assert site.json("generate", "nova-conf")["text"].endswith(before)
+
+    refused = site.run("generate", "nova-conf", "--passthrough", GPU, "--output", nova_host.conf)
+    assert (refused.status, "is in use" in refused.err) == (1, True)
+    assert nova_host.conf.read_text() == before
+
+
+def test_a_held_card_keeps_its_class_and_an_alias_is_not_repeated(nova_host):
+    site = nova_host.site
+    site.driver.add(GPU, "T4")
+    site.driver.add(OTHER, "T4")
+    site.apply("{passthrough: true}", f"{{address: '{GPU}', vgpu: T4-4Q}}")
+    text = site.json("generate", "nova-conf")["text"]
+    (alias,) = re.findall("alias = .*", text)
+    nova_host.conf.write_text(text.replace(f"mdev_class = {T4_4Q}", "").replace(alias, ""))
+    (nova_host.folder / "aliases.conf").write_text(f"[pci]\n{alias}\n")
+    nova_host.report()
+
+    def regenerated():
+        done = site.run("generate", "nova-conf", "--output", nova_host.conf)
+        assert (done.status, "alias =" in nova_host.conf.read_text()) == (0, False)
+        return "mdev_class" in nova_host.conf.read_text(), "keeps the class VGPU" in done.err
+
+    build = nova_host.placement.allocate(f"{nova_host.name}_pci_0000_17_00_0", VGPU=1)
+    assert regenerated() == (False, True)
+    nova_host.placement.call("DELETE", build)
+    assert regenerated() == (True, False)
+
+
+def test_cards_that_change_together_cost_one_restart_of_a_closed_host(
+    nova_host, command, kubernetes
+):
+    site = nova_host.site
+    site.driver.add(OTHER, "T4")
+    site.want("{vgpu: T4-4Q}")
+    assert site.apply(flags=["--dry-run"])[-2:] == ["write", "restart"]
+    assert site.apply()[-4:] == ["close", "write", "restart", "open"]
+    assert (command.count, nova_host.on_sale(), site.fences()) == (2, {T4_4Q}, {})
+    assert (nova_host.was_open, nova_host.is_open()) == ([False, False], True)
+    assert not kubernetes.answers(PLACE)
+    assert (site.apply(), command.count, nova_host.problems()) == ([], 2, [])
+
+    with site.agent.running():
+        for count, (entry, sold) in enumerate(
+            [("{vgpu: T4-1Q}", T4_1Q), ("{passthrough: true}", WHOLE_T4)], 3
+        ):
+            site.want(entry)
+            until(lambda sold=sold: nova_host.on_sale() == {sold} and nova_host.is_open(), 60)
+            until(lambda: set(site.states().values()) == {"applied"} and not site.fences())
+            assert command.count == count
+    assert not any(nova_host.was_open)
+    assert not [name for name in nova_host.placement.names(nova_host.name) if "_pci_" in name]
+    assert "Traceback" not in site.agent.log()
+
+
+def test_a_build_is_waited_for_and_a_leak_does_not_keep_the_host_closed(nova_host, command):
+    site, placement, name = nova_host.site, nova_host.placement, nova_host.name
+    consumer = guests.guest_id(name)
+    placement.allocate(name, consumer, MEMORY_MB=64)
+    site.agent.configure(nova={"restart_timeout": 2})
+    site.apply("{vgpu: T4-4Q}", status=1)
+    assert f"{consumer} has an allocation here, and no domain" in nova_host.message()
+    assert (command.count, nova_host.is_open(), nova_host.on_sale()) == (1, True, set())
+    assert "close" not in site.apply(status=1)
+
+    # Nova has defined its domain, which is not running yet.
+    now = datetime.now(UTC).strftime("<nova:creationTime>%F %T</nova:creationTime><nova:name>")
+    metadata = guests.nova_metadata("new", "small", "studio").replace("<nova:name>", now)
+    site.agent.set_guests(guests.domain(name, running=False, metadata=metadata))
+    site.apply(status=1)
+    assert command.count == 1
+    site.agent.set_guests(guests.domain(name, metadata=guests.nova_metadata("old", "s", "studio")))
+    site.agent.configure(nova={"restart_timeout": 60})
+    site.apply()
+    assert (command.count, nova_host.on_sale()) == (2, {T4_4Q})
+
+
+@pytest.mark.parametrize("fault", ["it does not start", "the file does not reach it"])
+def test_a_restart_that_fails_is_undone_and_keeps_its_place(
+    nova_host, command, kubernetes, name, fault
+):
+    def failing():
+        if T4_4Q not in nova_host.conf.read_text() or fault == "the file does not reach it":
+            return None
+        nova_host.log.write_text("2027-01-01 03:00:00 7 ERROR nova nova.exception.Bad: no good\n")
+        return "Job for nova-compute.service failed"
+
+    site, before = nova_host.site, nova_host.conf.read_text()
+    command.restart = failing
+    site.agent.configure(nova={"restart_timeout": 3})
+    site.apply("{vgpu: T4-4Q}", status=1)
+    expected = "nova.exception.Bad: no good" if "start" in fault else "may not reach it"
+    assert (expected in site.errors, expected in site.fences()[GPU]) == (True, True)
+    assert (nova_host.conf.read_text(), command.count, nova_host.is_open()) == (before, 3, True)
+    assert (nova_host.on_sale(), nova_host.problems()) == (set(), [("NOVA_RESTART_FAILED", GPU)])
+    assert kubernetes.get(PLACE)["spec"]["holderIdentity"] == name
+    drift = site.json("fleet")["layoutDrift"]
+    assert [host["reason"] for host in drift if host["host"] == name] == ["Failed"]
+    with site.agent.running():
+        until(lambda: expected in site.agent.log())
+        site.json("sync")
+    assert command.count == 3
+
+    command.restart = nova_host.report
+    site.agent.configure(nova={"restart_timeout": 60})
+    site.apply()
+    assert (nova_host.on_sale(), kubernetes.answers(PLACE)) == ({T4_4Q}, False)
+
+
+def test_a_host_waits_for_a_place(nova_host, command, kubernetes, cloud, name):
+    site = nova_host.site
+    labels = {"node-agent.c5c3.io/nova-restart": "true"}
+    taken = {"metadata": {"name": PLACE.rpartition("/")[2], "labels": labels}}
+    kubernetes.call("POST", leases.path("default"), taken | {"spec": {"holderIdentity": "hv9"}})
+    site.want("{vgpu: T4-4Q}")
+    with site.agent.running():
+        until(lambda: "behind hv9" in cloud.conditions(name)["GPULayoutApplied"]["message"])
+        assert (command.count, nova_host.is_open(), nova_host.on_sale()) == (1, True, set())
+        kubernetes.call("DELETE", PLACE)
+        until(lambda: nova_host.on_sale() == {T4_4Q} and nova_host.is_open(), 60)
+        until(lambda: not kubernetes.answers(PLACE))
+
+
+@pytest.mark.parametrize("mistake", ["another file", "not read"])
+def test_the_agent_owns_only_a_file_that_alone_names_the_gpus(
+    nova_host, command, tmp_path, mistake
+):
+    site = nova_host.site
+    if mistake == "another file":
+        (nova_host.folder / "site.conf").write_text("[devices]\nenabled_mdev_types = nvidia-230\n")
+    else:
+        site.agent.configure(nova={"managed_file": tmp_path / "elsewhere.conf"})
+    site.apply("{vgpu: T4-4Q}", status=1)
+    assert ("site.conf:2" if mistake == "another file" else "is not among the files") in site.errors
+    assert (command.count, nova_host.is_open(), nova_host.on_sale()) == (1, True, set())
+    assert nova_host.problems() == [("NOVA_NOT_MANAGEABLE", None)]
+
+
+def test_the_next_run_finishes_a_restart_that_was_killed(
+    nova_host, command, kubernetes, monkeypatch
+):
+    site = nova_host.site
+    shapes = itertools.cycle([("{vgpu: {T4-4Q: 1}}", T4_4Q), ("{vgpu: {T4-1Q: 1}}", T4_1Q)])
+    record = site.agent.state_path / "restart.json"
+    stages = set()
+    for step, (entry, sold) in enumerate(shapes, 1):
+        # The card is reshaped without the restart, whose steps alone are counted.
+        site.agent.configure(nova={"managed_file": None})
+        site.apply(entry)
+        site.agent.configure(nova={"managed_file": nova_host.conf})
+        with monkeypatch.context() as environment:
+            environment.setenv(killing.AT_STEP, str(step))
+            done = site.agent.command("layout", "apply")
+        stages.add(json.loads(record.read_text())["stage"])
+        assert nova_host.on_sale() <= {sold}, step
+        site.apply()
+        assert (nova_host.on_sale(), nova_host.is_open()) == ({sold}, True), step
+        assert (site.fences(), kubernetes.answers(PLACE)) == ({}, False), step
+        if done.returncode != -signal.SIGKILL:
+            break
+    assert (done.returncode, any(nova_host.was_open)) == (0, False)
+    assert stages == {"none", "queued", "closing", "restarting", "reporting"}
+
+
+def test_a_desk_prints_what_every_layout_needs(nova_host, kubernetes, name, tmp_path):
+    site = nova_host.site
+    site.driver.add(GPU, "L40S")
+    site.driver.add(OTHER, "T4")
+    small = "[{model: L40S, vgpu: L40S-4Q}, {model: T4, vgpu: T4-4Q}]"
+    large = "[{model: L40S, vgpu: L40S-24Q}, {model: T4, vgpu: T4-1Q}]"
+    site.file.write_text(
+        f"version: 1\nlayouts: {{a: {small}, b: {large}, c: [{{passthrough: true}}]}}"
+    )
+    needed, aliases = {}, set()
+    for layout in "abc":
+        site.agent.configure(layout={"name": layout})
+        site.apply()
+        needed |= {f["name"]: f for f in site.json("generate", "flavors")["flavors"]}
+        aliases |= {*re.findall("alias = .*", site.json("generate", "nova-conf")["text"])}
+    site.json("sync")
+    fleet = tmp_path / "fleet.json"
+    fleet.write_text(json.dumps({"kind": "List", "items": [kubernetes.hypervisor(name)]}))
+    offered = site.json("generate", "flavors", "--all", "--fleet", fleet)["flavors"]
+    assert ({flavor["name"]: flavor for flavor in offered}, len(needed)) == (needed, 6)
+    text = site.json("generate", "aliases", "--fleet", fleet)["text"]
+    assert sorted(re.findall("alias = .*", text)) == sorted(aliases)
