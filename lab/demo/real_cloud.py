@@ -1,14 +1,21 @@
 """The demo on a whole cloud: a server boots with a card, which is cleaned when it has gone."""
 
 import contextlib
+import re
 import shlex
 import signal
 from pathlib import Path
 
 from lab import agent, paths
 from lab.demo.show import heading
-from lab.realcloud.cloud import VGPU_FLAVOR, WHOLE_FLAVOR, RealCloud, running_real_cloud
-from lab.realcloud.compute import SSH_PORT, ComputeHost
+from lab.realcloud.cloud import (
+    LARGE_VGPU_FLAVOR,
+    VGPU_FLAVOR,
+    WHOLE_FLAVOR,
+    RealCloud,
+    running_real_cloud,
+)
+from lab.realcloud.compute import SSH_PORT, VGPU_CARD, ComputeHost
 from lab.rig import install
 from lab.servers.kubernetes import Kubernetes
 
@@ -16,7 +23,7 @@ _CREATE = "openstack server create --wait --nic none --image blank --flavor"
 
 
 def demonstrate(folder: Path, keep: bool) -> None:
-    heading("Building the agent's package. The whole demo takes about seven minutes")
+    heading("Building the agent's package. The whole demo takes about ten minutes")
     host = ComputeHost(1, install.build_package(folder))
     with Kubernetes(folder / "kubernetes") as kubernetes:
         kubernetes.install(agent.output("generate", "crd"))
@@ -29,8 +36,22 @@ def demonstrate(folder: Path, keep: bool) -> None:
             _as_admin(cloud, "openstack server delete --wait tenant")
             host.wait(lambda: card in cloud.offered(host))
             _on_host(host, f"node-agent history {card}")
+            _change_layout(cloud, host)
             if keep:
                 _keep(cloud, host)
+
+
+def _change_layout(cloud: RealCloud, host: ComputeHost) -> None:
+    heading("Letting the agent restart Nova, and creating the flavors of all layouts")
+    host.let_agent_restart_nova()
+    cloud.set_up_for_all_layouts()
+    logged = len(host.agent_log())
+    heading(f"kubectl label hypervisor {host.name} node-agent.c5c3.io/layout=large --overwrite")
+    cloud.label(host, "large")
+    host.wait(lambda: "open the host" in host.agent_log()[logged:], 900)
+    print(*re.findall(r"\] ((?:host|nova): .*)", host.agent_log()[logged:]), sep="\n")
+    host.wait(lambda: VGPU_CARD in cloud.offered(host))
+    _as_admin(cloud, f"{_CREATE} {LARGE_VGPU_FLAVOR} -c status large")
 
 
 def _on_host(host: ComputeHost, command: str) -> None:

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from lab import paths
+from lab import agent, paths
 from lab.cloud import Cloud
 from lab.inifile import Sections
 from lab.realcloud import compute
@@ -26,6 +26,8 @@ from lab.servers.placement import Placement
 WHOLE_FLAVOR = "gpu.dedicated.device-1111-1111"
 PAIR_FLAVOR = "gpu.multi.device-1111-1111"
 VGPU_FLAVOR = "gpu.small.rage-128-pro-agp-4x-lab-1q"
+LARGE_VGPU_FLAVOR = "gpu.small.rage-128-pro-agp-4x-lab-2q"
+WHOLE_VGPU_CARD_FLAVOR = "gpu.dedicated.rage-128-pro-agp-4x-5046"
 VF_FLAVOR = "gpu.small.82576-gigabit-network-connection-10ca-vf"
 
 _FOR_CONTROLLERS = re.compile(r"\[pci]|\[filter_scheduler]|alias |pci_in_placement ")
@@ -72,23 +74,37 @@ class RealCloud:
     def set_up(self, host: ComputeHost) -> None:
         """Install Nova and the agent on a host that has booted, and apply its layout."""
         self.kubernetes.create_hypervisor(host.name)
+        self.label(host, "lab")
         host.install_nova(self._nova_settings(host))
         kubeconfig = install.kubeconfig_for_guest(self.kubernetes, self.kubernetes.kubeconfig)
         host.install_agent(self.agent_settings(), kubeconfig)
         host.apply_layout()
 
     def give_cards_to_nova(self, host: ComputeHost) -> None:
-        """Generate the host's nova.conf, and restart the controllers if its aliases are new."""
+        """Generate the host's nova.conf. The controllers start with the first host's aliases."""
         lines = host.generate_nova_conf().splitlines()
-        aliases = "\n".join(filter(_FOR_CONTROLLERS.match, lines))
+        if not self.nova.aliases.read_text():
+            self._set_aliases("\n".join(filter(_FOR_CONTROLLERS.match, lines)))
+
+    def _set_aliases(self, aliases: str) -> None:
         if aliases != self.nova.aliases.read_text():
             self.nova.aliases.write_text(aliases)
             self.nova.stop()
             self.nova.start()
 
-    def create_flavors(self, host: ComputeHost) -> None:
-        script = host.output("node-agent generate flavors --one-time-use --disk 1")
+    def create_flavors(self, script: str) -> None:
+        """Run a generated script, with flavors that are small enough for the emulated host."""
         self.shell(re.sub(r"--vcpus \d+ --ram \d+", "--vcpus 1 --ram 64", script))
+
+    def set_up_for_all_layouts(self) -> None:
+        """Give the controllers the whole fleet's aliases and flavors, as from a desk."""
+        desk = ("--kubeconfig", self.kubernetes.admin_kubeconfig)
+        self._set_aliases(agent.output("generate", "aliases", *desk))
+        self.create_flavors(agent.output("generate", "flavors", "--all", "--disk", "1", *desk))
+
+    def label(self, host: ComputeHost, layout: str) -> None:
+        labels = {"node-agent.c5c3.io/layout": layout}
+        self.kubernetes.merge(self.kubernetes.path(host.name), {"metadata": {"labels": labels}})
 
     def add_host(self, host: ComputeHost) -> None:
         """Boot another host, set it up like the first, and let the two copy disks to each other."""
@@ -213,8 +229,10 @@ def running_real_cloud(
         cloud.set_up(first)
         announce("Generating nova.conf and the flavors")
         cloud.give_cards_to_nova(first)
+        # The agent's command is away for a moment while its unit merges the package again.
+        flavors = first.output("node-agent generate flavors --one-time-use --disk 1")
         first.start_services()
-        cloud.create_flavors(first)
+        cloud.create_flavors(flavors)
         announce("Waiting until each card has been cleaned, and is offered")
         cloud.wait_until_schedulable(first)
         yield cloud

@@ -22,9 +22,11 @@ LAYOUT = """\
 version: 1
 layouts:
   lab:
-    - {id: "1234:1111", passthrough: true}
-    - {id: "1002:5046", vgpu: LAB-1Q}
-    - {id: "8086:10c9", vfs: 2}
+    - &displays {id: "1234:1111", passthrough: true}
+    - &small {id: "1002:5046", vgpu: LAB-1Q}
+    - &vfs {id: "8086:10c9", vfs: 2}
+  large: [*displays, *small, *vfs, {address: "0000:82:00.0", vgpu: LAB-2Q}]
+  whole: [*displays, *small, *vfs, {address: "0000:82:00.0", passthrough: true}]
 """
 GPU_CONF = "/etc/nova/nova.conf.d/gpu.conf"
 NOVA_LOG = "/var/log/nova-compute.log"
@@ -91,7 +93,7 @@ class ComputeHost(Guest):
         self.write("/etc/node-agent/kubeconfig", kubeconfig)
         self.write("/etc/node-agent/node-agent.conf", as_ini(settings))
         self.write("/etc/node-agent/layout.yaml", LAYOUT)
-        install.install_package(self, ["lifecycle", "cleaning", "layout"])
+        install.install_package(self, ["lifecycle", "cleaning", "layout", "nova"])
 
     def apply_layout(self) -> str:
         return self.output(_LAYOUT_STEPS)
@@ -103,6 +105,15 @@ class ComputeHost(Guest):
     def start_services(self) -> None:
         """Start nova-compute and the agent together, as a boot does."""
         self.run("systemctl enable --now --no-block nova-compute node-agent-sysext")
+
+    def let_agent_restart_nova(self) -> None:
+        options = {
+            "managed_file": GPU_CONF,
+            "restart_command": "systemctl restart nova-compute",
+            "restart_timeout": 600,
+        }
+        self.run("cat >>/etc/node-agent/node-agent.conf", as_ini({"nova": options}))
+        self.run("systemctl restart node-agent")
 
     def allow_ssh(self, key: str | None = None) -> str:
         """Let root log in, from here and to here, with this private key or a new one. Return it."""

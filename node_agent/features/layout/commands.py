@@ -12,6 +12,7 @@ from node_agent.documents import Document
 from node_agent.features.layout import restarter
 from node_agent.features.layout.apply import Applier, predicted_changes
 from node_agent.features.layout.controller import LayoutController
+from node_agent.features.layout.inspection import Inspector
 from node_agent.features.layout.model import Entry, Layout, RestartStage, Shape, State
 from node_agent.features.layout.nova.process import NOVA_COMPUTE
 from node_agent.features.layout.policy import describing, selection
@@ -101,9 +102,9 @@ def apply(call: Invocation) -> int:
         plans = [plan for plan in plans if plan.purpose is None]
     elif not _is_done(reader, applier, plans):
         plans = _change(call, _writer(call, reader), layout, result)
-    restarts_nova = reader.settings.nova.managed_file and not (is_booting or result.dry_run)
+    is_left_to_site = is_booting or result.dry_run or not _restarts_nova(reader)
     for plan in plans:
-        if plan.only_awaits_nova and not restarts_nova:
+        if plan.only_awaits_nova and is_left_to_site:
             result.warnings.append(f"{plan.address} has its layout, and is fenced. {plan.message}")
         elif not plan.is_in_layout:
             cause = f"{plan.address} is {plan.state}. {plan.message}"
@@ -128,6 +129,11 @@ def host_layout(agent: Agent, is_booting: bool = False) -> tuple[Layout, list[st
         except AgentError as error:
             warnings.append(f"The layout's label is taken as it was last seen. {error}")
     return agent.part(LayoutSource).read().require(), warnings
+
+
+def _restarts_nova(agent: Agent) -> bool:
+    restart = Inspector(agent).restart()
+    return restart is not None and restart.stage is not RestartStage.NOVA_STOPPED
 
 
 def _is_done(agent: Agent, applier: Applier, plans: list[CardPlan]) -> bool:
@@ -205,7 +211,8 @@ def _restart_nova(agent: Agent, layout: Layout, plans: list[CardPlan]) -> bool:
         stage = nova.read().stage
         if stage is RestartStage.NONE and pause == 0:
             break
-        if not stage.is_closed and (stage is RestartStage.BUSY or time.monotonic() > patience):
+        is_in_vain = stage in (RestartStage.BUSY, RestartStage.NOVA_STOPPED)
+        if is_in_vain or (not stage.is_closed and time.monotonic() > patience):
             break
         time.sleep(min(pause, _LONGEST_PAUSE))
     return has_begun or nova.read().stage is not RestartStage.NONE

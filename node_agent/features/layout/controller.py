@@ -81,7 +81,10 @@ class LayoutController(Reconciler):
         """Make these the states that the condition reports."""
         snapshot = self._agent.snapshot()
         if not (layout.is_stand_in or self._only_awaits_other_tasks(plans, snapshot)):
-            self._set(describing.verdict(layout, plans, snapshot))
+            differing = [plan for plan in plans if not plan.is_in_layout]
+            awaits_nova = bool(differing) and all(plan.only_awaits_nova for plan in differing)
+            is_in_course = awaits_nova and self.restarter.read().stage is not RestartStage.BUSY
+            self._set(describing.verdict(layout, plans, snapshot), is_in_course)
 
     def _only_awaits_other_tasks(self, plans: Sequence[CardPlan], snapshot: Snapshot) -> bool:
         """Whether the layout was applied, and only a reset or the like has undone it for now."""
@@ -235,15 +238,11 @@ class LayoutController(Reconciler):
     def _on_error(self, error: AgentError, _: float) -> None:
         self._set(Verdict.from_error(error))
 
-    def _is_restarting(self, verdict: Verdict) -> bool:
-        """Whether the verdict only shows a restart that takes its course."""
-        stages = (RestartStage.CLOSING, RestartStage.RESTARTING, RestartStage.REPORTING)
-        return verdict.reason == State.WAITING.title() and self.restarter.read().stage in stages
-
-    def _set(self, verdict: Verdict) -> None:
+    def _set(self, verdict: Verdict, is_in_course: bool = False) -> None:
+        """`is_in_course` says that it only shows a change on its usual way."""
         has_changed = verdict != self._verdict
         self._verdict = verdict
         if has_changed and self._agent.is_service:
-            is_expected = verdict.ok or self._is_restarting(verdict)
+            is_expected = verdict.ok or is_in_course
             LOG.log(logging.INFO if is_expected else logging.WARNING, "%s", verdict.message)
             self._agent.publishing.status_has_changed()

@@ -245,6 +245,10 @@ class RestartStage(enum.StrEnum):
     NONE = "none"
     REFUSED = "refused"
     """The restart would do harm, or cannot be made. Nothing has been touched."""
+    NOVA_STOPPED = "novaStopped"
+    """Someone has stopped nova-compute. Its file is written, and it is theirs to start."""
+    NOVA_STARTING = "novaStarting"
+    """nova-compute has just been started with the right file, and needs only time."""
     QUEUED = "queued"
     """The host waits for one of the cluster's places."""
     CLOSING = "closing"
@@ -268,6 +272,10 @@ class RestartStage(enum.StrEnum):
     @property
     def is_closed(self) -> bool:
         return self.has_touched_nova or self is RestartStage.CLOSING
+
+    @property
+    def may_have_place(self) -> bool:
+        return self.is_closed or self in (RestartStage.QUEUED, RestartStage.FAILED)
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,10 @@ _LONGEST_PAUSE = 60.0
 _START_SECONDS = 60.0
 """After an undo, nothing in Placement shows that Nova is back. The host stays closed so long."""
 _OUTPUT_BYTES = 4096
+_HANDED_OVER = {
+    RestartStage.NOVA_STOPPED: "Start nova-compute, which is stopped. Its options are ready.",
+    RestartStage.NOVA_STARTING: "nova-compute has just started with the right options.",
+}
 _AGAIN = "Mend the cause, and run `node-agent layout apply`."
 
 
@@ -90,14 +94,18 @@ class Restarter:
         try:
             text = self._text(snapshot, plans, path)
         except Refused as error:
-            stage = RestartStage.FAILED if restart.stage is RestartStage.FAILED else None
-            self._note(restart, stage or RestartStage.REFUSED, str(error))
+            if restart.stage is RestartStage.FAILED:
+                self._note(restart, RestartStage.FAILED, str(error))
+            else:
+                self._give_way(restart, RestartStage.REFUSED, str(error))
             return DONE
         if restart.stage is RestartStage.FAILED and text == restart.text:
             return DONE
-        if restart.stage is not RestartStage.FAILED and (why := self._hand_over(path, text, plans)):
-            self._note(restart, RestartStage.BUSY, why)
-            return self._pause(restart)
+        if restart.stage is not RestartStage.FAILED and (
+            stage := self._hand_over(path, text, plans)
+        ):
+            self._give_way(restart, stage, _HANDED_OVER[stage])
+            return self._pause(self.read())
         tree = snapshot.placement.tree if snapshot.placement else None
         restart = replace(restart, root=tree.root.uuid if tree and tree.root else None, path=path)
         if restart.stage is RestartStage.BUSY and self._is_still_busy(restart):
@@ -113,13 +121,13 @@ class Restarter:
         )
         return 0
 
-    def _hand_over(self, path: str, text: str, plans: Sequence[CardPlan]) -> str | None:
-        """Say why Nova needs no restart to follow, if it is stopped or has only just started."""
+    def _hand_over(self, path: str, text: str, plans: Sequence[CardPlan]) -> RestartStage | None:
+        """Return the stage in which Nova needs no restart to follow, if it is in one."""
         agent = self._agent
         if processes.is_seen_to_be_stopped(agent.sources.root, process.NOVA_COMPUTE):
             self._write(path, text.encode())
             self._remove_stale_providers(plans)
-            return "nova-compute is stopped. Its options are ready for when it is started."
+            return RestartStage.NOVA_STOPPED
         nova = process.describe(
             process.started(agent.sources.root), agent.snapshot().host.nova.config
         )
@@ -127,7 +135,7 @@ class Restarter:
         is_current = not (nova.stale_file() or any(map(nova.predates, changes)))
         is_young = nova.started and not self._is_overdue(nova.started)
         if is_current and is_young and conf_file.read(path) == text:
-            return "nova-compute has just started with the right options."
+            return RestartStage.NOVA_STARTING
         return None
 
     def _is_still_busy(self, restart: Restart) -> bool:
@@ -289,8 +297,9 @@ class Restarter:
 
     def _give_way(self, restart: Restart, stage: RestartStage, message: str) -> None:
         """Open the host, and give up its place."""
-        self._open(restart)
-        if restart.stage is not RestartStage.REFUSED:
+        if restart.stage.is_closed:
+            self._open(restart)
+        if restart.stage.may_have_place:
             places.give_up(self._agent.settings)
         self._note(restart if message else Restart(), stage, message)
 

@@ -165,10 +165,10 @@ def test_a_card_is_off_sale_until_placement_offers_what_it_is(
 
 def test_a_card_that_awaits_nova_stays_fenced_without_its_layout_until_it_is_forced(nova_host):
     site = nova_host.site
-    site.driver.add(GPU, "T4")
-    site.apply("{vgpu: T4-4Q}")
+    site.driver.add(GPU, "L40S")
+    site.apply("{vgpu: L40S-24Q}")
     nova_host.by_hand()
-    site.apply("{passthrough: true}")
+    site.apply("{vgpu: L40S-12Q}")
     site.file.write_text("{version: 1, layouts: {a: [], b: []}}")
     site.json("sync")
     assert (list(site.fences()), nova_host.on_sale()) == ([GPU], set())
@@ -294,7 +294,7 @@ def test_a_restart_that_fails_is_undone_and_keeps_its_place(
     site.agent.configure(nova={"restart_timeout": 3})
     site.apply("{vgpu: T4-4Q}", status=1)
     expected = "nova.exception.Bad: no good" if "start" in fault else "may not reach it"
-    assert (expected in site.errors, expected in site.fences()[GPU]) == (True, True)
+    assert (expected in site.errors, site.fences()[GPU][:150] in site.errors) == (True, True)
     assert (nova_host.conf.read_text(), command.count, nova_host.is_open()) == (before, 3, True)
     assert (nova_host.on_sale(), nova_host.problems()) == (set(), [("NOVA_RESTART_FAILED", GPU)])
     assert kubernetes.get(PLACE)["spec"]["holderIdentity"] == name

@@ -2,12 +2,22 @@
 
 import json
 import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lab import agent
 from lab.realcloud import pod
-from lab.realcloud.cloud import PAIR_FLAVOR, VF_FLAVOR, VGPU_FLAVOR, WHOLE_FLAVOR
+from lab.realcloud.cloud import (
+    LARGE_VGPU_FLAVOR,
+    PAIR_FLAVOR,
+    VF_FLAVOR,
+    VGPU_FLAVOR,
+    WHOLE_FLAVOR,
+    WHOLE_VGPU_CARD_FLAVOR,
+)
 from lab.realcloud.compute import (
     METRICS_PORT,
     OTHER_VGPU_CARD,
@@ -17,6 +27,7 @@ from lab.realcloud.compute import (
     WITH_AUDIO,
 )
 from lab.servers.prometheus import Prometheus
+from lab.waiting import until
 
 pytestmark = pytest.mark.cloud
 
@@ -73,6 +84,72 @@ def test_a_fault_under_a_guest_is_fenced_and_repaired_once_the_guest_has_left(re
     assert hv1.agent(f"reset {card}")["passed"]
     hv1.wait(lambda: card in real_cloud.offered(hv1))
     assert findings_logged(hv1, logged) == []
+
+
+def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv1, record_property):
+    servers = real_cloud.servers
+    tenant = servers.named("other mdev")
+    if card_of_mdev(hv1, tenant) != OTHER_VGPU_CARD:
+        servers.delete(tenant)
+        hv1.api("PUT", f"fences/{VGPU_CARD}", {"reason": "kept"})
+        tenant = servers.boot(VGPU_FLAVOR, "other mdev")
+        hv1.api("DELETE", "fences")
+    hv1.let_agent_restart_nova()
+    real_cloud.set_up_for_all_layouts()
+    run = hv1.output(f"virsh domid {tenant['id']}")
+    logged, outcomes, done = len(hv1.agent_log()), [], threading.Event()
+
+    def keep_building():
+        while not done.wait(3):
+            server = servers.boot(VF_FLAVOR, "passing")
+            is_refused = "No valid host" in server.get("fault", {}).get("message", "")
+            outcomes.append("refused" if is_refused else server["status"])
+            servers.delete(server)
+
+    def first_boot(flavor):
+        def attempt():
+            server = servers.boot(flavor, "first")
+            if server["status"] == "ACTIVE":
+                return server
+            assert "No valid host" in server["fault"]["message"]
+            servers.delete(server)
+            return None
+
+        return until(attempt, 900, pause=2)
+
+    with ThreadPoolExecutor() as pool:
+        builds = pool.submit(keep_building)
+        try:
+            for layout, flavor in (("large", LARGE_VGPU_FLAVOR), ("whole", WHOLE_VGPU_CARD_FLAVOR)):
+                began = time.monotonic()
+                real_cloud.label(hv1, layout)
+                server = first_boot(flavor)
+                record_property(f"seconds to {layout}", round(time.monotonic() - began))
+                functions, mdevs = hv1.hostdevs(server)
+                kinds = [hv1.output(f"cat /sys/bus/mdev/devices/{m}/mdev_type/name") for m in mdevs]
+                assert (functions, kinds) == (
+                    ([VGPU_CARD], []) if layout == "whole" else ([], ["LAB-2Q"])
+                )
+                servers.delete(server)
+            real_cloud.label(hv1, "lab")
+            offered = {"CUSTOM_VGPU_LABGPU_1": 4}
+            hv1.wait(
+                lambda: real_cloud.placement.totals(hv1.name).get("pci_0000_82_00_0") == offered,
+                900,
+            )
+            hv1.wait(lambda: VGPU_CARD in real_cloud.offered(hv1), 300)
+        finally:
+            done.set()
+        builds.result()
+    assert set(outcomes) == {"ACTIVE", "refused"}
+    assert hv1.output(f"virsh domid {tenant['id']}") == run
+    assert hv1.agent_log()[logged:].count("restart nova-compute") == 3
+    assert findings_logged(hv1, logged) == []
+
+    began = time.monotonic()
+    hv1.run("systemctl restart nova-compute")
+    servers.delete(first_boot(VGPU_FLAVOR))
+    record_property("seconds of a bare restart and a boot", round(time.monotonic() - began))
 
 
 def test_every_server_starts_after_a_reboot(real_cloud, hv1):

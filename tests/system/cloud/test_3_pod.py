@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from lab.realcloud import pod
-from lab.realcloud.cloud import WHOLE_FLAVOR
+from lab.realcloud.cloud import LARGE_VGPU_FLAVOR, WHOLE_FLAVOR
 from lab.realcloud.compute import LAYOUT
 from node_agent.model.hypervisor import DEPLOYED_GROUP
 
@@ -54,15 +54,17 @@ def test_the_privileged_pod_cleans_a_card_for_the_next_tenant(real_cloud, hv2):
     assert len(hv2.hostdevs(servers.boot(WHOLE_FLAVOR, "next", hv2.name))[0]) == 1
 
 
-def test_the_pod_follows_a_new_layout(real_cloud, hv2):
+def test_the_pod_follows_a_new_layout_and_brings_nova_along(real_cloud, hv2):
     def mdev_types():
         return hv2.output(
             "for t in /sys/bus/mdev/devices/*/mdev_type; do cat $t/name; done"
         ).split()
 
     real_cloud.servers.delete(real_cloud.servers.named("other mdev"))
-    layout = yaml.safe_load(LAYOUT.replace("LAB-1Q", "LAB-2Q"))
-    pod.install_chart(real_cloud, layout=layout)
+    entries = yaml.safe_load(LAYOUT.replace("LAB-1Q", "LAB-2Q"))["layouts"]["lab"]
+    layout = {"version": 1, "layouts": {"lab": entries}}
+    pod.install_chart(real_cloud, layout=layout, components=["nova"])
     hv2.wait(lambda: mdev_types() == ["LAB-2Q"] * 4, 400)
-    hv2.wait(lambda: condition(real_cloud, hv2, "GPULayoutApplied").get("status") == "True")
+    hv2.wait(lambda: condition(real_cloud, hv2, "GPULayoutApplied").get("status") == "True", 900)
+    assert len(hv2.hostdevs(real_cloud.servers.boot(LARGE_VGPU_FLAVOR, "large", hv2.name))[1]) == 1
     assert "Traceback" not in pod.log(hv2)
