@@ -66,6 +66,11 @@ def install_nova(prefix: Path) -> None:
         image.rename(paths.NOVA_IMAGE)
 
 
+def install_old_nova(prefix: Path) -> None:
+    install_from_conda(prefix, ["python=3.11", "pip"])  # The newest on which it runs.
+    _install_requirements(prefix)
+
+
 def _install_requirements(prefix: Path) -> None:
     command = [f"{prefix}/bin/pip", "install", "-r", str(_requirements(prefix))]
     _run(command, f"pip could not install {_requirements(prefix)}")
@@ -127,7 +132,11 @@ def main() -> None:
             *jobs,
         ]
     if "--cloud" in sys.argv:
-        jobs.append(buildah)
+        old_nova = _requirements(paths.OLD_NOVA).read_text()
+        jobs += [
+            buildah,
+            partial(ensure, "Nova 2024.1", paths.OLD_NOVA, old_nova, install_old_nova),
+        ]
     # Each keeps one core busy at most.
     with ThreadPoolExecutor(2) as pool:
         for job in [pool.submit(each) for each in jobs]:

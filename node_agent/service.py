@@ -14,7 +14,7 @@ from node_agent.features.generate import GenerateFeature
 from node_agent.features.history import HistoryFeature
 from node_agent.features.koordinator import KoordinatorFeature
 from node_agent.features.kubelet import KubeletFeature
-from node_agent.features.layout import LayoutFeature
+from node_agent.features.layout import LayoutFeature, LayoutLeftoversFeature
 from node_agent.features.lifecycle import LifecycleFeature
 from node_agent.features.show import ShowFeature
 from node_agent.features.vfio import VfioFeature
@@ -25,6 +25,7 @@ FEATURES: tuple[Feature, ...] = (
     FleetFeature(),
     VfioFeature(),
     LayoutFeature(),
+    LayoutLeftoversFeature(),
     KoordinatorFeature(),
     FabricFeature(),
     CleaningFeature(),

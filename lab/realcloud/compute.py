@@ -73,6 +73,15 @@ node-agent layout apply
 cp /usr/share/hypervisor-node-agent/node-agent-layout.service /etc/systemd/system/
 systemctl enable node-agent-layout
 """
+_KILLER = """
+pattern='"stage": ?"(queued|closing|restarting|reporting)"'
+while sleep 0.2; do
+  [[ $(</var/lib/node-agent/restart.json) =~ $pattern ]] || continue
+  [[ $seen != *${BASH_REMATCH[1]}* ]] || continue
+  seen+=" ${BASH_REMATCH[1]}"
+  systemctl kill --signal=KILL node-agent && echo "$seen" >/root/killed
+done
+"""
 
 
 class ComputeHost(Guest):
@@ -114,6 +123,14 @@ class ComputeHost(Guest):
         }
         self.run("cat >>/etc/node-agent/node-agent.conf", as_ini({"nova": options}))
         self.run("systemctl restart node-agent")
+
+    def kill_agent_at_each_stage(self) -> None:
+        """Have the service killed once in each stage of its next restart of Nova."""
+        self.write("/root/killer", _KILLER)
+        self.run("systemd-run --unit killer bash /root/killer")
+
+    def stages_of_kills(self) -> list[str]:
+        return self.output("systemctl stop killer; cat /root/killed").split()
 
     def allow_ssh(self, key: str | None = None) -> str:
         """Let root log in, from here and to here, with this private key or a new one. Return it."""

@@ -20,13 +20,14 @@ _IMAGE = "155d900f-4e14-4e4c-a73d-069cbf4541e6"
 
 
 class Nova(Server):
-    def __init__(self, folder: Path, placement: Placement) -> None:
+    def __init__(self, folder: Path, placement: Placement, prefix: Path = paths.NOVA) -> None:
         super().__init__(folder)
+        self._prefix = prefix
         self.http.headers["OpenStack-API-Version"] = "compute 2.90"
         self._placement = placement
 
     def start(self) -> None:
-        python = paths.program(paths.NOVA, "python")
+        python = paths.program(self._prefix, "python")
         env = {"PYTHONPATH": str(paths.PROJECT), "TMPDIR": str(self.folder)}
         self._launch(python, "-m", "lab.nova.main", str(self.port), self._placement.url, env=env)
         self._wait_until_up(lambda: self.answers("/v2.1/flavors"))

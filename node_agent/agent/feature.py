@@ -32,7 +32,7 @@ class CommandLine(Protocol):
 class Feature:
     """An optional part of the agent. Every method has a default that gives nothing.
 
-    A feature's `__init__.py` has its one subclass, and is always imported. So each method imports
+    A feature's `__init__.py` has its subclass, and is always imported. So each method imports
     what it needs itself, and a feature that is switched off costs neither time nor memory.
     """
 

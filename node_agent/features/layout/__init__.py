@@ -1,11 +1,13 @@
 """Sets each GPU up from a declared layout, and restores it after every reboot."""
 
+import os
+
 from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
 from node_agent.agent.parts import Reconciler, Source
 from node_agent.conf.settings import Settings
 from node_agent.control.rights import Need, Right
-from node_agent.features.layout.settings import LayoutOptions
+from node_agent.features.layout.settings import RESTART_FILE, LayoutOptions
 from node_agent.model.hypervisor import LAYOUT_APPLIED
 
 
@@ -34,3 +36,16 @@ class LayoutFeature(Feature):
         from node_agent.features.layout import commands
 
         commands.add_commands(command_line)
+
+
+class LayoutLeftoversFeature(Feature):
+    """The feature that takes the place of layouts where they have been switched off."""
+
+    def is_enabled(self, settings: Settings) -> bool:
+        has_restarted_nova = os.path.exists(os.path.join(settings.state_path, RESTART_FILE))
+        return has_restarted_nova and not settings.of(LayoutOptions).file
+
+    def reconciler(self, agent: Agent) -> Reconciler:
+        from node_agent.features.layout.abandoned import AbandonedRestart
+
+        return AbandonedRestart(agent)

@@ -63,6 +63,13 @@ class Restarter:
         """Have a restart that has failed tried again, even with the same options."""
         self._file.update(lambda r: replace(r, text="") if r.stage is RestartStage.FAILED else r)
 
+    def abandon(self) -> bool:
+        """Open the host and forget the restart. Return False while its command is still running."""
+        with locks.nova_restart(self._agent.settings.state_path) as lock:
+            if lock is not None:
+                self._end(self.read())
+            return lock is not None
+
     def advance(self, layout: Layout, plans: Sequence[CardPlan], may_begin: bool = True) -> Requeue:
         """Take one step, and return when to take the next."""
         is_awaited = self._agent.settings.nova.managed_file and any(p.nova_lag for p in plans)

@@ -2,6 +2,8 @@
 
 from node_agent.conf.group import Group, seconds, text
 
+RESTART_FILE = "restart.json"
+
 
 class LayoutOptions(Group, section="layout"):
     """Which layout the host has, and the vendor's programs that set it."""

@@ -2,6 +2,7 @@
 
 from node_agent.documents import Document
 from node_agent.features.layout.model import Record, Restart, RestartStage
+from node_agent.features.layout.settings import RESTART_FILE
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.state.record_file import RecordFile
 
@@ -78,7 +79,7 @@ class _Restart(Document):
 
 
 def restart_file(folder: str) -> RecordFile[Restart]:
-    return RecordFile(folder, "restart.json", Restart, {1: _Restart})
+    return RecordFile(folder, RESTART_FILE, Restart, {1: _Restart})
 
 
 def record_file(folder: str) -> RecordFile[Record]:

@@ -10,7 +10,7 @@ import pytest
 from lab import guests, paths
 from lab.servers.base import unused_port
 from lab.stepping import SteppedService
-from node_agent.features.layout.state import record_file
+from node_agent.features.layout.state import record_file, restart_file
 
 GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
 NOVAS = "11111111-2222-4333-8444-555555555555"
@@ -230,7 +230,7 @@ def test_the_record_of_version_1_opens_whole(site):
     expected = json.loads((paths.TEST_DATA / "layout-v1.json").read_text()) | {"version": 2}
     for card in expected["cards"].values():  # The state has these now.
         del card["touched"], card["vfsBefore"], card["failure"]
-        card["vfs"] = 0
+        card |= {"vfs": 0, "awaitsNova": None}
     assert json.loads(stored.read_text()) == expected
     define(site, "tenant", "0000:17:01.1")
     site.apply("{vgpu: L40S-48Q}", flags=["--boot"], status=1)
@@ -239,14 +239,19 @@ def test_the_record_of_version_1_opens_whole(site):
     }
 
 
-def test_the_record_of_version_2_opens_whole(tmp_path):
-    stored = shutil.copy(paths.TEST_DATA / "layout-v2.json", tmp_path / "layout.json")
-    record = record_file(tmp_path).read()
+@pytest.mark.parametrize(
+    ("name", "sample", "open_file"),
+    [
+        ("layout.json", "layout-v2.json", record_file),
+        ("restart.json", "restart-v1.json", restart_file),
+    ],
+)
+def test_a_record_of_the_newest_version_opens_whole(tmp_path, name, sample, open_file):
+    stored = shutil.copy(paths.TEST_DATA / sample, tmp_path / name)
+    record = open_file(tmp_path).read()
     stored.unlink()
-    record_file(tmp_path).update(lambda _: record)
-    assert json.loads(stored.read_text()) == json.loads(
-        (paths.TEST_DATA / "layout-v2.json").read_text()
-    )
+    open_file(tmp_path).update(lambda _: record)
+    assert json.loads(stored.read_text()) == json.loads((paths.TEST_DATA / sample).read_text())
 
 
 def test_a_corrupt_record_is_set_aside(site):

@@ -366,6 +366,25 @@ def test_the_next_run_finishes_a_restart_that_was_killed(
     assert stages == {"none", "queued", "closing", "restarting", "reporting"}
 
 
+@pytest.mark.parametrize("by_service", [False, True])
+def test_a_host_is_opened_even_if_layouts_are_switched_off_in_the_middle(
+    nova_host, command, kubernetes, by_service
+):
+    site = nova_host.site
+    nova_host.placement.allocate(nova_host.name, MEMORY_MB=64)
+    site.want("{vgpu: T4-4Q}")
+    with site.agent.running():
+        until(lambda: not nova_host.is_open())
+    assert (nova_host.is_open(), kubernetes.answers(PLACE)) == (False, True)
+    site.agent.configure(layout={"file": None}, nova={"managed_file": None})
+    if by_service:
+        with site.agent.running():
+            until(lambda: not kubernetes.answers(PLACE))
+    else:
+        site.json("sync")
+    assert (nova_host.is_open(), kubernetes.answers(PLACE), command.count) == (True, False, 1)
+
+
 def test_a_desk_prints_what_every_layout_needs(nova_host, kubernetes, name, tmp_path):
     site = nova_host.site
     site.driver.add(GPU, "L40S")

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -131,6 +132,7 @@ def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv
                     ([VGPU_CARD], []) if layout == "whole" else ([], ["LAB-2Q"])
                 )
                 servers.delete(server)
+            hv1.kill_agent_at_each_stage()
             real_cloud.label(hv1, "lab")
             offered = {"CUSTOM_VGPU_LABGPU_1": 4}
             hv1.wait(
@@ -138,12 +140,16 @@ def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv
                 900,
             )
             hv1.wait(lambda: VGPU_CARD in real_cloud.offered(hv1), 300)
+            hv1.wait(lambda: real_cloud.placement.candidates(hv1.name, "MEMORY_MB:1"), 300)
         finally:
             done.set()
         builds.result()
+    record_property("builds", Counter(outcomes))
     assert set(outcomes) == {"ACTIVE", "refused"}
     assert hv1.output(f"virsh domid {tenant['id']}") == run
-    assert hv1.agent_log()[logged:].count("restart nova-compute") == 3
+    assert {"closing", "restarting", "reporting"} <= set(hv1.stages_of_kills())
+    # The restart during which the agent was killed may have been made twice.
+    assert hv1.agent_log()[logged:].count("restart nova-compute") in (3, 4)
     assert findings_logged(hv1, logged) == []
 
     began = time.monotonic()
