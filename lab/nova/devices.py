@@ -57,3 +57,15 @@ def install(connection: Any, documents: list[str]) -> None:
         return mdev
 
     connection.nodeDeviceCreateXML = connection.nodeDeviceDefineXML = create_mdev
+
+
+def keep_definitions(connection: Any) -> None:
+    """Have each domain answer with the XML that defined it. Nova 29's fake drops PCI devices."""
+    define = connection.defineXML
+
+    def define_and_keep(xml: str) -> Any:
+        domain = define(xml)
+        domain.XMLDesc = lambda flags=0: xml
+        return domain
+
+    connection.defineXML = define_and_keep

@@ -4,24 +4,28 @@ It is Nova's own code and libvirt driver, on the fake libvirt that Nova ships, a
 lab's Placement. Nova's API is served on loopback, and beside it /lab/<method of Deployment>.
 """
 
-import importlib
+import importlib.metadata
 import json
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from unittest import mock
-from wsgiref import simple_server
 
 from lab.nova import devices
 
 CPUS = 64
 PORT, PLACEMENT = sys.argv[1:]
 del sys.argv[1:]
+IS_OLDEST = importlib.metadata.version("nova").startswith("29.")
+if IS_OLDEST:  # It cannot do without eventlet.
+    importlib.import_module("nova.monkey_patch")
 os.environ["OS_NOVA_DISABLE_EVENTLET_PATCHING"] = "1"
+simple_server: Any = importlib.import_module("wsgiref.simple_server")
 # To learn its own address, Nova would open a route to an outside one.
 mock.patch("oslo_utils.netutils.get_my_ipv4", return_value="127.0.0.1").start()
 mock.patch("oslo_utils.netutils.get_my_ipv6", return_value="::1").start()
@@ -40,6 +44,16 @@ def database_for(cells: Any, context: Any) -> Any:
     return getattr(context, "db_connection", None) or cells._default_ctxt_mgr
 
 
+def forget_devices() -> None:
+    """Drop what a newer Nova keeps for the life of its process."""
+    for function in (
+        getattr(nova.pci.request, "get_alias_from_config", None),
+        nova.virt.libvirt.driver.LibvirtDriver._get_pci_passthrough_devices,
+    ):
+        if function and hasattr(function, "cache_clear"):
+            function.cache_clear()
+
+
 class Errors(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
@@ -54,7 +68,7 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
     ADDITIONAL_FILTERS = ["PciPassthroughFilter", "NUMATopologyFilter"]  # noqa: RUF012
 
     def _setup_services(self) -> None:
-        self.placement_fixture.endpoint = PLACEMENT
+        self.placement.fixture.endpoint = PLACEMENT
         self.flags(api_paste_config=f"{sys.prefix}/etc/nova/api-paste.ini", group="wsgi")
         self.flags(cores=-1, ram=-1, instances=-1, group="quota")
         super()._setup_services()
@@ -87,8 +101,7 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         for other in () if beside else list(self.computes):
             self.computes.pop(other).stop()
         self.errors.messages.clear()
-        nova.pci.request.get_alias_from_config.cache_clear()
-        nova.virt.libvirt.driver.LibvirtDriver._get_pci_passthrough_devices.cache_clear()
+        forget_devices()
 
         def is_physical_function(*fields: str) -> bool:
             path = Path(sysroot, "sys/bus/pci/devices/{}:{}:{}.{}/sriov_totalvfs".format(*fields))
@@ -103,6 +116,8 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
             host_info=base.fakelibvirt.HostInfo(cpu_nodes=2, cpu_cores=CPUS // 2, kB_mem=1 << 30),
         )
         devices.install(self.connection, documents)
+        if IS_OLDEST:
+            devices.keep_definitions(self.connection)
         try:
             self._configure(files)
             self.start_compute(name, connection=self.connection)
@@ -112,8 +127,7 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
 
     def compute_restart(self, name: str, files: list[str]) -> str | None:
         """Start the same service again with other options. Returns why it did not start."""
-        nova.pci.request.get_alias_from_config.cache_clear()
-        nova.virt.libvirt.driver.LibvirtDriver._get_pci_passthrough_devices.cache_clear()
+        forget_devices()
         try:
             self._configure(files)
             self.restart_compute_service(name)
@@ -159,7 +173,11 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
 
 def main() -> None:
     deployment = Deployment()
-    deployment.begin()
+    try:
+        deployment.begin()
+    except Exception:  # Nova's fixtures have taken sys.stderr.
+        traceback.print_exc(file=sys.__stderr__)
+        raise
     api = deployment.api_fixture.app()
 
     def application(environ: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:

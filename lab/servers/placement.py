@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import requests
+
 from lab import paths
 from lab.inifile import Sections, write_ini
 from lab.servers.keystone import Keystone
@@ -73,14 +75,21 @@ class Placement(WsgiServer):
         return self.get(self.path(name, "inventories"))["inventories"]
 
     def totals(self, root_name: str) -> dict[str, dict[str, int]]:
-        """Each child's totals, by its name without the root's."""
-        return {
-            name.removeprefix(f"{root_name}_"): {
-                kind: inventory["total"] for kind, inventory in self.inventories(name).items()
-            }
-            for name in self.names(root_name)
-            if name != root_name
-        }
+        """Each child's totals, by its name without the root's. One may be deleted meanwhile."""
+        root, found = self.find(root_name), {}
+        listed = self.get("/resource_providers", in_tree=root["uuid"]) if root else {}
+        for child in listed.get("resource_providers", ()):
+            if child["name"] == root_name:
+                continue
+            try:
+                stock = self.get(f"/resource_providers/{child['uuid']}/inventories")["inventories"]
+            except requests.HTTPError as error:
+                if error.response.status_code != 404:
+                    raise
+                continue
+            name = child["name"].removeprefix(f"{root_name}_")
+            found[name] = {kind: inventory["total"] for kind, inventory in stock.items()}
+        return dict(sorted(found.items()))
 
     def create(
         self, name: str, parent: str | None = None, traits: Iterable[str] = (), **totals: int

@@ -340,14 +340,15 @@ def test_the_agent_owns_only_a_file_that_alone_names_the_gpus(
     assert nova_host.problems() == [("NOVA_NOT_MANAGEABLE", None)]
 
 
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.cloud)])
 def test_the_next_run_finishes_a_restart_that_was_killed(
-    nova_host, command, kubernetes, monkeypatch
+    nova_host, command, kubernetes, monkeypatch, stride
 ):
     site = nova_host.site
     shapes = itertools.cycle([("{vgpu: {T4-4Q: 1}}", T4_4Q), ("{vgpu: {T4-1Q: 1}}", T4_1Q)])
     record = site.agent.state_path / "restart.json"
     stages = set()
-    for step, (entry, sold) in enumerate(shapes, 1):
+    for step, (entry, sold) in zip(itertools.count(1, stride), shapes):
         # The card is reshaped without the restart, whose steps alone are counted.
         site.agent.configure(nova={"managed_file": None})
         site.apply(entry)
@@ -363,7 +364,8 @@ def test_the_next_run_finishes_a_restart_that_was_killed(
         if done.returncode != -signal.SIGKILL:
             break
     assert (done.returncode, any(nova_host.was_open)) == (0, False)
-    assert stages == {"none", "queued", "closing", "restarting", "reporting"}
+    assert stages >= {"none", "restarting"}
+    assert stride > 1 or stages == {"none", "queued", "closing", "restarting", "reporting"}
 
 
 @pytest.mark.parametrize("by_service", [False, True])

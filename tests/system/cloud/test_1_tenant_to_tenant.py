@@ -7,7 +7,7 @@ import pytest
 from lab.realcloud.cloud import WHOLE_FLAVOR
 from lab.realcloud.compute import REMOVABLE, WHOLE, WITH_AUDIO
 
-pytestmark = pytest.mark.xdist_group("real cloud")
+pytestmark = [pytest.mark.xdist_group("real cloud"), pytest.mark.shortest_path]
 
 
 def test_the_agent_and_nova_start_together_without_an_alarm(real_cloud, hv1):
