@@ -238,7 +238,7 @@ def _for_nova(call: Invocation) -> None:
 def _fleet_plan(call: Invocation) -> Plan:
     from node_agent.features.fleet.reader import Objects
 
-    settings = call.settings
+    settings = call.remote_settings
     objects = Objects(settings, call.arguments.fleet)
     model_traits = dict(settings.discovery.model_traits)
     return fleet_plan.plan(objects, model_traits, call.arguments.live_migration)

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from lab import guests, killing
+from lab import agent, guests, killing
 from lab.restart_command import RestartCommand
 from lab.waiting import until
 from node_agent.policy import leases
@@ -409,3 +409,6 @@ def test_a_desk_prints_what_every_layout_needs(nova_host, kubernetes, name, tmp_
     assert ({flavor["name"]: flavor for flavor in offered}, len(needed)) == (needed, 6)
     text = site.json("generate", "aliases", "--fleet", fleet)["text"]
     assert sorted(re.findall("alias = .*", text)) == sorted(aliases)
+    at_a_desk = ("--config-file", "/dev/null", "generate", "aliases")
+    text = agent.output(*at_a_desk, "--kubeconfig", kubernetes.admin_kubeconfig)
+    assert aliases <= set(re.findall("alias = .*", text))
