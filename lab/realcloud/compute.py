@@ -25,8 +25,8 @@ layouts:
     - &displays {id: "1234:1111", passthrough: true}
     - &small {id: "1002:5046", vgpu: LAB-1Q}
     - &vfs {id: "8086:10c9", vfs: 2}
-  large: [*displays, *small, *vfs, {address: "0000:82:00.0", vgpu: LAB-2Q}]
-  whole: [*displays, *small, *vfs, {address: "0000:82:00.0", passthrough: true}]
+  large: [*displays, *small, *vfs, {address: "0000:83:00.0", vgpu: LAB-2Q}]
+  whole: [*displays, *small, *vfs, {address: "0000:83:00.0", passthrough: true}]
 """
 GPU_CONF = "/etc/nova/nova.conf.d/gpu.conf"
 NOVA_LOG = "/var/log/nova-compute.log"

@@ -134,15 +134,16 @@ def _needs_provider(
     seen = snapshot.card_of(gpu)
     offers = [offer for offer in snapshot.offering.offers if config and offer.gpu == gpu]
     is_gone = gpu not in snapshot.host.hardware.addresses
+    had_provider = bool(earlier and earlier.effective)
     if not (is_gone or offers):
-        return False
+        # Its new shape is not in nova.conf yet, and the provider of its old one has been emptied.
+        return bool(config and had_provider and not _is_passed_through(snapshot, gpu))
     if seen and seen.vgpu and not _is_passed_through(snapshot, gpu) and (offers or not seen.vfs):
         return True
     if config and config.pci_in_placement is False:
         return False
     if any(MANAGED_BY_NOVA in provider.traits for provider in providers.values()):
         return True
-    had_provider = bool(earlier and earlier.effective)
     return had_provider or bool(is_gone and config and config.report_in_placement)
 
 

@@ -254,7 +254,7 @@ def test_cards_that_change_together_cost_one_restart_of_a_closed_host(
             assert command.count == count
     assert not any(nova_host.was_open)
     assert not [name for name in nova_host.placement.names(nova_host.name) if "_pci_" in name]
-    assert "Traceback" not in site.agent.log()
+    assert not re.search("Traceback|still schedulable", site.agent.log())
 
 
 def test_a_build_is_waited_for_and_a_leak_does_not_keep_the_host_closed(nova_host, command):

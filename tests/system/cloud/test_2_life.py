@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -90,9 +91,10 @@ def test_a_fault_under_a_guest_is_fenced_and_repaired_once_the_guest_has_left(re
 def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv1, record_property):
     servers = real_cloud.servers
     tenant = servers.named("other mdev")
-    if card_of_mdev(hv1, tenant) != OTHER_VGPU_CARD:
+    # That card is the host's console, so the other is the one that can be passed through.
+    if card_of_mdev(hv1, tenant) != VGPU_CARD:
         servers.delete(tenant)
-        hv1.api("PUT", f"fences/{VGPU_CARD}", {"reason": "kept"})
+        hv1.api("PUT", f"fences/{OTHER_VGPU_CARD}", {"reason": "kept"})
         tenant = servers.boot(VGPU_FLAVOR, "other mdev")
         hv1.api("DELETE", "fences")
     hv1.let_agent_restart_nova()
@@ -114,48 +116,51 @@ def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv
                 return server
             assert "No valid host" in server["fault"]["message"]
             servers.delete(server)
+            layout = real_cloud.published.conditions(hv1.name)["GPULayoutApplied"]
+            assert layout["reason"] != "Failed", layout["message"]
             return None
 
         return until(attempt, 900, pause=2)
 
+    def relabel(layout, flavor):
+        """Return the devices of the first server that boots, and how long that has taken."""
+        began = time.monotonic()
+        real_cloud.label(hv1, layout)
+        server = first_boot(flavor)
+        seconds = round(time.monotonic() - began)
+        functions, mdevs = hv1.hostdevs(server)
+        kinds = [hv1.output(f"cat /sys/bus/mdev/devices/{m}/mdev_type/name") for m in mdevs]
+        servers.delete(server)
+        return functions + kinds, seconds
+
+    devices, seconds = relabel("large", LARGE_VGPU_FLAVOR)
+    record_property("seconds from a label to a boot", seconds)
+    assert devices == ["LAB-2Q"]
+    began = time.monotonic()
+    hv1.run("systemctl restart nova-compute")
+    server = first_boot(LARGE_VGPU_FLAVOR)
+    record_property("seconds from a bare restart to a boot", round(time.monotonic() - began))
+    servers.delete(server)
+
     with ThreadPoolExecutor() as pool:
         builds = pool.submit(keep_building)
         try:
-            for layout, flavor in (("large", LARGE_VGPU_FLAVOR), ("whole", WHOLE_VGPU_CARD_FLAVOR)):
-                began = time.monotonic()
-                real_cloud.label(hv1, layout)
-                server = first_boot(flavor)
-                record_property(f"seconds to {layout}", round(time.monotonic() - began))
-                functions, mdevs = hv1.hostdevs(server)
-                kinds = [hv1.output(f"cat /sys/bus/mdev/devices/{m}/mdev_type/name") for m in mdevs]
-                assert (functions, kinds) == (
-                    ([VGPU_CARD], []) if layout == "whole" else ([], ["LAB-2Q"])
-                )
-                servers.delete(server)
+            assert relabel("whole", WHOLE_VGPU_CARD_FLAVOR)[0] == [OTHER_VGPU_CARD]
             hv1.kill_agent_at_each_stage()
+            assert relabel("large", LARGE_VGPU_FLAVOR)[0] == ["LAB-2Q"]
+            assert {"closing", "restarting", "reporting"} <= set(hv1.stages_of_kills())
             real_cloud.label(hv1, "lab")
-            offered = {"CUSTOM_VGPU_LABGPU_1": 4}
-            hv1.wait(
-                lambda: real_cloud.placement.totals(hv1.name).get("pci_0000_82_00_0") == offered,
-                900,
-            )
-            hv1.wait(lambda: VGPU_CARD in real_cloud.offered(hv1), 300)
-            hv1.wait(lambda: real_cloud.placement.candidates(hv1.name, "MEMORY_MB:1"), 300)
+            small = partial(real_cloud.placement.candidates, hv1.name, "CUSTOM_VGPU_LABGPU_1:4")
+            hv1.wait(lambda: small() and real_cloud.placement.candidates(hv1.name, "MEMORY_MB:1"), 900)
         finally:
             done.set()
         builds.result()
     record_property("builds", Counter(outcomes))
     assert set(outcomes) == {"ACTIVE", "refused"}
     assert hv1.output(f"virsh domid {tenant['id']}") == run
-    assert {"closing", "restarting", "reporting"} <= set(hv1.stages_of_kills())
     # The restart during which the agent was killed may have been made twice.
-    assert hv1.agent_log()[logged:].count("restart nova-compute") in (3, 4)
+    assert hv1.agent_log()[logged:].count("nova: restart nova-compute") in (4, 5)
     assert findings_logged(hv1, logged) == []
-
-    began = time.monotonic()
-    hv1.run("systemctl restart nova-compute")
-    servers.delete(first_boot(VGPU_FLAVOR))
-    record_property("seconds of a bare restart and a boot", round(time.monotonic() - began))
 
 
 def test_every_server_starts_after_a_reboot(real_cloud, hv1):
