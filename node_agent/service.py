@@ -16,6 +16,7 @@ from node_agent.features.koordinator import KoordinatorFeature
 from node_agent.features.kubelet import KubeletFeature
 from node_agent.features.layout import LayoutFeature, LayoutLeftoversFeature
 from node_agent.features.lifecycle import LifecycleFeature
+from node_agent.features.remote_unfence import RemoteUnfenceFeature
 from node_agent.features.show import ShowFeature
 from node_agent.features.vfio import VfioFeature
 
@@ -30,6 +31,7 @@ FEATURES: tuple[Feature, ...] = (
     FabricFeature(),
     CleaningFeature(),
     KubeletFeature(),
+    RemoteUnfenceFeature(),
     ShowFeature(),
     GenerateFeature(),
 )

@@ -202,6 +202,24 @@ class PublishedFinding(FindingStatus, omit_defaults=True):
     """A finding as the status has it. One that is about the host has no `device`."""
 
 
+class UnfenceRequest(SparseDocument):
+    """The annotation by which `unfence --host` has the host's service clear faults, or force."""
+
+    id: str
+    time: float
+    address: str
+    force: bool = False
+    clear_faults: bool = False
+
+
+class UnfenceAnswer(SparseDocument):
+    """What has come of an UnfenceRequest."""
+
+    id: str
+    message: str
+    errors: list[str] = []
+
+
 class GpuDetails(SparseDocument):
     """`status.gpu`, which holds everything that `gpuDevices` has no field for."""
 
@@ -221,6 +239,7 @@ class GpuDetails(SparseDocument):
     findings: list[PublishedFinding] | None = None
     fences: list[FenceStatus] | None = None
     cards: list[CardStatus] | None = None
+    unfence_answer: UnfenceAnswer | None = None
 
 
 class Condition(SparseDocument):

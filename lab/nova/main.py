@@ -12,6 +12,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -92,7 +93,13 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         logging.getLogger().addHandler(self.errors)
 
     def compute_start(
-        self, name: str, files: list[str], documents: list[str], sysroot: str, beside: bool
+        self,
+        name: str,
+        files: list[str],
+        documents: list[str],
+        sysroot: str,
+        beside: bool,
+        qemu: int,
     ) -> str | None:
         """Returns why it did not start.
 
@@ -111,7 +118,7 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         self.connection = base.fakelibvirt.Connection(
             "qemu:///system",
             version=10_000_000,
-            hv_version=8_002_002,
+            hv_version=qemu,
             hostname=name,
             host_info=base.fakelibvirt.HostInfo(cpu_nodes=2, cpu_cores=CPUS // 2, kB_mem=1 << 30),
         )
@@ -139,6 +146,17 @@ class Deployment(base.ServersTestBase):  # type: ignore[misc]
         CONF.default_config_files = files
         CONF._namespace = CONF._reload_config_files()
         CONF.clear_override("debug")  # Any change of an override drops the cached values.
+
+    def may_move_live(self, source: str, destination: str) -> bool:
+        """Whether the conductor lets a live migration go from one hypervisor to the other."""
+        tasks = importlib.import_module("nova.conductor.tasks.live_migrate")
+        task = mock.Mock(source=source, context=nova.context.get_admin_context())
+        task._get_compute_info = partial(tasks.LiveMigrationTask._get_compute_info, task)
+        try:
+            tasks.LiveMigrationTask._check_compatible_with_source_hypervisor(task, destination)
+        except nova.exception.DestinationHypervisorTooOld:
+            return False
+        return True
 
     def set_devices(self, documents: list[str]) -> None:
         devices.install(self.connection, documents)

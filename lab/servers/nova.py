@@ -37,7 +37,12 @@ class Nova(Server):
         return self.call("POST", f"/lab/{method}", arguments)
 
     def start_compute(
-        self, name: str, host: Sysfs, files: Sequence[Path], beside: bool = False
+        self,
+        name: str,
+        host: Sysfs,
+        files: Sequence[Path],
+        beside: bool = False,
+        qemu: str = "8.2.2",
     ) -> str | None:
         """Returns why nova-compute did not start, if it did not."""
         refusal: str | None = self.control(
@@ -47,6 +52,7 @@ class Nova(Server):
             documents=guests.node_devices(host),
             sysroot=str(host.root),
             beside=beside,
+            qemu=int("".join(f"{int(part):03}" for part in qemu.split("."))),
         )
         return refusal
 

@@ -9,7 +9,7 @@ from node_agent.host.iommu_group import read_member, vfio_driver
 from node_agent.model.binding import Binding, Member
 from node_agent.model.errors import AgentError, Refused, joined
 from node_agent.model.gpu import Gpu
-from node_agent.model.pci import GroupMember, PciAddress, is_vfio_driver
+from node_agent.model.pci import TURN_IOMMU_ON, GroupMember, PciAddress, is_vfio_driver
 from node_agent.model.reasons import Reason
 from node_agent.policy.iommu_groups import needed_by_host
 from node_agent.state import locks
@@ -18,8 +18,7 @@ from node_agent.state import locks
 def addresses_in_group(gpu: Gpu) -> list[PciAddress]:
     """Return the functions that move together, or raise if that cannot be told."""
     if gpu.iommu_group is None:
-        remedy = "Turn VT-d or AMD-Vi on in the firmware, and on Intel boot with intel_iommu=on."
-        raise Refused("NoIommuGroup", f"{gpu.address} has no IOMMU group", remedy)
+        raise Refused("NoIommuGroup", f"{gpu.address} has no IOMMU group", TURN_IOMMU_ON)
     if not gpu.complete:
         cause = f"{gpu.address} cannot be read whole"
         raise Refused("DeviceUnreadable", cause, "See `node-agent doctor`.")

@@ -206,6 +206,10 @@ class Scanner:
         finally:
             self._lock.release()
 
+    def has_foreign_state(self) -> bool:
+        """Whether the state directory is about another host, as when a capture is replayed."""
+        return self._disk.is_of_another_sysroot()
+
     def _peek(self) -> Store:
         """Return a copy of the state. A capture that has none here replays at its recorded time."""
         store = self._disk.peek()

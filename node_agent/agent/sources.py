@@ -9,7 +9,16 @@ from dataclasses import replace
 from node_agent.agent.parts import Source
 from node_agent.conf.nova import USUAL_FILES, USUAL_FOLDERS
 from node_agent.conf.settings import Settings
-from node_agent.host import folders, mdevctl, processes, recording, timeouts, topo_matrix, uevents
+from node_agent.host import (
+    folders,
+    mdevctl,
+    processes,
+    recording,
+    refusals,
+    timeouts,
+    topo_matrix,
+    uevents,
+)
 from node_agent.host.attributes import Attributes
 from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
@@ -174,6 +183,7 @@ class Sources:
             saved_links=topo_matrix.read(saved_links) if saved_links else None,
             signals=replace(host.signals, log=log, dcgm=self._dcgm(scrape)),
         )
+        self._last = refusals.add_to(self._last, self.root)
         self._last = replace(self._last, open_by=self._open_by(self._last))
         return self.with_holders(self._last)
 

@@ -16,7 +16,13 @@ from node_agent.clients.kubernetes import (
 )
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, Refused
-from node_agent.model.hypervisor import API_GROUPS, FENCE_ANNOTATION, OWN_PREFIX, Hypervisor
+from node_agent.model.hypervisor import (
+    API_GROUPS,
+    FENCE_ANNOTATION,
+    OWN_PREFIX,
+    UNFENCE_ANNOTATION,
+    Hypervisor,
+)
 from node_agent.model.reasons import Reason
 from node_agent.model.text import one_line, timestamp
 from node_agent.threads import read_ahead
@@ -186,6 +192,7 @@ def parse(group: str, document: dict[str, Any]) -> Hypervisor:
         applied_fields=frozenset(applied) - {"."},
         uid=metadata.get("uid"),
         fence_annotation=(metadata.get("annotations") or {}).get(FENCE_ANNOTATION),
+        unfence_annotation=(metadata.get("annotations") or {}).get(UNFENCE_ANNOTATION),
         maintenance=spec.get("maintenance") or None,
         labels={
             name: value

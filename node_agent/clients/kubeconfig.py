@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
+import threading
 from typing import Any
 
 import yaml
@@ -12,6 +14,7 @@ from kubernetes.config.kube_config import KubeConfigLoader
 
 from node_agent import files, yaml_limits
 from node_agent.clients import replies
+from node_agent.model.errors import Unreachable
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
@@ -21,6 +24,42 @@ _FILE_FIELDS = ("certificate-authority", "client-certificate", "client-key")
 
 class KubeconfigError(ValueError):
     """A kubeconfig cannot be used. The message is safe to show."""
+
+
+class _PluginErrors(logging.Filter):
+    """Keeps the library's word on a failed plugin out of the log. It quotes the plugin's output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last = threading.local()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.funcName != "_load_from_exec_plugin":
+            return True
+        self.last.message = record.getMessage()
+        return False
+
+
+_PLUGIN_ERRORS = _PluginErrors()
+
+
+class _Loader(KubeConfigLoader):  # type: ignore[misc]
+    def _load_from_exec_plugin(self) -> bool:
+        """Raise if the plugin fails. The library would go on without credentials."""
+        if "exec" not in self._user:
+            return False
+        logging.getLogger().addFilter(_PLUGIN_ERRORS)
+        _PLUGIN_ERRORS.last.message = ""
+        if super()._load_from_exec_plugin():
+            return True
+        message = _PLUGIN_ERRORS.last.message
+        how = "has printed no credentials"
+        if status := re.match(r"exec: process returned (-?[0-9]+)", message):
+            how = f"has ended with status {status[1]}"
+        elif number := re.match(r"\[Errno ([0-9]+)\]", message):
+            how = f"cannot be run ({os.strerror(int(number[1]))})"
+        remedy = "Run it by hand to see why. Its output is not shown, since it may hold a token."
+        raise Unreachable("CredentialPluginFailed", f"The kubeconfig's exec plugin {how}", remedy)
 
 
 def load(path: str, settings: Any, key_folder: str) -> None:
@@ -33,7 +72,7 @@ def load(path: str, settings: Any, key_folder: str) -> None:
     document = _parse(_read(path, "it"))
     entries: dict[str, Any] = {}
     try:
-        loader = KubeConfigLoader(document, config_base_path=folder, temp_file_path=key_folder)
+        loader = _Loader(document, config_base_path=folder, temp_file_path=key_folder)
         context = loader.current_context["context"]
         user, cluster = (_entry(document, kind, context.get(kind)) for kind in ("user", "cluster"))
         entries = user | cluster
@@ -44,7 +83,7 @@ def load(path: str, settings: Any, key_folder: str) -> None:
             if not user["token"]:
                 raise KubeconfigError("its tokenFile is empty")
         loader.load_and_set(settings)
-    except KubeconfigError:
+    except (KubeconfigError, Unreachable):
         raise
     except config.ConfigException as error:
         raise KubeconfigError(_reworded(str(error), entries)) from None

@@ -73,7 +73,8 @@ class KubernetesApi:
         except OSError:  # A full disk must not stop a fence.
             self._keys = tempfile.TemporaryDirectory(prefix="node-agent-", dir="/dev/shm")
         self._login: KubernetesLogin | None = None
-        self._connect()
+        with contextlib.suppress(Unreachable):  # A plugin that has failed is run again later.
+            self._connect()
 
     def close(self) -> None:
         self._keys.cleanup()

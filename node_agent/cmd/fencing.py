@@ -13,7 +13,6 @@ from node_agent.agent.fencing import (
     UnfenceArguments,
 )
 from node_agent.cmd.invocation import Invocation, add_host
-from node_agent.model.errors import BadInput
 from node_agent.policy.health import manual
 
 
@@ -57,8 +56,9 @@ def fence(call: Invocation) -> int:
 def unfence(call: Invocation) -> int:
     flags = call.arguments.force, call.arguments.clear_faults
     if call.arguments.host and any(flags):
-        cause = "--clear-faults and --force do not work through the annotation"
-        raise BadInput("BadArguments", cause, "Run the command on that host.")
+        from node_agent.cmd import remote_fencing
+
+        return remote_fencing.ask_service(call)
     if call.arguments.host:
         return _of_remote_host(call, None)
     if call.arguments.address == manual.ALL:

@@ -1,6 +1,7 @@
 """Runs one command, and turns its errors into a message and an exit status."""
 
 import contextlib
+import errno
 import logging
 import os
 import signal
@@ -33,6 +34,12 @@ def main(features: Sequence[Feature], argv: Sequence[str]) -> int:
         # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except (OSError, ImportError) as error:
+        if os.strerror(errno.EMFILE) not in str(error):
+            raise
+        remedy = "Raise the limit with `ulimit -n 1024`, and run the command again."
+        print(f"error: The command cannot open any more files. {remedy}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status

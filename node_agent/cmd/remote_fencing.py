@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from collections.abc import Callable, Collection
 
 from node_agent.agent.changes import Changes
@@ -13,13 +14,13 @@ from node_agent.cmd.remote import RemoteHost
 from node_agent.documents import parse, to_json
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.health import BY_ANNOTATION, PENDING
-from node_agent.model.hypervisor import FENCE_ANNOTATION
+from node_agent.model.hypervisor import FENCE_ANNOTATION, UNFENCE_ANNOTATION
 from node_agent.model.outcome import Change
 from node_agent.model.reasons import Reason
 from node_agent.model.text import listed
 from node_agent.policy import published
 from node_agent.policy.health import annotation, manual, report
-from node_agent.status import FenceStatus, GpuDetails, HostStatus
+from node_agent.status import FenceStatus, GpuDetails, HostStatus, UnfenceAnswer, UnfenceRequest
 
 _WAIT_SECONDS, _POLL_SECONDS = 15.0, 0.2
 
@@ -39,6 +40,65 @@ def run(call: Invocation, reason: str | None) -> int:
             (_judge_lifting if reason is None else _judge_fencing)(host, cards, fences, result)
     if host.age.is_silent or not result.changes:
         result.message = f"{result.message} {host.age.sentence(host.name)}".strip()
+    return _report(call, host, result)
+
+
+def ask_service(call: Invocation) -> int:
+    """Have the host's service run `unfence` with --clear-faults or --force."""
+    given = call.arguments
+    result = FenceChanges(*Changes.none(given.dry_run).fields(), "", [])
+    with remote.connect(call.remote_settings, given.host) as host:
+        owners = _owners(host.status)
+        address = given.address
+        if address != manual.ALL:
+            address = str(manual.parse_address(address))
+        # An NVSwitch is no card of the status, and only its host knows it.
+        cards = _cards(address, owners, host.name) if address in (manual.ALL, *owners) else []
+        if host.age.is_silent:
+            cause = f"The agent on {host.name} is silent, and only it can do that"
+            raise Refused("NotAnswered", cause, "Start it, or run the command on that host.")
+        retry_when_stale(lambda: _edit(host, owners, cards, None, result), lambda: None)
+        result.changes.append(Change("hypervisor", "ask", host.name, f"unfence {address}"))
+        if not result.dry_run:
+            _wait(host, lambda found: all(_is_settled(found.get(card), None) for card in cards))
+            name = str(uuid.uuid4())
+            request = UnfenceRequest(name, time.time(), address, given.force, given.clear_faults)
+            answer = _answer_to(host, request)
+            result.message = answer.message
+            result.fail(*(Refused("FencedOnHost", error, "") for error in answer.errors))
+            result.fences = [
+                fence for fence in _details(host).fences or () if fence.pci_address in cards
+            ]
+    return _report(call, host, result)
+
+
+def _answer_to(host: RemoteHost, request: UnfenceRequest) -> UnfenceAnswer:
+    """Set the annotation until the service has answered. Then it is taken away again."""
+
+    def annotate(text: str | None) -> None:
+        def attempt() -> None:
+            host.client.annotate(host.client.get(), UNFENCE_ANNOTATION, text)
+
+        retry_when_stale(attempt, lambda: None)
+
+    annotate(json.dumps(to_json(request)))
+    try:
+        deadline = time.monotonic() + 2 * _WAIT_SECONDS
+        while time.monotonic() < deadline:
+            if (answer := _details(host).unfence_answer) and answer.id == request.id:
+                return answer
+            time.sleep(_POLL_SECONDS)
+    finally:
+        annotate(None)
+    cause = f"The service on {host.name} has not answered"
+    raise Refused("NotAnswered", cause, "Check that it runs, or run the command on that host.")
+
+
+def _details(host: RemoteHost) -> GpuDetails:
+    return parse(published.printable(host.client.get().status.get("gpu") or {}), GpuDetails)
+
+
+def _report(call: Invocation, host: RemoteHost, result: FenceChanges) -> int:
     if not call.wants_table:
         call.show(to_json(result) | host.fields())
         return max((each.exit_status for each in result.errors), default=0)
@@ -93,8 +153,7 @@ def _wait(
     """Return the host's fences by card, once its agent has answered or the time is up."""
     deadline = time.monotonic() + (0 if host.age.is_silent else _WAIT_SECONDS)
     while True:
-        details = published.printable(host.client.get().status.get("gpu") or {})
-        fences = {fence.pci_address: fence for fence in parse(details, GpuDetails).fences or ()}
+        fences = {fence.pci_address: fence for fence in _details(host).fences or ()}
         if is_done(fences) or time.monotonic() >= deadline:
             return fences
         time.sleep(_POLL_SECONDS)

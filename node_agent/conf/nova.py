@@ -4,7 +4,7 @@ import shlex
 
 from oslo_config import cfg
 
-from node_agent.conf.group import Group, integer, items, option, seconds, text
+from node_agent.conf.group import Group, flag, integer, items, option, seconds, text
 from node_agent.conf.types import Parsed
 from node_agent.model.nova import Release
 
@@ -35,6 +35,13 @@ class NovaOptions(Group, section="nova"):
     )
     other_aliases: tuple[str, ...] = items(
         "PCI aliases that are meant for other hosts, and so need not match a device here.",
+        mutable=True,
+    )
+
+    skips_hypervisor_version_check: bool = flag(
+        "Whether Nova's conductors have [workarounds] skip_hypervisor_version_check_on_lm. A guest "
+        "may then be planned live to a host with an older hypervisor.",
+        default=False,
         mutable=True,
     )
 

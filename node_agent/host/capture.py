@@ -24,6 +24,7 @@ from node_agent.host import (
     nameplates,
     nvidia,
     pci_names,
+    refusals,
     scan,
     vgpu,
 )
@@ -126,6 +127,9 @@ class _Recorder:
         for node in scan.numa_node_ids(self.attributes):
             if real := self._enter(f"{scan.NUMA_NODES}/node{node}"):
                 self._add_files(real, ("cpulist", "distance", "meminfo"))
+        self._enter(scan.VGPU_MANAGER)
+        for folder in filter(None, map(self._enter, refusals.PARAMETER_FOLDERS)):
+            self._add_files(folder, [refusals.UNSAFE_INTERRUPTS])
         kernel, release = posixpath.split(scan.KERNEL_RELEASE)
         if real := self._enter(kernel):
             self._add_files(real, [release])

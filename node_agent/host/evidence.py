@@ -99,6 +99,7 @@ def _anonymous(card: Card) -> Card:
         card,
         serial=None,
         uuid=None,
+        unconfirmed_uuid=None,
         use=card.use and replace(card.use, guests=(), boot=None, note=None),
         fences={source: unexplained(source, each) for source, each in card.fence_requests.items()},
         tasks={},

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from node_agent.model.pci import PciAddress
@@ -38,6 +38,16 @@ _SLOT = r"(?P<slot>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[01][0-9a-fA-F])"
 _DEVICE = rf"{_SLOT}\.(?P<function>[0-7])"
 _FATAL = r"Uncorrect(?:ed|able) \(Fatal\)"
 _AMDGPU = rf"amdgpu {_DEVICE}: (?:amdgpu: )?(?:\{{[0-9]+\}} ?)?"
+_I915 = rf"i915 {_DEVICE}: (?:\[drm\] )?(?:\*ERROR\* )?(?:GT[0-9]+: )?"
+# AMD's SR-IOV driver writes an address without padding, and with a colon before the function.
+_GIM = (
+    r"gim \w+ libgv: \[(?P<domain>[0-9a-f]{1,8}):(?P<bus>[0-9a-f]{1,2}):(?P<device>1?[0-9a-f])"
+    r":(?P<function>[0-7])\](?:\[[^\]]{1,80}\]){1,2} "
+)
+_NEW_LINE = r"(?:\\x0a|#012)"
+_UNCORRECTABLE = (
+    r"(?:socket: [0-9]+, die: [0-9]+,? )?(?:[1-9][0-9]* (?:new )?)?uncorrectable hardware error"
+)
 _XID = rf"\((?:PCI:)?{_SLOT}(?:\.(?P<function>[0-7]))?[^)]*\): (?P<xid>[0-9]{{1,5}})\b"
 
 # These match only at the start, since a message can end in a process name that anyone can choose.
@@ -59,20 +69,45 @@ _WORDINGS = {
         rf"NVRM: GPU (?:at )?{_DEVICE}:? (?:RmInitAdapter failed|rm_init_adapter failed"
         r"|rm_init_private_state\(\) failed|(?:GPU )?has fallen off the bus"
         r"|GPU does not have the necessary power cables)",
-        rf"NVRM: The NVIDIA GPU {_DEVICE}\\x0a.*fallen off the bus",
         rf"{_AMDGPU}(?:Fatal error during GPU init|device lost from bus)",
         rf"xe {_DEVICE}: \[drm\] \*ERROR\* CRITICAL: Xe has declared device \S+ as wedged",
+        rf"\S+ {_DEVICE}: \[drm\] device wedged, needs recovery",
+        rf"{_I915}(?:Failed to [\w -]+, declaring (?:it )?wedged"
+        r"|Device initialization failed \(-(?!517))",
+        rf"{_GIM}(?:Device disappeared from bus|Failed to HW init|Firmware boot failed"
+        r"|Timeout waiting for PSP Bootloader|Post VBIOS failed|Driver disabled runtime services"
+        r"|socket: .* (?:training|test|firmware load) failed)",
     ],
-    Logged.UNCORRECTABLE_ERROR: [
-        rf"{_AMDGPU}(?:socket: [0-9]+, die: [0-9]+,? )?(?:[1-9][0-9]* (?:new )?)?"
-        "uncorrectable hardware error"
+    Logged.PROBE_FAILED: [rf"NVRM: The NVIDIA GPU {_DEVICE}{_NEW_LINE}.*fallen off the bus"],
+    Logged.BAR_UNASSIGNED: [
+        rf"(?:NVRM: This PCI I/O region .*{_NEW_LINE})?NVRM: BAR[0-9] is [0-9]+M @ 0x[0-9a-f]+ "
+        rf"\(PCI:{_DEVICE}\)"
     ],
+    Logged.INACCESSIBLE: [
+        rf"\S+ {_DEVICE}: (?:Unable to|can't) change power state from \w+ to \w+"
+        r"(?:, device| \(config space) inaccessible"
+    ],
+    Logged.UNBIND_STUCK: [rf"NVRM: Attempting to remove device {_DEVICE} with non-zero usage"],
+    Logged.UNBIND_ENDED: [rf"NVRM: Continuing with GPU removal for device {_DEVICE}"],
+    Logged.NO_ROOM_FOR_VFS: [
+        rf"\S+ {_DEVICE}: (?:not enough MMIO resources for SR-IOV"
+        r"|can't enable [0-9]+ VFs \(bus \w+ out of range|SR-IOV: bus number out of range)"
+    ],
+    Logged.NO_INTERRUPT_REMAPPING: [
+        r"(?:vfio_iommu_type1: )?vfio_iommu_type1_attach_group: No interrupt remapping support",
+        r"\S+ \S+: MSI interrupts are not secure",
+    ],
+    Logged.UNCORRECTABLE_ERROR: [_AMDGPU + _UNCORRECTABLE, _GIM + _UNCORRECTABLE],
     Logged.TOO_MANY_BAD_PAGES: [
-        rf"{_AMDGPU}(?:RAS records:[0-9]+ exceed|Saved bad pages [0-9]+ reaches) threshold"
+        rf"{_AMDGPU}(?:RAS records:[0-9]+ exceed|Saved bad pages [0-9]+ reaches) threshold",
+        rf"{_GIM}(?:GPU is in RMA state|ECC record reach threshold|RAS EEPROM cannot hold"
+        r"|(?P<times>[0-9]+) time out of (?P=times) threshold - ECC)",
     ],
     Logged.RESET_FAILED: [
         rf"{_AMDGPU}GPU reset(?:\([0-9]+\) failed| end with ret = -)",
         rf"\S+ {_DEVICE}: not ready [0-9]+ms after [\w >-]+; giving up",
+        rf"{_GIM}(?:Whole GPU reset failed|Unable to perform Whole GPU reset)",
+        rf"{_I915}(?:Failed to reset chip|Failed to initiali[sz]e HW following reset)",
         rf"habanalabs \S+ {_DEVICE} Failed to reset! Device is NOT usable",
         rf"habanalabs {_DEVICE}: Failed to reset! Device is NOT usable",
     ],
@@ -80,7 +115,18 @@ _WORDINGS = {
     Logged.DRIVER_LOADED: ["NVRM: loading NVIDIA"],
 }
 # Most lines are of no interest, and most commands read no log, so the patterns compile late.
-_OF_INTEREST = re.compile(r"NVRM|SXid|\(Fatal\)|DPC|amdgpu|wedged|giving up|NOT usable")
+_OF_INTEREST = re.compile(
+    r"NVRM|SXid|\(Fatal\)|DPC|amdgpu|i915|libgv|wedged|giving up|NOT usable|inaccessible"
+    r"|SR-IOV|VFs \(bus|interrupt remapping|MSI interrupts"
+)
+_NAMES = (
+    r"(?<=name=).*?(?=, |$)",
+    r"(?:(?<=[Pp]rocess )|(?<=thread ))(?:.*?(?= pid [0-9])|\S+)",
+    r"(?:(?<= in )|(?<=Process: )).{1,32}?(?= \[-?[0-9]+\])",
+    r"(?:(?<=\[drm\] )|(?<=\.[0-7]: )(?!\[drm\])).{1,32}(?=\[[0-9]+\] context reset)",
+    r"(?<=\.[0-7]:)[^ ].{0,31}(?=\[[0-9]+\]:)",
+    r"(?<=\bcomm[:=]).*",
+)
 _FATAL_NVLINK = re.compile(r"\sFatal\s+XC")
 _ACTION = re.compile(r"changed from .* to 0x([0-9a-fA-F]{1,2})\b")
 
@@ -115,7 +161,19 @@ def parse(line: str, number: int | None, uptime: float | None = None) -> LogEntr
 
 def without_names(line: str) -> str:
     """Hide the names of processes, which can be a tenant's."""
-    return re.sub(r"(?<=name=).*?(?=, |$)|(?<=[Pp]rocess )\S+|(?<=thread )\S+", "*", line)
+    for pattern in _NAMES:
+        line = re.sub(pattern, "*", line)
+    return line
+
+
+def continues(message: str, line: str) -> str | None:
+    """Return the line's text if it is a later line of this message of NVIDIA's driver."""
+    if "NVRM: The NVIDIA GPU" not in message and "NVRM: This PCI I/O region" not in message:
+        return None
+    text = split(line)[1].strip()
+    is_indented = line[:1].isspace() and text.startswith("NVRM: ")
+    is_known = re.match(r"(?:NVRM: )?(?:\(PCI ID: |fallen off the bus|BAR[0-9] is )", text)
+    return text if is_indented or is_known else None
 
 
 def split(line: str) -> tuple[float | None, str]:
@@ -134,7 +192,7 @@ def _recognise(message: str) -> LogEntry | None:
         for found in filter(None, (re.match(pattern, message) for pattern in patterns)):
             if not (parts := found.groupdict()):
                 return LogEntry(kind)
-            device = PciAddress.parse(f"{parts['slot']}.{parts['function'] or 0}")
+            device = _device(parts)
             if "xid" not in parts:
                 return LogEntry(kind, device)
             action = _ACTION.search(message)
@@ -143,6 +201,12 @@ def _recognise(message: str) -> LogEntry | None:
                 kind, device, int(parts["xid"]), is_fatal, int(action[1], 16) if action else None
             )
     return None
+
+
+def _device(parts: Mapping[str, str]) -> PciAddress:
+    if "slot" in parts:
+        return PciAddress.parse(f"{parts['slot']}.{parts['function'] or 0}")
+    return PciAddress(*(int(parts[name], 16) for name in ("domain", "bus", "device", "function")))
 
 
 def join_syslog_lines(lines: Iterable[str]) -> Iterator[str]:

@@ -6,14 +6,13 @@ import re
 from collections.abc import Callable, Iterator
 
 from node_agent import files
-from node_agent.host.kernel_messages import RECORD_BYTES, is_of_interest
+from node_agent.host.kernel_messages import RECORD_BYTES, continues, is_of_interest
 
 MAX_BYTES = 8 << 20
 
 _Lines = Iterator[tuple[int, str]]
 
 _COLOURS = re.compile(r"(?:\x1b|\^\[)\[[0-9;:]{0,32}[mK]")
-_CONTINUATION = re.compile(r"\s+(NVRM: .*)")
 # These are a field and the start of a record in the journal's export, verbose and json-pretty.
 _FIELD = re.compile(r'\s*(?:(MESSAGE|_TRANSPORT)=(.*)|"(MESSAGE|_TRANSPORT|msg)" ?: (".*"),?)')
 _RECORD = re.compile(r"__CURSOR=|(?:data: )?\{$|\S.* \[s=[0-9a-f]{32};")
@@ -25,8 +24,8 @@ def lines(raw: bytes, is_wanted: Callable[[str], bool] = is_of_interest) -> _Lin
     number, message = 0, ""
     for at, line in _unwrapped(_split(raw)):
         # dmesg and the journal indent a message's later lines, which /dev/kmsg escapes.
-        if "NVRM: The NVIDIA GPU" in message and (more := _CONTINUATION.match(line)):
-            message = f"{message}\\x0a{more[1]}"[:RECORD_BYTES]
+        if more := continues(message, line):
+            message = f"{message}\\x0a{more}"[:RECORD_BYTES]
             continue
         if message:
             yield number, message

@@ -19,6 +19,7 @@ KERNEL_RELEASE = "proc/sys/kernel/osrelease"
 BOOT_ID = "proc/sys/kernel/random/boot_id"
 MDEV_PARENTS = "sys/class/mdev_bus"
 VFIO_NODES = "dev/vfio"
+VGPU_MANAGER = "sys/module/nvidia_vgpu_vfio"
 
 
 class _UnidentifiedError(Exception):
@@ -66,6 +67,7 @@ def scan(root: Sysroot, rules: GpuRules, only: tuple[str, ...] = ("",)) -> Hardw
         unidentified=frozenset(unidentified),
         framebuffers=framebuffers.read(root) if gpus else {},
         warnings=tuple(dict.fromkeys(attributes.warnings)),
+        has_vgpu_manager=root.is_dir(VGPU_MANAGER),
     )
 
 

@@ -26,6 +26,7 @@ class Code(enum.Enum):
     NVSWITCH_FAULT = enum.auto()
     DEVICE_UNREADABLE = enum.auto()
     IOMMU_GROUP_MISSING = enum.auto()
+    INTERRUPT_REMAPPING_MISSING = enum.auto()
     IOMMU_GROUP_NOT_VIABLE = enum.auto()
     IOMMU_GROUP_HAS_HOST_DEVICE = enum.auto()
     IOMMU_GROUP_SHARED = enum.auto()
@@ -64,6 +65,7 @@ class Code(enum.Enum):
     ALIAS_UNMATCHED = enum.auto()
     ALIAS_FOR_OTHER_HOSTS = enum.auto()
     ALIAS_NOT_LIVE_MIGRATABLE = enum.auto()
+    POST_COPY_PERMITTED = enum.auto()
     ALIAS_REPEATED = enum.auto()
     NOVA_RELEASE_MATTERS = enum.auto()
     NOVA_OPTION_MISSPELT = enum.auto()
@@ -140,6 +142,7 @@ _WARNINGS = {
     Code.MDEV_TYPE_UNCONFIGURED,
     Code.DEVICE_SPEC_UNMATCHED,
     Code.ALIAS_NOT_LIVE_MIGRATABLE,
+    Code.POST_COPY_PERMITTED,
     Code.NOVA_OPTION_IGNORED,
     Code.ALIAS_REPEATED,
     Code.NOVA_RELEASE_MATTERS,

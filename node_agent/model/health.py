@@ -101,6 +101,9 @@ class GpuHealth:
     serial: str | None = None
     uuid: str | None = None
     widest_link: int | None = None
+    firmware: str | None = None
+    type_names: Mapping[str, str] = field(default_factory=dict)
+    """The names of its vendor VFIO types by number, also of those that it no longer lists."""
 
     @property
     def is_fenced(self) -> bool:

@@ -103,6 +103,16 @@ class Card:
     """As last seen. A card that is gone or on vfio-pci does not tell."""
     records: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What features remember of this physical card, each as JSON under a name of its own."""
+    unconfirmed_uuid: str | None = None
+    """Its UUID before a reboot, after which it may be another card. A driver will tell."""
+    firmware: str | None = None
+    """As last seen."""
+    type_names: Mapping[str, str] = field(default_factory=dict)
+    """The names of its vendor VFIO types by number. A full card no longer lists them."""
+
+    @property
+    def last_uuid(self) -> str | None:
+        return self.uuid or self.unconfirmed_uuid
 
     @property
     def is_fenced(self) -> bool:

@@ -42,6 +42,8 @@ class Hardware:
     framebuffers: Mapping[PciAddress, str] = field(default_factory=dict)
     """The firmware's framebuffer, by the name under which it takes part of a card's memory."""
     warnings: tuple[str, ...] = ()
+    has_vgpu_manager: bool = False
+    """Whether the module of NVIDIA's vGPU manager is loaded."""
 
     @property
     def possible_gpus(self) -> frozenset[PciAddress]:
@@ -68,6 +70,10 @@ class Host:
     """What the features' sources have read. `reading` finds one by its type."""
     sysfs_problem: str | None = None
     """Why sysfs cannot be read now. `hardware` is then the last good value."""
+    lacks_interrupt_remapping: bool = False
+    """Whether VFIO has refused a device for that, and has not been told to do without since."""
+    no_room_for_vfs: frozenset[PciAddress] = frozenset()
+    """The cards whose VFs the kernel could not turn on, for want of addresses."""
     signals: Signals = field(default_factory=Signals, compare=False)
     """Comparisons skip these, like a GPU's vitals: they matter only if they change a verdict."""
 

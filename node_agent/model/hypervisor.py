@@ -29,6 +29,7 @@ LAYOUT_APPLIED = "GPULayoutApplied"
 
 OWN_PREFIX = "node-agent.c5c3.io/"
 FENCE_ANNOTATION = f"{OWN_PREFIX}fence"
+UNFENCE_ANNOTATION = f"{OWN_PREFIX}unfence"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,7 @@ class Hypervisor:
     maintenance: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     """The labels that have the agent's prefix."""
+    unfence_annotation: str | None = None
 
     @property
     def key(self) -> str:

@@ -84,6 +84,10 @@ class NovaConfig:
     report_in_placement: bool = False
     pci_in_placement: bool | None = None
     """None if it is not set here. It belongs on the controllers, so it may be on all the same."""
+    post_copy: str | None = None
+    """The place at which live_migration_permit_post_copy is switched on, if it is."""
+    refused_aliases: tuple[Alias, ...] = ()
+    """The definitions that repeat a name in a way that Nova refuses."""
 
 
 _MAKES_OFFERS_UNKNOWN = {

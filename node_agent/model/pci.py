@@ -13,6 +13,14 @@ _ID = re.compile(r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})")
 
 ISOLATE = "Use another slot, or turn ACS on in the firmware."
 """The remedy for a GPU whose IOMMU group holds a device that the host uses."""
+TURN_IOMMU_ON = (
+    "Turn the IOMMU on in the firmware: AMD-Vi on AMD, the SMMU on Arm, or VT-d on Intel, which "
+    "also needs intel_iommu=on."
+)
+MORE_ADDRESS_SPACE = (
+    "Turn Above 4G Decoding on in the firmware and widen its MMIO window, or boot with pci=realloc "
+    "and without pci=nocrs or pci=realloc=off."
+)
 
 _PCI_BRIDGES = (0x0604, 0x0609)
 

@@ -48,4 +48,7 @@ class FaultReason(enum.StrEnum):
     OFF_BUS = "OffBus"
     NOT_ANSWERING = "NotAnswering"
     RESET_FAILED = "ResetFailed"
+    NO_ADDRESS_SPACE = "NoAddressSpace"
+    INACCESSIBLE = "Inaccessible"
+    UNBIND_STUCK = "UnbindStuck"
     KEEPS_FAILING = "KeepsFailing"

@@ -40,6 +40,13 @@ class Logged(enum.Enum):
     RESET_FAILED = enum.auto()
     RESET_SUCCEEDED = enum.auto()
     DRIVER_LOADED = enum.auto()
+    PROBE_FAILED = enum.auto()
+    BAR_UNASSIGNED = enum.auto()
+    INACCESSIBLE = enum.auto()
+    UNBIND_STUCK = enum.auto()
+    UNBIND_ENDED = enum.auto()
+    NO_ROOM_FOR_VFS = enum.auto()
+    NO_INTERRUPT_REMAPPING = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Offer, SeenGpu, Snapshot
+from node_agent.model.usage import HolderKind
 from node_agent.model.use import Stage, Use
 from node_agent.policy import providers, reuse
 from node_agent.policy.nova import forecast
 from node_agent.policy.nova.forecast import Forecast
 from node_agent.policy.nova.matching import ONE_TIME_USE
 from node_agent.policy.providers import Device
-from node_agent.policy.traits import UNHEALTHY
+from node_agent.policy.traits import DISABLED, UNHEALTHY
 
 
 class Reserve(enum.Enum):
@@ -93,6 +94,8 @@ def targets(
                 fate = (
                     Forecast.KEPT
                 )  # Unlike a reservation, it still holds when the parent is back.
+            if fate in (Forecast.KEPT, Forecast.RESIZED) and _may_be_deleted(snapshot, root):
+                fate = Forecast.DELETED
             result.append(_foreign(child, device, card, is_fenced, is_vacated, fate))
     return [*result, Target(root, snapshot.root_traits)]
 
@@ -116,6 +119,15 @@ def for_one_time_use(target: Target, use: Use, can_reserve_in_use: bool, has_tra
     if has_left or can_reserve_in_use or ONE_TIME_USE in target.provider.traits:
         return replace(target, reserve=Reserve.ALL, whole=True)
     return target
+
+
+def _may_be_deleted(snapshot: Snapshot, root: Provider) -> bool:
+    """Whether the host is disabled and drained, so that `compute service delete` may come next.
+
+    That leaves behind each provider that has an allocation, and the root with it.
+    """
+    tenants = snapshot.usage.held_by(HolderKind.GUEST, HolderKind.ALLOCATION)
+    return DISABLED in root.traits and not tenants
 
 
 def _own(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu
 from node_agent.model.host import Hardware, Host
+from node_agent.model.text import sentence
 from node_agent.model.vendor import VendorDevice, VendorReading
 from node_agent.policy import catalogue
 from node_agent.policy.traits import FLAVOR_TRAITS, custom_name
@@ -50,5 +51,7 @@ def findings(host: Host) -> Iterator[Finding]:
             )
             yield Finding(Code.VENDOR_DEVICE_ABSENT, device.address, message, "Correct its busID.")
         elif device.address is None and device.healthy is False:
-            message = f"{device.file} says that {device.uuid} is unhealthy: {device.complaint}."
+            message = sentence(
+                f"{device.file} says that {device.uuid} is unhealthy: {device.complaint}"
+            )
             yield Finding(Code.GPU_UNHEALTHY, None, message, "Without a busID it cannot be fenced.")

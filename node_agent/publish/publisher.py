@@ -51,6 +51,7 @@ class HypervisorFacts:
     maintenance: str | None = None
     onboarding: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    unfence_annotation: str | None = None
 
     @classmethod
     def of(cls, current: Hypervisor) -> Self:
@@ -62,6 +63,7 @@ class HypervisorFacts:
             current.maintenance,
             current.onboarding,
             current.labels,
+            current.unfence_annotation,
         )
 
 

@@ -18,6 +18,7 @@ from node_agent.clients.sockets import short_path
 from node_agent.conf.api import ApiOptions, host_and_port
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import BadInput
+from node_agent.serve.connections import OpenConnections
 from node_agent.threads import call_with_timeout
 
 LOG = logging.getLogger(__name__)
@@ -91,6 +92,11 @@ class _Request(http.HTTPRequest):
 
 class _Connection(http.HTTPConnection):
     RequestHandlerClass = _Request
+    is_admitted = False
+
+    def close(self) -> None:
+        self.server.connections.forget(self)
+        super().close()
 
 
 class _Server(wsgi.Server):
@@ -109,6 +115,18 @@ class _Server(wsgi.Server):
             timeout=_IDLE_SECONDS,
         )
         self.gateway = _Gateway
+        self.connections = OpenConnections()
+
+    def process_conn(self, conn: Any) -> None:
+        """Give a worker only a connection that has sent something. cheroot gives it every one."""
+        if conn.is_admitted:
+            self.connections.set_busy(conn)
+            super().process_conn(conn)
+        elif self.connections.admit(conn):
+            conn.is_admitted = True
+            self.put_conn(conn)
+        else:
+            conn.close()
 
     def error_log(self, msg: str = "", level: int = 20, traceback: bool = False) -> None:
         """Log only at debug level, since these are clients' failed handshakes and disconnects."""

@@ -196,6 +196,9 @@ class _Card4(_CardSinceVersion3):
     tasks: dict[str, _Task]
     records: dict[str, dict[str, Any]]
     use: _Use4 | None
+    unconfirmed_uuid: str | None = None
+    firmware: str | None = None
+    type_names: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 class _HistoryBase(Document):

@@ -136,6 +136,12 @@ class DiskStore:
                 problem = f"{_UNKNOWN} {self._copies.first.path} is {fate}. {_RESTART}"
             return MemoryStore(self._latest(found.state), problem)
 
+    def is_of_another_sysroot(self) -> bool:
+        with contextlib.suppress(AgentError), reporting(self._folder):
+            state = self._copies.load(False).state
+            return state is not None and state.sysroot != self._sysroot
+        return False
+
     def peek(self) -> "MemoryStore":
         """Return a copy for a read-only command. An unreadable state becomes its `problem`."""
         try:

@@ -330,3 +330,18 @@ def test_a_fences_answer_has_only_its_own_cards_changes(placement, host, name, t
     assert placement.traits(tree.providers[T4][0])
     (fenced,) = (found for found in tree.agent.findings() if found["code"] == "GPU_FENCED")
     assert fenced["message"].endswith(": fan.")
+
+
+def test_a_drained_and_disabled_host_has_no_allocation_that_would_outlive_its_service(
+    placement, host, name, tmp_path
+):
+    tree = Tree(placement, host, name, tmp_path, "nova")
+
+    def allocations():
+        return placement.get(placement.path(tree.providers[T4][0], "allocations"))["allocations"]
+
+    tree.agent.json("fence", T4, "--reason", "fan")
+    for traits, count in (([], 1), (["COMPUTE_STATUS_DISABLED"], 0), ([], 1)):
+        placement.set_traits(name, traits)
+        tree.agent.json("sync")
+        assert (len(allocations()), tree.is_open(T4)) == (count, False)

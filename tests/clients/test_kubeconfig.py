@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from lab.servers.scripted import kubeconfig_for
+from lab.waiting import until
 from node_agent.model.errors import BadInput
 
 WHO = ("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
@@ -90,3 +91,34 @@ HTTPS = {"server": "https://127.0.0.1:1"}
 def test_what_is_wrong_with_a_kubeconfig_is_named(user_of, content, expected):
     with pytest.raises(BadInput, match=expected):
         user_of(content if isinstance(content, str) else json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("echo s3cr3t-token; echo s3cr3t-token >&2; exit 7", "has ended with status 7"),
+        ("echo s3cr3t-token", "has printed no credentials"),
+        (None, "cannot be run (No such file or directory)"),
+    ],
+)
+def test_a_plugin_that_fails_is_named_and_not_quoted(document, agent, tmp_path, script, said):
+    version, plugin = "client.authentication.k8s.io/v1", tmp_path / "plugin"
+
+    def install(text):
+        plugin.write_text(f"#!/bin/sh\n{text}\n")
+        plugin.chmod(0o755)
+
+    token = document["users"][0]["user"]["token"]
+    document["users"][0]["user"] = {"exec": {"apiVersion": version, "command": str(plugin)}}
+    (tmp_path / "k").write_text(yaml.safe_dump(document))
+    agent.configure(kubernetes={"kubeconfig": tmp_path / "k"})
+    if script:
+        install(script)
+    done = agent.command("--debug", "sync")
+    assert (done.returncode, said in done.stderr, "s3cr3t" in done.stderr) == (3, True, False)
+    with agent.running():
+        until(lambda: said in agent.log())
+        answer = {"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}}
+        install(f"echo '{json.dumps(answer)}'")
+        until(lambda: agent.api.call("POST", "/v1/sync").json["errors"] == [])
+    assert "s3cr3t" not in agent.log()

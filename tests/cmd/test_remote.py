@@ -125,3 +125,30 @@ def test_the_kubeconfig_is_found_as_kubectl_finds_it(desk, kubernetes, monkeypat
     assert desk("fleet", "--kubeconfig", kubernetes.admin_kubeconfig).returncode == 0
     monkeypatch.delenv("KUBECONFIG")
     assert desk("fleet").returncode == 0
+
+
+def test_faults_are_cleared_from_a_desk_and_an_old_request_clears_no_later_one(
+    desk, agent, cloud, kubernetes, mixed
+):
+    name, key = agent.name, "node-agent.c5c3.io/unfence"
+    agent.configure(health={"interval": 0.2})
+    faults.log_xid(mixed, ONE, 48)
+    with agent.running():
+        until(lambda: ONE in cloud.fences(name))
+        assert desk("fence", ONE, "--reason", "x", "--host", name).returncode == 0
+        assert desk("unfence", ONE, "--clear-faults", "--host", name, "--dry-run").returncode == 0
+        assert set(cloud.fences(name)[ONE]["sources"]) == {"annotation", "fault"}
+        done = desk("unfence", ONE, "--clear-faults", "--host", name)
+        assert (done.returncode, "Cleared: Xid48" in done.stdout) == (0, True), done
+        until(lambda: cloud.fences(name) == {})
+        assert not kubernetes.hypervisor(name)["metadata"].get("annotations")
+        done = desk("unfence", "18:00.0", "--force", "--host", name)
+        assert (done.returncode, "no GPU at 0000:18:00.0" in done.stderr) == (1, True)
+
+        faults.log_xid(mixed, ONE, 48)
+        until(lambda: ONE in cloud.fences(name))
+        old = {"id": "old", "time": 1e9, "address": ONE, "clearFaults": True}
+        patch = {"metadata": {"annotations": {key: json.dumps(old)}}}
+        kubernetes.merge(kubernetes.path(name), patch)
+        answer = until(lambda: kubernetes.hypervisor(name)["status"]["gpu"].get("unfenceAnswer"))
+        assert ("is old" in answer["errors"][0], ONE in cloud.fences(name)) == (True, True)

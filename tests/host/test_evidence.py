@@ -132,3 +132,24 @@ def test_a_stored_capture_of_version_2_opens(tmp_path):
     assert "ALIAS_FOR_OTHER_HOSTS" in [
         each["code"] for each in replayed(capture, "doctor")["findings"]
     ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "i915 @: [drm] GPU HANG: ecode 12:1:0020fffe, in acme payroll [1676]",
+        "i915 @: [drm] acme payroll[1676] context reset due to GPU hang",
+        "i915 @: acme payroll[1676] context reset due to GPU hang",
+        "i915 @: Fence expiration time out i915-@:acme payroll[1676]:4a!",
+        "xe @: [drm] GT0: Timedout job: seqno=7, guc_id=2, flags=0x0 in acme payroll [1676]",
+        "xe @: [drm] Process: acme payroll [1676]",
+        "amdgpu @: amdgpu:  for process acme payroll pid 1676 thread acme payroll pid 1677)",
+        "amdgpu @: amdgpu:  Process acme payroll pid 1676 thread acme:payroll pid 1677",
+    ],
+)
+def test_no_drivers_line_gives_a_process_away(agent, mixed, tmp_path, line):
+    faults.log(mixed, line.replace("@", ONE))
+    agent.command("capture", tmp_path / "c.tar.gz")
+    with tarfile.open(tmp_path / "c.tar.gz") as capture:
+        kept = capture.extractfile("dev/kmsg").read().decode()
+    assert ("1676" in kept, "acme" in kept, "payroll" in kept) == (True, False, False)

@@ -99,7 +99,7 @@ def test_a_copy_from_windows(read, encoding, cut):
 
 def test_a_message_of_several_lines_is_one_and_its_later_lines_start_none(read):
     lines = ["[ 1.0] NVRM: The NVIDIA GPU 0000:b1:00.0", "NVRM: has", "NVRM: fallen off the bus"]
-    assert [each.kind for each in read("\n       ".join(lines)).entries] == [Logged.DRIVER_GAVE_UP]
+    assert [each.kind for each in read("\n       ".join(lines)).entries] == [Logged.PROBE_FAILED]
     assert xids(read(f"[ 1.0] x\n       {XID}\n[ 2.0] x\r{XID}")) == []
 
 

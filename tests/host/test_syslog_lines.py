@@ -12,6 +12,6 @@ def test_a_message_of_several_lines_counts_as_one_and_hides_no_neighbour():
     ]
     found = filter(None, (parse(each, None) for each in join_syslog_lines(lines)))
     assert [(each.kind, str(each.device)) for each in found] == [
-        (Logged.DRIVER_GAVE_UP, "0000:3b:00.0"),
+        (Logged.PROBE_FAILED, "0000:3b:00.0"),
         (Logged.XID, "0000:5e:00.0"),
     ]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lab import guests, hosts
+from lab import faults, guests, hosts
 from lab.agent import Agent
 
 CARD = "0000:41:00.0"
@@ -334,3 +334,67 @@ def test_output_replaces_a_file_only_on_success(operator, host, tmp_path):
     assert sorted(each.name for each in folder.iterdir()) == ["gpu.conf", "real"]
     operator.run("generate", "hook", "--output", folder / "hook")
     assert (folder / "hook").stat().st_mode & 0o777 == 0o755
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vfio_iommu_type1_attach_group: No interrupt remapping support.  Use the module param",
+        f"vfio-pci {CARD}: MSI interrupts are not secure, they cannot be isolated by the platform.",
+    ],
+)
+def test_no_interrupt_remapping(operator, host, line):
+    hosts.add_a100(host, CARD)
+    assert operator.doctor(pci({"address": CARD})) == []
+    faults.log(host, line)
+    assert operator.doctor() == ["INTERRUPT_REMAPPING_MISSING"]
+    host.write(host.root / "sys/module/vfio_iommu_type1/parameters", allow_unsafe_interrupts="Y")
+    assert operator.doctor() == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "not enough MMIO resources for SR-IOV",
+        "can't enable 16 VFs (bus 42 out of range of [bus 41])",
+    ],
+)
+def test_vfs_for_which_the_kernel_has_no_room(operator, host, words):
+    host.add(CARD, "10de:25b6", driver="nvidia", sriov_totalvfs=16, sriov_numvfs=0)
+    assert operator.doctor(mdevs("nvidia-746", "0000:41:00.4")) == ["VFS_DISABLED"]
+    assert "sriov-manage" in operator.text
+    faults.log(host, f"nvidia {CARD}: {words}")
+    assert operator.doctor() == ["VFS_DISABLED"]
+    assert ("pci=realloc" in operator.text, "sriov-manage" in operator.text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("product", "parents", "has_manager", "said"),
+    [
+        ("2231", [], True, "displaymodeselector"),
+        ("2231", [CARD], True, "displaymodeselector"),
+        ("26b1", ["0000:41:00.4", "0000:41:00.5"], True, "displaymodeselector"),
+        ("2204", [], True, "although the vGPU manager is loaded"),
+        ("1eb8", [], False, "the vGPU manager is not loaded"),
+    ],
+)
+def test_why_a_card_on_nvidia_has_no_types(operator, host, product, parents, has_manager, said):
+    host.add(CARD, f"10de:{product}", "030000", driver="nvidia")
+    if has_manager:
+        (host.root / "sys/module/nvidia_vgpu_vfio").mkdir(parents=True)
+    assert operator.doctor(mdevs("nvidia-660", *parents)) == ["MDEV_TYPE_UNSUPPORTED"]
+    assert said in operator.text
+
+
+def test_the_remedy_for_a_missing_iommu_fits_arm_too(operator, host):
+    host.add(CARD, "10de:20f1", group=False)
+    assert operator.doctor(pci({"address": CARD})) == ["IOMMU_GROUP_MISSING"]
+    assert "SMMU" in operator.text
+
+
+def test_post_copy_is_a_finding_only_where_a_device_could_move_live(operator, host):
+    option = "[libvirt]\nlive_migration_permit_post_copy = true\n"
+    hosts.add_t4(host, CARD)
+    assert operator.doctor(mdevs("nvidia-232") + option) == ["POST_COPY_PERMITTED"]
+    assert operator.doctor(mdevs("nvidia-232") + option.replace("true", "false")) == []
+    assert "POST_COPY_PERMITTED" not in operator.doctor(pci({"address": CARD}) + option)

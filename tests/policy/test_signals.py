@@ -1,11 +1,16 @@
 """Failures that show only in the kernel log, on a sleeping card, or on a port above the GPU."""
 
+import re
+
 import pytest
 
 from lab import faults, hosts
 
 A2, ONE, TWO = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0"
 CARD, NEIGHBOUR, SWITCH = "0000:33:00.0", "0000:34:00.0", "0000:05:00.0"
+GIM_SAYS = "gim error libgv: [0:b1:0:0][PF][mi300_reset_trigger_whole_gpu_reset:908] "
+BAD_REGION = "NVRM: This PCI I/O region assigned to your NVIDIA device is invalid:"
+BANNER = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  580.1"
 
 
 @pytest.fixture
@@ -71,6 +76,32 @@ def test_a_containment_counts_while_the_card_is_off_the_bus_for_it(mixed, scan, 
         ("amdgpu @: amdgpu: GPU reset end with ret = -110", "ResetFailed"),
         ("vfio-pci @: not ready 65535ms after FLR; giving up", "ResetFailed"),
         ("habanalabs @: Failed to reset! Device is NOT usable", "ResetFailed"),
+        (f"{GIM_SAYS}Whole GPU reset failed!", "ResetFailed"),
+        (f"{GIM_SAYS}Unable to perform Whole GPU reset because one or more", "ResetFailed"),
+        (f"{GIM_SAYS}Device disappeared from bus.", "DriverGaveUp"),
+        (f"{GIM_SAYS}socket: 0, aid: 1, hbm: 2, memory training failed.", "DriverGaveUp"),
+        (f"{GIM_SAYS}GPU is in RMA state.", "TooManyBadPages"),
+        (f"{GIM_SAYS}3 time out of 3 threshold - ECC happens within PF", "TooManyBadPages"),
+        (f"{GIM_SAYS}socket: 0, die: 1, 2 new uncorrectable hardware errors", "UncorrectableError"),
+        (f"{GIM_SAYS}1 time out of 3 threshold - ECC happens within PF", None),
+        (f"{GIM_SAYS}Issuing Whole GPU reset.", None),
+        (f"{GIM_SAYS}FLR failed on vf : 2!", None),
+        (
+            "i915 @: [drm] *ERROR* GT0: Failed to initialize GPU, declaring it wedged!",
+            "DriverGaveUp",
+        ),
+        ("i915 @: Failed to idle engines, declaring wedged!", "DriverGaveUp"),
+        ("i915 @: Device initialization failed (-5)", "DriverGaveUp"),
+        ("i915 @: [drm] *ERROR* GT0: Failed to reset chip", "ResetFailed"),
+        ("xe @: [drm] device wedged, needs recovery", "DriverGaveUp"),
+        ("amdgpu @: [drm] device wedged, but recovered through reset", None),
+        ("i915 @: Device initialization failed (-517)", None),
+        ("i915 @: [drm] GPU HANG: ecode 12:1:0020fffe, in Failed to reset chip [7]", None),
+        (rf"{BAD_REGION}\x0aNVRM: BAR1 is 0M @ 0x0 (PCI:{ONE})", "NoAddressSpace"),
+        (f"{BAD_REGION}#012NVRM: BAR0 is 0M @ 0x0 (PCI:{ONE})", "NoAddressSpace"),
+        (f"NVRM: BAR1 is 0M @ 0x0 (PCI:{ONE})", "NoAddressSpace"),
+        ("pci @: BAR 1 [mem size 0x1000000000 64bit pref]: failed to assign", None),
+        (r"NVRM: The NVIDIA GPU @\x0aNVRM: (PCI ID: 10de:20f1) is not supported by the", None),
         ("NVRM: GPU @: RmInitAdapter succeeded!", None),
         ("amdgpu @: amdgpu: 0 uncorrectable hardware errors detected in umc block", None),
         ("amdgpu @: amdgpu: 3 correctable hardware errors detected in umc block", None),
@@ -80,7 +111,7 @@ def test_a_containment_counts_while_the_card_is_off_the_bus_for_it(mixed, scan, 
     ],
 )
 def test_a_drivers_last_words(mixed, scan, line, reason):
-    faults.log(mixed, line.replace("@", ONE))
+    faults.log(mixed, re.sub("@(?! 0x)", ONE, line))
     assert scan().faults == ({ONE: f"Unhealthy {reason}"} if reason else {})
 
 
@@ -204,3 +235,82 @@ def test_a_boards_switch_is_not_the_cards(mixed, scan, behind_switch):
     scan()
     faults.count_errors(mixed, "0000:31:00.0", correctable=1)
     assert scan().faults == {}
+
+
+def next_step(scan, address):
+    return next(gpu.next_step for card, gpu in scan.health.gpus.items() if str(card) == address)
+
+
+@pytest.mark.parametrize("driver", [None, "nvidia"])
+@pytest.mark.parametrize("later_lines", ["[ 9.000001] NVRM: ", "             NVRM: ", ""])
+def test_the_banner_of_the_load_that_gave_up_clears_nothing(mixed, scan, driver, later_lines):
+    mixed.add(CARD, "10de:26b5", driver=driver)
+    (mixed.root / "dev/kmsg").write_text(
+        f"[ 9.000001] NVRM: The NVIDIA GPU {CARD}\n"
+        f"{later_lines}(PCI ID: 10de:26b5) installed in this system has\n"
+        f"{later_lines}fallen off the bus and is not responding to commands.\n"
+        f"[ 9.500000] {BANNER}\n"
+    )
+    assert scan().faults == {CARD: "Unhealthy DriverGaveUp"}
+    with (mixed.root / "dev/kmsg").open("a") as log:
+        log.write(f"[ 900.000000] {BANNER}\n")
+    assert scan().faults == ({} if driver else {CARD: "Unhealthy DriverGaveUp"})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"vfio-pci {CARD}: Unable to change power state from D3cold to D0, device inaccessible",
+        f"vfio-pci {CARD}: can't change power state from D3cold to D0 (config space inaccessible)",
+        "pcieport 0000:32:00.0: Unable to change power state from D3hot to D0, device inaccessible",
+    ],
+)
+def test_a_card_that_did_not_wake_is_fenced_until_it_answers(mixed, scan, behind_switch, line):
+    faults.log(mixed, line)
+    assert scan().faults == {}
+    mixed.write(CARD, power_state="D3cold")
+    mixed.write(mixed.path(CARD) / "power", runtime_status="suspended")
+    faults.log(mixed, line)
+    assert (scan().fenced, next_step(scan, CARD).action) == ({CARD}, "reboot")
+    mixed.bind(CARD, "nvidia")
+    assert scan().faults == {CARD: "Unhealthy Inaccessible"}
+    mixed.write(CARD, power_state="D0")
+    mixed.write(mixed.path(CARD) / "power", runtime_status="active")
+    assert scan().faults == {}
+
+
+def test_vfio_takes_a_card_without_addresses_and_that_mends_nothing(mixed, scan):
+    mixed.add(CARD, "10de:26b5")
+    faults.log(mixed, f"NVRM: BAR1 is 0M @ 0x0 (PCI:{CARD})")
+    faults.log(mixed, BANNER)
+    assert ("Above 4G" in next_step(scan(), CARD).message, scan.fenced) == (True, {CARD})
+    mixed.bind(CARD, "vfio-pci")
+    assert scan().faults == {CARD: "Unhealthy NoAddressSpace"}
+    faults.boot(mixed)
+    scan()
+    faults.boot(mixed)
+    assert scan().faults == {}
+
+
+@pytest.mark.parametrize("driver", [None, "nvidia"])
+def test_an_unbind_that_hangs_fences_the_card_until_it_ends(mixed, scan, driver):
+    mixed.add(CARD, "10de:26b5", driver=driver)
+    for address in (CARD, ONE):  # The other has reached vfio-pci since.
+        faults.log(mixed, f"NVRM: Attempting to remove device {address} with non-zero usage count!")
+    assert scan().faults == {CARD: "Unhealthy UnbindStuck"}
+    assert "fuser" in next_step(scan, CARD).message
+    faults.log(mixed, f"NVRM: Continuing with GPU removal for device {CARD}")
+    assert scan().faults == {}
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_only_the_card_with_the_same_uuid_keeps_its_fault(mixed, scan, is_replaced):
+    faults.boot(mixed)
+    hosts.add_nameplate(mixed, A2, "570.1", "94.07", "GPU-aaaaaaaa")
+    faults.log_xid(mixed, A2, 48)
+    assert scan().fenced == {A2}
+    faults.boot(mixed)
+    hosts.add_nameplate(mixed, A2, "570.1", "94.07")  # The driver has yet to initialise it.
+    assert scan(600).fenced == {A2}
+    hosts.add_nameplate(mixed, A2, "570.1", "94.07", "GPU-" + 8 * "ab"[is_replaced])
+    assert scan(60).fenced == (set() if is_replaced else {A2})

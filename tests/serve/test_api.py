@@ -1,4 +1,6 @@
+import contextlib
 import json
+import resource
 import socket
 import stat
 import subprocess
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from lab import guests, mdev_driver
+from lab import faults, guests, mdev_driver
 from lab.servers.base import unused_port
 from lab.waiting import until
 
@@ -139,3 +141,20 @@ def test_schemathesis_finds_nothing(tls, api, agent, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr
     assert "Traceback" not in agent.log()
+
+
+def test_idle_clients_stop_neither_a_fence_nor_an_answer(cloud, agent, mixed, name):
+    port = unused_port()
+    agent.configure(api={"metrics_listen": f"127.0.0.1:{port}"}, health={"interval": 0.2})
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with agent.running(), contextlib.ExitStack() as clients:
+        cloud.wait_until_synced(name)
+        resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (400, 400))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+        clients.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(600):
+            clients.enter_context(socket.create_connection(("127.0.0.1", port), timeout=20))
+        assert requests.get(f"http://127.0.0.1:{port}/metrics", timeout=8).ok
+        faults.log_xid(mixed, ONE, 79)
+        until(lambda: cloud.fences(name).get(ONE, {}).get("effective"), 8)
+    assert "Too many open files" not in agent.log()

@@ -1,26 +1,37 @@
 """`explain` against Nova's own scheduler, on seeded fleets that fill up."""
 
+import itertools
 import json
 import random
 from collections import Counter
 
 import pytest
 
-from lab import guests, hosts
+from lab import fleets, guests, hosts
+from node_agent.features.fleet import preflight
 
 T4, BUSES = "0000:3b:00.0", ("41", "42", "b1", "b2")
+TAGGED = ("live", "untagged", "cold")
 NOVA = """\
 [devices]
 enabled_mdev_types = nvidia-232
 [pci]
 report_in_placement = true
 device_spec = {"product_id": "20f1", "traits": "FAST"}
-device_spec = {"product_id": "2331", "resource_class": "H100"}
+device_spec = {"product_id": "2331", "resource_class": "H100", "live_migratable": "no"}
+device_spec = {"product_id": "1aef"}
+alias = {"name": "audio", "vendor_id": "10de", "product_id": "1aef"}
+alias = {"name": "live", "vendor_id": "10de", "product_id": "20f1", "live_migratable": "yes"}
+alias = {"name": "untagged", "vendor_id": "10de", "product_id": "20f1", "live_migratable": "no"}
+alias = {"name": "cold", "vendor_id": "10de", "product_id": "2331", "resource_class": "H100", "device_type": "type-PF", "live_migratable": "no"}
 alias = {"name": "a100", "vendor_id": "10de", "product_id": "20f1", "traits": "FAST"}
 alias = {"name": "slow", "vendor_id": "10de", "product_id": "20f1", "traits": "SLOW"}
 alias = {"name": "h100", "vendor_id": "10de", "product_id": "2331", "resource_class": "H100", "device_type": "type-PF"}
 alias = {"name": "untyped", "vendor_id": "10de", "product_id": "2331", "resource_class": "H100"}
 alias = {"name": "classless", "vendor_id": "10de", "product_id": "2331", "device_type": "type-PF"}
+[compute]
+cpu_shared_set = 0-15,32-47
+cpu_dedicated_set = 16-31,48-63
 [filter_scheduler]
 pci_in_placement = true
 """  # noqa: E501
@@ -35,6 +46,8 @@ def random_host(chance, folder):
             [("20f1", {})] * 3 + [("2331", {"sriov_totalvfs": 32, "sriov_numvfs": 0})]
         )
         host.add(f"0000:{bus}:00.0", f"10de:{ids}", driver="vfio-pci", numa=int(bus > "a"), **extra)
+        if chance.random() < 0.4:
+            host.add(f"0000:{bus}:00.1", "10de:1aef", "040300", numa=int(bus > "a"))
     return host
 
 
@@ -48,9 +61,13 @@ def random_properties(chance):
             if trait
             else {}
         )
-    alias = chance.choice(("a100",) * 5 + ("h100", "h100", "slow", "untyped", "classless"))
+    alias = chance.choice(("a100",) * 5 + ("h100", "h100", "slow", "untyped", "classless", *TAGGED))
     found = {"pci_passthrough:alias": f"{alias}:{chance.choice('1122')}", "group_policy": "none"}
-    if chance.random() < 0.5:
+    if chance.random() < 0.25:
+        found["pci_passthrough:alias"] += ",audio:1"
+    if chance.random() < 0.25:
+        found["resources:PCPU"] = "2"
+    elif chance.random() < 0.5:
         found["hw:numa_nodes"] = chance.choice("1123")
     if chance.random() < 0.2:
         found["hw:pci_numa_affinity_policy"] = "preferred"
@@ -62,6 +79,7 @@ def random_properties(chance):
 @pytest.mark.parametrize("seed", range(2))
 def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
     chance, agents, conf = random.Random(seed), {}, tmp_path / "nova.conf"
+    qemu = {}
     conf.write_text(NOVA)
     for trait in ("CUSTOM_SLOW", "CUSTOM_NVIDIA_T4", "CUSTOM_NVIDIA_A100_40GB"):
         cloud.placement.call("PUT", f"/traits/{trait}")
@@ -75,7 +93,8 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
         agent.configure(
             libvirt={"uri": guests.driver_uri(host.root / "libvirt.xml", guests.node_devices(host))}
         )
-        assert nova.start_compute(agent.name, host, [conf], beside=bool(number)) is None
+        qemu[agent.name] = chance.choice(("8.2.2", "8.2.10", "10.0.0"))
+        assert nova.start_compute(agent.name, host, [conf], bool(number), qemu[agent.name]) is None
         agent.json("sync")
     nova.make_zone(name, *agents)
 
@@ -89,7 +108,8 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
     steps = Counter()
     for number in range(22):
         flavor, properties = f"{name}-flavor{number}", random_properties(chance)
-        body = {"flavor": {"name": flavor, "vcpus": 6, "ram": 1536, "disk": 1}}
+        vcpus = int(properties.get("resources:PCPU", 6))
+        body = {"flavor": {"name": flavor, "vcpus": vcpus, "ram": 1536, "disk": 1}}
         path = "/v2.1/flavors/" + nova.call("POST", "/v2.1/flavors", body)["flavor"]["id"]
         nova.call("POST", f"{path}/os-extra_specs", {"extra_specs": properties})
         result = json.loads(explained(flavor).stdout)
@@ -107,5 +127,10 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
         else:
             assert "No valid host" in server["fault"]["message"]
     assert steps.keys() >= {None, "alias", "traits", "count", ("NUMA", "class")[seed]}, steps
+    for source, destination in itertools.permutations(agents, 2):
+        leaving = fleets.hypervisor(source, guests=[fleets.guest("g")], qemu=qemu[source])
+        fleet = fleets.parsed([leaving, fleets.hypervisor(destination, qemu=qemu[destination])])
+        is_live = preflight.plan([source], fleet).moves[0].strategy == "live"
+        assert is_live == nova.control("may_move_live", source=source, destination=destination)
     unknown = explained(f"{name}-flavour1")
     assert (unknown.returncode, f"nearest names are {name}-flavor1" in unknown.stderr) == (2, True)

@@ -8,6 +8,7 @@ import gzip
 import http.client
 import io
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -439,3 +440,14 @@ def test_the_kubelets_list_of_pods(agent, tmp_path):
             kubelet.pods = pods(4096, 3 * MIB)
             until(lambda: "exceeds 2 MiB" in warnings(), timeout=SECONDS)
             assert_fits(agent.pid, UNIT_MIB)
+
+
+@pytest.mark.parametrize("descriptors", [4, 5, 6, 8])
+def test_a_command_with_few_descriptors_says_so(agent, mixed, descriptors):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+
+    agent.set_guests()
+    command = (paths.NODE_AGENT, "--config-file", agent.config, "clean", "0000:b1:00.0")
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
+    assert (done.returncode > 0, "Traceback" in done.stderr) == (True, False), done.stderr

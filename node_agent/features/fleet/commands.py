@@ -1,6 +1,8 @@
 """The commands that ask about many hosts: `preflight`, `fleet`, `rollout` and `explain`."""
 
 import argparse
+import itertools
+import re
 from collections import Counter
 
 from node_agent.agent.feature import CommandLine
@@ -16,6 +18,7 @@ from node_agent.features.fleet.policy.rollout.planner import Target
 from node_agent.model.text import counted, listed
 
 _NEAREST = 5
+_QUOTED = r"([^\s=,']+)='([^']*)'"
 
 
 def add_commands(commands: CommandLine) -> None:
@@ -34,6 +37,8 @@ def add_commands(commands: CommandLine) -> None:
     repeated(counting, "--type", "TYPE", "only this vGPU type, such as 4Q or nvidia-746")
     ordering = commands.add("rollout", "order hosts into waves that can be drained", rollout)
     repeated(ordering, "--host", "NAME", "by default, every host with GPUs")
+    repeated(ordering, "--zone", "ZONE", "only the hosts of this zone")
+    repeated(ordering, "--model", "MODEL", "only the hosts with this model, such as A100")
     repeated(ordering, "--firmware", "VERSION", "leave out hosts whose cards all have it")
     for name in ("driver", "agent"):
         text = f"leave out hosts that have this {name}"
@@ -45,7 +50,7 @@ def add_commands(commands: CommandLine) -> None:
     given.add_argument(
         "--property",
         metavar="KEY=VALUE",
-        type=_property,
+        type=_properties,
         nargs="+",
         action="extend",
         help="an extra spec; resources:VCPU and resources:MEMORY_MB give the size",
@@ -86,6 +91,7 @@ def preflight(call: Invocation) -> int:
 def fleet(call: Invocation) -> int:
     given = call.arguments
     found = reader.read(call.remote_settings, given.fleet)
+    found.hosts = counts.with_shared_labels(found.hosts)
     hosts = found.named(given.host) if given.host else found.hosts.values()
     selection = counts.Selection(given.zone, given.model, given.type)
     document = counts.count(filter(None, map(selection.of, hosts)))
@@ -110,13 +116,16 @@ def rollout(call: Invocation) -> int:
             target,
             given.max_wave,
             lambda done, total: progress.say(f"Planned {done} of {counted(total, 'host')}"),
+            counts.Selection(given.zone, given.model),
         )
     if not call.wants_table:
         call.show(plan)
         return int(bool(plan.blocked))
     moves = Counter(move.wave for move in plan.moves)
+    live = Counter(move.wave for move in plan.moves if move.strategy == "live")
     for number, wave in enumerate(plan.waves, 1):
-        print(f"Wave {number}: {counted(len(wave), 'host')}, {counted(moves[number], 'move')}")
+        sizes = f"{counted(len(wave), 'host')}, {counted(moves[number], 'move')}"
+        print(f"Wave {number}: {sizes}, {live[number]} live")
         print(output.indented(" ".join(wave)))
     for each in plan.blocked:
         print(f"Blocked: {each.host}", output.indented(each.message), sep="\n")
@@ -132,7 +141,7 @@ def rollout(call: Invocation) -> int:
 
 
 def explain(call: Invocation) -> int:
-    flavor = Flavor(dict(call.arguments.property or ()))
+    flavor = Flavor(dict(itertools.chain(*(call.arguments.property or ()))))
     if call.arguments.flavor:
         from node_agent.features.fleet import flavors
 
@@ -162,9 +171,15 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _property(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not (key.strip() and equals):
-        raise argparse.ArgumentTypeError("it must be KEY=VALUE")
-    # `openstack flavor show` prints each as key='value', with commas between them.
-    return key.strip(), value.strip().removesuffix(",").strip("'")
+def _properties(text: str) -> list[tuple[str, str]]:
+    """Parse KEY=VALUE, or several of them as `openstack flavor show` prints them."""
+    text = text.strip().strip("|").strip().removesuffix(",")
+    if re.fullmatch(rf"{_QUOTED}(?:,?\s*{_QUOTED})*", text):
+        return [(key, value.strip()) for key, value in re.findall(_QUOTED, text)]
+    pairs = []
+    for part in re.split(r"(?:,\s*|\s+)(?=[^\s=,]+=)", text):
+        key, equals, value = part.partition("=")
+        if not (equals and re.fullmatch(r"[\w:. -]+", key.strip())):
+            raise argparse.ArgumentTypeError("it must be KEY=VALUE, or several with commas between")
+        pairs.append((key.strip(), value.strip().strip("'\"")))
+    return pairs

@@ -75,6 +75,7 @@ class Slots:
     """How many more would be free, if Placement did not have them reserved."""
     offer: Offer = field(default_factory=Offer)
     one_time_use: bool = False
+    tagged_not_live: bool = False
 
 
 class Layout(NamedTuple):
@@ -133,6 +134,7 @@ class Alias(NamedTuple):
     numa_policy: str = "legacy"
     in_placement: bool = False
     """Whether the scheduler asks Placement for its devices."""
+    live_migratable: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +162,10 @@ class FleetHost:
     """The custom traits of its root provider."""
     aliases: tuple[Alias, ...] = ()
     numa_nodes: int | None = None
+    other_devices: tuple[Card, ...] = ()
+    """The devices that an alias can ask for and that are no GPUs, by kind."""
+    permits_post_copy: bool = False
+    leaves_for_older_hypervisor: bool = False
 
     @property
     def pool(self) -> tuple[str | None, str | None]:
@@ -221,6 +227,8 @@ class WaveMove:
     id: str
     host: str
     destination: str
+    strategy: Strategy = "cold"
+    running: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,4 +47,6 @@ class FleetStatus(Reconciler):
 
 def describe_mobility(settings: Settings, snapshot: Snapshot) -> Mobility:
     context = offering_context(snapshot, settings.placement.builds_tree)
-    return mobility.describe(context, settings.nova.version)
+    return mobility.describe(
+        context, settings.nova.version, settings.nova.skips_hypervisor_version_check
+    )

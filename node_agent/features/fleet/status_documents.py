@@ -26,6 +26,8 @@ class SlotsStatus(SparseDocument, kw_only=True):
     resource_class: str | None = None
     traits: list[str] = []
     live_migratable: bool = False
+    tagged_not_live: bool = False
+    """Whether their device_spec says that they are not live_migratable, rather than nothing."""
     one_time_use: bool = False
     device_type: str | None = None
     product: str | None = None
@@ -92,6 +94,7 @@ class AliasStatus(SparseDocument):
     traits: list[str] = []
     numa_policy: str | None = None
     in_placement: bool = False
+    live_migratable: bool | None = None
 
 
 class Mobility(SparseDocument):
@@ -102,7 +105,12 @@ class Mobility(SparseDocument):
     disabled: bool = False
     other_traits: list[str] = []
     aliases: list[AliasStatus] = []
+    permits_post_copy: bool = False
+    leaves_for_older_hypervisor: bool = False
+    """Whether the site's Nova skips its check of the destination's version in a live move."""
     cards: list[CardMobility] | None = None
+    other_devices: list[CardMobility] = []
+    """The functions that Nova passes through and that are no GPUs, such as a card's audio."""
     guests: list[Any] | None = None
     """Each is a GuestMobility. They are parsed only for a host that drains, which few do."""
 

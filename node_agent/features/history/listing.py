@@ -1,5 +1,6 @@
 """`history`: the events of one card and its slot, or of the whole host."""
 
+import heapq
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -64,9 +65,11 @@ class Events(Document):
 @route("GET", "/v1/history")
 def history(agent: Agent, arguments: HistoryArguments) -> Events:
     """List what has happened to each card and slot."""
-    logs, warnings = Logbook(agent.settings.state_path).read()
-    found = [(slot, event) for slot, log in logs.items() for event in log.events]
-    found += _not_yet_recorded(agent)
+    is_foreign = agent.scanner.has_foreign_state()
+    logs, warnings = ({}, []) if is_foreign else Logbook(agent.settings.state_path).read()
+    # A slot's events stay in the order in which they happened, even if the clock has stepped back.
+    by_slot = [[(slot, event) for event in log.events] for slot, log in logs.items()]
+    found = list(heapq.merge(*by_slot, _not_yet_recorded(agent), key=lambda each: each[1].time))
     slots = list(logs)
     if arguments.address:
         address = _card_address(agent, manual.parse_address(arguments.address), found)
@@ -74,7 +77,7 @@ def history(agent: Agent, arguments: HistoryArguments) -> Events:
         found = [each for each in found if _is_wanted(*each, address, slots, logs)]
     judged = filter(None, (suspects.of_slot(slot, logs) for slot in slots))
     return Events(
-        [_status(*each) for each in sorted(found, key=lambda each: each[1].time)],
+        [_status(*each) for each in found],
         [SuspectStatus(str(each.address), each.part, each.message) for each in judged],
         warnings,
     )

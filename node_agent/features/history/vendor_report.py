@@ -57,6 +57,7 @@ def build(agent: Agent, wanted: str, past: Events) -> Json:
         "agentVersion": __version__,
     }
     card = agent.scanner.state.history.card(address)
+    fields["firmwareVersion"] = facts.firmware_version or (card and card.firmware)
     events = [
         to_json(each) | {"lines": list(map(without_names, each.lines))}
         for each in past.events

@@ -15,6 +15,7 @@ from node_agent.features.kubelet.client import calls
 from node_agent.features.kubelet.endpoint import Endpoint
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
+from node_agent.model.text import sentence
 from node_agent.publish.metrics import Metrics
 from node_agent.threads import Trigger, spawn
 
@@ -117,7 +118,7 @@ class Plugins(Collector):
             pause = _RETRY_SECONDS if problems or unwatched else None
             # Overlapping partitions are normal and are not logged. `fabric list` shows them.
             problems |= {
-                f"{unit.id} of {name} is Unhealthy: {unit.problem}."
+                sentence(f"{unit.id} of {name} is Unhealthy: {unit.problem}")
                 for name, resource in resources.items()
                 for unit in resource.units.values()
                 if unit.problem and not unit.blocked_by_fabric

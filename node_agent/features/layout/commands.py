@@ -107,7 +107,7 @@ def apply(call: Invocation) -> int:
         if plan.only_awaits_nova and is_left_to_site:
             result.warnings.append(f"{plan.address} has its layout, and is fenced. {plan.message}")
         elif not plan.is_in_layout:
-            cause = f"{plan.address} is {plan.state}. {plan.message}"
+            cause = f"{plan.address} {plan.state.predicate}. {plan.message}"
             result.fail(Refused(f"Layout{plan.state.title()}", cause, ""))
     if not result.errors and (mistake := selection.why_it_picks_nothing(layout, reader.snapshot())):
         result.fail(mistake)

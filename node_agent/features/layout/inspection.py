@@ -51,6 +51,7 @@ class Inspector:
 
     def card(self, gpu: Gpu, snapshot: Snapshot, record: Record) -> Card:
         usage = snapshot.usage.cards.get(gpu.address)
+        verdict = snapshot.health.gpus.get(gpu.address)
         return Card(
             gpu,
             NvidiaSmi(self.programs, gpu),
@@ -59,6 +60,7 @@ class Inspector:
             self._host_driver(gpu),
             _defined_on(gpu, snapshot.host.defined_mdevs),
             task=usage.tasks.get(FENCE_SOURCE) if usage else None,
+            type_names=verdict.type_names if verdict else {},
         )
 
     def read_again(self, card: Card) -> Card:

@@ -12,6 +12,7 @@ from node_agent.model.hypervisor import OWN_PREFIX
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.plain_json import Json, known
 from node_agent.model.task import Impact, Purpose, Reach, TaskRecord, TaskStage
+from node_agent.model.text import counted
 
 LAYOUT_LABEL = f"{OWN_PREFIX}layout"
 FENCE_SOURCE = "layout"
@@ -50,6 +51,11 @@ class State(enum.StrEnum):
     FAILED = "failed"
     UNMANAGED = "unmanaged"
 
+    @property
+    def predicate(self) -> str:
+        """The words that follow a card's address in a sentence."""
+        return f"has {self}" if self in (State.FAILED, State.DRIFTED) else f"is {self}"
+
 
 class Dialect(enum.Enum):
     """Whose file format an entry comes from."""
@@ -85,7 +91,7 @@ class Shape:
     def __str__(self) -> str:
         words = ["passthrough"] if self.passthrough else []
         if self.vfs is not None:
-            words.append(f"{self.vfs} VFs")
+            words.append(counted(self.vfs, "VF"))
         if self.mig_off or self.mig == {}:
             words.append("MIG off" if self.mig_off else "MIG on")
         counts = (*(self.mig or {}).items(), *(self.vgpus or {}).items())
@@ -329,6 +335,8 @@ class Card:
     """The vGPUs that guests name, whether or not they exist."""
     task: TaskRecord | None = None
     """The change that is under way on it, or has not ended well."""
+    type_names: Mapping[str, str] = field(default_factory=dict)
+    """The names of the vendor VFIO types that its model has listed on this host, by number."""
 
     @property
     def is_half_changed(self) -> bool:

@@ -40,6 +40,7 @@ def show(call: Invocation) -> int:
     warnings = list(snapshot.warnings)
     _add_holders(facts, snapshot, address)
     facts.link = link.describe(agent.sources.root, address)
+    facts.firmware_version = facts.firmware_version or snapshot.health.gpus[address].firmware
     facts.layout = "none"
     for source in agent.sources.features:
         notes = source.describe(address)

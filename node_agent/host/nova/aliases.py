@@ -26,19 +26,23 @@ _EXAMPLE = (
 )
 
 
-def read_aliases(options: Options, in_placement: bool) -> tuple[Alias, ...]:
+def read_aliases(options: Options, in_placement: bool) -> tuple[list[Alias], list[Alias]]:
+    """Return the sound aliases, and those that repeat a name in a way that Nova refuses."""
     aliases: list[Alias] = []
+    repeated: list[Alias] = []
     for source in options.every(("pci", "alias"), ("DEFAULT", "pci_alias")):
-        if options.is_too_many(len(aliases) + 1, source):
+        if options.is_too_many(len(aliases) + len(repeated) + 1, source):
             break
+        alias = None
         try:
             alias = _parse(source.place, tags.parse_json(source.value))
             _check(alias, aliases, in_placement)
         except ValueError as error:
             options.refuse(Code.ALIAS_INVALID, source, str(error), _EXAMPLE)
+            repeated += filter(None, [alias])
         else:
             aliases.append(alias)
-    return tuple(aliases)
+    return aliases, repeated
 
 
 def _parse(place: str, entry: Any) -> Alias:

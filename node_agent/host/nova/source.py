@@ -14,6 +14,7 @@ from node_agent.host.nova.options import WONT_START, Options
 from node_agent.model.finding import Code, Finding
 from node_agent.model.nova import NovaConfig, NovaReading
 
+_POST_COPY = ("libvirt", "live_migration_permit_post_copy")
 _CHECK_OPTION = "Check [nova] config_files."
 
 
@@ -66,9 +67,14 @@ def _parse(contents: Sequence[tuple[str, bytes]]) -> NovaReading:
     reported = options.flag(("pci", "report_in_placement"))
     scheduled = options.flag(name := ("filter_scheduler", "pci_in_placement"))
     written = options.last(name)
+    specs = read_device_specs(options, reported)
+    aliases, refused = read_aliases(options, scheduled)
+    post_copy = options.last(_POST_COPY) if options.flag(_POST_COPY) else None
     config = NovaConfig(
-        specs=read_device_specs(options, reported),
-        aliases=read_aliases(options, scheduled),
+        specs=specs,
+        aliases=tuple(aliases),
+        refused_aliases=tuple(refused),
+        post_copy=post_copy.place if post_copy else None,
         mdev_sections=read_mdev_sections(options),
         report_in_placement=reported,
         pci_in_placement=scheduled if written and written.value else None,

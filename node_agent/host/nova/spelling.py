@@ -31,7 +31,7 @@ def check(assignments: Iterable[Assignment], enabled_types: Sequence[str]) -> li
 
 
 def is_gpu_option(key: str) -> bool:
-    return key in _HOMES or key in _OLD_IN_DEFAULT
+    return key in _HOMES or key in _OLD_IN_DEFAULT or key == "live_migration_permit_post_copy"
 
 
 def _check(each: Assignment, enabled_types: Sequence[str]) -> Iterator[Finding]:

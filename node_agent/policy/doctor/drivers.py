@@ -28,7 +28,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
         for (code, text, remedy, is_certain), affected in problems.items():
             place = context.matches[affected[0].address].spec.place
             if code is Code.UNMANAGED_DEVICE_NOT_BOUND and _means_vfs(context, gpu):
-                yield replace(vfs_disabled(gpu, place), stops_guests=True)
+                yield replace(vfs_disabled(context, gpu, place), stops_guests=True)
             else:
                 message = f"{place}: {text.format(listed(each.address for each in affected))}"
                 yield Finding(code, gpu.address, message, remedy, is_certain)

@@ -6,6 +6,7 @@ from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
 from node_agent.model.pci import (
     ISOLATE,
+    TURN_IOMMU_ON,
     GroupMember,
     host_device_kind,
     is_passthrough_driver,
@@ -20,11 +21,13 @@ def check(context: AuditContext) -> Iterator[Finding]:
         yield Finding(Code.DEVICE_UNREADABLE, None, f"{warning}.", "Look in the kernel log.")
     for gpu in context.gpus:
         if gpu.health is Health.UNHEALTHY:
+            verdict = context.snapshot.health.gpus.get(gpu.address)
+            step = verdict.next_step if verdict and verdict.health is Health.UNHEALTHY else None
             yield Finding(
                 Code.GPU_OFF_BUS,
                 gpu.address,
                 f"The config space of {gpu.address} reads all ones: it has fallen off the bus.",
-                "Drain the host and power-cycle it. If it recurs, reseat or replace the card.",
+                step.message if step else "Drain the host, and power-cycle it.",
             )
         yield from _vfio_nodes(context, gpu)
         functions = context.given_out(gpu)
@@ -67,7 +70,7 @@ def _groups_exist(context: AuditContext, gpu: Gpu, functions: list[Function]) ->
             Code.IOMMU_GROUP_MISSING,
             gpu.address,
             f"{listed(lacking)} is offered, but has no IOMMU group.",
-            "Turn VT-d or AMD-Vi on in the firmware, and on Intel boot with intel_iommu=on.",
+            TURN_IOMMU_ON,
             stops_guests=True,
         )
 
@@ -97,6 +100,16 @@ def _platform(context: AuditContext, gpu: Gpu, functions: list[Function]) -> Ite
             "`direct` range in reserved_regions), so the kernel gives it to no guest.",
             "Turn the firmware's shared memory features off for that slot, update the firmware, or "
             "move the card to another slot.",
+            stops_guests=True,
+        )
+    if functions and context.host.lacks_interrupt_remapping:
+        yield Finding(
+            Code.INTERRUPT_REMAPPING_MISSING,
+            gpu.address,
+            f"{gpu.address} is offered, but the kernel has logged that the host has no interrupt "
+            "remapping, without which VFIO gives no device to a guest.",
+            "Turn interrupt remapping and x2APIC on in the firmware, and boot without "
+            "intremap=off. On Arm, the firmware must describe the GIC's ITS.",
             stops_guests=True,
         )
     framebuffer = context.host.hardware.framebuffers.get(gpu.address)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from node_agent.model.finding import Code, Finding
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider, ProviderTree
-from node_agent.model.text import listed, one_line
+from node_agent.model.text import counted, listed, one_line
 from node_agent.model.usage import HolderKind
 from node_agent.policy import capacity, providers
 from node_agent.policy.doctor import causes
@@ -113,8 +113,8 @@ def _overstocked(context: AuditContext, children: _Children) -> Iterator[Finding
             yield Finding(
                 Code.PROVIDER_OVERSTOCKED,
                 gpu.address,
-                f"Placement offers {offered} vGPUs on {gpu.address}, which can carry {limit} "
-                f"of {kinds[0].name}.",
+                f"Placement offers {counted(offered, 'vGPU')} on {gpu.address}, which can carry "
+                f"{limit} of {kinds[0].name}.",
                 "Restart nova-compute if nova.conf has changed. It does not remove the providers "
                 "of addresses that are no longer listed: delete those first.",
             )

@@ -1,4 +1,4 @@
-"""The rules for nova.conf that differ between Nova's releases."""
+"""The rules for nova.conf that differ between Nova's releases, or bear on live migration."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
         if alias.live_migratable is not None and context.predates(versions.NOVA_VFIO_VARIANTS):
             message = f"{alias.place}: Nova refuses an alias with live_migratable before 2025.1."
             yield Finding(Code.ALIAS_INVALID, None, message, "Remove that key.")
+    yield from _post_copy(context)
     for spec in context.config.specs:
         for tag, is_set, since in (
             ("managed", not spec.managed, versions.NOVA_VFIO_VARIANTS),
@@ -46,3 +47,15 @@ def _alias_without_ids(context: AuditContext, alias: Alias) -> Iterator[Finding]
     else:
         message = f"{start}. Nova accepts that up to 31.0, and later releases do not start."
         yield Finding(Code.NOVA_RELEASE_MATTERS, None, message, f"{remedy} {_SET_VERSION}")
+
+
+def _post_copy(context: AuditContext) -> Iterator[Finding]:
+    """QEMU refuses to migrate a VFIO device once post-copy is allowed, even if it never begins."""
+    config = context.config
+    has_mdevs = config.mdev_sections and not context.predates((2024, 1))
+    if config.post_copy and (has_mdevs or any(spec.live_migratable for spec in config.specs)):
+        message = (
+            f"{config.post_copy}: live_migration_permit_post_copy is on, so no guest with a GPU "
+            "can leave this host live."
+        )
+        yield Finding(Code.POST_COPY_PERMITTED, None, message, "Set it to false.")

@@ -35,7 +35,7 @@ def _unmatched(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding]:
         if gpu.lacks_vfs and any(matching.spec_matches(spec, vf) for vf in gpu.possible_vfs())
     ]
     if off:
-        yield from (vfs_disabled(gpu, spec.place) for gpu in off)
+        yield from (vfs_disabled(context, gpu, spec.place) for gpu in off)
         return
     gone = (g for g in context.snapshot.gpus if g.address not in context.host.hardware.addresses)
     if any(matching.spec_matches(spec, PciFunction(f, g.id)) for g in gone for f in g.functions):

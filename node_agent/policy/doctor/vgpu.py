@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu
 from node_agent.model.nova import MdevSection
-from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.pci import MORE_ADDRESS_SPACE, PciAddress, PciId, is_passthrough_driver
 from node_agent.model.text import listed
 from node_agent.model.virt import CLOUD_HYPERVISOR
 from node_agent.policy import capacity
@@ -16,6 +16,15 @@ from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.inventory import configured_parents, section_for
 
 _GENERATE = "`node-agent generate nova-conf` prints the right section."
+_WITH_DISPLAY_MODE = {
+    PciId(NVIDIA, product)
+    for products in (
+        "2230 2231 2233 2235",  # RTX A6000, A5000, A5500 and A40
+        "26b1 26b2 26b3 26b5 26b9 26ba",  # RTX 6000, 5000 and 5880 Ada; L40, L40S and L20
+        "2bb1 2bb4 2bb5",  # RTX PRO 6000
+    )
+    for product in products.split()
+}
 
 
 def check(context: AuditContext) -> Iterator[Finding]:
@@ -40,7 +49,14 @@ def check(context: AuditContext) -> Iterator[Finding]:
     yield from _not_running(context)
 
 
-def vfs_disabled(gpu: Gpu, place: str) -> Finding:
+def vfs_disabled(context: AuditContext, gpu: Gpu, place: str) -> Finding:
+    if gpu.address in context.host.no_room_for_vfs:
+        message = (
+            f"{place} needs the VFs of {gpu.address}, and the kernel has logged that it has no "
+            "addresses for them."
+        )
+        remedy = f"{MORE_ADDRESS_SPACE} SR-IOV and ARI must be on in the firmware too."
+        return Finding(Code.VFS_DISABLED, gpu.address, message, remedy)
     nvidia = gpu.id.vendor == NVIDIA
     how = f"/usr/lib/nvidia/sriov-manage -e {gpu.address}" if nvidia else "its sriov_numvfs"
     remedy = f"Turn them on with {how}, at each boot and before nova-compute starts."
@@ -67,7 +83,9 @@ def _listed_parents(context: AuditContext, section: MdevSection) -> Iterator[Fin
                 message = f"{section.place}: {text} is in upper case, and so matches no device."
                 yield Finding(Code.MDEV_ADDRESS_UNKNOWN, card, message, f"Write {address}.")
             elif gpu and (address in context.cards or gpu.lacks_vfs):
-                yield from _parent(section, gpu, address)
+                yield from _parent(context, section, gpu, address)
+            elif display := _in_display_mode_on_bus(context, address):
+                yield _unsupported(context, section, display)
             elif address not in context.host.hardware.mdev_parents:
                 unknown.append(address)
     if unknown:
@@ -75,13 +93,22 @@ def _listed_parents(context: AuditContext, section: MdevSection) -> Iterator[Fin
         yield Finding(Code.MDEV_ADDRESS_UNKNOWN, context.card_at(unknown[0]), message, _GENERATE)
 
 
-def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Finding]:
+def _in_display_mode_on_bus(context: AuditContext, address: PciAddress) -> Gpu | None:
+    """Return the card that would have a VF at this address, if it were not in display mode."""
+    bus = address.domain, address.bus
+    on_bus = (gpu for gpu in context.gpus if (gpu.address.domain, gpu.address.bus) == bus)
+    return next(filter(_is_in_display_mode, on_bus), None)
+
+
+def _parent(
+    context: AuditContext, section: MdevSection, gpu: Gpu, address: PciAddress
+) -> Iterator[Finding]:
     """Check one listed parent. Messages name only the card, so that its VFs' findings merge."""
     function = next((each for each in gpu.functions if each.address == address), None)
     if function and section.type in function.mdev_available:
         return
     if function is None or (gpu.lacks_vfs and not gpu.mdev_types):
-        yield vfs_disabled(gpu, section.place)
+        yield vfs_disabled(context, gpu, section.place)
     elif gpu.has_vgpu and not gpu.mdev_types:
         yield _on_vendor_vfio(section, gpu)
     elif function is gpu.physical and gpu.mdev_parents and not function.mdev_available:
@@ -93,7 +120,7 @@ def _parent(section: MdevSection, gpu: Gpu, address: PciAddress) -> Iterator[Fin
             _GENERATE,
         )
     elif gpu.complete:
-        yield _unsupported(section, gpu)
+        yield _unsupported(context, section, gpu)
 
 
 def _default_type(context: AuditContext, section: MdevSection) -> Iterator[Finding]:
@@ -114,13 +141,13 @@ def _default_type(context: AuditContext, section: MdevSection) -> Iterator[Findi
         and not gpu.mdev_types
         and (not supporting or gpu.address in was_vgpu or gpu.id in {g.id for g in supporting})
     ]
-    yield from (vfs_disabled(gpu, section.place) for gpu in off)
+    yield from (vfs_disabled(context, gpu, section.place) for gpu in off)
     if supporting or off:
         return
     if vendor := [gpu for gpu in context.gpus if gpu.has_vgpu and not gpu.mdev_types]:
         yield from (_on_vendor_vfio(section, gpu) for gpu in vendor)
     elif cards := [gpu for gpu in context.gpus if gpu.mdev_types] or candidates:
-        yield from (_unsupported(section, gpu) for gpu in cards)
+        yield from (_unsupported(context, section, gpu) for gpu in cards)
     # Other kinds of device have mdevs too, and a card that is gone may have been the one.
     elif not context.host.hardware.mdev_parents and len(context.snapshot.gpus) == len(context.gpus):
         message = f"{section.place}: no GPU of this host has the type {section.type}."
@@ -158,11 +185,17 @@ def _on_vendor_vfio(section: MdevSection, gpu: Gpu) -> Finding:
     )
 
 
-def _unsupported(section: MdevSection, gpu: Gpu) -> Finding:
+def _unsupported(context: AuditContext, section: MdevSection, gpu: Gpu) -> Finding:
     message = f"{section.place}: {gpu.address} lacks the type {section.type}. It has"
     if gpu.mdev_types:
         message += f" {listed(kind.name for kind in gpu.mdev_types)}."
         remedy = "Choose one of its types."
+    elif _is_in_display_mode(gpu):
+        message += " none, since it is in display mode, in which it has no SR-IOV."
+        remedy = "Switch its displays off with NVIDIA's displaymodeselector, and reboot."
+    elif gpu.driver == "nvidia" and context.host.hardware.has_vgpu_manager:
+        message += " none, although the vGPU manager is loaded."
+        remedy = "See `journalctl -u nvidia-vgpud`, and check that this release supports the card."
     else:
         message += f" none, on {gpu.driver or 'no driver'}, so the vGPU manager is not loaded."
         remedy = "Install and load the vendor's vGPU manager, in place of its ordinary driver."
@@ -267,3 +300,8 @@ def _orphaned_definitions(context: AuditContext) -> Iterator[Finding]:
                 "defined mdev when it starts, and stops if that fails.",
                 f"Bring the parent back, or run mdevctl undefine -u {uuid}.",
             )
+
+
+def _is_in_display_mode(gpu: Gpu) -> bool:
+    """Whether the card drives displays, and has no SR-IOV and so no vGPUs for that."""
+    return gpu.id in _WITH_DISPLAY_MODE and gpu.complete and not (gpu.total_vfs or gpu.has_vgpu)

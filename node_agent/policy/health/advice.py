@@ -2,11 +2,13 @@
 
 from node_agent.model.health import Advice, NextStep
 from node_agent.model.history import ABSENT_AT_BOOT, Card, Fault, Lasts
+from node_agent.model.pci import MORE_ADDRESS_SPACE
 from node_agent.model.reasons import FaultReason
 from node_agent.policy.health import faults, xids
 
 # A reset retires the memory that has failed. NVIDIA takes a card back once that no longer works.
 _RETIRABLE = (faults.DOUBLE_BIT, "Xid48", "Xid140", "Xid171", "UncorrectableError")
+_NEED_A_REBOOT = (FaultReason.GONE, FaultReason.RESET_FAILED, FaultReason.NO_ADDRESS_SPACE)
 _NO_POWER = "Xid54"
 _OF_THE_LINK = ("FatalPcieError", "PcieErrors")
 
@@ -30,7 +32,14 @@ def next_step(card: Card) -> NextStep | None:
         return NextStep("reseat", f"{reseat} Then {clear}.")
     if reasons & {FaultReason.GONE, FaultReason.OFF_BUS} and card.counters.get(ABSENT_AT_BOOT):
         return NextStep("reseat", f"A reboot has not brought it back. {reseat}")
-    if Advice.REBOOT in map(_for_fault, card.unhealthy):
+    if FaultReason.NO_ADDRESS_SPACE in reasons:
+        return NextStep("reboot", f"Drain the host. {MORE_ADDRESS_SPACE}")
+    if FaultReason.UNBIND_STUCK in reasons:
+        stop = "Stop the process that `fuser -v /dev/nvidia*` names, and the unbind ends."
+        return NextStep("wait", f"{stop} If it cannot be stopped, drain the host and reboot it.")
+    # The service may still try to bring such a card back, but a person cannot count on that.
+    is_silent = reasons & {FaultReason.OFF_BUS, FaultReason.INACCESSIBLE}
+    if is_silent or Advice.REBOOT in map(_for_fault, card.unhealthy):
         return NextStep("reboot", "Drain the host, and power-cycle it.")
     reset = f"Move any guests off it, and run `node-agent reset {address}`"
     if lasting:
@@ -51,9 +60,7 @@ def next_step(card: Card) -> NextStep | None:
 def _for_fault(fault: Fault) -> Advice:
     if fault.lasts is Lasts.UNTIL_UNFENCE:
         return Advice.REPLACE
-    if fault.reason in (FaultReason.GONE, FaultReason.RESET_FAILED) or fault.message.endswith(
-        xids.REBOOT
-    ):
+    if fault.reason in _NEED_A_REBOOT or fault.message.endswith(xids.REBOOT):
         return Advice.REBOOT
     if fault.lasts is Lasts.UNTIL_RESET or fault.reason == FaultReason.OFF_BUS:
         return Advice.RESET

@@ -52,10 +52,11 @@ def assess(
     known = [*history.cards, *_without_history(seen, history)]
     gpus = {gpu.address: gpu for gpu in hardware.gpus}
     cards = []
-    for card in identity.match_cards(known, hardware, recent=now - rules.grace):
+    for card in identity.match_cards(known, host, recent=now - rules.grace):
         card = card if card.tag else replace(card, tag=f"{card.address} {now:.3f}")
         if gpu := gpus.get(card.address):
             card = identity.with_nameplate(card, host.nameplate(card.address), rebooted)
+            card = identity.with_type_names(card, hardware.gpus)
         tracker = FaultTracker(card, rules, now)
         if rebooted:
             tracker.after_reboot()
@@ -63,7 +64,7 @@ def assess(
             tracker.check_sysfs(gpu)
         elif card.address not in hardware.unidentified and not is_left_out(card):
             tracker.mark_missing()
-        tracker.check_log(each for each in entries if concerns(each, card, gpu))
+        tracker.check_log((each for each in entries if concerns(each, card, gpu)), gpu)
         tracker.check_fabric(switch_faults)
         if gpu and host.signals.dcgm and card.address in host.signals.dcgm.gpus:
             tracker.check_dcgm(host.signals.dcgm.gpus[card.address])
@@ -182,6 +183,7 @@ def concerns(entry: LogEntry, card: Card, gpu: Gpu | None) -> bool:
     if gpu and any(vf.address == entry.device for vf in gpu.vfs):
         # A VF that fails to start or to reset leaves the others working.
         return is_pcie_error or entry.kind is Logged.XID
-    # A port's fatal error resets everything below it.
-    is_above = is_pcie_error and str(entry.device) in card.upstream
+    # A port's fatal error resets everything below it, and one that is off hides it.
+    cuts_off = is_pcie_error or entry.kind is Logged.INACCESSIBLE
+    is_above = cuts_off and str(entry.device) in card.upstream
     return is_above or entry.device.shares_slot(card.address)

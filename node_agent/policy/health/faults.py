@@ -13,7 +13,6 @@ from node_agent.model.history import (
     Lasts,
     SwitchFault,
 )
-from node_agent.model.pci import is_passthrough_driver
 from node_agent.model.reasons import FaultReason
 from node_agent.model.signals import DcgmValues, LogEntry, Logged, Vitals
 from node_agent.model.vendor import VendorDevice
@@ -27,6 +26,9 @@ VENDOR_REPORTED, FABRIC_DOWN = "VendorReported", "FabricDown"
 _HYSTERESIS_DEGREES = 3
 """How far a card must cool below the limit, so that one that hovers there does not flap."""
 _STALE_ENTRY_SECONDS = 60
+_ONE_LOAD_MICROSECONDS = 30_000_000
+"""NVIDIA's driver probes every card first, and prints its banner within this time."""
+_OUTLAST_A_NEW_DRIVER = {FaultReason.RESET_FAILED, FaultReason.INACCESSIBLE}
 LINK_NARROWED = "LinkNarrowed"
 _LOGGED_FAULTS = {
     Logged.CONTAINMENT: (
@@ -35,6 +37,22 @@ _LOGGED_FAULTS = {
         Lasts.UNTIL_QUIET,
     ),
     Logged.DRIVER_GAVE_UP: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
+    Logged.PROBE_FAILED: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
+    Logged.BAR_UNASSIGNED: (
+        FaultReason.NO_ADDRESS_SPACE,
+        "The firmware has given a part of its memory no address, so no driver can use it",
+        Lasts.WHILE_SEEN,
+    ),
+    Logged.INACCESSIBLE: (
+        FaultReason.INACCESSIBLE,
+        "It did not answer when the kernel changed its power state",
+        Lasts.UNTIL_RESET,
+    ),
+    Logged.UNBIND_STUCK: (
+        FaultReason.UNBIND_STUCK,
+        "NVIDIA's driver cannot let go of it, since a process has it open",
+        Lasts.WHILE_SEEN,
+    ),
     Logged.RESET_FAILED: (
         FaultReason.RESET_FAILED,
         "It did not come back from a reset",
@@ -102,19 +120,29 @@ class FaultTracker:
         if gpu.driver and gpu.driver != card.driver:
             self._card = replace(self._card, driver=gpu.driver)
             self._was_reset(only_driver=True)
+            if gpu.driver == "nvidia":
+                self._clear(FaultReason.NO_ADDRESS_SPACE)
+        if vitals.answers:
+            self._clear(FaultReason.INACCESSIBLE)
         self._check_link(vitals)
         self._check_errors(vitals)
 
-    def check_log(self, entries: Iterable[LogEntry]) -> None:
+    def check_log(self, entries: Iterable[LogEntry], gpu: Gpu | None) -> None:
+        failed_probe = None
         for entry in entries:
+            if entry.kind in (Logged.PROBE_FAILED, Logged.BAR_UNASSIGNED):
+                failed_probe = entry
             if entry.kind is Logged.FATAL_PCIE_ERROR:
                 self._fatal_error(entry.age)
-            elif entry.kind in _LOGGED_FAULTS:
+            elif entry.kind in _LOGGED_FAULTS and not _is_over(entry, gpu):
                 reason, text, lasts = _LOGGED_FAULTS[entry.kind]
                 self._add(reason, text, Health.UNHEALTHY, lasts, entry.age)
+            elif entry.kind is Logged.UNBIND_ENDED:
+                self._clear(FaultReason.UNBIND_STUCK)
             elif entry.kind is Logged.DRIVER_LOADED:
-                if self._card.id.vendor == NVIDIA and not is_passthrough_driver(self._card.driver):
-                    self._clear(*set(self._lasting(Lasts.UNTIL_RESET)) - {FaultReason.RESET_FAILED})
+                if gpu and gpu.driver == "nvidia" and not _is_same_load(failed_probe, entry):
+                    cured = set(self._lasting(Lasts.UNTIL_RESET)) - _OUTLAST_A_NEW_DRIVER
+                    self._clear(*cured, FaultReason.NO_ADDRESS_SPACE, FaultReason.UNBIND_STUCK)
             elif entry.kind is Logged.RESET_SUCCEEDED or xids.announces_recovery(entry):
                 self._clear(*self._lasting(Lasts.UNTIL_RESET))
             elif entry.kind is Logged.XID:
@@ -175,17 +203,17 @@ class FaultTracker:
     def _was_reset(self, only_driver: bool = False) -> None:
         """Clear what a reset cures, and DCGM's faults, since DCGM may never see the card again.
 
-        A new driver says nothing about a card whose reset has failed.
+        A new driver says nothing about a card whose reset has failed: vfio-pci takes any card.
         """
         measured = set(self._lasting(Lasts.WHILE_SEEN)) - {
             FaultReason.GONE,
             FaultReason.OFF_BUS,
             LINK_NARROWED,
         }
-        cured = set(self._lasting(Lasts.UNTIL_RESET)) - (
-            {FaultReason.RESET_FAILED} if only_driver else set()
-        )
-        self._clear(*cured, *measured)
+        cured = measured.union(self._lasting(Lasts.UNTIL_RESET))
+        if only_driver:
+            cured -= {*_OUTLAST_A_NEW_DRIVER, FaultReason.NO_ADDRESS_SPACE}
+        self._clear(*cured)
 
     def _check_link(self, vitals: Vitals) -> None:
         """Compare the link with its widest so far, since a healthy card may be in a narrow slot."""
@@ -249,3 +277,19 @@ class FaultTracker:
 
     def _lasting(self, lasts: Lasts) -> list[str]:
         return [reason for reason, fault in self._faults.items() if fault.lasts is lasts]
+
+
+def _is_over(entry: LogEntry, gpu: Gpu | None) -> bool:
+    """Whether the card shows that what the entry tells of has passed."""
+    if gpu and entry.kind is Logged.INACCESSIBLE:
+        return bool(gpu.vitals.answers)
+    # The kernel takes the link to the driver away before it waits for the driver.
+    return bool(gpu and entry.kind is Logged.UNBIND_STUCK and gpu.driver not in (None, "nvidia"))
+
+
+def _is_same_load(failed_probe: LogEntry | None, banner: LogEntry) -> bool:
+    if failed_probe is None:
+        return False
+    if banner.microseconds is None or failed_probe.microseconds is None:
+        return True
+    return banner.microseconds - failed_probe.microseconds < _ONE_LOAD_MICROSECONDS

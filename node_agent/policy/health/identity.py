@@ -5,16 +5,17 @@ from dataclasses import replace
 
 from node_agent.model.gpu import Gpu, Nameplate
 from node_agent.model.history import Card
-from node_agent.model.host import Hardware
+from node_agent.model.host import Hardware, Host
 from node_agent.model.pci import PciAddress
 
 
-def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> list[Card]:
+def match_cards(known: Sequence[Card], host: Host, recent: float) -> list[Card]:
     """Return a record for each card, at its current address or the one that it is missing from.
 
-    The record of a replaced card is dropped. Without a serial number, only a card that was still
-    there at the time `recent` can have moved to another slot.
+    The record of a replaced card is dropped. Without a serial number or a UUID, only a card that
+    was still there at the time `recent` can have moved to another slot.
     """
+    hardware = host.hardware
     unmatched = {card.address: card for card in known if card.address not in hardware.unidentified}
     matched: dict[PciAddress, Card] = {}
     paths = _expected_paths(known, hardware)
@@ -22,7 +23,8 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
 
     def same_serial(card: Card, gpu: Gpu) -> bool:
         # The GPUs of one board can share a serial number, so their places are tried first.
-        return card.serial is not None and card.serial == gpu.vitals.serial
+        old, new = _serials(card, gpu, host.nameplate(gpu.address))
+        return old is not None and old == new
 
     def same_ports(card: Card, gpu: Gpu) -> bool:
         return paths.get(card.address) == found_at[gpu.address]
@@ -39,7 +41,8 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
     ):
         for gpu in (each for each in hardware.gpus if each.address not in matched):
             for card in unmatched.values():
-                if tests[0](card, gpu) and tests[-1](card, gpu) and _could_be(card, gpu):
+                is_possible = _could_be(card, gpu, host.nameplate(gpu.address))
+                if is_possible and tests[0](card, gpu) and tests[-1](card, gpu):
                     matched[gpu.address] = unmatched.pop(card.address)
                     break
     taken = {gpu.address for gpu in hardware.gpus}
@@ -57,8 +60,22 @@ def match_cards(known: Sequence[Card], hardware: Hardware, recent: float) -> lis
 
 def with_nameplate(card: Card, nameplate: Nameplate, rebooted: bool) -> Card:
     """Without a serial number, the card may have been replaced while the host was down."""
-    remembered = card.uuid if card.serial or not rebooted else None
-    return replace(card, slot=nameplate.slot, uuid=nameplate.uuid or remembered)
+    is_certain = bool(card.serial) or not rebooted
+    uuid = nameplate.uuid or (card.uuid if is_certain else None)
+    return replace(
+        card,
+        slot=nameplate.slot,
+        uuid=uuid,
+        unconfirmed_uuid=None if uuid else card.last_uuid,
+        firmware=nameplate.firmware or (card.firmware if is_certain else None),
+    )
+
+
+def with_type_names(card: Card, gpus: Sequence[Gpu]) -> Card:
+    """Remember the names of the vendor VFIO types that any card of this model lists now."""
+    kinds = (kind for gpu in gpus if gpu.id == card.id for kind in gpu.vgpu_types)
+    shown = {str(kind.number): kind.description for kind in kinds}
+    return replace(card, type_names={**card.type_names, **shown}) if shown else card
 
 
 def port_path(upstream: Sequence[str]) -> tuple[str, ...]:
@@ -79,8 +96,15 @@ def _expected_paths(known: Sequence[Card], hardware: Hardware) -> dict[PciAddres
     return paths
 
 
-def _could_be(card: Card, gpu: Gpu) -> bool:
-    pairs = ((card.subsystem, gpu.subsystem), (card.serial, gpu.vitals.serial))
+def _serials(card: Card, gpu: Gpu, nameplate: Nameplate) -> tuple[str | None, str | None]:
+    """Return the record's and the card's serial number or, unless both have one, their UUIDs."""
+    if card.serial and gpu.vitals.serial:
+        return card.serial, gpu.vitals.serial
+    return card.last_uuid, nameplate.uuid
+
+
+def _could_be(card: Card, gpu: Gpu, nameplate: Nameplate) -> bool:
+    pairs = ((card.subsystem, gpu.subsystem), _serials(card, gpu, nameplate))
     return card.id == gpu.id and all(old is None or new in (None, old) for old, new in pairs)
 
 

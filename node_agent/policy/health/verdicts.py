@@ -17,7 +17,7 @@ from node_agent.model.history import Card, History, Lasts
 from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.reasons import FaultReason
-from node_agent.model.text import counted
+from node_agent.model.text import counted, sentence
 from node_agent.policy.health import advice, fences
 
 _UNTIL = {
@@ -46,6 +46,8 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
             serial=card.serial,
             uuid=card.uuid,
             widest_link=card.widest_link,
+            firmware=card.firmware,
+            type_names=card.type_names,
         )
     moments = (moment for card in history.cards for moment in _timers(card, rules))
     return HostHealth(
@@ -54,7 +56,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
         notes=host.signals.problems,
         switch_faults=history.switch_faults,
         others=tuple(
-            f"{each.uuid} of {each.file} is Unhealthy: {each.complaint}."
+            sentence(f"{each.uuid} of {each.file} is Unhealthy: {each.complaint}")
             for each in host.vendor.devices
             if each.healthy is False and each.address is None
         ),
@@ -64,7 +66,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
 
 def _verdict(card: Card, gpu: Gpu | None, host: Host) -> tuple[Health, str | None, str | None]:
     if faults := fences.worst_first(card.faults):
-        return faults[0].health, faults[0].reason, " ".join(f"{each.message}." for each in faults)
+        return faults[0].health, faults[0].reason, " ".join(sentence(f.message) for f in faults)
     if card.silent_since is not None:
         return (
             Health.UNKNOWN,

@@ -1,6 +1,7 @@
 """From built hosts and their guests to `preflight` and `fleet`."""
 
 import json
+import shutil
 
 import pytest
 
@@ -211,3 +212,109 @@ def test_a_guest_on_a_dead_card_moves_cold_to_one_like_it(
     assert cli("--config-file", tmp_path / "agent.conf", "sync").status == 0
     death(mixed, A2)
     assert by_name(ask(published("src", mixed, holder), spare)) == {"g": ("cold", "dst")}
+
+
+def test_post_copy_on_the_source_keeps_only_a_guest_with_a_device_from_moving_live(
+    mixed, published, ask
+):
+    plain = "[devices]\nenabled_mdev_types = nvidia-746\n"
+    post_copy = f"{plain}[libvirt]\nlive_migration_permit_post_copy = True\n"
+    residents = guests.domain("g", hosts.MDEV), guests.domain("plain")
+    for here, there, strategy in ((post_copy, plain, "cold"), (plain, post_copy, "live")):
+        plan = ask(
+            published("src", mixed, *residents, nova=here), published("dst", mixed, nova=there)
+        )
+        assert by_name(plan) == {"g": (strategy, "dst"), "plain": ("live", "dst")}
+
+
+def test_no_guest_moves_live_to_an_older_hypervisor_unless_nova_skips_that_check(ask):
+    source = fleets.hypervisor("src", guests=[fleets.guest("g")], qemu="8.2.2")
+    older, newer = fleets.hypervisor("a", qemu="8.2.1"), fleets.hypervisor("b", qemu="10.0.0")
+    assert by_name(ask(source, older, newer)) == {"g": ("live", "b")}
+    assert by_name(ask(source, older)) == {"g": ("cold", "a")}
+    source["status"]["gpu"]["mobility"]["leavesForOlderHypervisor"] = True
+    assert by_name(ask(source, older)) == {"g": ("live", "a")}
+
+
+def test_a_full_card_keeps_the_name_of_its_type(host, configured, published, ask, cli, tmp_path):
+    nova = '[pci]\ndevice_spec = {"address": {"bus": "41", "function": "[4-7]"}, "managed": "no"}\n'
+    vfs = hosts.add_l40s(host, OTHER)
+
+    def run(*arguments):
+        config = configured(host, nova=nova)
+        with config.open("a") as file:
+            file.write("[placement]\nenabled = no\n[kubernetes]\nenabled = no\n")
+        return json.loads(cli("--config-file", config, *arguments, "--format", "json").out)
+
+    def flavors():
+        found = run("generate", "flavors", "--vgpu", f"{OTHER}=1155")["flavors"]
+        return [flavor["name"] for flavor in found]
+
+    run("sync")
+    before = flavors()
+    for vf in vfs:
+        host.add_vendor_vfio(vf, {}, current=1155)
+    knowing = published("src", host, nova=nova)
+    assert (flavors(), "24q" in before[0]) == (before, True)
+    shutil.rmtree(tmp_path / "state")
+    counted = ask(knowing, published("new", host, nova=nova), command=("fleet", "--type", "24Q"))
+    assert [row["host"] for row in counted["hosts"]] == ["new", "src"]
+
+
+EXPLAINED = """\
+[pci]
+report_in_placement = {in_placement}
+device_spec = {{"address": "b1:00.0", "live_migratable": "no"}}
+device_spec = {{"vendor_id": "10de", "product_id": "20f1"}}
+device_spec = {{"vendor_id": "10de", "product_id": "1aef"}}
+alias = {{"name": "vga", "vendor_id": "10de", "product_id": "20f1"}}
+alias = {{"name": "audio", "vendor_id": "10de", "product_id": "1aef"}}
+alias = {{"name": "live", "vendor_id": "10de", "product_id": "20f1", "live_migratable": "yes"}}
+alias = {{"name": "cold", "vendor_id": "10de", "product_id": "20f1", "live_migratable": "no"}}
+{more}
+"""
+UNTYPED = 'alias = {"name": "two", "vendor_id": "10de", "product_id": "20f1"}\n'
+TYPED = UNTYPED.replace("}", ', "device_type": "type-PCI"}')
+
+
+@pytest.mark.parametrize(
+    ("properties", "in_placement", "more", "step"),
+    [
+        ("pci_passthrough:alias=vga:1,audio:1", True, "", None),
+        ("pci_passthrough:alias=vga:1,audio:2", True, "", "count"),
+        ("pci_passthrough:alias=live:1", True, "", "alias"),
+        ("pci_passthrough:alias=cold:1", True, "", None),
+        ("pci_passthrough:alias=cold:2", True, "", "count"),
+        ("pci_passthrough:alias=vga:2", True, "", None),
+        ("pci_passthrough:alias=vga:2 resources:PCPU=4", True, "", "NUMA"),
+        ("pci_passthrough:alias=vga:2 resources1:PCPU=4 hw:numa_nodes=2", True, "", None),
+        ("pci_passthrough:alias=vga:2 hw:pmem=small", True, "", "NUMA"),
+        ("pci_passthrough:alias=two:1", True, 2 * TYPED, "alias"),
+        ("pci_passthrough:alias=two:1", False, 2 * TYPED, None),
+        ("pci_passthrough:alias=vga:1", False, 2 * UNTYPED, "alias"),
+        ("gpu:number='3', pci_passthrough:alias='vga:3'", True, "", "count"),
+        ("gpu:number='1', pci_passthrough:alias='vga:1, audio:2'", True, "", "count"),
+        ("gpu:number=3, pci_passthrough:alias=vga:3", True, "", "count"),
+    ],
+)
+def test_explain_ends_where_nova_does(
+    mixed, published, cli, tmp_path, properties, in_placement, more, step
+):
+    mixed.write(TWO, numa_node=0)
+    mixed.add("0000:b1:00.1", "10de:1aef", "040300", numa=1)
+    host = published("src", mixed, nova=EXPLAINED.format(in_placement=in_placement, more=more))
+    host["status"]["gpu"]["numaNodes"] = [{"id": 0}, {"id": 1}]
+    (tmp_path / "fleet.json").write_text(json.dumps([host]))
+    done = cli(
+        "explain", "--fleet", tmp_path / "fleet.json", "--property", properties, "--format", "json"
+    )
+    assert (done.status, json.loads(done.out)["hosts"][0]["step"]) == (int(bool(step)), step)
+
+
+@pytest.mark.parametrize("other", ["resources:VCPU=2", "hw:cpu_policy=dedicated"])
+def test_explain_refuses_the_cpus_that_novas_api_refuses(cli, tmp_path, other):
+    (tmp_path / "fleet.json").write_text(json.dumps([fleets.hypervisor("a")]))
+    done = cli(
+        "explain", "--fleet", tmp_path / "fleet.json", "--property", "resources:PCPU=2", other
+    )
+    assert (done.status, "Nova refuses" in done.err) == (2, True)

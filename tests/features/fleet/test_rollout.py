@@ -210,3 +210,41 @@ def test_the_table_and_bad_input(run):
     done = run("--host", "olf")
     assert (done.status, "no Hypervisor olf. The nearest names are old" in done.err) == (2, True)
     assert run("--max-wave", "0").status == 2
+
+
+def test_a_new_driver_spares_passthrough_hosts_and_each_move_says_if_it_is_live(cli, tmp_path):
+    def with_vgpus(name, version, *residents, zone="a"):
+        card = vgpu_card({"q": 4 - len(residents)}, driverVersion=version)
+        card["slots"][0]["used"] = len(residents)
+        return hypervisor(name, [card], residents, zone=zone)
+
+    def plan(*arguments):
+        (tmp_path / "fleet.json").write_text(json.dumps(hosts))
+        done = cli("rollout", "--fleet", tmp_path / "fleet.json", *arguments, "--format", "json")
+        return json.loads(done.out)
+
+    hosts = [
+        with_vgpus("one", "535", guest("g", "q"), guest("off", "q", running=False)),
+        with_vgpus("new", "570"),
+        busy_host("whole", 2, [1], zone="b"),
+        busy_host("spare", 2, [], zone="b"),
+    ]
+    found = plan("--driver", "570")
+    assert (found["waves"], found["done"]) == ([["one"]], ["new", "spare", "whole"])
+    moves = {move["id"]: (move["strategy"], move["running"]) for move in found["moves"]}
+    assert moves == {"id-g": ("cold", True), "id-off": ("cold", False)}
+    assert (found["inPlace"], "stops and starts 1 running guest." in str(found["notes"])) == (
+        ["one"],
+        True,
+    )
+
+    # The first wave's guest moves between two old hosts, and the second's meet a new one.
+    hosts[:2] = with_vgpus("one", "535", guest("g", "q")), with_vgpus("two", "535", guest("h", "q"))
+    found = plan("--driver", "570")
+    assert [(m["wave"], m["strategy"]) for m in found["moves"]] == [
+        (1, "live"),
+        (2, "cold"),
+        (2, "cold"),
+    ]
+    assert {move["strategy"] for move in plan("--model", "A2")["moves"]} == {"live"}
+    assert sorted(itertools.chain(*plan("--zone", "b")["waves"])) == ["spare", "whole"]

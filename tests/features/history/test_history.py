@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -135,3 +136,35 @@ def test_each_format_opens(run, version, more):
         "reset",
         "cleaning",
     } | more
+
+
+def test_the_order_holds_when_the_clock_steps_back(run, monkeypatch):
+    run("fence", ONE, "--reason", "fan")
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now - 3600)
+    run("unfence", ONE)
+    found = [each["message"] for each in run("history")["events"] if each["kind"] == "fence"]
+    assert found == ["The command fence is set: fan.", "The command fence is lifted."]
+
+
+def test_a_replay_shows_nothing_of_this_machines_history(run, tmp_path):
+    run("fence", ONE, "--reason", "a secret")
+    run("capture", tmp_path / "host.tar.gz")
+    assert "a secret" in json.dumps(run("show", ONE))
+    for command in (["history"], ["show", ONE], ["history", ONE, "--report"]):
+        assert "a secret" not in json.dumps(run("--sysroot", tmp_path / "host.tar.gz", *command))
+
+
+def test_the_report_keeps_the_firmware_and_all_agree_on_the_step_once_the_card_is_off_the_bus(
+    run, host
+):
+    host.bind(ONE, "nvidia")
+    hosts.add_nameplate(host, ONE, "570.1", "92.00.19")
+    run.agent.configure(health={"grace": 0})
+    run("sync")
+    faults.fall_off_bus(host, ONE)
+    run("sync")
+    assert run("history", ONE, "--report")["card"]["firmwareVersion"] == "92.00.19"
+    shown = run("show", ONE)
+    (finding,) = (each for each in run("doctor")["findings"] if each["code"] == "GPU_OFF_BUS")
+    assert (shown["nextStep"], shown["nextStepMessage"]) == ("reboot", finding["remedy"])

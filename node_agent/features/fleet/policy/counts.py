@@ -1,7 +1,7 @@
 """Counts the fleet's GPUs and vGPU slots: what can be sold now, and why the rest cannot."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from node_agent.features.fleet import model
@@ -119,6 +119,29 @@ def count(fleet: Iterable[FleetHost]) -> Json:
         "unknownHosts": unknown,
         "unhealthyButSchedulable": dict(unhealthy),
         "layoutDrift": drift,
+    }
+
+
+def with_shared_labels(hosts: Mapping[str, FleetHost]) -> dict[str, FleetHost]:
+    """Give a vGPU type whose name its host has never seen the name that another host knows."""
+    cards = {id(card): card for host in hosts.values() for card in host.cards or ()}
+    offers = [slots for card in cards.values() for slots in card.slots]
+    labels = {slots.kind: slots.offer.label for slots in offers if slots.offer.label}
+
+    def labelled(slots: Slots) -> Slots:
+        label = slots.offer.label or labels.get(slots.kind)
+        return replace(slots, offer=slots.offer._replace(label=label))
+
+    mended = {
+        key: replace(card, slots=tuple(map(labelled, card.slots)))
+        for key, card in cards.items()
+        if any(not slots.offer.label and slots.kind in labels for slots in card.slots)
+    }
+    return {
+        name: replace(host, cards=tuple(mended.get(id(card), card) for card in host.cards))
+        if mended and host.cards
+        else host
+        for name, host in hosts.items()
     }
 
 

@@ -104,6 +104,9 @@ class HostParser:
             traits=self._once(_traits, traits),
             aliases=self._once(_aliases, mobility.aliases),
             numa_nodes=len(libvirt.cells or details.numa_nodes or ()) or None,
+            other_devices=tuple(self._once(_card, device) for device in mobility.other_devices),
+            permits_post_copy=mobility.permits_post_copy,
+            leaves_for_older_hypervisor=mobility.leaves_for_older_hypervisor,
         )
 
     def _guests(self, mobility: Mobility) -> tuple[Instance, ...] | None:
@@ -167,6 +170,7 @@ def _aliases(aliases: Iterable[AliasStatus]) -> tuple[Alias, ...]:
             traits=_traits(alias.traits),
             numa_policy=one_line(alias.numa_policy or "legacy"),
             in_placement=alias.in_placement,
+            live_migratable=alias.live_migratable,
         )
         for alias in aliases
     )
@@ -190,6 +194,7 @@ def _slots(slots: SlotsStatus, card: str) -> Slots:
         _count(slots.reserved),
         offer,
         slots.one_time_use,
+        slots.tagged_not_live,
     )
 
 

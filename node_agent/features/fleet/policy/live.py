@@ -16,6 +16,9 @@ def own_obstacles(guest: Instance, source: FleetHost) -> list[str]:
     found = [need.obstacle for need in guest.needs if need.obstacle]
     found += (f"it holds {device}, which is not a GPU" for device in guest.other_devices)
     found += (f"nothing is known of its mdev {uuid}" for uuid in guest.unknown_devices)
+    if guest.needs and source.permits_post_copy and not found:
+        option = "live_migration_permit_post_copy"
+        found.append(f"{source.name} has {option}, with which QEMU moves no device")
     return list(dict.fromkeys(found or host_obstacles(guest, source)))
 
 
@@ -23,6 +26,11 @@ def destination_obstacles(
     guest: Instance, source: FleetHost, destination: FleetHost
 ) -> Iterator[str]:
     yield from host_obstacles(guest, destination)
+    if _has_older_hypervisor(destination, source) and not source.leaves_for_older_hypervisor:
+        yield (
+            f"Nova moves no guest live to an older hypervisor, and {source.name} has "
+            f"{source.versions.qemu} while {destination.name} has {destination.versions.qemu}"
+        )
     ours, theirs = source.versions.vgpu_manager, destination.versions.vgpu_manager
     # Two agents that publish no version are of an earlier release, and are taken to agree.
     if ours != theirs and has_nvidia_vgpu(guest):
@@ -36,6 +44,17 @@ def destination_obstacles(
     )
     if any(each.kind in kinds and each.free and not each.live_migratable for each in offered):
         yield f"the devices of {destination.name} are not marked live_migratable"
+
+
+def origin(guest: Instance, source: FleetHost) -> tuple[str | None, ...]:
+    """Return all that `destination_obstacles` reads of the source."""
+    hypervisor = None if source.leaves_for_older_hypervisor else source.versions.qemu
+    return hypervisor, source.versions.vgpu_manager if guest.needs else None
+
+
+def _has_older_hypervisor(host: FleetHost, source: FleetHost) -> bool:
+    theirs, ours = host.versions.qemu, source.versions.qemu
+    return bool(theirs and ours and theirs != ours and versions.is_older(theirs, ours))
 
 
 def has_nvidia_vgpu(guest: Instance) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from node_agent.features.fleet.model import MDEV, VENDOR_VGPU, VF, WHOLE
+from node_agent.features.fleet.policy import other_devices
 from node_agent.features.fleet.policy.stock import Stock
 from node_agent.features.fleet.status_documents import (
     AliasStatus,
@@ -30,7 +31,9 @@ from node_agent.policy.usage import Handout
 _MOST_ALIASES = 200
 
 
-def describe(context: AuditContext, nova_version: str | None) -> Mobility:
+def describe(
+    context: AuditContext, nova_version: str | None, skips_version_check: bool = False
+) -> Mobility:
     """Return the cards and the guests. While the guests are unknown, the cards have no slots."""
     snapshot = context.snapshot
     stock = Stock(context)
@@ -46,6 +49,9 @@ def describe(context: AuditContext, nova_version: str | None) -> Mobility:
         other_traits=sorted(stock.other_root_traits),
         aliases=_aliases(context),
         cards=[_card(context, stock, verdict) for verdict in snapshot.health.gpus.values()],
+        other_devices=other_devices.describe(context),
+        permits_post_copy=bool(context.config.post_copy),
+        leaves_for_older_hypervisor=skips_version_check,
         guests=guests,
     )
 
@@ -66,8 +72,9 @@ def _aliases(context: AuditContext) -> list[AliasStatus]:
             traits=sorted(alias.traits),
             numa_policy=alias.numa_policy,
             in_placement=bool(in_placement),
+            live_migratable=alias.live_migratable,
         )
-        for alias in config.aliases[:_MOST_ALIASES]
+        for alias in (*config.aliases, *config.refused_aliases)[:_MOST_ALIASES]
     ]
 
 
@@ -169,7 +176,7 @@ def _pci_slots(
         device_type = TYPE_PF if gpu.total_vfs else TYPE_PCI
         if match := context.matches.get(first.address):
             device_type = match.device_type
-        labels = {str(vgpu_type.number): vgpu_type.description for vgpu_type in gpu.vgpu_types}
+        labels = context.snapshot.health.gpus[gpu.address].type_names
         offers = [o for o in context.offers if o.gpu == gpu.address and not o.mdev_type]
         slots = SlotsStatus(
             form=form,
@@ -178,6 +185,7 @@ def _pci_slots(
             used=used,
             free=len(functions) - used,
             live_migratable=tagged,
+            tagged_not_live=all(each and each.spec.live_migratable is False for each in matches),
             one_time_use=any(each and each.spec.one_time_use for each in matches),
             device_type=device_type,
             product=first.product_id if first.product_id != gpu.id.product else None,

@@ -41,12 +41,12 @@ def pack(
     solve: Solve | None,
 ) -> Packing:
     """Without `solve`, the packing is a quick try, which may miss a plan."""
-    alike: dict[tuple[Amounts, bool, str | None], list[int]] = {}
+    alike: dict[tuple[Amounts, bool, object], list[int]] = {}
     for index, (source, instance) in enumerate(guests):
         if not instance.unknown_devices:
             may_be_live = not live.own_obstacles(instance, source)
-            manager = source.versions.vgpu_manager if may_be_live and instance.needs else None
-            alike.setdefault((dimensions.demand(instance), may_be_live, manager), []).append(index)
+            origin = live.origin(instance, source) if may_be_live else None
+            alike.setdefault((dimensions.demand(instance), may_be_live, origin), []).append(index)
     groups = {
         _group(
             demand, [guests[n] for n in members], is_live, hosts, capacities, len(guests)

@@ -16,7 +16,6 @@ from node_agent.features.fleet.policy.capacity import Capacity, Dimensions
 from node_agent.features.fleet.policy.packing import Guest, Packing
 from node_agent.features.fleet.policy.program import Solve
 from node_agent.model.text import counted, listed
-from node_agent.policy import versions
 
 
 def plan(sources: Sequence[FleetHost], fleet: Collection[FleetHost], solve: Solve) -> Drain:
@@ -131,8 +130,6 @@ def _move(
         reasons.append("The solver ended undecided." if undecided else "No host has room for it.")
     elif guest.other_devices:
         reasons.append(f"Whether {destination.name} has its other devices was not checked.")
-    if destination and not obstacles and _has_older_hypervisor(destination, source):
-        reasons.append(f"Nova may refuse {destination.name}, whose hypervisor is older.")
     if destination and obstacles and _may_claim_another_card(guest, destination):
         reasons.append(
             f"Nova may take another of {destination.name}'s idle one-time-use cards than it has "
@@ -152,11 +149,6 @@ def _may_claim_another_card(guest: Instance, host: FleetHost) -> bool:
         if idle > needed and any(found.one_time_use for found in alike):
             return True
     return False
-
-
-def _has_older_hypervisor(host: FleetHost, source: FleetHost) -> bool:
-    theirs, ours = host.versions.qemu, source.versions.qemu
-    return bool(theirs and ours and versions.is_older(theirs, ours))
 
 
 def _of_other_drains(draining: Sequence[FleetHost]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from node_agent.features.fleet.model import Alias, FleetHost
@@ -46,6 +46,8 @@ class Ask:
     """The alias's definitions, of which any will do. It is None for a resource class."""
     traits: Traits | None = None
     """Those of its numbered group. An unnumbered class shares the root's group."""
+    refusal: str | None = None
+    """Why Nova refuses the alias, whichever host it is tried on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +93,12 @@ def parse(flavor: Flavor, fleet: Iterable[FleetHost]) -> Request:
         if count and name not in _NOT_DEVICES
     ]
     asks += _aliases(specs[_ALIAS], fleet) if _ALIAS in specs else ()
-    is_pinned = specs.get("hw:cpu_policy", "shared") != "shared" or "hw:mem_page_size" in specs
+    cpus = Counter[str]()
+    for (_, name), count in amounts.items():
+        cpus[name] += count
+    _check_cpus(flavor, cpus)
+    is_dedicated = specs.get("hw:cpu_policy", "shared") != "shared" or cpus["PCPU"]
+    is_pinned = is_dedicated or "hw:mem_page_size" in specs or "hw:pmem" in specs
     nodes = _number("hw:numa_nodes", specs["hw:numa_nodes"]) if "hw:numa_nodes" in specs else None
     return Request(
         tuple(asks),
@@ -105,6 +112,21 @@ def parse(flavor: Flavor, fleet: Iterable[FleetHost]) -> Request:
     )
 
 
+def _check_cpus(flavor: Flavor, amounts: Counter[str]) -> None:
+    """Raise for the ways of asking for CPUs that Nova's API refuses together."""
+    # Without a flavor of Nova's, resources:VCPU is how the size is given.
+    asked = [
+        name for name in ("VCPU", "PCPU") if amounts[name] and (flavor.vcpus or name == "PCPU")
+    ]
+    keys = [f"resources:{name}" for name in asked]
+    if amounts["VCPU"] and amounts["PCPU"]:
+        keys = ["resources:VCPU", "resources:PCPU"]
+    elif keys and "hw:cpu_policy" in flavor.properties:
+        keys.append("hw:cpu_policy")
+    if keys[1:]:
+        raise BadInput("BadFlavor", f"Nova refuses {keys[0]} beside {keys[1]}", "Drop one of them.")
+
+
 def _aliases(value: str, fleet: Iterable[FleetHost]) -> list[Ask]:
     """Nova's API defines the aliases, and should agree with most of the compute hosts."""
     configurations, asks = Counter(host.aliases for host in fleet), []
@@ -112,13 +134,34 @@ def _aliases(value: str, fleet: Iterable[FleetHost]) -> list[Ask]:
         name, colon, count = (each.strip() for each in part.partition(":"))
         if not (name and colon):
             raise _bad(_ALIAS, value, "Write it as NAME:COUNT, with commas between several.")
-        definitions = Counter[tuple[Alias, ...]]()
+        definitions = Counter[tuple[tuple[Alias, ...], str | None]]()
         for aliases, hosts in configurations.items():
             if named := tuple(each for each in aliases if each.name == name):
-                definitions[named] += hosts
-        most = max(definitions, key=definitions.__getitem__, default=())
-        asks.append(Ask(one_line(name), _number(_ALIAS, count), most))
+                definitions[named, _refusal(aliases, named)] += hosts
+        most, refusal = max(definitions, key=definitions.__getitem__, default=((), None))
+        asks.append(Ask(one_line(name), _number(_ALIAS, count), most, refusal=refusal))
     return [each for each in asks if each.count]
+
+
+def _refusal(aliases: Sequence[Alias], named: Sequence[Alias]) -> str | None:
+    """Say why Nova refuses an alias. Two definitions that clash spoil all of the file's aliases."""
+    if named[1:] and named[0].in_placement:
+        return f"The alias {named[0].name} is defined twice, which pci_in_placement forbids."
+    first: dict[str, Alias] = {}
+    for alias in aliases:
+        earlier = first.get(alias.name)
+        if earlier is None:
+            first[alias.name] = alias
+        elif not alias.device_type or _clash(earlier, alias):
+            return (
+                f"The alias {alias.name} is defined twice without the same device_type and "
+                "numa_policy, so Nova refuses every alias."
+            )
+    return None
+
+
+def _clash(first: Alias, second: Alias) -> bool:
+    return (first.device_type, first.numa_policy) != (second.device_type, second.numa_policy)
 
 
 def _number(key: str, value: str) -> int:

@@ -47,7 +47,8 @@ class _Trial:
 
     def __init__(self, request: Request, host: FleetHost) -> None:
         self._request, self._host = request, host
-        offered = [_Devices(card, slots) for card in host.cards or () for slots in card.slots]
+        cards = (*(host.cards or ()), *host.other_devices)
+        offered = [_Devices(card, slots) for card in cards for slots in card.slots]
         self._asks = [(ask, list(offered)) for ask in request.asks]
 
     def stops(self) -> Iterator[Stop]:
@@ -71,6 +72,8 @@ class _Trial:
                 yield ask, before
 
     def _alias(self) -> Iterator[Stop]:
+        for refusal in filter(None, (ask.refusal for ask in self._request.asks)):
+            yield Stop("alias", refusal, "Keep one definition, on the API and compute hosts.")
         for ask, had in self._narrow(
             lambda ask, each: ask.aliases is None or bool(_naming(ask, each))
         ):
@@ -88,6 +91,10 @@ class _Trial:
                     yield Stop("alias", reason, f"Give the alias the device_type {found}.")
                 reason = f"It passes through no device of the alias {ask.name}."
                 yield Stop("alias", reason, "Add a device_spec, if it has such a card.", 1)
+        for ask, _ in self._narrow(_is_as_migratable):
+            tag = "true" if ask.aliases and ask.aliases[0].live_migratable else "false"
+            reason = f"The alias {ask.name} asks for devices that are tagged live_migratable {tag}."
+            yield Stop("alias", reason, "Tag its device_spec so, or take the key out of the alias.")
 
     def _traits(self) -> Iterator[Stop]:
         root, wanted = self._host.traits, self._request.traits
@@ -176,7 +183,8 @@ class _Trial:
             ("MiB of memory", self._request.memory_mib, self._host.free_memory_mib),
         ):
             if free is not None and wanted > free:
-                reason = f"It has {free} {unit} free, and the flavor needs {wanted}."
+                amount = "1 vCPU" if (free, unit) == (1, "vCPUs") else f"{free} {unit}"
+                reason = f"It has {amount} free, and the flavor needs {wanted}."
                 yield Stop(
                     "size", reason, "Move a guest away, or use a smaller flavor.", 1 - free / wanted
                 )
@@ -223,6 +231,14 @@ def _naming(ask: Ask, devices: _Devices) -> Sequence[Alias]:
     return [
         each for each in ask.aliases or () if _has_ids(each, devices) and each.device_type in types
     ]
+
+
+def _is_as_migratable(ask: Ask, devices: _Devices) -> bool:
+    """The key counts only if all definitions agree on it. An untagged device serves neither."""
+    wanted = {alias.live_migratable for alias in ask.aliases or ()}
+    if wanted == {True}:
+        return devices.slots.live_migratable
+    return devices.slots.tagged_not_live or wanted != {False}
 
 
 def _class_of(alias: Alias, devices: _Devices) -> str:

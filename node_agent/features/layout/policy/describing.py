@@ -54,5 +54,5 @@ def verdict(layout: Layout, plans: Sequence[CardPlan], snapshot: Snapshot) -> Ve
     if not differing:
         applied = sum(plan.state is State.APPLIED for plan in plans)
         return Verdict(True, "Applied", f"The layout {name} is on {counted(applied, 'GPU')}.")
-    cards = (f"{plan.address} is {plan.state}. {plan.message}" for plan in differing)
+    cards = (f"{plan.address} {plan.state.predicate}. {plan.message}" for plan in differing)
     return Verdict(False, differing[0].state.title(), f"Layout {name}: {' '.join(cards)}")

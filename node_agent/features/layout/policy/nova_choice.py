@@ -46,6 +46,8 @@ def with_label(card: Card, kind: MdevType | VgpuType) -> MdevType | VgpuType:
     """Return the type with its name, which a full vendor VFIO card no longer shows."""
     if isinstance(kind, MdevType) or kind in card.gpu.vgpu_types:
         return kind
+    if name := card.type_names.get(str(kind.number)):
+        return VgpuType(kind.number, name)
     for ask_driver in (False, True):
         for known in vgpu_types.known(card, ask_driver):
             if known.number == str(kind.number) and known.label != known.id:

@@ -8,7 +8,7 @@ from node_agent.features.layout.policy import mig, steps, target, vgpu_types
 from node_agent.features.layout.policy.steps import Step
 from node_agent.features.layout.policy.vgpu_types import Want
 from node_agent.model.gpu import Gpu
-from node_agent.model.pci import PciAddress, is_vfio_driver
+from node_agent.model.pci import TURN_IOMMU_ON, PciAddress, is_vfio_driver
 from node_agent.policy.catalogue import NVIDIA
 
 _MDEV_NAMESPACE = uuid.UUID("0c1d6f0e-5a53-4b8e-9d0b-7f3e2a6c41d9")
@@ -31,7 +31,7 @@ def is_passed_through(gpu: Gpu) -> bool:
 def _passthrough(card: Card) -> list[Step]:
     gpu = card.gpu
     if gpu.iommu_group is None:
-        raise CannotFit("It has no IOMMU group", "Turn VT-d or AMD-Vi on.")
+        raise CannotFit("It has no IOMMU group", TURN_IOMMU_ON)
     found: list[Step] = [*map(steps.RemoveVgpu, vgpus_on(gpu)), *map(steps.Undefine, card.defined)]
     if gpu.vfs:
         _check_vfs_can_change(gpu)

@@ -7,7 +7,7 @@ from node_agent.model.check import Check, Result
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu, Health
 from node_agent.model.health import GpuHealth, HealthRules
-from node_agent.model.pci import PciAddress, is_passthrough_driver
+from node_agent.model.pci import TURN_IOMMU_ON, PciAddress, is_passthrough_driver
 from node_agent.model.reasons import FaultReason
 from node_agent.model.text import counted, listed
 from node_agent.model.virt import CLOUD_HYPERVISOR
@@ -216,6 +216,5 @@ def _health(verdict: GpuHealth) -> Outcome:
 
 def _iommu(gpu: Gpu) -> Outcome:
     if lacking := [each.address for each in gpu.functions if each.iommu_group is None]:
-        remedy = "Turn VT-d or AMD-Vi on in the firmware, and on Intel boot with intel_iommu=on."
-        return Result.FAIL, f"{listed(lacking)} has no IOMMU group. {remedy}"
+        return Result.FAIL, f"{listed(lacking)} has no IOMMU group. {TURN_IOMMU_ON}"
     return Result.PASS, f"It is in IOMMU group {gpu.physical.iommu_group}."

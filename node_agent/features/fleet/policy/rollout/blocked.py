@@ -8,7 +8,7 @@ from node_agent.features.fleet.model import Blocked, Instance, Kind
 from node_agent.features.fleet.policy import shortfalls
 from node_agent.features.fleet.policy.capacity import FIRST_KIND, Amounts, Capacity
 from node_agent.features.fleet.policy.rollout.pool import Move, Occupancy, Pool
-from node_agent.model.text import listed
+from node_agent.model.text import counted, listed
 
 _NEAREST = 20
 
@@ -100,5 +100,5 @@ def _lacking(capacity: Capacity, demand: Amounts) -> Amounts:
 def _describe(guest: Instance) -> str:
     held = Counter(map(shortfalls.label, guest.needs))
     devices = (f"{count}x {label}" for label, count in held.items())
-    needs = ", ".join((*devices, f"{guest.vcpus} vCPUs", f"{guest.memory_mib} MiB"))
+    needs = ", ".join((*devices, counted(guest.vcpus, "vCPU"), f"{guest.memory_mib} MiB"))
     return f"{guest.name} ({needs})"

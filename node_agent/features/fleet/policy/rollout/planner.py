@@ -1,9 +1,9 @@
 """Plans a rollout. Guests keep their zone and backend, so each pool is planned alone."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from node_agent.features.fleet.model import SILENT, Blocked, FleetHost, Rollout, WaveMove
+from node_agent.features.fleet.model import SILENT, WHOLE, Blocked, FleetHost, Rollout, WaveMove
 from node_agent.features.fleet.policy.program import Solve
 from node_agent.features.fleet.policy.rollout import exact, waves
 from node_agent.features.fleet.policy.rollout.blocked import Explainer
@@ -23,16 +23,33 @@ class Target:
     agent: str | None = None
 
     def is_reached(self, host: FleetHost) -> bool:
-        """Whether the host is known to have them all. A card on vfio-pci has no driver version."""
+        """Whether the host is known to have them all, or has no use for the driver."""
         cards, checks = host.cards or (), []
         if self.driver:
-            checks.append({card.driver for card in cards if card.driver} == {self.driver})
+            checks.append(not has_host_driver(host) or self.has_driver(host))
         if self.firmware:
             wanted = {each.upper() for each in self.firmware}
             checks.append(bool(cards) and all((c.firmware or "").upper() in wanted for c in cards))
         if self.agent:
             checks.append(host.agent_version == self.agent)
         return bool(checks) and all(checks)
+
+    def has_driver(self, host: FleetHost) -> bool:
+        return {card.driver for card in host.cards or () if card.driver} == {self.driver}
+
+    def applied_to(self, host: FleetHost) -> FleetHost:
+        """Return the host as it comes back from its wave."""
+        if not (self.driver and has_host_driver(host)):
+            return host
+        return replace(host, versions=host.versions._replace(vgpu_manager=self.driver))
+
+
+def has_host_driver(host: FleetHost) -> bool:
+    """Whether a card needs a driver on the host. One that is only passed through does not."""
+    if host.cards is None or not host.guests_known:
+        return True
+    shared = (slots.kind.form != WHOLE for card in host.cards for slots in card.slots)
+    return any(shared) or any(card.driver or card.in_plugin for card in host.cards)
 
 
 def plan(
@@ -76,9 +93,7 @@ def split(rollout: Rollout, most: int) -> Rollout:
     """Return the rollout with at most this many hosts in a wave. The same moves still fit."""
     parts = [wave[at : at + most] for wave in rollout.waves for at in range(0, len(wave), most)]
     numbers = {host: number for number, wave in enumerate(parts, 1) for host in wave}
-    moves = (
-        WaveMove(numbers[each.host], each.id, each.host, each.destination) for each in rollout.moves
-    )
+    moves = (replace(each, wave=numbers[each.host]) for each in rollout.moves)
     return Rollout(parts, sorted(moves, key=lambda each: each.wave), rollout.blocked)
 
 
