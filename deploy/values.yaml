@@ -28,6 +28,17 @@ components: []
 # The content of the layout file. It brings in the component layout.
 layout: {}
 
+# With any numbers in free, a CronJob runs `reslice --apply`.
+reslice:
+  # How many of each vGPU type, or of a model's whole cards, should be free.
+  free: {}
+  #  L40S-12Q: 240
+  #  L40S: 4
+  zones: []
+  schedule: "*/15 * * * *"
+  # The seconds for which a card is left alone after a change.
+  rest: 3600
+
 gates:
   enabled: true
   # A label selector. By default, the label node-agent.c5c3.io/gated=true.

@@ -76,3 +76,33 @@ def busy_host(name: str, cards: int, sizes: Sequence[int], **options: Any) -> Js
     held = [whole_card(int(number >= sum(sizes))) for number in range(cards)]
     residents = [guest(f"{name}-{n}", *["whole"] * size) for n, size in enumerate(sizes)]
     return hypervisor(name, held, residents, **options)
+
+
+L40S, L40S_MODEL = "10de:26b9", "NVIDIA L40S"
+L40S_TYPES = {"L40S-12Q": ("1153", 4), "L40S-24Q": ("1155", 2), "L40S-48Q": ("1156", 1)}
+"""Each type's id, and how many fit on a card."""
+
+
+def sliced_host(name: str, cards: Sequence[tuple[str, int]], **options: Any) -> Json:
+    """A host of L40S that takes orders. Each card is a type or "L40S", and its number of guests."""
+    described, reshapable = [], []
+    residents: list[Json] = []
+    for index, (kind, used) in enumerate(cards):
+        address = f"0000:{index + 16:02x}:00.0"
+        number, size = L40S_TYPES.get(kind, (None, 1))
+        form = {"form": "vgpu", "type": number} if number else {"form": "whole"}
+        slots = form | {"used": used, "free": size - used, "liveMigratable": bool(number)}
+        slots |= {"label": f"NVIDIA {kind}"} if number else {}
+        card = {"gpu": address, "id": L40S, "model": L40S_MODEL, "held": used > 0}
+        described.append(card | {"slots": [slots]})
+        abilities = {"canShare": True, "canPassThrough": True}
+        reshapable.append({"gpu": address, "tag": f"{name} {index}", **abilities})
+        needs = {"needs": [form | {"card": L40S, "model": L40S_MODEL}], "cards": [address]}
+        residents += (guest(f"{name}-{index}-{n}") | needs for n in range(used))
+    document = hypervisor(name, described, residents, **options)
+    types = [
+        {"model": L40S_MODEL, "id": number, "name": kind, "count": size}
+        for kind, (number, size) in L40S_TYPES.items()
+    ]
+    document["status"]["gpu"]["reshapable"] = {"cards": reshapable, "types": types}
+    return document

@@ -173,6 +173,36 @@ class LayoutType(SparseDocument):
     description: str | None = None
 
 
+class VgpuChoice(SparseDocument):
+    """A vGPU type that the host's cards of one model can take, and how many of it fit."""
+
+    model: str
+    id: str
+    name: str
+    count: int | None = None
+
+
+class ReshapableCard(SparseDocument):
+    """A card for which the host takes orders."""
+
+    gpu: str
+    tag: str
+    can_share: bool = False
+    can_pass_through: bool = False
+    becoming: str | None = None
+    """The type that it is about to be sold as, or `passthrough`."""
+    changed_at: int | None = None
+    answered: float | None = None
+    """The time of the latest order that the host has taken up or declined."""
+
+
+class Reshapable(SparseDocument):
+    """`status.gpu.reshapable`. Only a host that can bring Nova along by itself has it."""
+
+    cards: list[ReshapableCard]
+    types: list[VgpuChoice] = []
+
+
 class FenceStatus(SparseDocument):
     """A fence, and whether it keeps its GPU out of scheduling."""
 

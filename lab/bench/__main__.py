@@ -21,6 +21,7 @@ from lab.bench import (
     picker,
     preflight,
     rescan,
+    reslice,
     rollout,
     startup,
 )
@@ -43,6 +44,7 @@ BENCHMARKS = {
         cleaning,
         preflight,
         rollout,
+        reslice,
         idle,
         fleet,
         herd,

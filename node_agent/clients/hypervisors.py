@@ -20,6 +20,7 @@ from node_agent.model.hypervisor import (
     API_GROUPS,
     FENCE_ANNOTATION,
     OWN_PREFIX,
+    SHAPES_ANNOTATION,
     UNFENCE_ANNOTATION,
     Hypervisor,
 )
@@ -193,6 +194,7 @@ def parse(group: str, document: dict[str, Any]) -> Hypervisor:
         uid=metadata.get("uid"),
         fence_annotation=(metadata.get("annotations") or {}).get(FENCE_ANNOTATION),
         unfence_annotation=(metadata.get("annotations") or {}).get(UNFENCE_ANNOTATION),
+        shapes_annotation=(metadata.get("annotations") or {}).get(SHAPES_ANNOTATION),
         maintenance=spec.get("maintenance") or None,
         labels={
             name: value

@@ -37,7 +37,7 @@ class RemoteHost:
 @contextlib.contextmanager
 def connect(settings: Settings, name: str) -> Iterator[RemoteHost]:
     """Yield the host. A status that cannot be made sense of in the block is refused."""
-    with _connected(settings) as api:
+    with connected(settings) as api:
         client = HypervisorClient(api, name, settings.kubernetes.api_group)
         if (document := client.document()) is None:
             raise no_such_host(name, client.names())
@@ -83,7 +83,7 @@ def all_findings(settings: Settings) -> FleetFindings:
                 result.age_seconds = max(result.age_seconds, age.seconds or 0)
             yield name, findings
 
-    with _connected(settings) as api:
+    with connected(settings) as api:
         client = HypervisorClient(api, settings.host, settings.kubernetes.api_group)
         listed = api.list_if_allowed(leases.path(settings.kubernetes.lease_namespace)) or ()
         heartbeats = {lease["metadata"]["name"]: {"spec": lease.get("spec")} for lease in listed}
@@ -91,7 +91,7 @@ def all_findings(settings: Settings) -> FleetFindings:
     return result
 
 
-def _connected(settings: Settings) -> contextlib.closing[KubernetesApi]:
+def connected(settings: Settings) -> contextlib.closing[KubernetesApi]:
     if not settings.kubernetes.enabled:
         cause = "Other hosts cannot be asked, since [kubernetes] enabled is false"
         raise BadInput("BadConfiguration", cause, "Enable it, or run the command on that host.")

@@ -59,16 +59,21 @@ def _read_mdev_type(attributes: Attributes, path: str, name: str) -> MdevType:
 def read_mdevs(
     attributes: Attributes, path: str, parent: PciAddress, entries: Iterable[str]
 ) -> tuple[Mdev, ...]:
-    return tuple(
-        Mdev(
+    mdevs = []
+    for uuid in sorted(name for name in entries if len(name) == 36 and UUID.fullmatch(name)):
+        warnings = len(attributes.warnings)
+        mdev = Mdev(
             uuid,
             attributes.link_name(f"{path}/{uuid}/mdev_type", required=True),
             parent,
             attributes.link_number(f"{path}/{uuid}/iommu_group"),
             min(attributes.names(f"{path}/{uuid}/{VFIO_DEVICE}"), default=None),
         )
-        for uuid in sorted(name for name in entries if len(name) == 36 and UUID.fullmatch(name))
-    )
+        if mdev.type or attributes.root.is_dir(f"{path}/{uuid}"):
+            mdevs.append(mdev)
+        else:  # It was removed during the scan.
+            del attributes.warnings[warnings:]
+    return tuple(mdevs)
 
 
 def read_vendor_vfio(attributes: Attributes, path: str) -> VendorVfio | None:

@@ -102,6 +102,7 @@ class GpuHealth:
     uuid: str | None = None
     widest_link: int | None = None
     firmware: str | None = None
+    tag: str | None = None
     type_names: Mapping[str, str] = field(default_factory=dict)
     """The names of its vendor VFIO types by number, also of those that it no longer lists."""
 

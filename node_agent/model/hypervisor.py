@@ -30,6 +30,7 @@ LAYOUT_APPLIED = "GPULayoutApplied"
 OWN_PREFIX = "node-agent.c5c3.io/"
 FENCE_ANNOTATION = f"{OWN_PREFIX}fence"
 UNFENCE_ANNOTATION = f"{OWN_PREFIX}unfence"
+SHAPES_ANNOTATION = f"{OWN_PREFIX}shapes"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Hypervisor:
     labels: Mapping[str, str] = field(default_factory=dict)
     """The labels that have the agent's prefix."""
     unfence_annotation: str | None = None
+    shapes_annotation: str | None = None
 
     @property
     def key(self) -> str:

@@ -164,3 +164,12 @@ def is_linked(pci_id: PciId) -> bool:
 def model_name(pci_id: PciId, subsystem: PciId | None = None) -> str | None:
     board = _BOARDS.get((pci_id, subsystem.product)) if subsystem else None
     return board or MODELS.get(pci_id)
+
+
+_ON_BOARDS = "1db1 1db5 1db8 20b0 20b2 20f3 2324 2329 2330 2335 2901"
+
+
+def is_on_a_board(pci_id: str) -> bool:
+    """Whether it is one of NVIDIA's SXM modules, which sell best together with their peers."""
+    vendor, _, product = pci_id.partition(":")
+    return vendor == NVIDIA and product in _ON_BOARDS.split()

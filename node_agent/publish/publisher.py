@@ -52,6 +52,7 @@ class HypervisorFacts:
     onboarding: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     unfence_annotation: str | None = None
+    shapes_annotation: str | None = None
 
     @classmethod
     def of(cls, current: Hypervisor) -> Self:
@@ -64,6 +65,7 @@ class HypervisorFacts:
             current.onboarding,
             current.labels,
             current.unfence_annotation,
+            current.shapes_annotation,
         )
 
 

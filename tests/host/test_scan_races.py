@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 from lab import hosts
 from node_agent.host.scan import scan
@@ -34,3 +35,14 @@ def test_a_card_pulled_at_any_point_of_a_scan_is_whole_or_absent(host):
         assert not found.unidentified
         outcomes.add(len(found.gpus))
     assert outcomes == {1, 2}
+
+
+def test_an_mdev_that_is_removed_during_a_scan_is_no_warning(mixed):
+    class Removing(Directory):
+        def readlink(self, path):
+            if path.endswith(f"{hosts.MDEV}/mdev_type"):
+                shutil.rmtree((mixed.root / path).parent, ignore_errors=True)
+            return super().readlink(path)
+
+    found = scan(Removing(str(mixed.root)), GpuRules())
+    assert (found.warnings, [gpu.mdevs for gpu in found.gpus if gpu.mdevs]) == ((), [])

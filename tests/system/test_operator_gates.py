@@ -7,7 +7,7 @@ import pytest
 import requests
 import yaml
 
-from lab import faults, guests, hosts, mdev_driver, paths
+from lab import faults, fleets, guests, hosts, mdev_driver, paths
 from lab.agent import Agent, command, output
 from lab.servers.kubernetes import Kubernetes
 from lab.waiting import until
@@ -205,3 +205,44 @@ def test_a_node_that_is_onboarding_gets_its_pod(cluster):
         "requiredDuringSchedulingIgnoredDuringExecution"
     ]
     assert terms["nodeSelectorTerms"][0]["matchFields"][0]["values"] == ["new"]
+
+
+def test_the_cron_job_orders_a_card_and_can_change_nothing_else(cluster, tmp_path):
+    free = ("--set-json", 'reslice.free={"L40S-12Q": 4, "L40S-24Q": 0}')
+    helm = (
+        paths.program(paths.HELM, "helm"),
+        "template",
+        paths.PROJECT / "deploy",
+        "-n",
+        NAMESPACE,
+    )
+    only = ("--kube-version=1.34.0", "-s", "templates/reslice.yaml")
+    objects = subprocess.check_output((*helm, *free, *only), text=True)
+    cluster.kubectl("apply", "--validate=strict", "-f", "-", stdin=objects)
+    job = list(yaml.safe_load_all(objects))[-1]["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    token = cluster.kubectl("-n", NAMESPACE, "create", "token", job["serviceAccountName"]).strip()
+    cluster.create_hypervisor("sliced")
+    status = fleets.sliced_host("sliced", [("L40S-24Q", 0)])["status"]
+    cluster.merge(cluster.path("sliced") + "/status", {"status": status})
+
+    def answer(method, path, body):
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": f"application/{kind}"}
+        address = f"{cluster.url}{path}?dryRun=All"
+        trust = str(cluster.certificate)
+        return requests.request(
+            method, address, json=body, headers=headers, verify=trust
+        ).status_code
+
+    def is_refused(patch):
+        return answer("PATCH", cluster.path("sliced"), patch) == 403
+
+    until(lambda: is_refused({"metadata": {"annotations": {"node-agent.c5c3.io/fence": "{}"}}}))
+    assert is_refused({"metadata": {"labels": {"node-agent.c5c3.io/layout": "other"}}})
+    assert is_refused({"spec": {"customTraits": ["CUSTOM_X"]}})
+    leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+    assert answer("POST", leases, {"metadata": {"name": "sliced"}}) == 403
+    kubeconfig = cluster.write_kubeconfig("reslice", token)
+    output("--config-file", "/dev/null", *job["containers"][0]["args"], "--kubeconfig", kubeconfig)
+    orders = cluster.hypervisor("sliced")["metadata"]["annotations"]["node-agent.c5c3.io/shapes"]
+    assert ("L40S-12Q" in orders, "node-agent-reslice" in orders) == (True, True)

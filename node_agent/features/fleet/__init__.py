@@ -12,7 +12,7 @@ from node_agent.agent.routes import Route
 class FleetFeature(Feature):
     """The feature that answers questions about many hosts, and publishes this host's part."""
 
-    commands = ("preflight", "fleet", "rollout", "explain")
+    commands = ("preflight", "fleet", "rollout", "explain", "reslice")
 
     def reconciler(self, agent: Agent) -> Reconciler:
         from node_agent.features.fleet.status import FleetStatus
@@ -25,6 +25,7 @@ class FleetFeature(Feature):
         return (preflight,)
 
     def add_commands(self, command_line: CommandLine) -> None:
-        from node_agent.features.fleet import commands
+        from node_agent.features.fleet import commands, reslice_command
 
         commands.add_commands(command_line)
+        reslice_command.add_command(command_line)

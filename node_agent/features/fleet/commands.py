@@ -21,13 +21,25 @@ _NEAREST = 5
 _QUOTED = r"([^\s=,']+)='([^']*)'"
 
 
-def add_commands(commands: CommandLine) -> None:
-    def repeated(command: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
-        text = f"{text}; may be repeated"
-        command.add_argument(
-            flag, metavar=metavar, type=not_empty, action="append", default=[], help=text
-        )
+def repeated(command: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
+    text = f"{text}; may be repeated"
+    command.add_argument(
+        flag, metavar=metavar, type=not_empty, action="append", default=[], help=text
+    )
 
+
+def add_source(command: argparse.ArgumentParser) -> None:
+    add_kubeconfig(command)
+    command.add_argument(
+        "--fleet",
+        metavar="FILE",
+        type=not_empty,
+        help="the output of `kubectl get hypervisors,evictions,leases -o json`, to read instead "
+        "of the cluster",
+    )
+
+
+def add_commands(commands: CommandLine) -> None:
     planning = commands.add("preflight", "plan the drain of one host, or of several", preflight)
     repeated(planning, "--host", "NAME", "by default, this host")
     counting = commands.add("fleet", "count the GPUs that can be sold, and the rest", fleet)
@@ -56,14 +68,7 @@ def add_commands(commands: CommandLine) -> None:
         help="an extra spec; resources:VCPU and resources:MEMORY_MB give the size",
     )
     for command in (planning, counting, ordering, asking):
-        add_kubeconfig(command)
-        command.add_argument(
-            "--fleet",
-            metavar="FILE",
-            type=not_empty,
-            help="the output of `kubectl get hypervisors,evictions,leases -o json`, to read "
-            "instead of the cluster",
-        )
+        add_source(command)
 
 
 def preflight(call: Invocation) -> int:

@@ -47,6 +47,11 @@ def find(settings: Settings, name: str) -> Flavor:
     raise BadInput("NoSuchFlavor", f"Nova has no flavor {one_line(name)}", remedy)
 
 
+def all_properties(settings: Settings) -> list[dict[str, str]]:
+    """Return the extra specs of every flavor."""
+    return [flavor.extra_specs or {} for flavor in _all(settings, "list")]
+
+
 def _all(settings: Settings, wanted: str) -> Iterator[_Listed]:
     def no_nova(cause: str) -> AgentError:
         remedy = f"Check the credentials in [placement] and [nova] endpoint, {_INSTEAD}"

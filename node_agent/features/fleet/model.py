@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
+from node_agent.model.order import Order
+
 MDEV, VENDOR_VGPU, VF, WHOLE = "mdev", "vgpu", "vf", "whole"
 Strategy = Literal["live", "cold"]
 SILENT = "silent"
@@ -43,6 +45,8 @@ class Instance:
     """The passed-through devices that are not GPUs."""
     unknown_devices: tuple[str, ...] = ()
     """The mdevs of an unknown type, for which no destination can be found."""
+    cards: tuple[str, ...] = ()
+    """The addresses of the cards that it is on."""
 
 
 class Offer(NamedTuple):
@@ -106,6 +110,7 @@ class Card:
     numa_node: int | None = None
     driver: str | None = None
     firmware: str | None = None
+    address: str | None = None
 
     @property
     def takes_guests(self) -> bool:
@@ -166,11 +171,44 @@ class FleetHost:
     """The devices that an alias can ask for and that are no GPUs, by kind."""
     permits_post_copy: bool = False
     leaves_for_older_hypervisor: bool = False
+    shapes: "Shapes | None" = None
+    """What `reslice` needs, if that has been asked for."""
 
     @property
     def pool(self) -> tuple[str | None, str | None]:
         """Guests move only among hosts that have the same zone and backend."""
         return self.zone, self.backend
+
+
+class Reshapable(NamedTuple):
+    """A card for which its host takes orders."""
+
+    address: str
+    tag: str
+    can_share: bool
+    can_pass_through: bool
+    becoming: str | None = None
+    changed_at: float | None = None
+    answered: float | None = None
+
+
+class Choice(NamedTuple):
+    """A vGPU type that a model can take, and how many of it fit, if that is known."""
+
+    model: str
+    number: str
+    name: str
+    per_card: int | None
+
+
+class Shapes(NamedTuple):
+    """What a host's cards can become, and what has been ordered for them."""
+
+    cards: tuple[Reshapable, ...] = ()
+    choices: tuple[Choice, ...] = ()
+    annotation: str | None = None
+    orders: tuple[Order, ...] | None = ()
+    """None if the annotation is malformed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,16 +85,20 @@ class Objects:
         yield from (each | {"kind": kind} for each in listed or ())
 
 
-def read(settings: Settings, path: str | None, guests_of: Guests | None = None) -> Fleet:
+def read(
+    settings: Settings, path: str | None, guests_of: Guests | None = None, with_shapes: bool = False
+) -> Fleet:
     objects = Objects(settings, path)
     if guests_of and path and not os.path.isfile(path):
         guests_of = everyone  # A pipe cannot be read again for an Eviction that comes late.
-    fleet = parse(objects, guests_of, objects.is_silent)
+    fleet = parse(objects, guests_of, objects.is_silent, with_shapes)
     late = {
         h.name for h in fleet.hosts.values() if h.draining and h.guests_known and h.guests is None
     }
     if guests_of and late and path and os.path.isfile(path):
-        fleet = parse(objects, lambda name: name in late or guests_of(name), objects.is_silent)
+        fleet = parse(
+            objects, lambda name: name in late or guests_of(name), objects.is_silent, with_shapes
+        )
     fleet.notes += objects.notes
     return fleet
 
@@ -103,9 +107,10 @@ def parse(
     documents: Iterable[Json],
     guests_of: Guests | None = None,
     is_silent: Callable[[Json], bool] = lambda lease: False,
+    with_shapes: bool = False,
 ) -> Fleet:
     """Parse the objects. With `guests_of`, keep the guests of those hosts and of all that drain."""
-    parser, fleet, evicted, silent = HostParser(), Fleet(), set[str](), set[str]()
+    parser, fleet, evicted, silent = HostParser(with_shapes), Fleet(), set[str](), set[str]()
     for document in documents:
         kind, name = document.get("kind"), document["metadata"]["name"]
         if kind == "Lease":

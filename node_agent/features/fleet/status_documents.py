@@ -81,6 +81,7 @@ class GuestMobility(SparseDocument):
     needs: list[NeedStatus] = []
     other_devices: list[str] = []
     unknown_devices: list[str] = []
+    cards: list[str] = []
 
 
 class AliasStatus(SparseDocument):

@@ -161,6 +161,8 @@ class Applier:
             task.report("It has its shape, although its change had not ended.")
             return None
         record = _with_all_types(card)
+        if plan.target == plan.wanted:
+            record = replace(record, order=card.order)
         context = AuditContext(task.snapshot, self._agent.settings.placement.builds_tree)
         if plan.is_new_shape and nova_offer.has_nova(context):
             record = replace(record, awaits_nova=nova_offer.former(context, card.gpu, record))

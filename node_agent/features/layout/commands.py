@@ -15,12 +15,13 @@ from node_agent.features.layout.controller import LayoutController
 from node_agent.features.layout.inspection import Inspector
 from node_agent.features.layout.model import Entry, Layout, RestartStage, Shape, State
 from node_agent.features.layout.nova.process import NOVA_COMPUTE
-from node_agent.features.layout.policy import describing, selection
+from node_agent.features.layout.policy import describing, ordering, selection
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.settings import LayoutOptions
-from node_agent.features.layout.source import LayoutSource
+from node_agent.features.layout.source import LayoutSource, takes_orders
 from node_agent.features.layout.state import restart_file
 from node_agent.model.errors import AgentError, BadInput, Refused
+from node_agent.model.order import Order
 from node_agent.model.outcome import Change
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
@@ -39,6 +40,7 @@ class CardStatus(Document):
     wanted: Json | None
     actual: Json
     message: str
+    order: Order | None = None
 
 
 class LayoutStatus(Document):
@@ -74,8 +76,9 @@ def show(call: Invocation) -> int:
         print(f"Layout: {layout.name}\n")
         output.print_table(("GPU", "MODEL", "STATE", "WANTED", "ACTUAL"), rows)
         for plan in plans:
-            if plan.message:
-                print(f"\n{plan.address}:", output.indented(plan.message), sep="\n")
+            order = ordering.sentence(plan.card.order) if plan.card.order else ""
+            if text := f"{plan.message} {order}".strip():
+                print(f"\n{plan.address}:", output.indented(text), sep="\n")
     else:
         call.show(LayoutStatus(layout.name, [_status(p, shapes[p.address]) for p in plans]))
     if error := selection.why_it_picks_nothing(layout, agent.snapshot()):
@@ -119,7 +122,8 @@ def host_layout(agent: Agent, is_booting: bool = False) -> tuple[Layout, list[st
     """Return the host's layout, and a warning if the label that may name it cannot be read."""
     settings = agent.settings
     warnings = []
-    if settings.kubernetes.enabled and not (settings.of(LayoutOptions).name or is_booting):
+    needs_hypervisor = takes_orders(settings) or not settings.of(LayoutOptions).name
+    if settings.kubernetes.enabled and needs_hypervisor and not is_booting:
         from node_agent.clients.hypervisors import connected
         from node_agent.publish.publisher import HypervisorFacts
 
@@ -127,7 +131,7 @@ def host_layout(agent: Agent, is_booting: bool = False) -> tuple[Layout, list[st
             with connected(settings) as client:
                 agent.observed.hypervisor.set(HypervisorFacts.of(client.get()))
         except AgentError as error:
-            warnings.append(f"The layout's label is taken as it was last seen. {error}")
+            warnings.append(f"The layout's label and orders are taken as last seen. {error}")
     return agent.part(LayoutSource).read().require(), warnings
 
 
@@ -241,4 +245,6 @@ def _actual(plan: CardPlan) -> Shape:
 
 def _status(plan: CardPlan, actual: Shape) -> CardStatus:
     wanted = plan.wanted.as_entry() if plan.wanted else None
-    return CardStatus(str(plan.address), plan.state, wanted, actual.as_entry(), plan.message)
+    return CardStatus(
+        str(plan.address), plan.state, wanted, actual.as_entry(), plan.message, plan.card.order
+    )

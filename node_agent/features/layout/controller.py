@@ -22,18 +22,21 @@ from node_agent.features.layout.model import (
     Shape,
     State,
 )
-from node_agent.features.layout.policy import describing, named_types
+from node_agent.features.layout.policy import describing, named_types, ordering
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.restarter import Restarter
 from node_agent.features.layout.settings import LayoutOptions
-from node_agent.features.layout.source import LayoutSource, Reading
+from node_agent.features.layout.source import LayoutSource, Reading, takes_orders
 from node_agent.model.errors import AgentError
+from node_agent.model.finding import Code
 from node_agent.model.hypervisor import LAYOUT_APPLIED, StatusPart
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
+from node_agent.policy import orders
+from node_agent.status import Reshapable
 
 LOG = logging.getLogger(__name__)
 
@@ -61,6 +64,7 @@ class LayoutController(Reconciler):
         self._source = agent.part(LayoutSource)
         self._controller = agent.runner.controller("layout", self._reconcile, self._on_error)
         self._verdict: Verdict | None = None
+        self._reshapable: Reshapable | None = None
         self._rests: dict[PciAddress, _Rest] = {}
         self._label_deadline = 0.0
 
@@ -75,11 +79,21 @@ class LayoutController(Reconciler):
         conditions = {LAYOUT_APPLIED: self._verdict}
         reading = snapshot.host.reading(Reading)
         named = named_types.of_host(reading.layouts, reading.record, snapshot) if reading else []
-        return StatusPart({"layoutTypes": to_json(named)} if named else {}, conditions)
+        fields: Json = {"layoutTypes": to_json(named)} if named else {}
+        is_manageable = all(f.code is not Code.NOVA_NOT_MANAGEABLE for f in snapshot.findings)
+        if reading and reading.layout and takes_orders(self._agent.settings) and is_manageable:
+            # A service that has just started keeps what it has published until it knows better.
+            known = to_json(self._reshapable) if self._reshapable else published.get("reshapable")
+            fields |= {"reshapable": known} if known else {}
+        return StatusPart(fields, conditions)
 
     def note(self, layout: Layout, plans: Sequence[CardPlan]) -> None:
         """Make these the states that the condition reports."""
         snapshot = self._agent.snapshot()
+        if takes_orders(self._agent.settings) and not layout.is_stand_in:
+            earlier, self._reshapable = self._reshapable, ordering.reshapable(plans, snapshot)
+            if self._agent.is_service and earlier != self._reshapable:
+                self._agent.publishing.status_has_changed()
         if not (layout.is_stand_in or self._only_awaits_other_tasks(plans, snapshot)):
             differing = [plan for plan in plans if not plan.is_in_layout]
             awaits_nova = bool(differing) and all(plan.only_awaits_nova for plan in differing)
@@ -154,7 +168,11 @@ class LayoutController(Reconciler):
         facts = self._agent.observed.hypervisor.value
         snapshot = self._agent.scanner.current
         reading = snapshot.host.reading(Reading) if snapshot else None
-        if facts and reading and (facts.labels.get(LAYOUT_LABEL) or None) != reading.label:
+        if not (facts and reading):
+            return
+        is_relabelled = (facts.labels.get(LAYOUT_LABEL) or None) != reading.label
+        has_news = reading.layout and reading.layout.orders != orders.read(facts.shapes_annotation)
+        if is_relabelled or (has_news and takes_orders(self._agent.settings)):
             self._agent.scanner.wake.pull()
 
     def _reconcile(self) -> Requeue:

@@ -18,7 +18,14 @@ from node_agent.features.layout.model import (
 )
 from node_agent.features.layout.nova import process
 from node_agent.features.layout.nvidia_smi import NvidiaSmi
-from node_agent.features.layout.policy import awaiting, card_plan, restoring, selection, steps
+from node_agent.features.layout.policy import (
+    awaiting,
+    card_plan,
+    ordering,
+    restoring,
+    selection,
+    steps,
+)
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.features.layout.programs import Programs
 from node_agent.features.layout.state import record_file, restart_file
@@ -61,6 +68,7 @@ class Inspector:
             _defined_on(gpu, snapshot.host.defined_mdevs),
             task=usage.tasks.get(FENCE_SOURCE) if usage else None,
             type_names=verdict.type_names if verdict else {},
+            tag=verdict.tag if verdict else None,
         )
 
     def read_again(self, card: Card) -> Card:
@@ -130,6 +138,7 @@ class Inspector:
         busy = others_tasks and others_tasks & self._agent.tasks.surroundings.busy_cards(snapshot)
 
         def choose(card: Card) -> CardPlan:
+            card = ordering.with_order(card, layout, snapshot, self._agent.runner.clock.time())
             return _wish(layout, card, snapshot, card.gpu.address in busy)
 
         wishes = side_by_side("layout", choose, cards)
@@ -193,12 +202,13 @@ class Inspector:
 def _wish(layout: Layout, card: Card, snapshot: Snapshot, is_busy: bool) -> CardPlan:
     """Return a plan that has only the card's wanted shape, or else why it has none."""
     unmanaged = CardPlan(card, None, State.UNMANAGED)
+    ordered = ordering.shape_of(card.order) if card.order else None
     try:
         if is_busy:  # Its driver is not asked in the middle of a change.
             entry = selection.entry_for(layout, card.gpu, snapshot)
-            wanted = entry.shape if entry else None
+            wanted = ordered or (entry.shape if entry else None)
             return CardPlan(card, wanted, State.WAITING, "It is being changed.", is_busy=True)
-        wanted = selection.shape_for(layout, card, snapshot)
+        wanted = ordered or selection.shape_for(layout, card, snapshot)
     except NotReady as error:
         return replace(card_plan.waiting(unmanaged, str(error)), driver_is_late=True)
     except AgentError as error:

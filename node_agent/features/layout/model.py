@@ -9,6 +9,7 @@ from typing import Protocol
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.hypervisor import OWN_PREFIX
+from node_agent.model.order import Order
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.plain_json import Json, known
 from node_agent.model.task import Impact, Purpose, Reach, TaskRecord, TaskStage
@@ -122,6 +123,8 @@ class Layout:
     entries: tuple[Entry, ...]
     is_stand_in: bool = False
     """Whether it only stands in while the host has no layout, so that guests get their vGPUs."""
+    orders: tuple[Order, ...] | None = None
+    """What `reslice` has ordered in its place for single cards. None while that is unknown."""
 
 
 NO_LAYOUT = Layout("that guests need", (), is_stand_in=True)
@@ -243,6 +246,10 @@ class CardRecord:
     profiles: tuple[MigProfile, ...] = ()
     awaits_nova: FormerOffer | None = None
     """It is set from the start of a change until Placement offers exactly what the card is."""
+    order: Order | None = None
+    """The order that it has taken up."""
+    declined: float | None = None
+    """The time of the last order that came while it had a tenant, or too late."""
 
 
 class RestartStage(enum.StrEnum):
@@ -337,6 +344,13 @@ class Card:
     """The change that is under way on it, or has not ended well."""
     type_names: Mapping[str, str] = field(default_factory=dict)
     """The names of the vendor VFIO types that its model has listed on this host, by number."""
+    tag: str | None = None
+    order: Order | None = None
+    """The order that takes the place of its layout, whether or not it has been taken up yet."""
+
+    @property
+    def has_new_order(self) -> bool:
+        return self.order not in (None, self.record.order)
 
     @property
     def is_half_changed(self) -> bool:

@@ -3,16 +3,17 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.parts import CardNotes, Source
+from node_agent.conf.settings import Settings
 from node_agent.features.layout import layout_file
 from node_agent.features.layout.inspection import Inspector
 from node_agent.features.layout.model import LAYOUT_LABEL, Layout, NoLayoutChosen, Record, Restart
 from node_agent.features.layout.nova import conf_file, process
 from node_agent.features.layout.nvidia_smi import NvidiaSmi
-from node_agent.features.layout.policy import audit, selection
+from node_agent.features.layout.policy import audit, ordering, selection
 from node_agent.features.layout.programs import Programs
 from node_agent.features.layout.settings import LayoutOptions
 from node_agent.features.layout.state import record_file, restart_file
@@ -24,6 +25,7 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import Impact, Purpose
 from node_agent.model.usage import Contribution, Holder
+from node_agent.policy import orders
 
 _AFTER_CORRUPTION = "What the guests had is now known only from libvirt and Nova"
 
@@ -94,6 +96,8 @@ class LayoutSource(Source):
         except AgentError as error:
             problem = Problem(error.reason, str(error), not isinstance(error, NoLayoutChosen))
             return Reading(None, problem, label, record, tuple(layouts.values()))
+        if facts and takes_orders(settings):
+            layout = replace(layout, orders=orders.read(facts.shapes_annotation))
         return Reading(layout, None, label, record, tuple(layouts.values()))
 
     def contribute(self, snapshot: Snapshot) -> Contribution:
@@ -138,7 +142,8 @@ class LayoutSource(Source):
         for plan in plans:
             if plan.address == card:
                 text = f"{layout.name}: {plan.wanted or 'no entry'}, {plan.state}. {plan.message}"
-                return CardNotes({"layout": text.strip()})
+                order = ordering.sentence(plan.card.order) if plan.card.order else ""
+                return CardNotes({"layout": f"{text.strip()} {order}".strip()})
         return CardNotes({"layout": None})
 
     def _read_restart(self) -> Restart | None:
@@ -182,6 +187,11 @@ class LayoutSource(Source):
             self._nova_started = process.started(self._agent.sources.root)
             self._next_nova_check = time.monotonic() + self._agent.settings.discovery.interval / 2
         return self._nova_started
+
+
+def takes_orders(settings: Settings) -> bool:
+    """Whether a change of a card goes all the way to Placement, with no person between."""
+    return bool(settings.nova.managed_file or settings.placement.builds_tree)
 
 
 def _remembered_mdevs(record: Record, snapshot: Snapshot) -> Iterator[tuple[PciAddress, Mdev]]:

@@ -3,6 +3,7 @@
 from node_agent.documents import Document
 from node_agent.features.layout.model import Record, Restart, RestartStage
 from node_agent.features.layout.settings import RESTART_FILE
+from node_agent.model.order import Order
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.state.record_file import RecordFile
 
@@ -59,6 +60,8 @@ class _Card(Document):
     profiles: list[_Profile]
     vfs: int = 0
     awaits_nova: _FormerOffer | None = None
+    order: Order | None = None
+    declined: float | None = None
 
 
 class _Record(Document):

@@ -47,6 +47,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
             uuid=card.uuid,
             widest_link=card.widest_link,
             firmware=card.firmware,
+            tag=card.tag,
             type_names=card.type_names,
         )
     moments = (moment for card in history.cards for moment in _timers(card, rules))

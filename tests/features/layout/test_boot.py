@@ -230,7 +230,7 @@ def test_the_record_of_version_1_opens_whole(site):
     expected = json.loads((paths.TEST_DATA / "layout-v1.json").read_text()) | {"version": 2}
     for card in expected["cards"].values():  # The state has these now.
         del card["touched"], card["vfsBefore"], card["failure"]
-        card |= {"vfs": 0, "awaitsNova": None}
+        card |= {"vfs": 0, "awaitsNova": None, "order": None, "declined": None}
     assert json.loads(stored.read_text()) == expected
     define(site, "tenant", "0000:17:01.1")
     site.apply("{vgpu: L40S-48Q}", flags=["--boot"], status=1)

@@ -4,11 +4,14 @@ import pytest
 import yaml
 
 from lab.realcloud import pod
-from lab.realcloud.cloud import LARGE_VGPU_FLAVOR, WHOLE_FLAVOR
+from lab.realcloud.cloud import LARGE_VGPU_FLAVOR, VGPU_FLAVOR, WHOLE_FLAVOR
 from lab.realcloud.compute import LAYOUT
 from node_agent.model.hypervisor import DEPLOYED_GROUP
 
 pytestmark = pytest.mark.cloud
+
+ENTRIES = yaml.safe_load(LAYOUT.replace("LAB-1Q", "LAB-2Q"))["layouts"]["lab"]
+LARGE = {"version": 1, "layouts": {"lab": ENTRIES}}
 
 
 @pytest.fixture
@@ -61,10 +64,24 @@ def test_the_pod_follows_a_new_layout_and_brings_nova_along(real_cloud, hv2):
         ).split()
 
     real_cloud.servers.delete(real_cloud.servers.named("other mdev"))
-    entries = yaml.safe_load(LAYOUT.replace("LAB-1Q", "LAB-2Q"))["layouts"]["lab"]
-    layout = {"version": 1, "layouts": {"lab": entries}}
-    pod.install_chart(real_cloud, layout=layout, components=["nova"])
+    pod.install_chart(real_cloud, layout=LARGE, components=["nova"])
     hv2.wait(lambda: mdev_types() == ["LAB-2Q"] * 4, 400)
     hv2.wait(lambda: condition(real_cloud, hv2, "GPULayoutApplied").get("status") == "True", 900)
     assert len(hv2.hostdevs(real_cloud.servers.boot(LARGE_VGPU_FLAVOR, "large", hv2.name))[1]) == 1
     assert "Traceback" not in pod.log(hv2)
+
+
+def test_the_cron_job_makes_a_flavor_boot_that_had_no_valid_host(real_cloud, hv2):
+    servers, cluster = real_cloud.servers, real_cloud.kubernetes
+    refused = servers.boot(VGPU_FLAVOR, "small", hv2.name)
+    assert "No valid host" in refused["fault"]["message"]
+    servers.delete(refused)
+    wishes = {"free": {"LAB-1Q": 1, "LAB-2Q": 1}, "rest": 0, "schedule": "0 0 29 2 *"}
+    pod.install_chart(real_cloud, layout=LARGE, components=["nova"], reslice=wishes)
+    in_namespace = ("-n", pod.NAMESPACE)
+    cluster.kubectl(*in_namespace, "create", "job", "now", "--from=cronjob/node-agent-reslice")
+    cluster.kubectl(*in_namespace, "wait", "job/now", "--for=condition=Complete", "--timeout=5m")
+    sold = "CUSTOM_VGPU_LABGPU_1:1", "MEMORY_MB:1"
+    hv2.wait(lambda: all(real_cloud.placement.candidates(hv2.name, each) for each in sold), 900)
+    assert len(hv2.hostdevs(servers.boot(VGPU_FLAVOR, "small", hv2.name))[1]) == 1
+    assert len(hv2.hostdevs(servers.named("large"))[1]) == 1

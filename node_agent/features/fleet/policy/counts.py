@@ -39,13 +39,13 @@ class Selection:
             return None
         if not (self.models or self.types):
             return host
-        cards = [card for card in host.cards or () if self._has_model(card)]
+        cards = [card for card in host.cards or () if self.has_model(card)]
         if self.types:
             narrowed = (replace(c, slots=tuple(filter(self._has_type, c.slots))) for c in cards)
             cards = [card for card in narrowed if card.slots]
         return replace(host, cards=tuple(cards)) if cards else None
 
-    def _has_model(self, card: Card) -> bool:
+    def has_model(self, card: Card) -> bool:
         """Match whole words, so that A10 does not find an A100."""
         name = f" {card.model} {card.id} ".casefold()
         return not self.models or any(f" {each.casefold()} " in name for each in self.models)

@@ -9,12 +9,15 @@ from node_agent.documents import fingerprint, parse
 from node_agent.features.fleet.model import (
     Alias,
     Card,
+    Choice,
     FleetHost,
     Instance,
     Kind,
     Layout,
     Need,
     Offer,
+    Reshapable,
+    Shapes,
     Slots,
     Versions,
 )
@@ -28,12 +31,13 @@ from node_agent.features.fleet.status_documents import (
     NeedStatus,
     SlotsStatus,
 )
-from node_agent.model.hypervisor import LAYOUT_APPLIED
+from node_agent.model.hypervisor import LAYOUT_APPLIED, SHAPES_ANNOTATION
 from node_agent.model.text import one_line
 from node_agent.model.virt import QEMU
+from node_agent.policy import orders
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.published import MALFORMED
-from node_agent.status import Condition, LibvirtDetails
+from node_agent.status import Condition, LibvirtDetails, ReshapableCard, VgpuChoice
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 UNREADABLE = "unreadable"
@@ -53,7 +57,8 @@ T = TypeVar("T")
 class HostParser:
     """A parser of Hypervisor objects. Its hosts share equal parts, to save memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_shapes: bool = False) -> None:
+        self._with_shapes = with_shapes
         self._shared: dict[object, Any] = {}
         self._by_text: dict[tuple[object, bytes], Any] = {}
 
@@ -107,7 +112,26 @@ class HostParser:
             other_devices=tuple(self._once(_card, device) for device in mobility.other_devices),
             permits_post_copy=mobility.permits_post_copy,
             leaves_for_older_hypervisor=mobility.leaves_for_older_hypervisor,
+            shapes=self._shapes(document) if self._with_shapes else None,
         )
+
+    def _shapes(self, document: _Object) -> Shapes:
+        text = (document["metadata"].get("annotations") or {}).get(SHAPES_ANNOTATION)
+        published = ((document.get("status") or {}).get("gpu") or {}).get("reshapable") or {}
+        cards = tuple(
+            Reshapable(
+                card.gpu,
+                card.tag,
+                card.can_share,
+                card.can_pass_through,
+                card.becoming,
+                card.changed_at,
+                card.answered,
+            )
+            for card in parse(published.get("cards") or [], list[ReshapableCard])
+        )
+        choices = self._once(_choices, published.get("types") or [])
+        return Shapes(cards, choices, text, orders.read(text))
 
     def _guests(self, mobility: Mobility) -> tuple[Instance, ...] | None:
         """Return None if the object lacks the guests, or they are malformed."""
@@ -126,6 +150,7 @@ class HostParser:
             needs=self._once(_needs, guest.needs),
             other_devices=tuple(map(one_line, guest.other_devices)),
             unknown_devices=tuple(map(one_line, guest.unknown_devices)),
+            cards=self._share(tuple(map(one_line, guest.cards))),
         )
 
     def _share(self, value: Any) -> Any:
@@ -152,6 +177,15 @@ def quantity(value: object) -> float:
 def _needs(needs: Iterable[NeedStatus]) -> tuple[Need, ...]:
     return tuple(
         Need(_kind(need, need.card), one_line(need.model), _text(need.obstacle)) for need in needs
+    )
+
+
+def _choices(published: object) -> tuple[Choice, ...]:
+    return tuple(
+        Choice(
+            one_line(kind.model), one_line(kind.id), one_line(kind.name), _count(kind.count) or None
+        )
+        for kind in parse(published, list[VgpuChoice])
     )
 
 
@@ -216,6 +250,7 @@ def _card(card: CardMobility) -> Card:
         numa_node=None if card.numa_node is None else _count(card.numa_node),
         driver=_text(card.driver_version),
         firmware=_text(card.firmware_version),
+        address=_text(card.gpu),
     )
 
 

@@ -219,6 +219,7 @@ def _guest(context: AuditContext, guest: Guest, held: Sequence[Holding]) -> Gues
         needs=needs,
         other_devices=others,
         unknown_devices=[*filter(None, unknown)],
+        cards=sorted({str(each.card) for each in held if each.card}),
     )
 
 

@@ -118,10 +118,12 @@ def plan_card(
 def held_back(plan: CardPlan, in_the_way: Sequence[Obstacle]) -> CardPlan:
     """Return the plan of a card that must wait for these obstacles."""
     is_held = any(obstacle.held_by for obstacle in in_the_way)
+    # An order is for an idle card, so one that has just got a tenant stays on sale.
+    is_due = plan.wanted is not None and not plan.card.has_new_order
     return replace(
         waiting(plan, str(obstacles.refusal(in_the_way))),
         is_held=is_held,
-        must_empty=is_held and plan.wanted is not None and not _only_changes_count(plan),
+        must_empty=is_held and is_due and not _only_changes_count(plan),
         is_busy=any(obstacle.reason == Reason.CARD_BUSY for obstacle in in_the_way),
     )
 

@@ -59,7 +59,7 @@ def _seen(plan: CardPlan, layout: Layout) -> CardRecord:
     elif plan.nova_lag and record.awaits_nova is None:
         record = replace(record, awaits_nova=FormerOffer())
     if plan.has_shape:
-        return replace(record, shape=plan.wanted, vgpus=tuple(present))
+        return replace(record, shape=plan.wanted, vgpus=tuple(present), order=card.order)
     # What a reboot has taken away must not be forgotten before it is back.
     earlier = record.vgpus
     if plan.state is State.UNMANAGED and present:  # Nova makes new mdevs without end.
