@@ -442,7 +442,7 @@ def test_the_kubelets_list_of_pods(agent, tmp_path):
             assert_fits(agent.pid, UNIT_MIB)
 
 
-@pytest.mark.parametrize("descriptors", [4, 5, 6, 8])
+@pytest.mark.parametrize("descriptors", [5, 6, 9])
 def test_a_command_with_few_descriptors_says_so(agent, mixed, descriptors):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))

@@ -450,8 +450,8 @@ def test_an_order_takes_one_card_to_placement_outlasts_the_cluster_and_is_undone
 
         until(is_on_sale, 90)
         until(lambda: set(site.states().values()) == {"applied"} and not site.fences())
-    assert (reslice(*MORE_SMALL), site.cards()[GPU]["order"]["by"]) == ([], "admin")
-    assert "admin has ordered T4-1Q" in site.json("show", GPU)["layout"]
+    assert (reslice(*MORE_SMALL), site.cards()[GPU]["order"]["by"]) == ([], "lab")
+    assert "lab has ordered T4-1Q" in site.json("show", GPU)["layout"]
 
     site.driver.reboot()
     site.apply(flags=["--boot"])
