@@ -9,9 +9,11 @@ from typing import Protocol
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.hypervisor import OWN_PREFIX
+from node_agent.model.order import Order
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.model.plain_json import Json, known
 from node_agent.model.task import Impact, Purpose, Reach, TaskRecord, TaskStage
+from node_agent.model.text import counted
 
 LAYOUT_LABEL = f"{OWN_PREFIX}layout"
 FENCE_SOURCE = "layout"
@@ -50,6 +52,11 @@ class State(enum.StrEnum):
     FAILED = "failed"
     UNMANAGED = "unmanaged"
 
+    @property
+    def predicate(self) -> str:
+        """The words that follow a card's address in a sentence."""
+        return f"has {self}" if self in (State.FAILED, State.DRIFTED) else f"is {self}"
+
 
 class Dialect(enum.Enum):
     """Whose file format an entry comes from."""
@@ -85,7 +92,7 @@ class Shape:
     def __str__(self) -> str:
         words = ["passthrough"] if self.passthrough else []
         if self.vfs is not None:
-            words.append(f"{self.vfs} VFs")
+            words.append(counted(self.vfs, "VF"))
         if self.mig_off or self.mig == {}:
             words.append("MIG off" if self.mig_off else "MIG on")
         counts = (*(self.mig or {}).items(), *(self.vgpus or {}).items())
@@ -116,6 +123,8 @@ class Layout:
     entries: tuple[Entry, ...]
     is_stand_in: bool = False
     """Whether it only stands in while the host has no layout, so that guests get their vGPUs."""
+    orders: tuple[Order, ...] | None = None
+    """What `reslice` has ordered in its place for single cards. None while that is unknown."""
 
 
 NO_LAYOUT = Layout("that guests need", (), is_stand_in=True)
@@ -237,6 +246,10 @@ class CardRecord:
     profiles: tuple[MigProfile, ...] = ()
     awaits_nova: FormerOffer | None = None
     """It is set from the start of a change until Placement offers exactly what the card is."""
+    order: Order | None = None
+    """The order that it has taken up."""
+    declined: float | None = None
+    """The time of the last order that came while it had a tenant, or too late."""
 
 
 class RestartStage(enum.StrEnum):
@@ -329,6 +342,15 @@ class Card:
     """The vGPUs that guests name, whether or not they exist."""
     task: TaskRecord | None = None
     """The change that is under way on it, or has not ended well."""
+    type_names: Mapping[str, str] = field(default_factory=dict)
+    """The names of the vendor VFIO types that its model has listed on this host, by number."""
+    tag: str | None = None
+    order: Order | None = None
+    """The order that takes the place of its layout, whether or not it has been taken up yet."""
+
+    @property
+    def has_new_order(self) -> bool:
+        return self.order not in (None, self.record.order)
 
     @property
     def is_half_changed(self) -> bool:

@@ -1,7 +1,7 @@
 """Counts the fleet's GPUs and vGPU slots: what can be sold now, and why the rest cannot."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from node_agent.features.fleet import model
@@ -39,13 +39,13 @@ class Selection:
             return None
         if not (self.models or self.types):
             return host
-        cards = [card for card in host.cards or () if self._has_model(card)]
+        cards = [card for card in host.cards or () if self.has_model(card)]
         if self.types:
             narrowed = (replace(c, slots=tuple(filter(self._has_type, c.slots))) for c in cards)
             cards = [card for card in narrowed if card.slots]
         return replace(host, cards=tuple(cards)) if cards else None
 
-    def _has_model(self, card: Card) -> bool:
+    def has_model(self, card: Card) -> bool:
         """Match whole words, so that A10 does not find an A100."""
         name = f" {card.model} {card.id} ".casefold()
         return not self.models or any(f" {each.casefold()} " in name for each in self.models)
@@ -119,6 +119,29 @@ def count(fleet: Iterable[FleetHost]) -> Json:
         "unknownHosts": unknown,
         "unhealthyButSchedulable": dict(unhealthy),
         "layoutDrift": drift,
+    }
+
+
+def with_shared_labels(hosts: Mapping[str, FleetHost]) -> dict[str, FleetHost]:
+    """Give a vGPU type whose name its host has never seen the name that another host knows."""
+    cards = {id(card): card for host in hosts.values() for card in host.cards or ()}
+    offers = [slots for card in cards.values() for slots in card.slots]
+    labels = {slots.kind: slots.offer.label for slots in offers if slots.offer.label}
+
+    def labelled(slots: Slots) -> Slots:
+        label = slots.offer.label or labels.get(slots.kind)
+        return replace(slots, offer=slots.offer._replace(label=label))
+
+    mended = {
+        key: replace(card, slots=tuple(map(labelled, card.slots)))
+        for key, card in cards.items()
+        if any(not slots.offer.label and slots.kind in labels for slots in card.slots)
+    }
+    return {
+        name: replace(host, cards=tuple(mended.get(id(card), card) for card in host.cards))
+        if mended and host.cards
+        else host
+        for name, host in hosts.items()
     }
 
 
