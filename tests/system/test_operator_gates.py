@@ -219,7 +219,8 @@ def test_the_cron_job_orders_a_card_and_can_change_nothing_else(cluster, tmp_pat
     only = ("--kube-version=1.34.0", "-s", "templates/reslice.yaml")
     objects = subprocess.check_output((*helm, *free, *only), text=True)
     cluster.kubectl("apply", "--validate=strict", "-f", "-", stdin=objects)
-    job = list(yaml.safe_load_all(objects))[-1]["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    cron_job = next(each for each in yaml.safe_load_all(objects) if each["kind"] == "CronJob")
+    job = cron_job["spec"]["jobTemplate"]["spec"]["template"]["spec"]
     token = cluster.kubectl("-n", NAMESPACE, "create", "token", job["serviceAccountName"]).strip()
     cluster.create_hypervisor("sliced")
     status = fleets.sliced_host("sliced", [("L40S-24Q", 0)])["status"]

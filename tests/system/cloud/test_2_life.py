@@ -151,7 +151,9 @@ def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv
             assert {"closing", "restarting", "reporting"} <= set(hv1.stages_of_kills())
             real_cloud.label(hv1, "lab")
             small = partial(real_cloud.placement.candidates, hv1.name, "CUSTOM_VGPU_LABGPU_1:4")
-            hv1.wait(lambda: small() and real_cloud.placement.candidates(hv1.name, "MEMORY_MB:1"), 900)
+            hv1.wait(
+                lambda: small() and real_cloud.placement.candidates(hv1.name, "MEMORY_MB:1"), 900
+            )
         finally:
             done.set()
         builds.result()
