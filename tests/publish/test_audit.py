@@ -77,10 +77,13 @@ def test_allocations_against_what_guests_hold(
     assert problems(agent) == [("ALLOCATION_MISMATCH", A100)]
 
     agent.configure(discovery={"interval": 0.2})
+    agent.command("sync")
+    assert audit() == "ALLOCATION_MISMATCH"
     with agent.running():
-        until(lambda: audit() == "ALLOCATION_MISMATCH")
+        cloud.wait_until_synced(name)
+        until(lambda: audit() == "Passed")  # The service waits to see whether it is a build.
         placement.call("DELETE", leaked)
-        until(lambda: audit() == "Passed")
+        agent.json("sync")
         seen = len(placement.agent_requests())
         until(lambda: len(placement.agent_requests()) > seen + 10)
         assert not [path for _, path in placement.agent_requests()[seen:] if "allocations" in path]

@@ -75,9 +75,10 @@ class PlacementPublisher:
         self._tree = Tree(client, report, dry_run)
         self._finder = RootFinder(client, settings.root_provider)
         self._allocations = AllocationCache(self._tree)
-        # nova-compute often starts together with the service. A command cannot wait to see.
+        # nova-compute often starts together with the service, or is building. A command cannot wait to see.
         self._waits_for_nova = is_service and not settings.placement.builds_tree
-        self._settling = settling.Settling([Code.PROVIDER_MISSING] if self._waits_for_nova else ())
+        in_passing = (Code.PROVIDER_MISSING, Code.ALLOCATION_MISMATCH)
+        self._settling = settling.Settling(in_passing if self._waits_for_nova else ())
         self._nova_start = NovaStart()
         self._being_built: frozenset[str] = frozenset()
         self._just_read = False

@@ -162,6 +162,7 @@ def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv
     assert hv1.output(f"virsh domid {tenant['id']}") == run
     # The restart during which the agent was killed may have been made twice.
     assert hv1.agent_log()[logged:].count("nova: restart nova-compute") in (4, 5)
+    assert "still schedulable" not in hv1.agent_log()[logged:]
     assert findings_logged(hv1, logged) == []
 
 
