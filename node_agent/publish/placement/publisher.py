@@ -75,7 +75,7 @@ class PlacementPublisher:
         self._tree = Tree(client, report, dry_run)
         self._finder = RootFinder(client, settings.root_provider)
         self._allocations = AllocationCache(self._tree)
-        # nova-compute often starts together with the service, or is building. A command cannot wait to see.
+        # nova-compute may be starting or building at that moment. A command cannot wait to see.
         self._waits_for_nova = is_service and not settings.placement.builds_tree
         in_passing = (Code.PROVIDER_MISSING, Code.ALLOCATION_MISMATCH)
         self._settling = settling.Settling(in_passing if self._waits_for_nova else ())
