@@ -61,3 +61,18 @@ def test_a_provider_that_nova_never_fills_is_left_alone_only_for_a_while():
     start, tree = NovaStart(), {"r": root, "c": Provider("c", "hv_card", "r")}
     assert start.being_built({"r": root}, now=0) == set()
     assert [start.being_built(tree, now) for now in (1, 30, 32)] == [{"c"}, {"c"}, set()]
+
+
+def test_a_fence_waits_until_nova_has_filled_its_provider(cloud, beside_nova, placement, name):
+    parent = f"{name}_pci_0000_17_00_4"
+    beside_nova.command("fence", "0000:17:00.0", "--reason", "fan")
+    with beside_nova.running():
+        until(lambda: placement.agent_requests())
+        beside_nova.command("sync")
+        placement.create(name)
+        placement.create(parent, name)
+        beside_nova.command("sync")
+        assert placement.find(parent)["generation"] == 0
+        placement.put(parent, "inventories", {"VGPU": {"total": 1}})
+        placement.set_traits(parent, ["OWNER_NOVA"])
+        until(lambda: placement.candidates(name, "VGPU:1") == [])

@@ -151,11 +151,7 @@ class Restarter:
         return any(uuid in in_flight for uuid in restart.in_the_way)
 
     def _await_quiet(self, restart: Restart, layout: Layout) -> Requeue:
-        try:
-            self._close(restart)
-            in_flight = self._watch.in_flight(self._closing(restart))
-        except AgentError as error:
-            in_flight = {"": str(error).rstrip(".")}
+        in_flight = self._in_flight(restart)
         if not in_flight:
             snapshot, plans = self._look(layout)
             if not _is_changing(snapshot, plans):
@@ -172,6 +168,18 @@ class Restarter:
         )
         self._give_way(replace(restart, in_the_way=tuple(in_flight)), RestartStage.BUSY, message)
         return _LONGEST_PAUSE
+
+    def _in_flight(self, restart: Restart) -> dict[str, str]:
+        """Close the host, and return what a restart would lose now."""
+        try:
+            self._close(restart)
+            in_flight = self._watch.in_flight(self._closing(restart))
+            # A guest that was deleted meanwhile has left room, which a build may have taken.
+            if not in_flight and self._close(restart):
+                return {"": "a guest has just left"}
+        except AgentError as error:
+            return {"": str(error).rstrip(".")}
+        return in_flight
 
     def _prepare(self, restart: Restart, snapshot: Snapshot, plans: Sequence[CardPlan]) -> Requeue:
         """Fix the file's text, now that no card can get another tenant."""
@@ -193,7 +201,10 @@ class Restarter:
             # An allocation of the agent's own must be gone from a provider whose class changes.
             if failure := self._agent.reconcile().placement_failure:
                 raise failure.error()
-            self._remove_stale_providers(self._look(layout)[1])
+            plans = self._look(layout)[1]
+            if self._must_wait_again(restart):
+                return _POLL_SECONDS
+            self._remove_stale_providers(plans)
         except AgentError as error:
             if isinstance(error, Unreachable) and not self._is_overdue(restart.since):
                 raise
@@ -202,6 +213,13 @@ class Restarter:
             return self._fail(restart, failure_text)
         self._note(restart, RestartStage.REPORTING, "nova-compute has been restarted.")
         return 0
+
+    def _must_wait_again(self, restart: Restart) -> bool:
+        """Look for builds once more, last of all. A Nova that a crash has left stopped has none."""
+        root = self._agent.sources.root
+        if self._is_overdue(restart.since) or not self._in_flight(restart):
+            return False
+        return not processes.is_seen_to_be_stopped(root, process.NOVA_COMPUTE)
 
     def _await_report(self, restart: Restart, layout: Layout) -> Requeue:
         try:
@@ -329,10 +347,13 @@ class Restarter:
         client = self._agent.scanner.allocations.client
         return Closing(client, restart.root) if restart.root else None
 
-    def _close(self, restart: Restart) -> None:
+    def _close(self, restart: Restart) -> bool:
+        """Return whether the host had room for a build."""
         closing = self._closing(restart)
-        if closing and closing.close():
+        was_open = bool(closing and closing.close())
+        if was_open:
             self._report("close", "the host to new builds")
+        return was_open
 
     def _open(self, restart: Restart) -> None:
         closing = self._closing(restart)

@@ -207,7 +207,7 @@ class PlacementPublisher:
             found = targets(
                 snapshot, root, children, self._builds, fenced, history.vacated, allocated
             )
-            found = [t for t in found if t.is_closed or t.provider.uuid not in self._being_built]
+            found = [target for target in found if not self._is_left_to_nova(target)]
             return self._with_uses(found, root, history.uses, snapshot)
 
         update = self._new_update(root)
@@ -268,6 +268,12 @@ class PlacementPublisher:
             return target
 
         return list(map(adjusted, planned))
+
+    def _is_left_to_nova(self, target: Target) -> bool:
+        """Whether Nova is still writing it. A fence waits only until its own provider is whole."""
+        provider = target.provider
+        is_whole = provider.inventories and provider.traits
+        return provider.uuid in self._being_built and not (target.is_closed and is_whole)
 
     def _new_update(self, root: Provider) -> TreeUpdate:
         return TreeUpdate(self._tree, self._store, root, moves_over_capacity(self._release()))

@@ -16,6 +16,7 @@ import pytest
 from lab import agent, guests, killing
 from lab.restart_command import RestartCommand
 from lab.waiting import until
+from node_agent.features.layout.nova import conf_file
 from node_agent.policy import leases
 
 GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
@@ -277,6 +278,25 @@ def test_a_build_is_waited_for_and_a_leak_does_not_keep_the_host_closed(nova_hos
     site.agent.configure(nova={"restart_timeout": 60})
     site.apply()
     assert (command.count, nova_host.on_sale()) == (2, {T4_4Q})
+
+
+def test_a_build_that_slips_in_at_the_last_moment_is_waited_for(nova_host, command, monkeypatch):
+    placement, name, write = nova_host.placement, nova_host.name, conf_file.write
+    writes, builds, in_flight_at_restart = itertools.count(), [], []
+
+    def write_beside_a_build(*arguments):
+        """The agent writes at each of its tries, and the build lasts for three of them."""
+        number = next(writes)
+        if number == 0:
+            builds.append(placement.allocate(name, VCPU=1))
+        elif number == 3:
+            placement.call("DELETE", builds.pop())
+        return write(*arguments)
+
+    monkeypatch.setattr(conf_file, "write", write_beside_a_build)
+    command.restart = lambda: in_flight_at_restart.extend(builds) or nova_host.report()
+    nova_host.site.apply("{vgpu: T4-4Q}")
+    assert (in_flight_at_restart, command.count, nova_host.on_sale()) == ([], 2, {T4_4Q})
 
 
 @pytest.mark.parametrize("fault", ["it does not start", "the file does not reach it"])
