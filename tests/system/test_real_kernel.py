@@ -147,8 +147,8 @@ def test_the_unit_is_confined_and_reloads(rig):
     drop_ins = "/usr/share/hypervisor-node-agent/drop-ins/"
     rig.output(
         f"cd /tmp; cp /usr/lib/systemd/system/node-agent.service plain.service;"
-        f"cat plain.service $(ls {drop_ins}* | grep -v layout) >all.service;"
-        f"cat all.service {drop_ins}layout.conf >layout.service"
+        f"cat plain.service $(ls {drop_ins}* | grep -v -e layout -e nova) >all.service;"
+        f"cat all.service {drop_ins}{{layout,nova}}.conf >layout.service"
     )
     figures = [
         exposure(each)
@@ -160,7 +160,7 @@ def test_the_unit_is_confined_and_reloads(rig):
         )
     ]
     print(
-        "exposure: alone, as installed, with every other drop-in, and with layout.conf:",
+        "exposure: alone, as installed, with every other drop-in, and with layout.conf and nova.conf:",
         figures,
         "memory:",
         rig.unit("MemoryPeak"),

@@ -59,16 +59,17 @@ class Inspector:
     def card(self, gpu: Gpu, snapshot: Snapshot, record: Record) -> Card:
         usage = snapshot.usage.cards.get(gpu.address)
         verdict = snapshot.health.gpus.get(gpu.address)
+        tag = verdict.tag if verdict else None
         return Card(
             gpu,
             NvidiaSmi(self.programs, gpu),
-            record.of(gpu),
+            replace(record.of(gpu), order=record.order_for(tag)),
             self._agent.settings.host,
             self._host_driver(gpu),
             _defined_on(gpu, snapshot.host.defined_mdevs),
             task=usage.tasks.get(FENCE_SOURCE) if usage else None,
             type_names=verdict.type_names if verdict else {},
-            tag=verdict.tag if verdict else None,
+            tag=tag,
         )
 
     def read_again(self, card: Card) -> Card:

@@ -65,7 +65,11 @@ def effects(
         if providers and not found and _needs_provider(snapshot, gpu, providers, earlier.get(gpu)):
             return _NOT_IN_PLACEMENT
         if all(target.forecast for target, _ in found) and _is_passed_through(snapshot, gpu):
-            found = []  # Its mdev providers are left over, and are not how Nova gives it out.
+            # Its mdev providers are left over, and are not how Nova gives it out.
+            is_closed = found and not any(has_room(provider) for _, provider in found)
+            if is_closed and _reports_pci(snapshot):
+                return _NOT_IN_PLACEMENT
+            found = []
         if any(has_room(provider) for _, provider in found):
             return NOT_WRITTEN
         return _effect(snapshot, found, in_use=any(used.get(each.uuid) for _, each in found))
@@ -145,6 +149,11 @@ def _needs_provider(
     if any(MANAGED_BY_NOVA in provider.traits for provider in providers.values()):
         return True
     return had_provider or bool(is_gone and config and config.report_in_placement)
+
+
+def _reports_pci(snapshot: Snapshot) -> bool:
+    config = snapshot.host.nova.config
+    return bool(config and config.report_in_placement and config.pci_in_placement is not False)
 
 
 def _is_passed_through(snapshot: Snapshot, gpu: PciAddress) -> bool:

@@ -19,7 +19,7 @@ _MOST_TYPES = 64
 def with_order(card: Card, layout: Layout, snapshot: Snapshot, now: float) -> Card:
     """Return the card with the order that holds for it, and a record that says so."""
     record = card.record
-    taken = record.order if record.order and record.order.card == card.tag else None
+    taken = record.order
     if layout.is_stand_in:
         return card
     if layout.orders is None:
