@@ -15,7 +15,7 @@ from lab.realcloud.cloud import (
     RealCloud,
     running_real_cloud,
 )
-from lab.realcloud.compute import SSH_PORT, VGPU_CARD, ComputeHost
+from lab.realcloud.compute import OTHER_VGPU_CARD, SSH_PORT, ComputeHost
 from lab.rig import install
 from lab.servers.kubernetes import Kubernetes
 
@@ -23,7 +23,7 @@ _CREATE = "openstack server create --wait --nic none --image blank --flavor"
 
 
 def demonstrate(folder: Path, keep: bool) -> None:
-    heading("Building the agent's package. The whole demo takes about ten minutes")
+    heading("Building the agent's package. The whole demo takes about a quarter of an hour")
     host = ComputeHost(1, install.build_package(folder))
     with Kubernetes(folder / "kubernetes") as kubernetes:
         kubernetes.install(agent.output("generate", "crd"))
@@ -50,7 +50,7 @@ def _change_layout(cloud: RealCloud, host: ComputeHost) -> None:
     cloud.label(host, "large")
     host.wait(lambda: "open the host" in host.agent_log()[logged:], 900)
     print(*re.findall(r"\] ((?:host|nova): .*)", host.agent_log()[logged:]), sep="\n")
-    host.wait(lambda: VGPU_CARD in cloud.offered(host))
+    host.wait(lambda: OTHER_VGPU_CARD in cloud.offered(host))
     _as_admin(cloud, f"{_CREATE} {LARGE_VGPU_FLAVOR} -c status large")
 
 
