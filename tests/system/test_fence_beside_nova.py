@@ -1,5 +1,7 @@
 """Fences under a real Nova: ordinary flavors avoid the card, and nothing else is in the way."""
 
+import re
+
 import pytest
 
 from lab import agent as node_agent
@@ -33,7 +35,8 @@ class Compute:
             discovery={"interval": 3600}, health={"grace": 0.2, "hold_down": 1, "interval": 0.2}
         )
         generate = ("--config-file", agent.config, "generate", "nova-conf", *CHOICES[kind])
-        self.nova_conf.write_text(node_agent.output(*generate))
+        # Most sites have their vGPUs in Nova's default class.
+        self.nova_conf.write_text(re.sub("mdev_class = .*", "", node_agent.output(*generate)))
         agent.configure(nova={"config_files": self.nova_conf})
         assert nova.start_compute(name, host, [self.nova_conf]) is None
         specs = agent.json("generate", "flavors", *CHOICES[kind])["flavors"][0]["properties"]
