@@ -51,9 +51,10 @@ def test_password_auth_finds_placement_and_outlasts_its_token(keystone, guarded,
 
 def test_a_token_that_is_refused_early_is_replaced(keystone, guarded, agent, host, name):
     keystone.restart_with(token_seconds=3600)
+    agent.configure(discovery={"interval": 3600})  # No resync must meet Keystone's restart.
     with agent.running():
         until(lambda: "is in sync" in agent.log(), timeout=60)
-        time.sleep(2)  # The check for drift must not meet Keystone's restart.
+        time.sleep(5)  # Nor must the check for drift.
         logins = len(keystone.agent_writes())
         keystone.invalidate_tokens()
         hosts.add_a100(host, "0000:e3:00.0")
