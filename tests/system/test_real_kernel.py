@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 import uuid
 
 import pytest
@@ -71,6 +72,12 @@ class Rig:
                 for name in placement.names(NAME)
             },
         }
+
+    def settled_picture(self):
+        """One change can take several writes of the status."""
+        first = self.picture()
+        time.sleep(5)
+        return first if first == self.picture() else None
 
     def has_published(self):
         script = "curl -s --unix-socket /var/lib/node-agent/api.sock http://agent/metrics"
@@ -338,7 +345,7 @@ def test_it_comes_back_the_same_after_a_restart_a_kill_a_hang_and_a_reboot(rig):
     rig.wait(lambda: rig.gpu(SWITCHED).get("driver") == "vfio-pci" and rig.has_published())
     rig.output(f"echo 'NVRM: Xid (PCI:{WITH_AER[:-2]}): 48, pid=1, name=lab' >/dev/kmsg")
     rig.wait(lambda: rig.cloud.fences(NAME).get(WITH_AER, {}).get("effective"))
-    before = rig.picture()
+    before = rig.wait(rig.settled_picture)
     rig.output("systemctl stop 'libvirtd*'")
     rig.wait(lambda: rig.picture() != before)
     rig.output("systemctl start libvirtd")
