@@ -406,7 +406,7 @@ def test_a_layout_outlasts_a_reboot_and_a_guest_starts_on_its_old_mdev(rig):
     rig.wait(lambda: rig.output("virsh domstate tenant") == "running")
     rig.output(
         "virsh destroy tenant; virsh undefine tenant; cp /root/node-agent.conf /etc/node-agent/;"
-        "rm /etc/systemd/system/node-agent.service.d/layout.conf"
+        "rm /etc/systemd/system/node-agent.service.d/layout.conf; systemctl daemon-reload"
     )
 
 
