@@ -167,7 +167,7 @@ def test_the_unit_is_confined_and_reloads(rig):
         )
     ]
     print(
-        "exposure: alone, as installed, with every other drop-in, and with layout.conf and nova.conf:",
+        "exposure: alone, as installed, with the other drop-ins, with layout.conf and nova.conf:",
         figures,
         "memory:",
         rig.unit("MemoryPeak"),

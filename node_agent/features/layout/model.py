@@ -325,7 +325,9 @@ class Record:
 
     def order_for(self, tag: str | None) -> Order | None:
         """Return the order that this card has taken up, at whichever address it was then."""
-        taken = (card.order for card in self.cards.values() if card.order and card.order.card == tag)
+        taken = (
+            card.order for card in self.cards.values() if card.order and card.order.card == tag
+        )
         return max(taken, key=lambda order: order.time, default=None)
 
     def with_card(self, address: PciAddress, card: CardRecord) -> "Record":
