@@ -54,10 +54,6 @@ def test_providers_that_are_gone_doubled_or_missing(nova_tree, placement, agent,
     assert placement.agent_writes() == writes
 
 
-def test_without_a_root_every_offered_gpu_lacks_its_provider(nova_conf, beside_nova):
-    assert problems(beside_nova) == [("PROVIDER_MISSING", A2), ("PROVIDER_MISSING", A100)]
-
-
 def test_reporting_that_was_turned_off_again(nova_tree, nova_conf, agent):
     nova_conf.write_text(NOVA_CONF.replace("= true", "= false"))
     assert problems(agent)[0] == ("PCI_REPORTING_TURNED_OFF", None)

@@ -118,7 +118,7 @@ def test_the_service_backs_off_from_a_card_that_fails(site):
     site.driver.faults["cut", GPU] = 99
     site.want("{vgpu: A2-4Q}")
     with site.agent.running():
-        until(lambda: f"{GPU} is failed" in site.agent.log())
+        until(lambda: f"{GPU} has failed" in site.agent.log())
         for _ in range(3):
             site.json("sync")
         site.driver.faults.clear()
