@@ -34,9 +34,7 @@ def test_it_waits_quietly_stays_out_of_novas_way_and_then_sets_the_traits_at_onc
         placement.set_traits(name, {"COMPUTE_NODE"})
         until(lambda: placement.traits(name) >= MIXED_TRAITS, timeout=20)
         until(lambda: cloud.fences(name)["0000:b1:00.0"]["effective"])
-    # Before its first look at Placement, the service repeats what `fence` has found there.
-    since_first_look = beside_nova.log().partition("no root provider")[2].splitlines()[1:]
-    alarms = [line for line in since_first_look if " INFO " not in line]
+    alarms = [line for line in beside_nova.log().splitlines() if " INFO " not in line]
     assert [line for line in alarms if "is fenced until" not in line] == []
 
 

@@ -20,6 +20,7 @@ from node_agent.model.errors import AgentError
 from node_agent.model.health import BY_ANNOTATION, BY_CLEANING, BY_COMMAND, PENDING, Advice
 from node_agent.model.history import Card
 from node_agent.model.pci import PciAddress
+from node_agent.model.provider import NOT_READ_YET
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import TaskStage
@@ -88,7 +89,7 @@ class CleaningController(Reconciler):
         if verdict is None or snapshot.is_withdrawn or snapshot.lifecycle.decommission:
             return None
         fence_is_published = not (verdict.fence and verdict.fence.effect == PENDING)
-        if not fence_is_published:
+        if not fence_is_published or snapshot.placement_error is NOT_READ_YET:
             return None
         earlier_task = card.tasks.get(FENCE_SOURCE)
         will_retry = bool(card.use and card.use.retry_at is not None)

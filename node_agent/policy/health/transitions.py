@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from node_agent.model.gpu import Health
-from node_agent.model.health import AWAITS_NOVA, PENDING, GpuHealth
+from node_agent.model.health import AWAITS_NOVA, PENDING, Fence, GpuHealth
+from node_agent.model.provider import NOT_READ_YET
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
-from node_agent.model.usage import Usage
 from node_agent.policy.health import report
 
 _FAULTY = (Health.DEGRADED, Health.UNHEALTHY)
@@ -34,7 +34,7 @@ def since(announced: Mapping[str, str], snapshot: Snapshot) -> list[Transition]:
 
     Unknown health counts as healthy, because an idle card may be powered off between guests.
     """
-    found = (_about(gpu, announced, snapshot.usage) for gpu in snapshot.health.gpus.values())
+    found = (_about(gpu, announced, snapshot) for gpu in snapshot.health.gpus.values())
     current = {each.topic: each for of_gpu in found for each in of_gpu}
     changed = [each for topic, each in current.items() if announced.get(topic) != each.summary]
     for topic in sorted(announced.keys() - current.keys()):
@@ -51,10 +51,19 @@ def note(announced: dict[str, str], topic: str, summary: str | None) -> None:
         announced[topic] = summary
 
 
-def _about(gpu: GpuHealth, announced: Mapping[str, str], usage: Usage) -> Iterator[Transition]:
+def _is_unsettled(fence: Fence, snapshot: Snapshot) -> bool:
+    """Whether it will soon be known if the fence holds, so that nothing is said yet."""
+    # Until Placement has been read, the effect is the one that an earlier run has stored.
+    is_stale = snapshot.placement_error is NOT_READ_YET and not fence.effect.effective
+    return is_stale or fence.effect in (PENDING, AWAITS_NOVA)
+
+
+def _about(
+    gpu: GpuHealth, announced: Mapping[str, str], snapshot: Snapshot
+) -> Iterator[Transition]:
     slot = f", slot {gpu.slot}" if gpu.slot else ""
     name, topic = f"{gpu.address} ({gpu.vendor} {gpu.model}{slot})", str(gpu.address)
-    guests = usage.guests_on(gpu.address) if gpu.fence or gpu.health in _FAULTY else ()
+    guests = snapshot.usage.guests_on(gpu.address) if gpu.fence or gpu.health in _FAULTY else ()
     hurt = f"Instances on it: {listed((each.id for each in guests), 8)}. " if guests else ""
     if gpu.health in _FAULTY:
         message = f"{name} is {gpu.health}. {gpu.message} {hurt}"
@@ -65,7 +74,7 @@ def _about(gpu: GpuHealth, announced: Mapping[str, str], usage: Usage) -> Iterat
     topic, fence = f"{topic}/fence", gpu.fence
     if fence is None:
         yield Transition(topic, None, "GPUUnfenced", f"{name} has no fence any more.")
-    elif fence.effect in (PENDING, AWAITS_NOVA):  # That is soon settled, so nothing is said yet.
+    elif _is_unsettled(fence, snapshot):
         yield Transition(topic, announced.get(topic), "", "")
     else:
         summary, reason = "ineffective", "GPUStillSchedulable"
