@@ -108,7 +108,7 @@ def live_moves(guests, hosts, places, known):
             return None
     current = [h["status"]["gpu"]["libvirt"]["hypervisorVersion"] != OLD["qemu"] for h in hosts]
     return sum(
-        all(need["form"] == "mdev" and current[at] for need in each["needs"])
+        current[at] and all(need["form"] == "mdev" for need in each["needs"])
         for each, at in zip(guests, places, strict=True)
     )
 
@@ -156,7 +156,9 @@ def test_each_floor_of_a_live_vgpu_holds_on_both_sides(versions, named):
     assert moves(drain(guests, hypervisor("h", cards, **floors), **floors)) == [("live", "h")] * 2
     for there, here, host in ((versions, {}, "h"), ({}, versions, "src")):
         result = drain(guests, hypervisor("h", cards, **there), **here)
-        assert moves(result) == [("cold", "h"), ("live", "h")]
+        # Nova moves no guest live to an older QEMU, even one without a GPU.
+        plain = "cold" if "qemu" in there else "live"
+        assert moves(result) == [("cold", "h"), (plain, "h")]
         assert named in result["instances"][0]["reasons"][1]
         assert f" {host} " in result["instances"][0]["reasons"][1]
 

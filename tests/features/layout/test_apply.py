@@ -120,6 +120,7 @@ def test_a_later_entry_wins_and_nothing_runs_for_a_host_in_its_layout(site):
         "wanted": {"vgpu": "L40S-12Q"},
         "actual": {"vgpu": {"L40S-12Q": 4}},
         "message": "",
+        "order": None,
     }
 
 

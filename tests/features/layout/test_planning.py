@@ -146,7 +146,7 @@ def test_vgpu_device_managers_indexes(site, shared):
     site.agent.configure(layout={"name": "T4-medium"})
     site.apply(status=1)
     assert (site.driver.vgpus(GPU), site.driver.vgpus(OTHER)) == ({"T4-4Q": 4}, {})
-    assert f"{OTHER} is failed. It has no vGPU type T4-8Q" in site.errors
+    assert f"{OTHER} has failed. It has no vGPU type T4-8Q" in site.errors
 
 
 @pytest.mark.mig
