@@ -35,6 +35,7 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
+from node_agent.model.task import TaskStage
 from node_agent.policy import orders
 from node_agent.status import Reshapable
 
@@ -103,10 +104,16 @@ class LayoutController(Reconciler):
     def _only_awaits_other_tasks(self, plans: Sequence[CardPlan], snapshot: Snapshot) -> bool:
         """Whether the layout was applied, and only a reset or the like has undone it for now."""
         waiting = [plan for plan in plans if plan.state not in (State.APPLIED, State.UNMANAGED)]
-        cards = snapshot.usage.cards
-        return bool(self._verdict and self._verdict.ok and waiting) and all(
-            plan.is_busy and FENCE_SOURCE not in cards[plan.address].tasks for plan in waiting
-        )
+
+        def awaits_other_task(plan: CardPlan) -> bool:
+            tasks = snapshot.usage.cards[plan.address].tasks
+            is_running = any(task.stage is not TaskStage.FAILED for task in tasks.values())
+            # A task that began while the plan was being made shows there as a late driver.
+            is_busy = plan.is_busy or (plan.driver_is_late and is_running)
+            return is_busy and FENCE_SOURCE not in tasks
+
+        was_applied = bool(self._verdict and self._verdict.ok)
+        return was_applied and bool(waiting) and all(map(awaits_other_task, waiting))
 
     def sync(self, result: Changes) -> None:
         """Report the layout, remember the vGPUs, and release the cards that no longer wait.
