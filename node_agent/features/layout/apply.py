@@ -74,6 +74,17 @@ class Applier:
         self, on_plans: OnPlans, result: Changes, skip: Collection[PciAddress] = ()
     ) -> Outcome:
         """Change the cards that differ and are free, except those in `skip`."""
+        outcome = self._apply_once(on_plans, result, skip)
+        tried = {*skip, *outcome.attempted}
+        if not (outcome.attempted and self._ready(outcome.plans, tried)):
+            return outcome
+        # A card's driver has come, or its guest has left, while others were being changed.
+        later = self.apply(on_plans, result, tried)
+        return Outcome(later.plans, outcome.attempted | later.attempted)
+
+    def _apply_once(
+        self, on_plans: OnPlans, result: Changes, skip: Collection[PciAddress]
+    ) -> Outcome:
         agent = self._agent
         # A program that a killed run has left behind may still be changing a card.
         with self._inspector.programs.using_driver(alone=True):

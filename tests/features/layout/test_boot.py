@@ -10,6 +10,7 @@ import pytest
 from lab import guests, paths
 from lab.servers.base import unused_port
 from lab.stepping import SteppedService
+from node_agent.features.layout.reshaping import Reshaping
 from node_agent.features.layout.state import record_file, restart_file
 
 GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
@@ -112,6 +113,23 @@ def test_a_late_driver_is_waited_for_but_not_for_ever(site):
     late.start()
     site.apply(flags=["--boot"])
     late.join()
+    assert site.driver.vgpus(GPU) == {"A2-8Q": 2}
+
+
+def test_a_driver_that_comes_while_another_card_is_changed_is_not_missed(site, monkeypatch):
+    site.driver.add(GPU, "A2")
+    site.driver.add_flex(OTHER)
+    site.want("{vgpu: A2-8Q}", "{model: Flex 170, vfs: 2}")
+    site.driver.reboot(with_driver=False)
+    reshape = Reshaping.run
+
+    def reshape_while_the_driver_loads(self, steps):
+        reshape(self, steps)
+        if not site.driver.is_loaded:
+            site.driver.load()
+
+    monkeypatch.setattr(Reshaping, "run", reshape_while_the_driver_loads)
+    site.apply(flags=["--boot"])
     assert site.driver.vgpus(GPU) == {"A2-8Q": 2}
 
 
