@@ -47,7 +47,9 @@ spec:
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
-            failureThreshold: 60
+            timeoutSeconds: 2
+            # A host that is starting all its guests leaves the agent little processor time.
+            failureThreshold: 300
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 30
