@@ -1,4 +1,4 @@
-"""Builds a systemd-sysext image that holds the agent, its libraries and its own Python."""
+"""Packs the agent, its libraries and its own Python as a systemd-sysext image or an archive."""
 
 import argparse
 import os
@@ -54,22 +54,29 @@ _UNNEEDED = (
     ),
 )
 # The bundled OpenSSL would look for its authorities where it was unpacked.
-_LAUNCHER = f"""#!/bin/sh
+_LAUNCHER = """#!/bin/sh
 export SSL_CERT_DIR="${{SSL_CERT_DIR:-/etc/ssl/certs}}" OPENSSL_CONF="${{OPENSSL_CONF:-/dev/null}}"
-exec /{_HOME}/bin/python -I -m node_agent "$@"
+exec {home}/bin/python -I -m node_agent "$@"
 """
+# The archive can be unpacked anywhere, and its command is reached through a link.
+_BESIDE_LAUNCHER = f'"$(dirname "$(readlink -f "$0")")"/../lib/{NAME}'
 _ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "arm64"}
 
 
 def build(target: Path) -> None:
+    """The target's name says which of the two it is."""
     provision.ensure_runtime()
+    is_image = target.suffix == ".raw"
     with tempfile.TemporaryDirectory(prefix="node-agent-package-") as scratch:
         tree = Path(scratch, "tree")
         _lay_out_runtime(tree / _HOME, Path(scratch, "source"))
-        _lay_out_system(tree)
+        _lay_out_system(tree, f"/{_HOME}" if is_image else _BESIDE_LAUNCHER)
         target.parent.mkdir(parents=True, exist_ok=True)
         image = Path(scratch, "image")
-        _run("mkfs.erofs", "--quiet", "-zlz4", "--all-root", "-x-1", "-T0", image, tree)
+        if is_image:
+            _run("mkfs.erofs", "--quiet", "-zlz4", "--all-root", "-x-1", "-T0", image, tree)
+        else:
+            _run("tar", "--owner=0", "--group=0", "-C", tree / "usr", "-czf", image, ".")
         shutil.move(image, target)
 
 
@@ -114,7 +121,7 @@ def _lay_out_runtime(home: Path, source: Path) -> None:
     _run(python, "-IBc", f"import {modules}")
 
 
-def _lay_out_system(tree: Path) -> None:
+def _lay_out_system(tree: Path, home: str) -> None:
     units, shared = paths.PROJECT / "systemd", tree / "usr/share/hypervisor-node-agent"
     shutil.copytree(units, shared, ignore=shutil.ignore_patterns(f"{NAME}.service"))
     for name in ("etc/node-agent.conf.sample", "LICENSE"):
@@ -123,7 +130,7 @@ def _lay_out_system(tree: Path) -> None:
     architecture = _ARCHITECTURES[platform.machine()]
     release = f"ID=_any\nARCHITECTURE={architecture}\nSYSEXT_VERSION_ID={__version__}\n"
     for name, text in {
-        f"usr/bin/{NAME}": _LAUNCHER,
+        f"usr/bin/{NAME}": _LAUNCHER.format(home=home),
         f"usr/lib/systemd/system/{NAME}.service": (units / f"{NAME}.service").read_text(),
         f"usr/share/bash-completion/completions/{NAME}": completion.read_text(),
         f"usr/lib/extension-release.d/extension-release.{NAME}": release,
@@ -148,6 +155,7 @@ def _run(*command: str | Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run package", description=__doc__)
     parser.add_argument("--output", metavar="DIR", help="where it goes; dist/ by default")
+    parser.add_argument("--tar", action="store_true", help="build the Ansible role's archive")
     parser.add_argument("--repin", action="store_true", help="first renew deploy/requirements.txt")
     arguments = parser.parse_args()
     if arguments.repin:
@@ -155,7 +163,7 @@ def main() -> None:
     folder = paths.PROJECT / "dist"
     if arguments.output:
         folder = Path(os.environ.get("CALLER_DIR", ""), arguments.output)
-    build(target := folder / f"{NAME}.raw")
+    build(target := folder / f"{NAME}.{'tar.gz' if arguments.tar else 'raw'}")
     print(f"{target} ({target.stat().st_size >> 20} MiB)", flush=True)
 
 

@@ -129,6 +129,7 @@ def main() -> None:
             ),
             from_conda("MySQL and RabbitMQ", paths.BACKENDS, "mysql-server=9 rabbitmq-server=4"),
             ensure_runtime,
+            from_pip("Ansible", paths.ANSIBLE),
             *jobs,
         ]
     if "--cloud" in sys.argv:
