@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from node_agent.features.fleet import reader
-from node_agent.features.fleet.policy.hypervisors import ZONE_LABEL
+from node_agent.model.hypervisor import ZONE_LABEL
 
 Json = dict[str, Any]
 

@@ -17,6 +17,7 @@ from node_agent.features.kubelet import KubeletFeature
 from node_agent.features.layout import LayoutFeature, LayoutLeftoversFeature
 from node_agent.features.lifecycle import LifecycleFeature
 from node_agent.features.remote_unfence import RemoteUnfenceFeature
+from node_agent.features.report import ReportFeature
 from node_agent.features.show import ShowFeature
 from node_agent.features.vfio import VfioFeature
 
@@ -34,6 +35,7 @@ FEATURES: tuple[Feature, ...] = (
     RemoteUnfenceFeature(),
     ShowFeature(),
     GenerateFeature(),
+    ReportFeature(),
 )
 """Reconcilers start in this order, so a feature comes after those that it uses."""
 

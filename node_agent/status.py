@@ -140,6 +140,7 @@ class GuestStatus(SparseDocument):
     name: str
     running: bool
     devices: list[GuestDevice]
+    project_id: str | None = None
 
 
 class TopologyRow(SparseDocument, kw_only=True):
@@ -203,6 +204,19 @@ class Reshapable(SparseDocument):
     types: list[VgpuChoice] = []
 
 
+class CardChange(Document, rename={"pci_address": "pciAddress", "was": "from"}):
+    """One card in a plan of `reslice`. A type is a vGPU type, or `passthrough`."""
+
+    host: str
+    pci_address: str | None
+    card: str
+    """The card's tag."""
+    model: str | None
+    was: str | None
+    to: str | None
+    """None returns the card to its layout."""
+
+
 class FenceStatus(SparseDocument):
     """A fence, and whether it keeps its GPU out of scheduling."""
 
@@ -250,6 +264,46 @@ class UnfenceAnswer(SparseDocument):
     errors: list[str] = []
 
 
+class RecentEvent(SparseDocument):
+    """One event of the host's history, without the kernel's lines."""
+
+    time: str
+    pci_address: str
+    kind: str
+    message: str
+
+
+class CardFaults(SparseDocument, kw_only=True):
+    """When one physical card has had faults in one slot."""
+
+    card: str
+    """The card's tag."""
+    model: str
+    serial: str | None = None
+    pci_address: str
+    slot: str
+    times: list[int]
+    """When the latest faults began, in seconds since 1970."""
+    is_faulty: bool = False
+    """Whether it is in this slot and has a fault now."""
+
+
+class SuspectStatus(Document):
+    """What the breakdowns at an address point to: `card`, `slot` or `undecided`."""
+
+    pci_address: str
+    suspect: str
+    message: str
+
+
+class HistoryStatus(SparseDocument):
+    """`status.gpu.history`, the part of the host's history that is of use from a desk."""
+
+    events: list[RecentEvent] = []
+    faults: list[CardFaults] = []
+    suspects: list[SuspectStatus] = []
+
+
 class GpuDetails(SparseDocument):
     """`status.gpu`, which holds everything that `gpuDevices` has no field for."""
 
@@ -270,6 +324,7 @@ class GpuDetails(SparseDocument):
     fences: list[FenceStatus] | None = None
     cards: list[CardStatus] | None = None
     unfence_answer: UnfenceAnswer | None = None
+    history: HistoryStatus | None = None
 
 
 class Condition(SparseDocument):

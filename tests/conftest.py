@@ -30,7 +30,7 @@ from node_agent.service import main
 from node_agent.state.store import DiskStore
 
 _numbers = itertools.count(1)
-_SERVERS = {"cloud", "cluster", "old_placement", "libvirtd"}
+_SERVERS = {"cloud", "own_cloud", "cluster", "old_placement", "libvirtd"}
 _END_TO_END = paths.PROJECT / "tests/agent/test_service.py"
 """The one file of the quick tests that runs the service against real servers."""
 
@@ -85,6 +85,13 @@ def mixed(tmp_path):
 def cloud(tmp_path_factory):
     """Real servers, shared by the whole run. One that is missing is a failure."""
     with running_cloud(tmp_path_factory.mktemp("cloud")) as running:
+        yield running
+
+
+@pytest.fixture
+def own_cloud(tmp_path):
+    """Servers that have no other test's hosts, for a test that asks about the whole fleet."""
+    with running_cloud(tmp_path / "cloud") as running:
         yield running
 
 

@@ -146,7 +146,7 @@ def test_the_dashboards_queries_are_valid_and_ask_for_documented_metrics(cli, tm
     rules = [{"record": f"panel{number}", "expr": each} for number, each in enumerate(queries)]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
     promtool("check", "rules", tmp_path / "rules.yaml")
-    manual = (paths.PROJECT / "docs/operating.md").read_text()
+    manual = (paths.PROJECT / "docs/reference/operating.md").read_text()
     assert [
         n for n in re.findall(r"node_agent_(\w+)", " ".join(queries)) if f"`{n}`" not in manual
     ] == []

@@ -12,7 +12,7 @@ from node_agent.agent.feature import build_agent
 from node_agent.cmd.main import main
 from node_agent.service import FEATURES
 
-PAGES = [*paths.PROJECT.glob("*.md"), *paths.PROJECT.glob("docs/*.md")]
+PAGES = [*paths.PROJECT.glob("*.md"), *paths.PROJECT.glob("docs/**/*.md")]
 
 
 def anchors(page):
@@ -29,14 +29,14 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_architecture_names_files_that_exist():
-    text = (paths.PROJECT / "docs/architecture.md").read_text()
+    text = (paths.PROJECT / "docs/internals/architecture.md").read_text()
     named = re.findall(r"`((?!tests|lab|node_agent)\w+/[\w/.]*)`", text)
     assert len(named) > 15
     assert [each for each in named if not (paths.PROJECT / "node_agent" / each).exists()] == []
 
 
 def test_the_example_feature_needs_only_its_place_in_the_list(agent, kubernetes, name):
-    text, example = (paths.PROJECT / "docs/architecture.md").read_text(), {}
+    text, example = (paths.PROJECT / "docs/internals/architecture.md").read_text(), {}
     exec(re.findall(r"```python\n(.*?)```", text, re.S)[0], example)
     features = (*FEATURES, example["FreeCountFeature"]())
     core = build_agent(settings_of(agent.config, publishes=True), features, dry_run=False)
@@ -46,7 +46,7 @@ def test_the_example_feature_needs_only_its_place_in_the_list(agent, kubernetes,
 
 
 def test_the_example_purpose_gets_the_cores_rules_and_record(host, tmp_path, monkeypatch, capsys):
-    text, example = (paths.PROJECT / "docs/architecture.md").read_text(), {}
+    text, example = (paths.PROJECT / "docs/internals/architecture.md").read_text(), {}
     exec(re.findall(r"```python\n(.*?)```", text, re.S)[1], example)
     gpu = hosts.add_a100(host, "0000:b1:00.0").name
     agent = Agent(tmp_path / "agent", "hv", host.root, None, None)

@@ -24,6 +24,7 @@ from lab.bench import (
     reslice,
     rollout,
     startup,
+    weekly_report,
 )
 from lab.bench.report import Figure
 from node_agent.cmd.output import print_table
@@ -45,6 +46,7 @@ BENCHMARKS = {
         preflight,
         rollout,
         reslice,
+        weekly_report,
         idle,
         fleet,
         herd,

@@ -15,8 +15,10 @@ from lab.cloud import Cloud, running_cloud
 from lab.fleets import Json
 from lab.processes import peak_mib
 from node_agent.cmd import remote
-from node_agent.features.fleet import fleet_file, reader
+from node_agent.features.fleet import reader
 from node_agent.features.fleet.preflight import plan
+from node_agent.objects import list_file
+from node_agent.objects.source import Objects
 
 GUESTS = 64
 SIZES = (1000, 10000)
@@ -60,7 +62,9 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 def _doctor_all(cloud: Cloud, service: Agent) -> Figure:
     settings = settings_of(service.config)
-    audit, bare = _in_turns(lambda: remote.all_findings(settings), lambda: _bare_list(cloud))
+    audit, bare = _in_turns(
+        lambda: remote.all_findings(Objects(settings)), lambda: _bare_list(cloud)
+    )
     name, measured = f"doctor --all, {SIZES[0]:,} hosts", f"{ms(audit)}, {audit / bare:.2f}x"
     return Figure(name, measured, f"{ms(bare)} for listing alone", "<= 1.5x", audit <= 1.5 * bare)
 
@@ -74,7 +78,7 @@ def _figures(source: str, times: list[tuple[float, float]], floor: str) -> Itera
 
 def _from_file(path: Path) -> tuple[float, float]:
     def work() -> None:
-        fleet = reader.parse(fleet_file.read(str(path)), _SOURCE.__eq__)
+        fleet = reader.parse(list_file.read(str(path)), _SOURCE.__eq__)
         if not plan([_SOURCE], fleet).evictable:
             raise RuntimeError("the drain found no plan")
 

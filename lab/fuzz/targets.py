@@ -17,7 +17,7 @@ from node_agent.features.fabric import board_files, fmpm_documents, state
 from node_agent.features.fabric.model import Board, FabricView
 from node_agent.features.fabric.policy import report as fabric_report
 from node_agent.features.fabric.policy.facts import Facts
-from node_agent.features.fleet import explain, fleet_file, preflight, reader
+from node_agent.features.fleet import explain, preflight, reader
 from node_agent.features.fleet.policy import counts
 from node_agent.features.fleet.policy.request import Flavor
 from node_agent.features.fleet.policy.rollout import planner as rollout_planner
@@ -36,6 +36,7 @@ from node_agent.host.vendor import document as vendor_document
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
 from node_agent.model.vendor import VendorReading
+from node_agent.objects import list_file
 from node_agent.policy import describe, leases
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import annotation
@@ -140,7 +141,7 @@ _FLAVOR = Flavor({"resources:VGPU": "1", "pci_passthrough:alias": "a:1", "hw:num
 
 def _fleet(data: bytes) -> None:
     with contextlib.suppress(AgentError):
-        objects = fleet_file.read(_bench().file(data))
+        objects = list_file.read(_bench().file(data))
         fleet = reader.parse(objects, reader.everyone, lambda each: leases.has_expired(each, 0))
         json.dumps(counts.count(fleet.hosts.values()))
         json.dumps(to_json(explain.explain(_FLAVOR, fleet)))

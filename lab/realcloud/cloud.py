@@ -30,6 +30,8 @@ LARGE_VGPU_FLAVOR = "gpu.small.rage-128-pro-agp-4x-lab-2q"
 WHOLE_VGPU_CARD_FLAVOR = "gpu.dedicated.rage-128-pro-agp-4x-5046"
 VF_FLAVOR = "gpu.small.82576-gigabit-network-connection-10ca-vf"
 
+_SMALL = "--vcpus 1 --ram 64 --disk 1"
+"""The size of a flavor that fits the emulated host."""
 _FOR_CONTROLLERS = re.compile(r"\[pci]|\[filter_scheduler]|alias |pci_in_placement ")
 
 
@@ -92,15 +94,11 @@ class RealCloud:
             self.nova.stop()
             self.nova.start()
 
-    def create_flavors(self, script: str) -> None:
-        """Run a generated script, with flavors that are small enough for the emulated host."""
-        self.shell(re.sub(r"--vcpus \d+ --ram \d+", "--vcpus 1 --ram 64", script))
-
     def set_up_for_all_layouts(self) -> None:
         """Give the controllers the whole fleet's aliases and flavors, as from a desk."""
         desk = ("--kubeconfig", self.kubernetes.admin_kubeconfig)
         self._set_aliases(agent.output("generate", "aliases", *desk))
-        self.create_flavors(agent.output("generate", "flavors", "--all", "--disk", "1", *desk))
+        self.shell(agent.output("generate", "flavors", "--all", *_SMALL.split(), *desk))
 
     def label(self, host: ComputeHost, layout: str) -> None:
         labels = {"node-agent.c5c3.io/layout": layout}
@@ -230,9 +228,9 @@ def running_real_cloud(
         announce("Generating nova.conf and the flavors")
         cloud.give_cards_to_nova(first)
         # The agent's command is away for a moment while its unit merges the package again.
-        flavors = first.output("node-agent generate flavors --one-time-use --disk 1")
+        flavors = first.output(f"node-agent generate flavors {_SMALL}")
         first.start_services()
-        cloud.create_flavors(flavors)
+        cloud.shell(flavors)
         announce("Waiting until each card has been cleaned, and is offered")
         cloud.wait_until_schedulable(first)
         yield cloud

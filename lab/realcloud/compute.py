@@ -73,9 +73,23 @@ node-agent layout apply
 cp /usr/share/hypervisor-node-agent/node-agent-layout.service /etc/systemd/system/
 systemctl enable node-agent-layout
 """
+_REMOVAL_STEPS = f"""
+systemctl disable --now node-agent-sysext node-agent-layout
+systemctl stop node-agent
+node-agent withdraw --force
+cd /etc/systemd/system
+rm node-agent-*.service node-agent.service.d/{{lifecycle,cleaning,layout,nova}}.conf
+rm -r /etc/node-agent /var/lib/node-agent /var/lib/extensions/node-agent.raw
+systemd-sysext refresh
+systemctl daemon-reload
+printf '[pci]\\nreport_in_placement = true\\n' >{GPU_CONF}
+systemctl restart --no-block nova-compute
+"""
 _KILLER = """
 pattern='"stage": ?"(queued|closing|restarting|reporting)"'
-while sleep 0.2; do
+# It waits by a read, since starting `sleep` that often would take half of an emulated processor.
+exec 3<> <(:)
+until read -rt 0.2 -u 3; do
   [[ $(</var/lib/node-agent/restart.json) =~ $pattern ]] || continue
   [[ $seen != *${BASH_REMATCH[1]}* ]] || continue
   seen+=" ${BASH_REMATCH[1]}"
@@ -103,6 +117,10 @@ class ComputeHost(Guest):
         self.write("/etc/node-agent/node-agent.conf", as_ini(settings))
         self.write("/etc/node-agent/layout.yaml", LAYOUT)
         install.install_package(self, ["lifecycle", "cleaning", "layout", "nova"])
+
+    def remove_agent(self) -> None:
+        """Leave a host with a running nova-compute that offers no GPU."""
+        self.run(_REMOVAL_STEPS)
 
     def apply_layout(self) -> str:
         return self.output(_LAYOUT_STEPS)

@@ -68,7 +68,7 @@ def join_cluster(cloud: RealCloud, host: ComputeHost) -> None:
     host.write("/etc/cni/net.d/lab.conf", json.dumps(_NETWORK))
     host.write("/etc/containerd/config.toml", _CONTAINERD)
     host.write("/etc/kubelet.json", json.dumps(_KUBELET))
-    host.run(_STEPS)
+    host.run(_STEPS, timeout=1800)  # The emulated host unpacks the image for ten minutes or more.
     node = f"/api/v1/nodes/{host.name}"
     host.wait(lambda: cluster.answers(node))
     cluster.kubectl("wait", f"node/{host.name}", "--for=condition=Ready", "--timeout=5m")

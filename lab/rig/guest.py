@@ -132,7 +132,9 @@ class Guest(Server):
         self.stop()
         shutil.rmtree(self.folder)
 
-    def run(self, script: str, stdin: str = "", check: bool = True) -> tuple[int, str]:
+    def run(
+        self, script: str, stdin: str = "", check: bool = True, timeout: float = _SLOW_SECONDS
+    ) -> tuple[int, str]:
         """In bash, as root. Returns the status, and standard output; on a failure errors too."""
         started = self._ask(
             "guest-exec",
@@ -149,7 +151,7 @@ class Guest(Server):
             status = self._ask("guest-exec-status", pid=started["pid"])
             return status if status["exited"] else None
 
-        done = until(result, _SLOW_SECONDS, pause=0.1)
+        done = until(result, timeout, pause=0.1)
         out, errors = (base64.b64decode(done.get(f"{n}-data", "")).decode() for n in ("out", "err"))
         status = done.get("exitcode", 128)
         if status and check:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from node_agent.agent.publishing import Publishing
     from node_agent.agent.task import Task
     from node_agent.agent.tasks import Tasks
+    from node_agent.publish.hypervisor.contents import Contents
     from node_agent.publish.metrics import Metrics
 
 P = TypeVar("P", bound=Source | Reconciler)
@@ -121,6 +122,13 @@ class Agent:
         parts = self.sources.features if issubclass(kind, Source) else self.reconcilers
         return next(part for part in parts if isinstance(part, kind))
 
+    def status_contents(self, with_placement: bool) -> "Contents":
+        from node_agent.publish.hypervisor.contents import Contents
+
+        statuses = [reconciler.status for reconciler in self.reconcilers]
+        features = FeatureStatus(self._parts.conditions, statuses)
+        return Contents(self.observed, features, with_placement)
+
     def close(self) -> None:
         self.runner.stop()
         if "publishing" in vars(self):
@@ -182,9 +190,8 @@ class Agent:
         if settings.kubernetes.enabled and self._publishes:
             from node_agent.publish.hypervisor.publisher import HypervisorPublisher
 
-            statuses = [reconciler.status for reconciler in self.reconcilers]
-            features = FeatureStatus(self._parts.conditions, statuses)
-            hypervisor = HypervisorPublisher(settings, *shared, features)
+            contents = self.status_contents(settings.placement.enabled)
+            hypervisor = HypervisorPublisher(settings, *shared, contents)
         else:
             self.observed.hypervisor.tried.set()
         others: list[Publisher] = []

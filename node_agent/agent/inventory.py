@@ -56,7 +56,7 @@ def gpus(agent: Agent, arguments: Arguments) -> Inventory:
 @route("GET", "/v1/findings")
 def findings(agent: Agent, arguments: Arguments) -> Findings:
     """Audit the host."""
-    in_placement = list(_in_placement(agent, agent.snapshot()))
+    in_placement = list(findings_in_placement(agent, agent.snapshot()))
     # Placement also tells which cards are Cyborg's, so the snapshot is taken after reading it.
     snapshot = agent.snapshot()
     state_path = agent.settings.state_path
@@ -69,7 +69,7 @@ def findings(agent: Agent, arguments: Arguments) -> Findings:
     return Findings([convert(to_json(audit.describe(finding)), FindingStatus) for finding in found])
 
 
-def _in_placement(agent: Agent, snapshot: Snapshot) -> Iterable[Finding]:
+def findings_in_placement(agent: Agent, snapshot: Snapshot) -> Iterable[Finding]:
     settings = agent.settings
     if not settings.placement.enabled:
         return _not_checked("Placement is switched off.", "Set [placement] enabled = true.")

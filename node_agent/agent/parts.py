@@ -1,6 +1,6 @@
 """The two parts through which a feature takes part in the agent's work."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from node_agent.agent.changes import Changes
@@ -78,6 +78,10 @@ class Reconciler:
     def status(self, snapshot: Snapshot, published: Json) -> StatusPart:
         """Return its share of the Hypervisor's status. `published` is the present `status.gpu`."""
         return StatusPart()
+
+    def annotations(self) -> Mapping[str, str]:
+        """Return what it keeps on the host in place of the Hypervisor's annotations."""
+        return {}
 
     def sync(self, result: Changes) -> None:
         """Do once what it does in the service, for `node-agent sync`."""

@@ -6,7 +6,7 @@ from node_agent.agent import inventory
 from node_agent.agent.feature import CommandLine
 from node_agent.agent.routes import Arguments
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation, add_host
+from node_agent.cmd.invocation import Invocation, add_host, add_saved_fleet
 from node_agent.model.gpu import Health
 from node_agent.model.text import counted
 from node_agent.policy.health import report
@@ -14,11 +14,13 @@ from node_agent.status import DeviceDetails, GpuDetails, GpuDevice, GuestStatus
 
 
 def add_commands(commands: CommandLine) -> None:
-    add_host(commands.add("discover", "list the GPUs", discover))
+    command = commands.add("discover", "list the GPUs", discover)
+    add_host(command)
+    add_saved_fleet(command)
 
 
 def discover(call: Invocation) -> int:
-    if call.arguments.host:
+    if call.is_about_other_host:
         return _of_remote_host(call)
     agent = call.agent()
     result = inventory.gpus.run(agent, Arguments())
@@ -31,9 +33,7 @@ def discover(call: Invocation) -> int:
 
 
 def _of_remote_host(call: Invocation) -> int:
-    from node_agent.cmd import remote
-
-    with remote.connect(call.remote_settings, call.arguments.host) as host:
+    with call.remote_host() as host:
         if call.wants_table:
             _print_tables(host.status.gpu_devices, host.status.gpu)
             print(f"\n{host.age.sentence(host.name)}")

@@ -6,7 +6,7 @@ from node_agent.agent import inventory
 from node_agent.agent.feature import CommandLine
 from node_agent.agent.routes import Arguments
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation, add_host
+from node_agent.cmd.invocation import Invocation, add_host, add_saved_fleet
 from node_agent.documents import convert, to_json
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.finding import Severity
@@ -24,17 +24,16 @@ def add_commands(commands: CommandLine) -> None:
         "doctor", "compare the hardware, libvirt, nova.conf and Placement", doctor
     )
     add_host(command)
+    add_saved_fleet(command)
     command.add_argument("--all", action="store_true", help="group every host's findings by code")
 
 
 def doctor(call: Invocation) -> int:
-    if call.arguments.all:
+    if call.arguments.all or (call.arguments.fleet and not call.arguments.host):
         return _of_fleet(call)
     if not call.arguments.host:
         return _report(call, inventory.findings.run(call.agent(), Arguments()).findings, {})
-    from node_agent.cmd import remote
-
-    with remote.connect(call.remote_settings, call.arguments.host) as host:
+    with call.remote_host() as host:
         if host.status.gpu.findings is None:
             cause = f"The Hypervisor {host.name} does not say what its agent has found"
             raise Refused("NothingPublished", cause, "Run `node-agent doctor` on that host.")
@@ -60,7 +59,9 @@ def _of_fleet(call: Invocation) -> int:
 
     if call.arguments.host:
         raise BadInput("BadArguments", "--all and --host do not go together", "Give one of them.")
-    result = remote.all_findings(call.remote_settings)
+    objects = call.objects()
+    result = remote.all_findings(objects)
+    output.print_warnings(objects.notes if objects.is_saved else ())
     if call.wants_table:
         _print_groups(result)
     else:

@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes, Failure
@@ -19,7 +20,14 @@ from node_agent.conf.loader import Configuration, Origin
 from node_agent.conf.settings import Settings
 from node_agent.documents import Document, to_json
 from node_agent.host.sysroot import origin_of
+from node_agent.model.errors import BadInput
 from node_agent.state.instance import Instance
+
+if TYPE_CHECKING:
+    from node_agent.cmd.remote import RemoteHost
+    from node_agent.objects.source import Objects
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 A = TypeVar("A", bound=Arguments)
 R = TypeVar("R", bound=Document)
@@ -48,6 +56,31 @@ def add_host(command: argparse.ArgumentParser) -> None:
     text = "go through that host's Hypervisor, from anywhere"
     command.add_argument("--host", metavar="NAME", type=not_empty, help=text)
     add_kubeconfig(command)
+
+
+def add_saved_fleet(command: argparse.ArgumentParser) -> None:
+    """Let a command read saved objects instead of the cluster."""
+    command.add_argument(
+        "--fleet",
+        metavar="FOLDER|FILE",
+        type=not_empty,
+        help="read this instead of the cluster: a folder with each host's `node-agent status`, or "
+        "the output of `kubectl get hypervisors,evictions,leases -o json`",
+    )
+    command.add_argument(
+        "--max-age",
+        metavar="TIME",
+        type=duration,
+        help="the age from which a saved status counts as a silent host's; 1h by default",
+    )
+
+
+def duration(text: str) -> float:
+    """Parse a length of time, such as 90m or 7d, into seconds."""
+    found = re.fullmatch(r"\s*([0-9]{1,6})\s*([smhdw])\s*", text.lower())
+    if not found:
+        raise argparse.ArgumentTypeError("it must be a number with s, m, h, d or w, such as 7d")
+    return float(int(found[1]) * _SECONDS[found[2]])
 
 
 class Invocation:
@@ -88,6 +121,30 @@ class Invocation:
         found = next(iter([*filter(os.path.exists, listed + usual), *listed]), None)
         path = self.arguments.kubeconfig or options.kubeconfig or found
         return replace(self.settings, kubernetes=replace(options, kubeconfig=path))
+
+    def remote_host(self) -> "contextlib.AbstractContextManager[RemoteHost]":
+        """Read what the host that --host names has published."""
+        from node_agent.cmd import remote
+
+        objects = self.objects()
+        try:
+            return remote.host_named(objects, self.arguments.host)
+        finally:
+            output.print_warnings(objects.notes)
+
+    @property
+    def is_about_other_host(self) -> bool:
+        if self.arguments.fleet and not self.arguments.host:
+            raise BadInput("BadArguments", "--fleet needs a host here", "Add --host NAME.")
+        return bool(self.arguments.host)
+
+    def objects(self) -> "Objects":
+        """Return the fleet's objects, from the cluster or from what --fleet names."""
+        from node_agent.objects.source import MAX_AGE, Objects, Saved
+
+        given = self.arguments
+        max_age = MAX_AGE if given.max_age is None else given.max_age
+        return Objects(self.remote_settings, Saved(given.fleet, max_age) if given.fleet else None)
 
     @contextlib.contextmanager
     def showing_progress(self, agent: Agent, start: str) -> Iterator[None]:

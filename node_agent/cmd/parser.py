@@ -6,7 +6,7 @@ from typing import Any
 
 from node_agent import __version__
 from node_agent.agent.feature import Feature
-from node_agent.cmd import capture, discover, doctor, fencing, publish, topology
+from node_agent.cmd import capture, discover, doctor, fencing, publish, status, topology
 from node_agent.cmd.invocation import Invocation, not_empty
 
 _EPILOG = (
@@ -29,7 +29,7 @@ class Commands:
         self, name: str, summary: str, run: Callable[[Any], int], dry_run: bool = False
     ) -> argparse.ArgumentParser:
         command = self._parser(name, summary)
-        command.set_defaults(run=run, dry_run=False)
+        command.set_defaults(run=run, dry_run=False, has_csv=False)
         if dry_run:
             command.add_argument(
                 "--dry-run", action="store_true", help="say what would be done; change nothing"
@@ -62,7 +62,7 @@ def _build(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Argumen
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     _add_common(parser, 0)
     commands = Commands(parser)
-    for module in (discover, capture, publish, doctor, fencing, topology):
+    for module in (discover, capture, publish, status, doctor, fencing, topology):
         module.add_commands(commands)
     completing = commands.add("completion", "print a shell's completion script", _completion)
     completing.add_argument("shell", choices=("bash", "zsh", "tcsh"))
@@ -81,7 +81,8 @@ def _completion(call: Invocation) -> int:
 
 
 def parse(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Namespace:
-    arguments = _build(features, argv).parse_args(argv)
+    parser = _build(features, argv)
+    arguments = parser.parse_args(argv)
     given = vars(arguments)
     for name in ("config_file", "config_dir", "format", "sysroot", "debug", "log_file"):
         values = [given.pop(f"{name}_{depth}", None) for depth in range(_DEEPEST + 1)]
@@ -90,6 +91,8 @@ def parse(features: Sequence[Feature], argv: Sequence[str]) -> argparse.Namespac
             given[name] = [path for each in found for path in each]
         else:
             given[name] = found[-1] if found else None
+    if arguments.format == "csv" and not arguments.has_csv:
+        parser.error("only `report` has --format csv")
     return arguments
 
 
@@ -102,7 +105,11 @@ def _add_common(parser: argparse.ArgumentParser, depth: int) -> None:
     repeated = {"action": "append", "type": not_empty}
     add("--config-file", metavar="FILE", help="a configuration file; later ones win", **repeated)
     add("--config-dir", metavar="DIR", help="a folder of *.conf, read after the files", **repeated)
-    add("--format", choices=("table", "json", "yaml"), help="table (the default) is for people")
+    add(
+        "--format",
+        choices=("table", "json", "yaml", "csv"),
+        help="table (the default) is for people, and only `report` has csv",
+    )
     add("--sysroot", metavar="DIR|TARBALL", type=not_empty, help="read this in place of /")
     add("--debug", action="store_true", default=None, help="log more")
     add("--log-file", metavar="FILE", help="the service's log; standard error by default")

@@ -1,13 +1,16 @@
 """`fence --host` and `unfence --host`: they edit the annotation, and wait for that host's agent."""
 
+import contextlib
 import json
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
 from node_agent.agent.changes import Changes
 from node_agent.agent.fencing import FenceChanges
 from node_agent.clients.failures import retry_when_stale
+from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.cmd import remote
 from node_agent.cmd.invocation import Invocation
 from node_agent.cmd.remote import RemoteHost
@@ -18,6 +21,7 @@ from node_agent.model.hypervisor import FENCE_ANNOTATION, UNFENCE_ANNOTATION
 from node_agent.model.outcome import Change
 from node_agent.model.reasons import Reason
 from node_agent.model.text import listed
+from node_agent.objects.source import Objects
 from node_agent.policy import published
 from node_agent.policy.health import annotation, manual, report
 from node_agent.status import FenceStatus, GpuDetails, HostStatus, UnfenceAnswer, UnfenceRequest
@@ -25,10 +29,23 @@ from node_agent.status import FenceStatus, GpuDetails, HostStatus, UnfenceAnswer
 _WAIT_SECONDS, _POLL_SECONDS = 15.0, 0.2
 
 
+@dataclass(frozen=True, slots=True)
+class _Host(RemoteHost):
+    client: HypervisorClient
+
+
+@contextlib.contextmanager
+def _connect(call: Invocation) -> Iterator[_Host]:
+    settings, name = call.remote_settings, call.arguments.host
+    with remote.connected(settings) as api, remote.host_named(Objects(settings), name) as host:
+        client = HypervisorClient(api, name, settings.kubernetes.api_group)
+        yield _Host(host.name, host.status, host.raw_status, host.age, client)
+
+
 def run(call: Invocation, reason: str | None) -> int:
     """Fence the cards for this reason, or without one, lift their fences."""
     result = FenceChanges(*Changes.none(call.arguments.dry_run).fields(), "", [])
-    with remote.connect(call.remote_settings, call.arguments.host) as host:
+    with _connect(call) as host:
         owners = _owners(host.status)
         cards = _cards(call.arguments.address, owners, host.name)
         retry_when_stale(lambda: _edit(host, owners, cards, reason, result), lambda: None)
@@ -47,7 +64,7 @@ def ask_service(call: Invocation) -> int:
     """Have the host's service run `unfence` with --clear-faults or --force."""
     given = call.arguments
     result = FenceChanges(*Changes.none(given.dry_run).fields(), "", [])
-    with remote.connect(call.remote_settings, given.host) as host:
+    with _connect(call) as host:
         owners = _owners(host.status)
         address = given.address
         if address != manual.ALL:
@@ -72,7 +89,7 @@ def ask_service(call: Invocation) -> int:
     return _report(call, host, result)
 
 
-def _answer_to(host: RemoteHost, request: UnfenceRequest) -> UnfenceAnswer:
+def _answer_to(host: _Host, request: UnfenceRequest) -> UnfenceAnswer:
     """Set the annotation until the service has answered. Then it is taken away again."""
 
     def annotate(text: str | None) -> None:
@@ -94,11 +111,11 @@ def _answer_to(host: RemoteHost, request: UnfenceRequest) -> UnfenceAnswer:
     raise Refused("NotAnswered", cause, "Check that it runs, or run the command on that host.")
 
 
-def _details(host: RemoteHost) -> GpuDetails:
+def _details(host: _Host) -> GpuDetails:
     return parse(published.printable(host.client.get().status.get("gpu") or {}), GpuDetails)
 
 
-def _report(call: Invocation, host: RemoteHost, result: FenceChanges) -> int:
+def _report(call: Invocation, host: _Host, result: FenceChanges) -> int:
     if not call.wants_table:
         call.show(to_json(result) | host.fields())
         return max((each.exit_status for each in result.errors), default=0)
@@ -124,7 +141,7 @@ def _cards(wanted: str, owners: dict[str, str], host: str) -> list[str]:
 
 
 def _edit(
-    host: RemoteHost,
+    host: _Host,
     owners: dict[str, str],
     cards: Collection[str],
     reason: str | None,
@@ -147,9 +164,7 @@ def _edit(
         result.changes.append(Change("hypervisor", "annotate", host.name, detail))
 
 
-def _wait(
-    host: RemoteHost, is_done: Callable[[dict[str, FenceStatus]], bool]
-) -> dict[str, FenceStatus]:
+def _wait(host: _Host, is_done: Callable[[dict[str, FenceStatus]], bool]) -> dict[str, FenceStatus]:
     """Return the host's fences by card, once its agent has answered or the time is up."""
     deadline = time.monotonic() + (0 if host.age.is_silent else _WAIT_SECONDS)
     while True:
@@ -166,7 +181,7 @@ def _is_settled(fence: FenceStatus | None, reason: str | None) -> bool:
 
 
 def _judge_fencing(
-    host: RemoteHost, cards: list[str], fences: dict[str, FenceStatus], result: FenceChanges
+    host: _Host, cards: list[str], fences: dict[str, FenceStatus], result: FenceChanges
 ) -> None:
     if fenced := [card for card in cards if card in fences and fences[card].effective]:
         result.message = f"Fenced on {host.name}: {listed(fenced, 16)}."
@@ -181,7 +196,7 @@ def _judge_fencing(
 
 
 def _judge_lifting(
-    host: RemoteHost, cards: list[str], fences: dict[str, FenceStatus], result: FenceChanges
+    host: _Host, cards: list[str], fences: dict[str, FenceStatus], result: FenceChanges
 ) -> None:
     standing = [fences[card] for card in cards if card in fences and fences[card].enforced]
     for fence in standing:

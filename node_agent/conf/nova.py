@@ -29,9 +29,14 @@ class NovaOptions(Group, section="nova"):
         mutable=True,
     )
     endpoint: str | None = text(
-        "Nova's API, from which `explain --flavor` reads a flavor with the credentials in "
+        "Nova's API, from which `explain` and `report` read flavors with the credentials in "
         "[placement]. By default, the one in Keystone's catalog.",
         regex=r"^(https?://[^@\s]+)?$",
+    )
+    zone: str | None = text(
+        "The host's availability zone, for `node-agent status`. Guests are planned to move only "
+        "within a zone. In a cluster, the Hypervisor's label topology.kubernetes.io/zone says it.",
+        mutable=True,
     )
     other_aliases: tuple[str, ...] = items(
         "PCI aliases that are meant for other hosts, and so need not match a device here.",

@@ -1,6 +1,7 @@
 """keystoneauth's options in [placement]. keystoneauth is slow to import, so that is deferred."""
 
 import logging
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -159,3 +160,25 @@ def log_in(conf: cfg.ConfigOpts) -> PlacementLogin:
     )
     hidden = (*secrets.values(), *in_addresses)
     return PlacementLogin(session, region, options.tls_ciphers, options.tls_min_version, hidden)
+
+
+def has_client_login() -> bool:
+    """Whether the environment has credentials for the `openstack` client."""
+    return bool(os.environ.get("OS_CLOUD") or os.environ.get("OS_AUTH_URL"))
+
+
+def log_in_as_client() -> PlacementLogin:
+    """Build a session as the `openstack` client would, for a command at a desk."""
+    import openstack.config
+    from keystoneauth1 import exceptions
+    from openstack.exceptions import SDKException
+
+    try:
+        region = openstack.config.get_cloud_region(app_name="node-agent", app_version=__version__)
+        session = region.get_session()
+    except (SDKException, exceptions.ClientException, exceptions.AuthPluginException) as error:
+        cause = f"The OpenStack credentials in the environment are wrong ({type(error).__name__})"
+        raise BadInput("BadConfiguration", cause, "Try `openstack flavor list`.") from None
+    session.timeout = session.timeout or _TIMEOUT_SECONDS
+    secrets = (str(v) for name, v in region.auth.items() if credentials.is_secret(name) and v)
+    return PlacementLogin(session, region, None, None, tuple(secrets))

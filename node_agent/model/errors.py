@@ -14,6 +14,7 @@ class AgentError(Exception):
         stop = "" if cause.endswith((".", "?")) else "."
         super().__init__(without_credentials(f"{cause}{stop} {remedy}".rstrip()))
         self.reason = reason
+        self.cause = without_credentials(cause)
 
 
 class Refused(AgentError):

@@ -31,6 +31,9 @@ OWN_PREFIX = "node-agent.c5c3.io/"
 FENCE_ANNOTATION = f"{OWN_PREFIX}fence"
 UNFENCE_ANNOTATION = f"{OWN_PREFIX}unfence"
 SHAPES_ANNOTATION = f"{OWN_PREFIX}shapes"
+AS_OF_ANNOTATION = f"{OWN_PREFIX}as-of"
+"""When `status` has printed the object. An object in a cluster has a Lease instead."""
+ZONE_LABEL = "topology.kubernetes.io/zone"
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,3 +18,10 @@ class Order:
     """A vGPU type, of which the card is to carry as many as fit, or PASSTHROUGH."""
     by: str
     time: float
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """All orders for one host."""
+
+    orders: tuple[Order, ...] = ()

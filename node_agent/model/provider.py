@@ -69,6 +69,8 @@ class ProviderTree:
     children: tuple[Provider, ...] = ()
     allocations: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """The amount that each consumer has, by provider UUID."""
+    root_usage: Mapping[str, int] | None = None
+    """What is allocated of each of the root's classes, such as VCPU, if that has been read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,4 +92,5 @@ def without_generations(reading: TreeReading | None) -> object:
         return reading and str(reading.error), {}, None, {}
     in_use = {uuid: each for uuid, each in tree.allocations.items() if each}
     children = {each.name: (each.traits, each.inventories) for each in tree.children}
-    return reading and str(reading.error), in_use, tree.root and tree.root.traits, children
+    root = tree.root and (tree.root.traits, tree.root.inventories, tree.root_usage)
+    return reading and str(reading.error), in_use, root, children

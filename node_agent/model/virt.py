@@ -12,7 +12,7 @@ CLOUD_HYPERVISOR = "ch"
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """Whose a guest is, by Nova's metadata. Only `show` prints this, and it is never published."""
+    """Whose a guest is, by Nova's metadata. Only the project's id is ever published."""
 
     server: str | None = None
     flavor: str | None = None

@@ -28,6 +28,7 @@ from node_agent.status import (
 
 _Entry = TypeVar("_Entry", CardStatus, DeviceDetails, FenceStatus)
 
+RECENT_EVENTS = 5
 _WORST_FIRST = {Health.UNHEALTHY: 0, Health.DEGRADED: 1}
 
 
@@ -121,7 +122,9 @@ def of_card(status: HostStatus, wanted: str, host: str) -> CardFacts:
     guests = []
     for guest in gpu.guests or ():
         if held := [part for part in guest.devices if part.gpu == address]:
-            guests.append(GuestFacts(guest.id, guest.name, guest.running, held))
+            facts = GuestFacts(guest.id, guest.name, guest.running, held)
+            facts.project_id = guest.project_id
+            guests.append(facts)
     return CardFacts(
         host=host,
         pci_address=address,
@@ -154,24 +157,28 @@ def of_card(status: HostStatus, wanted: str, host: str) -> CardFacts:
     )
 
 
+def addresses_named(status: HostStatus, wanted: str) -> set[str]:
+    """Return the cards that have this address, VF, UUID, serial number or guest."""
+    try:
+        key = _plain(str(PciAddress.parse_typed(wanted)))
+    except ValueError:
+        key = _plain(wanted)
+    return {card for name, card in _names(status) if name and _plain(name) == key}
+
+
 def _entry(entries: list[_Entry] | None, address: str) -> _Entry | None:
     return next((entry for entry in entries or () if entry.pci_address == address), None)
 
 
 def _find(status: HostStatus, wanted: str, host: str) -> list[GpuDevice]:
     """Return the cards that go by this name, the worst first, or raise."""
-    names = [(name, card) for name, card in _names(status) if name]
-    try:
-        key = _plain(str(PciAddress.parse_typed(wanted)))
-    except ValueError:
-        key = _plain(wanted)
-    addresses = {card for name, card in names if _plain(name) == key}
+    addresses = addresses_named(status, wanted)
     if found := [device for device in status.gpu_devices if device.pci_address in addresses]:
         return sorted(found, key=lambda device: _WORST_FIRST.get(device.health, len(_WORST_FIRST)))
     cards = [device.pci_address for device in status.gpu_devices]
     remedy = f"Its GPUs are {listed(cards, 16)}." if cards else "It has no GPU at all."
     if ":" not in wanted:
-        remedy = nearest(wanted, {name for name, _ in names}) or remedy
+        remedy = nearest(wanted, {name for name, _ in _names(status) if name}) or remedy
     raise BadInput("NoSuchGpu", f"{host} has no GPU by the name {one_line(wanted, 100)}", remedy)
 
 

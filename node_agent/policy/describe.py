@@ -102,7 +102,7 @@ def details(snapshot: Snapshot) -> GpuDetails:
         devices=[_card(gpu, host.nameplate(gpu.address)) for gpu in host.gpus],
         libvirt=_libvirt(view) if view else None,
         guests_known=host.libvirt.is_current,
-        guests=_guests(snapshot.usage) if view else None,
+        guests=_guests(snapshot.usage, view) if view else None,
         fences_known=Topic.FENCES not in snapshot.usage.unknown,
         fences=report.fences(snapshot.health),
         topology=links.describe(links.of(host)),
@@ -184,9 +184,16 @@ def _libvirt(view: LibvirtView) -> LibvirtDetails:
     return LibvirtDetails(view.backend, view.version, view.hypervisor_version, cells)
 
 
-def _guests(usage: Usage) -> list[GuestStatus]:
+def _guests(usage: Usage, view: LibvirtView) -> list[GuestStatus]:
+    projects = {guest.id: guest.tenant.project_id for guest in view.guests}
     return [
-        GuestStatus(guest.id, guest.name, guest.running, [*map(_guest_device, holdings)])
+        GuestStatus(
+            guest.id,
+            guest.name,
+            guest.running,
+            [*map(_guest_device, holdings)],
+            projects.get(guest.id),
+        )
         for guest, holdings in usage.held_by(HolderKind.GUEST).items()
     ]
 

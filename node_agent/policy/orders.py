@@ -1,13 +1,14 @@
 """The Hypervisor's shapes annotation, which is a JSON document with a list of orders."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from node_agent.documents import SparseDocument, parse, to_json
 from node_agent.model.order import Order
 from node_agent.model.text import one_line
 from node_agent.policy.published import MALFORMED
+from node_agent.status import CardChange
 
 _VERSION = 1
 _LAST_TIME = 2.0**35
@@ -37,3 +38,18 @@ def read(text: str | None) -> tuple[Order, ...] | None:
 def write(orders: Iterable[Order]) -> str | None:
     ordered = sorted(orders, key=lambda order: order.card)
     return json.dumps(to_json(_Annotation(_VERSION, ordered))) if ordered else None
+
+
+def changed(
+    orders: Iterable[Order],
+    changes: Sequence[CardChange],
+    present: Collection[str],
+    by: str,
+    now: float,
+) -> list[Order]:
+    """Return a host's orders after these changes. `present` has the tags of its cards."""
+    replaced = {change.card for change in changes}
+    new = [Order(change.card, change.to, by, round(now, 3)) for change in changes if change.to]
+    # An order for a card that has left goes with the next one.
+    kept = [o for o in orders if o.card not in replaced and (o.card in present or not new)]
+    return [*kept, *new]

@@ -44,14 +44,23 @@ class Age:
         return f"The agent on {host} was last heard {heard}."
 
 
-def age(hypervisor: Json, lease: Json | None, now: float) -> Age:
+def age(hypervisor: Json, lease: Json | None, now: float, is_silent: bool) -> Age:
     """An agent writes only what has changed, so its heartbeat vouches for the status too."""
-    entries = hypervisor["metadata"].get("managedFields") or ()
-    written = (each.get("time") for each in entries if each.get("manager") == _AGENT)
-    times = [datetime.fromisoformat(each).timestamp() for each in written if each]
+    times = []
+    with contextlib.suppress(*MALFORMED):
+        entries = hypervisor["metadata"].get("managedFields") or ()
+        written = (each.get("time") for each in entries if each.get("manager") == _AGENT)
+        times = [datetime.fromisoformat(each).timestamp() for each in written if each]
     as_of = max((*times, *filter(None, [leases.renewed_at(lease or {})])), default=None)
     seconds = None if as_of is None else max(0, int(now - as_of))
-    return Age(as_of, seconds, bool(lease and leases.has_expired(lease, now)))
+    return Age(as_of, seconds, is_silent)
+
+
+def only_times(hypervisor: Json) -> Json:
+    """Return the small part of an object that `age` reads."""
+    entries = hypervisor["metadata"].get("managedFields") or ()
+    times = [{"manager": entry.get("manager"), "time": entry.get("time")} for entry in entries]
+    return {"metadata": {"managedFields": times}}
 
 
 def status_of(hypervisor: Json) -> Json:

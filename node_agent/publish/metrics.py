@@ -12,6 +12,7 @@ from node_agent import __version__
 from node_agent.model.gpu import Health
 from node_agent.model.host import Host
 from node_agent.model.lifecycle import Decommission
+from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.virt import LibvirtStatus
@@ -101,6 +102,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         if snapshot := self._snapshot():
             yield from _inventory(snapshot)
+            yield from _vendor_vgpus(snapshot)
             yield from _whereabouts(snapshot)
             yield from self._health(snapshot)
             yield _cleaning(snapshot)
@@ -145,6 +147,30 @@ def _inventory(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
             if (available := available_instances(gpu, kind)) is not None:
                 free.add_metric([address, kind.name], available)
     yield from (count, info, mdevs, free)
+
+
+def _vendor_vgpus(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:
+    """Yield the capacity of cards under NVIDIA's vendor VFIO framework, which have no mdevs."""
+    labels = (_ADDRESS, "type", "name")
+    total = _gauge("gpu_vgpus", "VFs that carry a vendor VFIO type.", *labels)
+    free = _gauge("gpu_vgpus_free", "Those of them that nobody holds.", *labels)
+    for gpu in snapshot.host.gpus:
+        by_type: dict[int, list[PciAddress]] = {}
+        for function in gpu.functions:
+            if function.vendor_vfio and function.vendor_vfio.current:
+                by_type.setdefault(function.vendor_vfio.current, []).append(function.address)
+        held = [holding for holding in snapshot.usage.holdings if holding.card == gpu.address]
+        taken = {holding.function for holding in held}
+        # An allocation does not say which of the card's VFs it will get.
+        promised = sum(holding.function is None for holding in held)
+        for number, functions in by_type.items():
+            name = snapshot.health.gpus[gpu.address].type_names.get(str(number), "")
+            values = [str(gpu.address), str(number), name]
+            total.add_metric(values, len(functions))
+            if snapshot.host.libvirt.is_current:
+                idle = 0 if any(h.whole for h in held) else len(set(functions) - taken) - promised
+                free.add_metric(values, max(0, idle))
+    yield from (total, free)
 
 
 def _whereabouts(snapshot: Snapshot) -> Iterator[GaugeMetricFamily]:

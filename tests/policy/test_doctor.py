@@ -90,8 +90,14 @@ def test_no_recording_has_a_problem_by_itself(shared, cli):
 
 
 def test_every_code_is_in_the_manual():
-    manual = (paths.PROJECT / "docs/doctor.md").read_text()
-    listed = dict(re.findall(r"^\| `([A-Z_]+)` \| (\w+) ", manual, re.MULTILINE))
+    manual = (paths.PROJECT / "docs/reference/doctor.md").read_text()
+    rows = [row.split("|")[2:] for row in manual.partition("## The codes")[2].splitlines()]
+    listed = {
+        code: severity
+        for row in rows
+        for severity, cell in zip(("error", "warning", "info"), row, strict=False)
+        for code in re.findall("`([A-Z_]+)`", cell)
+    }
     assert listed == {code.name: code.severity for code in Code}
 
 

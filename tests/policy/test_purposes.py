@@ -100,7 +100,7 @@ ROWS = {
 
 
 def manuals_table():
-    page = (paths.PROJECT / "docs/architecture.md").read_text()
+    page = (paths.PROJECT / "docs/internals/architecture.md").read_text()
     (table,) = re.findall(r"^\| May it go ahead when.*?\n\n", page, re.M | re.S)
     header, _, *rows = (
         [c.strip() for c in row.split("|")[1:-1]] for row in table.strip().split("\n")

@@ -1,4 +1,4 @@
-"""`explain` against Nova's own scheduler, on seeded fleets that fill up."""
+"""`explain` and `report` against Nova's own scheduler, on seeded fleets that fill up."""
 
 import itertools
 import json
@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from lab import fleets, guests, hosts
+from lab import fleets, guests, hosts, manual
 from node_agent.features.fleet import preflight
 
 T4, BUSES = "0000:3b:00.0", ("41", "42", "b1", "b2")
@@ -19,6 +19,11 @@ ALWAYS = [
     {"pci_passthrough:alias": "live:1"},
     {"pci_passthrough:alias": "a100:5", "group_policy": "none"},
 ]
+COUNTED = (
+    [("large", {"resources:VGPU": "1"}, None)],
+    [("pair", {"pci_passthrough:alias": "a100:2", "group_policy": "none"}, 1536)],
+)
+"""For each seed, the flavors that are booted until no more fit. No size means a large one."""
 NOVA = """\
 [devices]
 enabled_mdev_types = nvidia-232
@@ -105,20 +110,43 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
         agent.json("sync")
     nova.make_zone(name, *agents)
 
-    def explained(flavor):
+    def ask(*arguments):
         items = [cloud.kubernetes.hypervisor(each) for each in agents]
         (tmp_path / "fleet.json").write_text(json.dumps(items))
-        return agent.command(
-            "explain", "--flavor", flavor, "--fleet", tmp_path / "fleet.json", "--format", "json"
-        )
+        return agent.command(*arguments, "--fleet", tmp_path / "fleet.json", "--format", "json")
+
+    def explained(flavor):
+        return ask("explain", "--flavor", flavor)
+
+    def create_flavor(flavor, properties, ram=1536):
+        vcpus = int(properties.get("resources:PCPU", 6))
+        body = {"flavor": {"name": flavor, "vcpus": vcpus, "ram": ram, "disk": 1}}
+        path = "/v2.1/flavors/" + nova.call("POST", "/v2.1/flavors", body)["flavor"]["id"]
+        nova.call("POST", f"{path}/os-extra_specs", {"extra_specs": properties})
+
+    nova.run_commands("true")  # This writes the client's clouds.yaml.
+    login = {"OS_CLIENT_CONFIG_FILE": nova.folder / "clouds.yaml", "OS_CLOUD": "lab"}
+    desk = manual.Desk(tmp_path / "desk", login, {})
+
+    # `report` says how many could boot. Memory limits one seed's flavor, and the cards the other's.
+    memory = cloud.placement.inventories(agent.name)["MEMORY_MB"]["total"]
+    for suffix, properties, ram in COUNTED[seed]:
+        create_flavor(flavor := f"{name}-{suffix}", properties, ram or memory * 2 // 5)
+        ask("fleet")  # This saves the objects.
+        rows = json.loads(
+            desk.run(f"node-agent report --fleet {tmp_path}/fleet.json --format json")
+        )["flavors"]
+        (free,) = (row["free"] for row in rows if row["name"] == flavor)
+        servers = [nova.boot(flavor, zone=name) for _ in range(free + 1)]
+        assert [server["status"] for server in servers] == ["ACTIVE"] * free + ["ERROR"], flavor
+        assert free > 0
+        for server in servers:
+            nova.delete(server)
 
     steps = Counter()
     for number, properties in enumerate([*ALWAYS, *(random_properties(chance) for _ in range(18))]):
         flavor = f"{name}-flavor{number}"
-        vcpus = int(properties.get("resources:PCPU", 6))
-        body = {"flavor": {"name": flavor, "vcpus": vcpus, "ram": 1536, "disk": 1}}
-        path = "/v2.1/flavors/" + nova.call("POST", "/v2.1/flavors", body)["flavor"]["id"]
-        nova.call("POST", f"{path}/os-extra_specs", {"extra_specs": properties})
+        create_flavor(flavor, properties)
         result = json.loads(explained(flavor).stdout)
         server = nova.boot(flavor, zone=name)
         assert (server["status"] == "ACTIVE") == result["schedulable"], (

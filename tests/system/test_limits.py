@@ -1,4 +1,4 @@
-"""The limits in docs/security.md: input at a limit fits the memory, and past it is refused.
+"""The limits in the manual: input at a limit fits the memory, and past it is refused.
 
 Where the service reads an input too, a command's growth must fit what the idle service leaves free.
 """
@@ -364,7 +364,7 @@ def send(connection, method, path, body, chunked=False, headers=None):
         return reply.status, reply.read()
 
 
-def test_api_requests(agent):
+def test_api_requests(agent, cloud):
     def ask(path, body, **options):
         connection = http.client.HTTPConnection("localhost")
         connection.sock = agent.api.connect()
@@ -377,6 +377,7 @@ def test_api_requests(agent):
     fence, large = f"/v1/fences/{ONE}", bytes(30 * MIB)
     body = filled(64 * KIB, " ", '{"reason": "x"', "}").encode()
     with agent.running(), agent.api.connect() as silent:
+        cloud.wait_until_synced(agent.name)
         silent.sendall(b"POST /v1/sync HTTP/1.1\r\n")
         for chunked in (False, True):
             assert ask(fence, body, chunked=chunked) == 200

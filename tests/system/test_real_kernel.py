@@ -58,6 +58,7 @@ class Rig:
         status = hypervisor.get("status", {})
         for cell in status.get("gpu", {}).get("libvirt", {}).get("cells", ()):
             del cell["memoryMiB"]  # Each boot may put the kernel itself in another node.
+        status.get("gpu", {}).pop("history", None)  # It only grows.
         return {
             "spec": hypervisor["spec"],
             "gpus": status.get("gpuDevices"),

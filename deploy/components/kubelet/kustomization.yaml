@@ -1,6 +1,6 @@
 # Serves the device plugins that OS_KUBELET__PLUGINS names. The agent then runs on the nodes that
 # have the label node-agent.c5c3.io/device-plugins, in place of the hypervisors.
-# A pod cannot start before its kubelet, so a reboot fails the node's GPU pods: see docs/kubelet.md.
+# A pod cannot start before its kubelet, so a reboot fails the node's GPU pods: see docs/reference/kubelet.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

@@ -4,15 +4,17 @@ import argparse
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation, add_kubeconfig, not_empty
+from node_agent.cmd.invocation import Invocation, add_kubeconfig, add_saved_fleet, not_empty
+from node_agent.documents import Document, to_json
 from node_agent.features.fleet import explain as explaining
 from node_agent.features.fleet import preflight as draining
 from node_agent.features.fleet import reader, tables
 from node_agent.features.fleet import rollout as rolling
-from node_agent.features.fleet.policy import counts, report
+from node_agent.features.fleet.policy import counts, report, script
 from node_agent.features.fleet.policy.request import Flavor
 from node_agent.features.fleet.policy.rollout.planner import Target
 from node_agent.model.text import counted, listed
@@ -30,13 +32,7 @@ def repeated(command: argparse.ArgumentParser, flag: str, metavar: str, text: st
 
 def add_source(command: argparse.ArgumentParser) -> None:
     add_kubeconfig(command)
-    command.add_argument(
-        "--fleet",
-        metavar="FILE",
-        type=not_empty,
-        help="the output of `kubectl get hypervisors,evictions,leases -o json`, to read instead "
-        "of the cluster",
-    )
+    add_saved_fleet(command)
 
 
 def add_commands(commands: CommandLine) -> None:
@@ -67,6 +63,9 @@ def add_commands(commands: CommandLine) -> None:
         action="extend",
         help="an extra spec; resources:VCPU and resources:MEMORY_MB give the size",
     )
+    for command in (planning, ordering):
+        text = "print the `openstack` commands that carry the plan out, and run none"
+        command.add_argument("--commands", action="store_true", help=text)
     for command in (planning, counting, ordering, asking):
         add_source(command)
 
@@ -76,8 +75,11 @@ def preflight(call: Invocation) -> int:
         call.remote_settings,
         lambda: call.agent().snapshot(),
         call.arguments.host,
-        call.arguments.fleet,
+        call.objects(),
     )
+    if call.arguments.commands:
+        _print_script(call, draining.document(drain), script.of_drain(drain), drain.notes)
+        return int(not drain.evictable)
     if not call.wants_table:
         call.show(draining.document(drain))
         return int(not drain.evictable)
@@ -95,7 +97,7 @@ def preflight(call: Invocation) -> int:
 
 def fleet(call: Invocation) -> int:
     given = call.arguments
-    found = reader.read(call.remote_settings, given.fleet)
+    found = reader.read(call.objects())
     found.hosts = counts.with_shared_labels(found.hosts)
     hosts = found.named(given.host) if given.host else found.hosts.values()
     selection = counts.Selection(given.zone, given.model, given.type)
@@ -113,7 +115,7 @@ def rollout(call: Invocation) -> int:
     target = Target(given.driver, given.firmware, given.agent)
     with output.Progress() as progress:
         progress.say("Reading the fleet")
-        found = reader.read(call.remote_settings, given.fleet, reader.everyone)
+        found = reader.read(call.objects(), reader.everyone)
         progress.say(f"Planning among {counted(len(found.hosts), 'host')}")
         plan = rolling.plan(
             found,
@@ -123,6 +125,11 @@ def rollout(call: Invocation) -> int:
             lambda done, total: progress.say(f"Planned {done} of {counted(total, 'host')}"),
             counts.Selection(given.zone, given.model),
         )
+    if given.commands:
+        disabled = {host.name for host in found.hosts.values() if host.unavailable}
+        text = script.of_rollout(plan.waves, plan.moves, plan.blocked, disabled)
+        _print_script(call, plan, text, plan.notes)
+        return int(bool(plan.blocked))
     if not call.wants_table:
         call.show(plan)
         return int(bool(plan.blocked))
@@ -151,7 +158,7 @@ def explain(call: Invocation) -> int:
         from node_agent.features.fleet import flavors
 
         flavor = flavors.find(call.settings, call.arguments.flavor)
-    result = explaining.explain(flavor, reader.read(call.remote_settings, call.arguments.fleet))
+    result = explaining.explain(flavor, reader.read(call.objects()))
     if not call.wants_table:
         call.show(result)
         return int(not result.schedulable)
@@ -168,6 +175,14 @@ def explain(call: Invocation) -> int:
     lines = (*result.notes, verdict if fitting else "No host could take it now.")
     print("", *map(output.wrapped, lines), sep="\n")
     return int(not result.schedulable)
+
+
+def _print_script(call: Invocation, plan: Document, text: str, notes: Sequence[str]) -> None:
+    if call.wants_table:
+        output.print_warnings(notes)
+        print(text, end="")
+    else:
+        call.show(to_json(plan) | {"commands": text})
 
 
 def _positive(text: str) -> int:

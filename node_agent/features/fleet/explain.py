@@ -37,7 +37,7 @@ class Explanation(Document):
 
 
 def explain(flavor: Flavor, fleet: Fleet) -> Explanation:
-    asked = request.parse(flavor, fleet.hosts.values())
+    asked = request.parse(flavor, request.alias_counts(fleet.hosts.values()))
     stops = {name: scheduling.try_host(asked, host) for name, host in sorted(fleet.hosts.items())}
     stopped, left, steps = Counter(stop.step for stop in stops.values() if stop), len(stops), []
     for step in STEPS:

@@ -1,5 +1,6 @@
-"""Reads a flavor from Nova's API, with the credentials in [placement]."""
+"""Reads a flavor from Nova's API, with the credentials in [placement] or the environment."""
 
+import math
 from collections.abc import Iterator
 
 import msgspec
@@ -9,6 +10,7 @@ from keystoneauth1 import exceptions
 from node_agent.clients import replies
 from node_agent.clients.failures import network_cause
 from node_agent.clients.placement_transport import PlacementTransport
+from node_agent.conf import placement_login
 from node_agent.conf.settings import Settings
 from node_agent.features.fleet.policy.request import Flavor
 from node_agent.model.errors import AgentError, BadInput, Unreachable
@@ -26,11 +28,25 @@ class _Listed(msgspec.Struct):
     vcpus: int
     ram: int
     extra_specs: dict[str, str] | None = None
+    disk: int = 0
+    ephemeral: int = msgspec.field(default=0, name="OS-FLV-EXT-DATA:ephemeral")
+    swap: int | str = 0
+    """It is in MiB, and an empty text for none."""
+
+    def flavor(self) -> Flavor:
+        swap_gb = math.ceil(self.swap / 1024) if isinstance(self.swap, int) else 0
+        return Flavor(
+            self.extra_specs or {}, self.vcpus, self.ram, self.disk + self.ephemeral + swap_gb
+        )
 
 
 class _Page(msgspec.Struct):
     flavors: list[_Listed]
     flavors_links: list[object] = []
+
+
+def has_credentials(settings: Settings) -> bool:
+    return settings.placement_login is not None or placement_login.has_client_login()
 
 
 def find(settings: Settings, name: str) -> Flavor:
@@ -41,15 +57,19 @@ def find(settings: Settings, name: str) -> Flavor:
             if each.extra_specs is None:
                 cause = f"Nova does not show these credentials the extra specs of {one_line(name)}"
                 raise BadInput("NovaDenied", cause, f"Give them the reader role, {_INSTEAD}")
-            return Flavor(each.extra_specs, each.vcpus, each.ram)
+            return each.flavor()
         names.append(one_line(each.name))
     remedy = nearest(name, names) or "See `openstack flavor list --all`."
     raise BadInput("NoSuchFlavor", f"Nova has no flavor {one_line(name)}", remedy)
 
 
-def all_properties(settings: Settings) -> list[dict[str, str]]:
-    """Return the extra specs of every flavor."""
-    return [flavor.extra_specs or {} for flavor in _all(settings, "list")]
+def every(settings: Settings) -> list[tuple[str, Flavor]]:
+    """Return every flavor with its name."""
+    listed = list(_all(settings, "list"))
+    if listed and all(each.extra_specs is None for each in listed):
+        cause = "Nova does not show these credentials the flavors' extra specs"
+        raise BadInput("NovaDenied", cause, "Give them the reader role.")
+    return [(one_line(each.name, 255), each.flavor()) for each in listed]
 
 
 def _all(settings: Settings, wanted: str) -> Iterator[_Listed]:
@@ -57,18 +77,14 @@ def _all(settings: Settings, wanted: str) -> Iterator[_Listed]:
         remedy = f"Check the credentials in [placement] and [nova] endpoint, {_INSTEAD}"
         return BadInput("NovaNotFound", f"The flavor {wanted} cannot be read: {cause}", remedy)
 
-    if settings.placement_login is None:
+    if not has_credentials(settings):
         raise no_nova("there are no credentials for OpenStack")
-    login = settings.placement_login()
+    login = (settings.placement_login or placement_login.log_in_as_client)()
     session, transport = login.session, PlacementTransport(login)
     for scheme in ("http://", "https://"):
         session.mount(scheme, transport)
     try:
-        endpoint = settings.nova.endpoint or session.get_endpoint(
-            service_type="compute",
-            interface=login.region.get_interface("placement"),
-            region_name=login.region.get_region_name("placement") or None,
-        )
+        endpoint = _endpoint(settings, login)
         if not endpoint:
             raise no_nova("Keystone's catalog has no Nova")
         url = f"{endpoint.rstrip('/')}/flavors/detail"
@@ -100,6 +116,17 @@ def _all(settings: Settings, wanted: str) -> Iterator[_Listed]:
         msgspec.DecodeError,
     ):
         raise no_nova("another kind of server answers") from None
+
+
+def _endpoint(settings: Settings, login: placement_login.PlacementLogin) -> str | None:
+    named = settings.nova.endpoint
+    if settings.placement_login is None:
+        named = named or login.region.config.get("compute_endpoint_override")
+    return named or login.session.get_endpoint(
+        service_type="compute",
+        interface=login.region.get_interface("placement"),
+        region_name=login.region.get_region_name("placement") or None,
+    )
 
 
 def _unreachable(cause: str) -> AgentError:

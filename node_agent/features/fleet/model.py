@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 from node_agent.model.order import Order
 
 MDEV, VENDOR_VGPU, VF, WHOLE = "mdev", "vgpu", "vf", "whole"
+VCPU, PCPU, MEMORY, DISK = SIZE_CLASSES = "VCPU", "PCPU", "MEMORY_MB", "DISK_GB"
 Strategy = Literal["live", "cold"]
 SILENT = "silent"
 """Why a host is unavailable when its agent's Lease has expired."""
@@ -127,6 +128,14 @@ class Versions(NamedTuple):
     vgpu_manager: str | None = None
 
 
+class Room(NamedTuple):
+    """What Placement has free on a host of one class, and the most that one guest may have."""
+
+    resource_class: str
+    free: int
+    max_unit: int
+
+
 class Alias(NamedTuple):
     """A `[pci] alias` of a host's nova.conf."""
 
@@ -173,6 +182,8 @@ class FleetHost:
     leaves_for_older_hypervisor: bool = False
     shapes: "Shapes | None" = None
     """What `reslice` needs, if that has been asked for."""
+    room: tuple[Room, ...] = ()
+    """It is empty where Nova's root provider is unknown."""
 
     @property
     def pool(self) -> tuple[str | None, str | None]:

@@ -23,6 +23,7 @@ from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
 from node_agent.model.usage import Topic
 from node_agent.model.virt import LibvirtStatus
+from node_agent.objects.source import Objects
 from node_agent.policy import describe
 
 _planning = threading.Lock()
@@ -79,20 +80,21 @@ def plan_drain(
     settings: Settings,
     read: Callable[[], Snapshot],
     hosts: Sequence[str] = (),
-    path: str | None = None,
+    objects: Objects | None = None,
 ) -> Drain:
-    """Plan one drain of `hosts`, or by default of this one, from the cluster or the file `path`.
+    """Plan one drain of `hosts`, or by default of this one, from the cluster or other `objects`.
 
     This host's guests come from `read`. Those of another, or of a host that is named together with
-    a file, come from its Hypervisor object.
+    saved objects, come from its Hypervisor object.
     """
+    objects = objects or Objects(settings)
     names = list(dict.fromkeys(hosts or [settings.host]))
     local = None
-    if not hosts or (names == [settings.host] and path is None):
+    if not hosts or (names == [settings.host] and not objects.is_saved):
         snapshot = read()
         libvirt = snapshot.host.libvirt
         unknown = snapshot.usage.unknown.get(Topic.GUESTS)
-        if unknown and not (path and libvirt.status is LibvirtStatus.OFF):
+        if unknown and not (objects.is_saved and libvirt.status is LibvirtStatus.OFF):
             raise unknown.obstacle.error()
         if libvirt.absent:
             return Drain((settings.host,))
@@ -101,10 +103,10 @@ def plan_drain(
             details["mobility"] = to_json(describe_mobility(settings, snapshot))
             own = {"metadata": {"name": settings.host}, "status": {"gpu": details}}
             local = HostParser().parse(own, with_guests=True)
-    if local and not local.guests and path is None:
+    if local and not local.guests and not objects.is_saved:
         return Drain((settings.host,))
     with _planning:
-        return plan(names, reader.read(settings, path, set(names).__contains__), local)
+        return plan(names, reader.read(objects, set(names).__contains__), local)
 
 
 def plan(

@@ -1,25 +1,15 @@
-"""Reads the fleet, from the cluster or from a file: its hosts, their Evictions and Leases."""
+"""Turns the fleet's objects into the planners' hosts."""
 
-import contextlib
-import os
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
-from node_agent.conf.settings import Settings
-from node_agent.features.fleet import fleet_file
 from node_agent.features.fleet.model import SILENT, FleetHost
 from node_agent.features.fleet.policy.hypervisors import HostParser
-from node_agent.model.errors import BadInput
 from node_agent.model.hypervisor import no_such_host
 from node_agent.model.plain_json import Json
 from node_agent.model.text import one_line
-from node_agent.policy import leases
+from node_agent.objects.source import Objects
 from node_agent.policy.published import MALFORMED
-
-if TYPE_CHECKING:
-    from node_agent.clients.kubernetes import KubernetesApi
 
 Guests = Callable[[str], bool]
 """Says by its name whether a host's guests are needed."""
@@ -39,63 +29,14 @@ class Fleet:
             raise no_such_host(error.args[0], self.hosts) from None
 
 
-class Objects:
-    """One reading of the fleet's objects. Evictions come first, if the source has an order."""
-
-    def __init__(self, settings: Settings, path: str | None) -> None:
-        self._settings = settings
-        self._path = path
-        self._namespace = settings.kubernetes.lease_namespace
-        self.notes: list[str] = []
-        self._now = time.time()
-        """The time by which Leases are judged. For a file, it is when that was saved."""
-
-    def __iter__(self) -> Iterator[Json]:
-        if self._path:
-            with contextlib.suppress(OSError):  # Reading it will name the cause.
-                self._now = os.stat(self._path).st_mtime
-            yield from fleet_file.read(self._path)
-        elif self._settings.kubernetes.enabled:
-            yield from self._from_cluster()
-        else:
-            cause = "The other hosts are unknown, since [kubernetes] enabled is false"
-            raise BadInput("BadConfiguration", cause, "Enable it, or give --fleet FILE.")
-
-    def is_silent(self, lease: Json) -> bool:
-        # kube-node-lease has Leases of the same names.
-        is_own = lease["metadata"].get("namespace", self._namespace) == self._namespace
-        return is_own and leases.has_expired(lease, self._now)
-
-    def _from_cluster(self) -> Iterator[Json]:
-        from node_agent.clients.hypervisors import HypervisorClient
-        from node_agent.clients.kubernetes import KubernetesApi
-
-        options = self._settings.kubernetes
-        with contextlib.closing(KubernetesApi(options)) as api:
-            client = HypervisorClient(api, self._settings.host, options.api_group)
-            group = client.served_group()
-            yield from self._optional(api, f"/apis/{group}/v1/evictions", "Eviction")
-            yield from self._optional(api, leases.path(self._namespace), "Lease")
-            yield from client.all(group)
-
-    def _optional(self, api: "KubernetesApi", path: str, kind: str) -> Iterator[Json]:
-        if (listed := api.list_if_allowed(path)) is None:
-            hosts = "silent hosts" if kind == "Lease" else "drains without maintenance"
-            self.notes.append(f"{kind}s may not be listed, so {hosts} go unnoticed.")
-        yield from (each | {"kind": kind} for each in listed or ())
-
-
-def read(
-    settings: Settings, path: str | None, guests_of: Guests | None = None, with_shapes: bool = False
-) -> Fleet:
-    objects = Objects(settings, path)
-    if guests_of and path and not os.path.isfile(path):
+def read(objects: Objects, guests_of: Guests | None = None, with_shapes: bool = False) -> Fleet:
+    if guests_of and objects.is_pipe:
         guests_of = everyone  # A pipe cannot be read again for an Eviction that comes late.
     fleet = parse(objects, guests_of, objects.is_silent, with_shapes)
     late = {
         h.name for h in fleet.hosts.values() if h.draining and h.guests_known and h.guests is None
     }
-    if guests_of and late and path and os.path.isfile(path):
+    if guests_of and late and objects.is_saved and not objects.is_pipe:
         fleet = parse(
             objects, lambda name: name in late or guests_of(name), objects.is_silent, with_shapes
         )

@@ -14,6 +14,7 @@ from node_agent.features.fleet.policy.reslice.survey import Candidate, Survey
 from node_agent.features.fleet.policy.reslice.wishes import Form, Product, Wish
 from node_agent.features.fleet.reader import Fleet
 from node_agent.model.text import counted
+from node_agent.status import CardChange
 
 REST_SECONDS = 3600.0
 
@@ -29,30 +30,20 @@ class TypeOutcome(Document):
     after: int
 
 
-class CardChange(Document):
-    """One card that is to get another type, or `passthrough`. None returns it to its layout."""
-
-    host: str
-    pci_address: str | None
-    card: str
-    model: str | None
-    to: str | None
-
-
 class ReslicePlan(Document):
     """The cards to reshape, and the migrations after which more could be."""
 
+    feasible: bool
+    """Whether the idle cards are enough."""
+    before: dict[str, int]
+    after: dict[str, int]
     types: list[TypeOutcome]
     cards: list[CardChange]
-    migrations: list[InstanceMove]
+    moves: list[InstanceMove]
     left_out: dict[str, int]
     notes: list[str]
     warnings: list[str]
     applied: bool = False
-
-    @property
-    def is_enough(self) -> bool:
-        return all(outcome.after >= outcome.wanted for outcome in self.types)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,10 +87,14 @@ def plan(
             after[index] -= lost
             surplus[index] -= lost
     rows = zip(question.wishes, found.free, found.coming, found.for_drains, after, strict=True)
+    types = [TypeOutcome(wish.type, wish.number, *counts) for wish, *counts in rows]
     result = ReslicePlan(
-        [TypeOutcome(wish.type, wish.number, *counts) for wish, *counts in rows],
-        [_change(candidate, wish, products) for candidate, wish in chosen],
-        migrations=[],
+        feasible=all(outcome.after >= outcome.wanted for outcome in types),
+        before={outcome.type: outcome.before for outcome in types},
+        after={outcome.type: outcome.after for outcome in types},
+        types=types,
+        cards=[_change(candidate, wish, products) for candidate, wish in chosen],
+        moves=[],
         left_out=dict(found.left_out),
         notes=list(fleet.notes),
         warnings=[],
@@ -110,9 +105,9 @@ def plan(
         taken = {(candidate.host.name, candidate.card.address) for candidate in found.idle}
         again = with_guests({candidate.host.name for candidate in to_empty}).hosts
         to_empty = [candidate for candidate in to_empty if candidate.host.name in again]
-        result.migrations, emptied = emptying.moves(to_empty, taken, again, solve)
+        result.moves, emptied = emptying.moves(to_empty, taken, again, solve)
         if emptied:
-            migrations = counted(len(result.migrations), "migration")
+            migrations = counted(len(result.moves), "migration")
             result.notes.append(f"{migrations} would empty {counted(emptied, 'more card')}.")
     result.warnings = _warnings(result, products, fleet, flavors)
     return result
@@ -120,7 +115,7 @@ def plan(
 
 def undo(fleet: Fleet, names: Sequence[str], selection: Selection) -> ReslicePlan:
     """Plan to take back the orders for the chosen cards."""
-    result = ReslicePlan([], [], [], {}, list(fleet.notes), [])
+    result = ReslicePlan(True, {}, {}, [], [], [], {}, list(fleet.notes), [])
     for host in scope(fleet, names, selection):
         addresses = {card.tag: card.address for card in host.shapes.cards} if host.shapes else {}
         models = {card.address: card.model for card in host.cards or ()}
@@ -130,7 +125,9 @@ def undo(fleet: Fleet, names: Sequence[str], selection: Selection) -> ReslicePla
             address = addresses.get(order.card)
             if address in models or not selection.models:
                 result.cards.append(
-                    CardChange(host.name, address, order.card, models.get(address), None)
+                    CardChange(
+                        host.name, address, order.card, models.get(address), order.type, None
+                    )
                 )
     return result
 
@@ -158,7 +155,9 @@ def _change(candidate: Candidate, wish: int, products: Mapping[Form, Product]) -
     card = candidate.card
     named = (p for form, p in products.items() if form.model == card.model and p.wish == wish)
     product = max(named, key=lambda product: product.per_card or 0)
-    return CardChange(candidate.host.name, card.address, candidate.tag, card.model, product.name)
+    was = ", ".join(products[wishes.form_of(card, slots)].name for slots in card.slots)
+    host = candidate.host.name
+    return CardChange(host, card.address, candidate.tag, card.model, was, product.name)
 
 
 def _warnings(

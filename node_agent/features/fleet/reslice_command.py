@@ -4,15 +4,15 @@ import argparse
 import contextlib
 import functools
 import itertools
-import os
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from node_agent.agent.changes import Changes
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
 from node_agent.cmd.invocation import Invocation
+from node_agent.conf.placement_login import has_client_login
 from node_agent.features.fleet import reader
 from node_agent.features.fleet import reslice as planning
 from node_agent.features.fleet.commands import add_source, repeated
@@ -60,16 +60,17 @@ def reslice(call: Invocation) -> int:
     if not call.arguments.apply:
         plan = _plan(call, _read(call))
     elif call.arguments.fleet:
-        cause = "A plan from a file may be out of date, and so is not applied"
-        raise BadInput("BadArguments", cause, "Leave out --fleet, or --apply.")
+        cause = "--apply writes to the cluster, and so does not go with --fleet"
+        remedy = "Save the plan with --format json, and give it to each host's `layout order`."
+        raise BadInput("BadArguments", cause, remedy)
     else:
         plan = _apply(call, outcome)
     output.print_warnings(plan.warnings)
     if call.wants_table:
-        _print(plan)
+        _print(plan, is_from_cluster=not call.arguments.fleet)
     else:
         call.show(plan)
-    return call.report_errors(outcome.errors) or int(not plan.is_enough)
+    return call.report_errors(outcome.errors) or int(not plan.feasible)
 
 
 def _apply(call: Invocation, outcome: Changes) -> ReslicePlan:
@@ -92,7 +93,7 @@ def _apply(call: Invocation, outcome: Changes) -> ReslicePlan:
 
 
 def _read(call: Invocation, guests_of: Collection[str] = ()) -> Fleet:
-    return reader.read(call.remote_settings, call.arguments.fleet, guests_of.__contains__, True)
+    return reader.read(call.objects(), guests_of.__contains__, True)
 
 
 def _plan(call: Invocation, fleet: Fleet) -> ReslicePlan:
@@ -103,23 +104,23 @@ def _plan(call: Invocation, fleet: Fleet) -> ReslicePlan:
 
     def with_guests(names: Collection[str]) -> Fleet:
         # A pipe cannot be read again, and has been read with all guests.
-        return fleet if given.fleet and not os.path.isfile(given.fleet) else _read(call, names)
+        return fleet if call.objects().is_pipe else _read(call, names)
 
     question = planning.Question(given.free, time.time(), given.host, selection, given.rest)
     return planning.plan(fleet, question, with_guests=with_guests, flavors=lambda: _flavors(call))
 
 
-def _flavors(call: Invocation) -> list[dict[str, str]] | None:
+def _flavors(call: Invocation) -> list[Mapping[str, str]] | None:
     """Return Nova's flavors, if there are credentials with which they can be read."""
-    if call.settings.placement_login:
+    if call.settings.placement_login or has_client_login():
         from node_agent.features.fleet import flavors
 
         with contextlib.suppress(AgentError):
-            return flavors.all_properties(call.settings)
+            return [flavor.properties for _, flavor in flavors.every(call.settings)]
     return None
 
 
-def _print(plan: ReslicePlan) -> None:
+def _print(plan: ReslicePlan, is_from_cluster: bool) -> None:
     if plan.types:
         rows = (
             (t.type, t.wanted, t.before, t.under_way, t.for_drains, t.after) for t in plan.types
@@ -129,16 +130,17 @@ def _print(plan: ReslicePlan) -> None:
     if plan.cards:
         cards = plan.cards[:_MOST_LINES]
         table = (
-            (card.host, card.pci_address, card.model, card.to or "its layout") for card in cards
+            (card.host, card.pci_address, card.model, card.was, card.to or "its layout")
+            for card in cards
         )
-        output.print_table(("HOST", "GPU", "MODEL", "BECOMES"), table)
+        output.print_table(("HOST", "GPU", "MODEL", "IS", "BECOMES"), table)
         more = len(plan.cards) - len(cards)
         print(f"... and {more} more, which --format json lists.\n" if more else "")
-    for move in plan.migrations:
+    for move in plan.moves:
         way = f"{move.strategy} from {move.host} to {move.destination}"
         print(f"Migrate {move.name} ({move.id}) {way}.")
     lines = [*plan.notes]
-    if not plan.is_enough:
+    if not plan.feasible:
         lines += (f"Left out: {counted(n, 'idle card')} {why}." for why, n in plan.left_out.items())
         lines.append("The idle cards that the other named types can spare are not enough.")
     hosts = counted(len({card.host for card in plan.cards}), "host")
@@ -148,7 +150,10 @@ def _print(plan: ReslicePlan) -> None:
     elif plan.applied:
         lines.append(f"Ordered: {size}. `node-agent fleet` shows the hosts that are not done yet.")
     else:
-        lines.append(f"This would change {size}. Add --apply to order it.")
+        how = "Add --apply to order it."
+        if not is_from_cluster:
+            how = "Save it with --format json, for the playbook c5c3.node_agent.reslice."
+        lines.append(f"This would change {size}. {how}")
     print(*map(output.wrapped, lines), sep="\n")
 
 

@@ -12,12 +12,11 @@ from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.clients.kubernetes import JSON, KubernetesApi
 from node_agent.conf.settings import Settings
 from node_agent.features.fleet.model import Shapes
-from node_agent.features.fleet.reslice import CardChange
 from node_agent.model.errors import AgentError, Refused
 from node_agent.model.hypervisor import SHAPES_ANNOTATION
-from node_agent.model.order import Order
 from node_agent.model.text import one_line
 from node_agent.policy import leases, orders
+from node_agent.status import CardChange
 
 LEASE = "node-agent.reslice"
 """The chart's rights know it by this name."""
@@ -66,17 +65,8 @@ class OrderBook:
         """Record one host's changes, unless its orders are no longer those that the plan saw."""
         if time.monotonic() > self._ends_at:
             raise Refused("ResliceTooSlow", f"The time is up before {host}", "Run it again.")
-        changed = {change.card for change in changes}
-        # An order for a card that has left goes with the next one.
         present = {card.tag for card in planned_on.cards}
-        is_undo = not any(change.to for change in changes)
-        kept = [
-            order
-            for order in planned_on.orders or ()
-            if order.card not in changed and (is_undo or order.card in present)
-        ]
-        now = round(time.time(), 3)
-        new = [Order(change.card, change.to, self._who, now) for change in changes if change.to]
+        wanted = orders.changed(planned_on.orders or (), changes, present, self._who, time.time())
         client = HypervisorClient(self._api, host, self._group)
 
         def attempt() -> None:
@@ -84,7 +74,7 @@ class OrderBook:
             if current.shapes_annotation != planned_on.annotation:
                 cause = f"Someone has changed the orders of {host} meanwhile"
                 raise Refused("OrdersChanged", cause, "Run it again.")
-            client.annotate(current, SHAPES_ANNOTATION, orders.write([*kept, *new]))
+            client.annotate(current, SHAPES_ANNOTATION, orders.write(wanted))
 
         retry_when_stale(attempt, lambda: None)
 

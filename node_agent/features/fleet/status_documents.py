@@ -82,6 +82,8 @@ class GuestMobility(SparseDocument):
     other_devices: list[str] = []
     unknown_devices: list[str] = []
     cards: list[str] = []
+    project_id: str | None = None
+    """Only a guest with a GPU has it."""
 
 
 class AliasStatus(SparseDocument):
@@ -98,6 +100,13 @@ class AliasStatus(SparseDocument):
     live_migratable: bool | None = None
 
 
+class RoomStatus(SparseDocument):
+    """What Placement has free of one of the root provider's classes."""
+
+    free: int
+    max_unit: int
+
+
 class Mobility(SparseDocument):
     """What a host has free, and what its guests need."""
 
@@ -109,6 +118,7 @@ class Mobility(SparseDocument):
     permits_post_copy: bool = False
     leaves_for_older_hypervisor: bool = False
     """Whether the site's Nova skips its check of the destination's version in a live move."""
+    room: dict[str, RoomStatus] = {}
     cards: list[CardMobility] | None = None
     other_devices: list[CardMobility] = []
     """The functions that Nova passes through and that are no GPUs, such as a card's audio."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation, add_kubeconfig, not_empty
+from node_agent.cmd.invocation import Invocation, add_kubeconfig, add_saved_fleet, not_empty
 from node_agent.features.fabric import hook_script
 from node_agent.features.generate import output_file
 from node_agent.features.generate.policy import (
@@ -73,12 +73,7 @@ def add_commands(commands: CommandLine) -> None:
     command.add_argument(
         "--all", action="store_true", help="print the flavors of the whole fleet, from a desk"
     )
-    command.add_argument(
-        "--fleet",
-        metavar="FILE",
-        type=not_empty,
-        help="the output of `kubectl get hypervisors -o json`, to read instead of the cluster",
-    )
+    add_saved_fleet(command)
     add_kubeconfig(command)
     command.add_argument(
         "--cobaltcore",
@@ -94,6 +89,9 @@ def add_commands(commands: CommandLine) -> None:
     command.add_argument(
         "--disk", metavar="GB", type=_positive, default=40, help="flavors' root disk; by default 40"
     )
+    for flag, unit in (("--vcpus", "N"), ("--ram", "MIB")):
+        text = "what a flavor gets for each of its devices; by default that depends on the device"
+        command.add_argument(flag, metavar=unit, type=_positive, help=text)
     command.add_argument(
         "--selector",
         metavar="LABELS",
@@ -236,12 +234,13 @@ def _for_nova(call: Invocation) -> None:
 
 
 def _fleet_plan(call: Invocation) -> Plan:
-    from node_agent.features.fleet.reader import Objects
-
-    settings = call.remote_settings
-    objects = Objects(settings, call.arguments.fleet)
-    model_traits = dict(settings.discovery.model_traits)
-    return fleet_plan.plan(objects, model_traits, call.arguments.live_migration)
+    objects = call.objects()
+    survey = fleet_plan.Survey()
+    for document in objects.hypervisors({}):
+        survey.add(document)
+    plan = survey.plan(dict(call.settings.discovery.model_traits), call.arguments.live_migration)
+    plan.warnings += objects.notes if objects.is_saved else ()
+    return plan
 
 
 def _aliases(call: Invocation) -> None:
@@ -252,7 +251,8 @@ def _aliases(call: Invocation) -> None:
 
 def _print_flavors(call: Invocation, plan: Plan) -> None:
     given = call.arguments
-    wanted = flavors.flavors(plan, flavors.Options(given.sizes, given.disk, given.cobaltcore))
+    options = flavors.Options(given.sizes, given.disk, given.cobaltcore, given.vcpus, given.ram)
+    wanted = flavors.flavors(plan, options)
     output.print_warnings(plan.warnings)
     _print_text(call, flavors.render(wanted, plan), warnings=plan.warnings, flavors=wanted)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.feature import CommandLine, Feature
-from node_agent.agent.parts import Source
+from node_agent.agent.parts import Reconciler, Source
 from node_agent.agent.routes import Route
 
 
@@ -18,6 +18,11 @@ class HistoryFeature(Feature):
         from node_agent.features.history.recorder import Recorder
 
         return Recorder(agent)
+
+    def reconciler(self, agent: Agent) -> Reconciler:
+        from node_agent.features.history.status import PublishedHistory
+
+        return PublishedHistory(agent)
 
     def routes(self) -> Sequence[Route[Any, Any]]:
         from node_agent.features.history.listing import history

@@ -18,6 +18,7 @@ from node_agent.model.text import timestamp
 from node_agent.policy import tasks
 from node_agent.policy.health import manual
 from node_agent.state import locks
+from node_agent.status import SuspectStatus
 
 
 class HistoryArguments(Arguments):
@@ -44,14 +45,6 @@ class EventStatus(Document):
     model: str
     serial: str | None
     lines: list[str]
-
-
-class SuspectStatus(Document):
-    """What the breakdowns at an address point to: `card`, `slot` or `undecided`."""
-
-    pci_address: str
-    suspect: str
-    message: str
 
 
 class Events(Document):

@@ -61,10 +61,18 @@ class Logbook:
                 warnings += file.warnings("Its events are left out")
         return logs, warnings
 
-    def follow(self, snapshot: Snapshot, history: History) -> None:
-        """Record how each card differs from what its slot's file says."""
+    def stamp(self) -> object:
+        """Return a value that changes whenever a file does, whichever process writes it."""
+        with reporting(self._folder.parent), contextlib.suppress(FileNotFoundError):
+            found = [(self._folder / f"{slot}.json").stat() for slot in self._slots()]
+            return [(each.st_ino, each.st_mtime_ns, each.st_size) for each in found]
+        return object()
+
+    def follow(self, snapshot: Snapshot, history: History) -> bool:
+        """Record how each card differs from what its slot's file says. Return whether any does."""
         if self._known is None:
             self._known = self._standings()
+        before = dict(self._known)
         allocated = holders.allocations(snapshot, snapshot.placement).holdings
         holdings, now = (*snapshot.usage.holdings, *allocated), time.time()
 
@@ -80,6 +88,7 @@ class Logbook:
             known = self._known.get(slot)
             if events.standing(card, holdings, snapshot, known) != known:
                 self._known[slot] = self.update(slot, advance(card)).standing
+        return self._known != before
 
     def update(self, slot: str, change: Callable[[SlotLog], SlotLog]) -> SlotLog:
         return self._record(slot).update(change)

@@ -1,6 +1,8 @@
 """Writes the history, from every saved scan and from every task."""
 
+import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -15,13 +17,13 @@ from node_agent.model.history import Card, History
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import TaskEvent
+from node_agent.policy.card_facts import RECENT_EVENTS
+from node_agent.status import HistoryStatus
 
 if TYPE_CHECKING:
     from node_agent.features.history.logbook import Logbook
 
 LOG = logging.getLogger(__name__)
-
-_RECENT_EVENTS = 5
 
 
 class Recorder(Source):
@@ -30,6 +32,9 @@ class Recorder(Source):
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._last_failure: str | None = None
+        self._lock = threading.Lock()
+        """The status waits for a write that is under way, so that one change costs one update."""
+        self._summary: tuple[object, HistoryStatus] | None = None
 
     def remember(self, snapshot: Snapshot, history: History) -> None:
         self._attempt(lambda: self._logbook.follow(snapshot, history))
@@ -40,6 +45,18 @@ class Recorder(Source):
         new = [events.of_task(card, event, time.time())]
         slot = events.slot_of(card)
         self._attempt(lambda: self._logbook.update(slot, lambda log: events.with_events(log, new)))
+
+    def summary(self) -> HistoryStatus | None:
+        """Return what is published of the history, or None if that cannot be read."""
+        from node_agent.features.history.policy import summary
+
+        with self._lock, contextlib.suppress(AgentError):
+            stamp = self._logbook.stamp()
+            if self._summary is None or self._summary[0] != stamp:
+                logs = {} if self._agent.scanner.has_foreign_state() else self._logbook.read()[0]
+                self._summary = stamp, summary.of_logs(logs)
+            return self._summary[1]
+        return None
 
     def describe(self, card: PciAddress) -> CardNotes:
         """Give the recent events, and a graver step where the card or its slot keeps failing."""
@@ -56,7 +73,7 @@ class Recorder(Source):
                 step = NextStep("return", each.message)
             elif each.suspect == suspects.SLOT:
                 step = NextStep("reseat", each.message)
-        return CardNotes({"history": to_json(past.events[-_RECENT_EVENTS:])}, step)
+        return CardNotes({"history": to_json(past.events[-RECENT_EVENTS:])}, step)
 
     @cached_property
     def _logbook(self) -> "Logbook":
@@ -67,7 +84,10 @@ class Recorder(Source):
     def _attempt(self, write: Callable[[], object]) -> None:
         """A full disk must stop no fence. A later scan records what still holds."""
         try:
-            write()
+            with self._lock:
+                has_written = write()
+            if has_written and self._agent.is_service:
+                self._agent.publishing.status_has_changed()
         except AgentError as error:
             if str(error) != self._last_failure:
                 LOG.warning("The history cannot be written. %s", error)

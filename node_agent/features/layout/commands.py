@@ -7,9 +7,9 @@ from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes, Failure
 from node_agent.agent.feature import CommandLine
 from node_agent.cmd import output
-from node_agent.cmd.invocation import Invocation, add_force
+from node_agent.cmd.invocation import Invocation, add_force, not_empty
 from node_agent.documents import Document
-from node_agent.features.layout import restarter
+from node_agent.features.layout import order_command, restarter
 from node_agent.features.layout.apply import Applier, predicted_changes
 from node_agent.features.layout.controller import LayoutController
 from node_agent.features.layout.inspection import Inspector
@@ -60,6 +60,13 @@ def add_commands(commands: CommandLine) -> None:
         help="wait for a late driver, and ask no server if libvirt has not started yet",
     )
     add_force(applying)
+    summary = "take this host's part of a plan of `reslice`, where there is no Kubernetes"
+    taking = actions.add("order", summary, order, dry_run=True)
+    taking.add_argument("plan", metavar="FILE", type=not_empty, help="the plan, as JSON")
+
+
+def order(call: Invocation) -> int:
+    return order_command.order(call, _reader(call))
 
 
 def show(call: Invocation) -> int:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from node_agent.agent.agent import Agent
@@ -29,7 +29,7 @@ from node_agent.features.layout.settings import LayoutOptions
 from node_agent.features.layout.source import LayoutSource, Reading, takes_orders
 from node_agent.model.errors import AgentError
 from node_agent.model.finding import Code
-from node_agent.model.hypervisor import LAYOUT_APPLIED, StatusPart
+from node_agent.model.hypervisor import LAYOUT_APPLIED, SHAPES_ANNOTATION, StatusPart
 from node_agent.model.outcome import Verdict
 from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
@@ -87,6 +87,12 @@ class LayoutController(Reconciler):
             known = to_json(self._reshapable) if self._reshapable else published.get("reshapable")
             fields |= {"reshapable": known} if known else {}
         return StatusPart(fields, conditions)
+
+    def annotations(self) -> Mapping[str, str]:
+        if self._agent.settings.kubernetes.enabled:
+            return {}
+        text = orders.write(self._source.orders.read().orders)
+        return {SHAPES_ANNOTATION: text} if text else {}
 
     def note(self, layout: Layout, plans: Sequence[CardPlan]) -> None:
         """Make these the states that the condition reports."""

@@ -16,7 +16,7 @@ from node_agent.features.layout.nvidia_smi import NvidiaSmi
 from node_agent.features.layout.policy import audit, ordering, selection
 from node_agent.features.layout.programs import Programs
 from node_agent.features.layout.settings import LayoutOptions
-from node_agent.features.layout.state import record_file, restart_file
+from node_agent.features.layout.state import orders_file, record_file, restart_file
 from node_agent.host import folders
 from node_agent.model.errors import AgentError, BadInput
 from node_agent.model.finding import Code, Finding
@@ -66,6 +66,7 @@ class LayoutSource(Source):
         self._path = agent.settings.of(LayoutOptions).file or ""
         self.record = record_file(agent.settings.state_path)
         self._restart = restart_file(agent.settings.state_path)
+        self.orders = orders_file(agent.settings.state_path)
         self._parsed: tuple[bytes, dict[str, Layout] | AgentError] | None = None
         self._nova_started: float | None = None
         self._next_nova_check = 0.0
@@ -93,6 +94,8 @@ class LayoutSource(Source):
                 label = (facts.labels.get(LAYOUT_LABEL) or None) if facts else record.label
             layouts = self._layouts()
             layout = selection.choose(layouts, settings.of(LayoutOptions).name, label)
+            if takes_orders(settings) and not settings.kubernetes.enabled:
+                layout = replace(layout, orders=self.orders.read().orders)
         except AgentError as error:
             problem = Problem(error.reason, str(error), not isinstance(error, NoLayoutChosen))
             return Reading(None, problem, label, record, tuple(layouts.values()))

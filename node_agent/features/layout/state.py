@@ -1,9 +1,9 @@
-"""layout.json, which remembers what each card had, and restart.json."""
+"""layout.json, which remembers what each card had, with restart.json and orders.json."""
 
 from node_agent.documents import Document
 from node_agent.features.layout.model import Record, Restart, RestartStage
 from node_agent.features.layout.settings import RESTART_FILE
-from node_agent.model.order import Order
+from node_agent.model.order import Order, Orders
 from node_agent.model.pci import PciAddress, PciId
 from node_agent.state.record_file import RecordFile
 
@@ -83,6 +83,15 @@ class _Restart(Document):
 
 def restart_file(folder: str) -> RecordFile[Restart]:
     return RecordFile(folder, RESTART_FILE, Restart, {1: _Restart})
+
+
+class _Orders(Document):
+    orders: list[Order]
+
+
+def orders_file(folder: str) -> RecordFile[Orders]:
+    """It takes the place of the shapes annotation on a host without Kubernetes."""
+    return RecordFile(folder, "orders.json", Orders, {1: _Orders})
 
 
 def record_file(folder: str) -> RecordFile[Record]:

@@ -24,7 +24,7 @@ def print_card(facts: CardFacts, age: str | None = None) -> None:
     if facts.other_cards:
         notes.append(f"That name also fits {listed(facts.other_cards, 16)}.")
     if age:
-        notes.append(f"{age} The history and the tenants' names stay on that host.")
+        notes.append(f"{age} Older events and the tenants' names stay on that host.")
     for note in notes:
         print("", output.wrapped(note), sep="\n")
     print()
@@ -71,7 +71,9 @@ def _guests(facts: CardFacts, is_remote: bool) -> Iterator[tuple[str, str]]:
     for guest in facts.guests:
         state = "running" if guest.running else "shut off"
         yield "Guest", f"{guest.name} ({guest.id}), {state}"
-        if not is_remote:
+        if is_remote:
+            yield "", f"project {guest.project_id or _UNKNOWN}"
+        else:
             server = guest.server_name or _UNKNOWN
             flavor = guest.flavor or _UNKNOWN
             project = " ".join(filter(None, (guest.project, guest.project_id))) or _UNKNOWN

@@ -1,7 +1,6 @@
 """Publishes the snapshot to this host's Hypervisor object."""
 
 import re
-import time
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import Any
@@ -12,30 +11,22 @@ from node_agent.clients.hypervisors import HypervisorClient
 from node_agent.clients.informer import Informer
 from node_agent.clients.kubernetes import KubernetesApi
 from node_agent.conf.settings import Settings
-from node_agent.documents import to_json
-from node_agent.model import hypervisor as names
 from node_agent.model.errors import AgentError, Refused, Stale, Unreachable
-from node_agent.model.finding import Finding
 from node_agent.model.hypervisor import DEPLOYED_GROUP, Hypervisor
-from node_agent.model.lifecycle import Decommission
 from node_agent.model.outcome import Change, Report, Verdict, describe_difference
 from node_agent.model.plain_json import Json
-from node_agent.model.reasons import NO_HYPERVISOR, Reason
+from node_agent.model.reasons import NO_HYPERVISOR
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.text import timestamp
-from node_agent.policy import schema, status, status_size
-from node_agent.policy.doctor import audit
+from node_agent.policy import status, status_size
 from node_agent.publish.hypervisor import custom_traits
+from node_agent.publish.hypervisor.contents import Contents
 from node_agent.publish.hypervisor.events import EventRecorder
 from node_agent.publish.publisher import (
-    DECOMMISSIONED,
-    FeatureStatus,
     HypervisorFacts,
     ObservedState,
 )
 from node_agent.state.store import Store
 
-_IN_SYNC = Verdict(True, Reason.SYNCED, "The Hypervisor object is in sync.")
 _GPU_FIELDS = ("gpuDevices", "gpu")
 _TOO_LARGE = re.compile(r"too large|larger than max|Too long|with 413", re.IGNORECASE)
 """The words of etcd, of its gRPC client and of the API server. The first two come as a 500."""
@@ -53,13 +44,13 @@ class HypervisorPublisher:
         observed: ObservedState,
         report: Report,
         dry_run: bool,
-        features: FeatureStatus,
+        contents: Contents,
     ) -> None:
         self._api = KubernetesApi(settings.kubernetes)
         self._client = HypervisorClient(self._api, settings.host, settings.kubernetes.api_group)
         self._with_placement = settings.placement.enabled
-        self._features = features.parts
-        self._own_conditions = (*names.CORE_CONDITIONS, *features.conditions)
+        self._contents = contents
+        self._own_conditions = contents.own_conditions
         self._store = store
         self._observed = observed
         self._report = report
@@ -192,33 +183,8 @@ class HypervisorPublisher:
 
     def _write_within(self, limit: int, snapshot: Snapshot, obstacle: Verdict | None) -> Verdict:
         current = self._current
-        dropped: set[str] = set()
-        findings = self._findings(snapshot)
-        fields = status.own_fields(snapshot, findings, current)
-        decommissioned = snapshot.lifecycle.decommission is Decommission.DONE
-        published = current.status.get("gpu") or {}
-        parts = [part(snapshot, published) for part in self._features]
-        for part in parts:
-            fields["gpu"] |= to_json(part.fields)
-        fields, too_large = status_size.fit(fields, limit)
-        wanted = schema.fit(fields, self._schema, "status", dropped)
-        problems = [*filter(None, (_outdated(current, dropped), obstacle, too_large))]
-        verdict = _IN_SYNC
-        if problems:
-            verdict = replace(problems[0], message=" ".join(each.message for each in problems))
-        verdicts: dict[str, Verdict | None] = {
-            **snapshot.lifecycle.verdicts,
-            **{name: each for part in parts for name, each in part.conditions.items()},
-            names.DISCOVERED: status.discovery_verdict(snapshot),
-            names.HEALTHY: status.health_verdict(snapshot.health),
-            names.HYPERVISOR_SYNCED: verdict,
-            names.AUDIT_PASSED: None if findings is None else audit.verdict(findings),
-        }
-        if self._with_placement:
-            latest = self._observed.placement.value
-            verdicts[names.PLACEMENT_SYNCED] = DECOMMISSIONED if decommissioned else latest
-        wanted["conditions"] = status.conditions(
-            verdicts, self._held_conditions(current), timestamp(time.time())
+        wanted, verdict, fits_schema = self._contents.wanted(
+            snapshot, current, self._schema, obstacle, limit
         )
         # If the apply fails, the cached schema may be the cause, so `refresh` must read it again.
         self._schema_suffices = False
@@ -229,22 +195,8 @@ class HypervisorPublisher:
                 self._known = self._client.apply_status(current, wanted)
                 self._last_apply = self._known.status, wanted
             self._changed("set status of", ", ".join(changed))
-        self._schema_suffices = not dropped
+        self._schema_suffices = fits_schema
         return verdict
-
-    def _findings(self, snapshot: Snapshot) -> tuple[Finding, ...] | None:
-        """Return all findings, or None to keep the published ones.
-
-        They are kept while Placement's findings are unknown and the object may be showing them.
-        """
-        in_tree = self._observed.tree_findings.value
-        if self._with_placement and in_tree is None:
-            untried = self._observed.placement.value is None
-            if untried or (
-                status.reports_on_tree(self._current) and audit.verdict(snapshot.findings).ok
-            ):
-                return None
-        return (*snapshot.findings, *(in_tree or ()))
 
     def _withdraw(self) -> Verdict | None:
         obstacle = self._write_traits(frozenset())
@@ -270,18 +222,3 @@ class HypervisorPublisher:
 
     def _changed(self, action: str, detail: str) -> None:
         self._report(Change(self.name, action, self._current.name, detail))
-
-
-def _outdated(current: Hypervisor, dropped: set[str]) -> Verdict | None:
-    if not dropped:
-        return None
-    if current.group == DEPLOYED_GROUP:
-        remedy = (
-            "node-agent generate crd-patch > patch.json && kubectl patch crd "
-            f"hypervisors.{current.group} --type=json --patch-file=patch.json"
-        )
-    else:
-        remedy = "node-agent generate crd | kubectl apply -f -"
-    lacking = ", ".join(sorted(dropped))
-    message = f"The CRD lacks {lacking}, so only the rest is published. Update it with `{remedy}`."
-    return Verdict(False, "CRDOutdated", message)

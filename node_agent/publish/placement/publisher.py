@@ -338,7 +338,7 @@ class PlacementPublisher:
         if Topic.GUESTS not in snapshot.usage.unknown:
             tree = self._allocations.fill(snapshot, tree)
         elif earlier := self._last_tree:  # New allocations are useless without the guests.
-            tree = replace(tree, allocations=earlier.allocations)
+            tree = replace(tree, allocations=earlier.allocations, root_usage=earlier.root_usage)
         self._observed.tree.set(TreeReading(tree))
         found = ordered(tree_rules.check(AuditContext(snapshot, self._builds), tree))
         now = time.monotonic()

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -58,7 +59,15 @@ def read_tree(client: PlacementClient, name: str, root: Provider | None) -> Prov
         for each in children
         if each.inventories
     }
-    return ProviderTree(name, client.fill(root) if root else None, children, allocations)
+    if root is None:
+        return ProviderTree(name, None, children, allocations)
+    root = client.fill(root)
+    usage = _by_class(client.allocations(root) if root.inventories else {})
+    return ProviderTree(name, root, children, allocations, usage)
+
+
+def _by_class(allocations: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, allocations.values()), Counter[str]()))
 
 
 def _totals(allocations: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
@@ -75,14 +84,16 @@ class AllocationCache:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._known: dict[tuple[str, int], dict[str, int]] = {}
+        self._of_root: tuple[tuple[str, int], dict[str, dict[str, int]]] | None = None
         self._expiry = 0.0
 
     def fill(self, snapshot: Snapshot, tree: ProviderTree) -> ProviderTree:
-        """Return the tree with the allocations of the GPUs' providers."""
+        """Return the tree with the allocations of the GPUs' providers, and the root's usage."""
         held = snapshot.usage.held_by(HolderKind.GUEST)
         trusted = {(guest.id, each.card) for guest, found in held.items() for each in found}
         if time.monotonic() > self._expiry:
             self._expiry, trusted = time.monotonic() + _TRUSTED_SECONDS, set()
+            self._of_root = None
         known = {}
         for child, _, card in holders.gpu_providers(snapshot, tree):
             key = child.uuid, child.generation
@@ -91,4 +102,14 @@ class AllocationCache:
                 found = _totals(self._tree.allocations(child))
             known[key] = found
         self._known = known
-        return replace(tree, allocations={uuid: found for (uuid, _), found in known.items()})
+        allocations = {uuid: found for (uuid, _), found in known.items()}
+        usage = self._usage(snapshot, tree.root) if tree.root else None
+        return replace(tree, allocations=allocations, root_usage=usage)
+
+    def _usage(self, snapshot: Snapshot, root: Provider) -> dict[str, int]:
+        view = snapshot.host.libvirt.view
+        guests = {guest.id for guest in view.guests} if view else set()
+        key = root.uuid, root.generation
+        if not (self._of_root and self._of_root[0] == key and self._of_root[1].keys() <= guests):
+            self._of_root = key, self._tree.allocations(root)
+        return _by_class(self._of_root[1])

@@ -92,7 +92,7 @@ def test_a_pod_from_before_a_reboot_is_not_said_to_have_an_active_partition(benc
 
 
 def test_the_manuals_drop_in_sets_restart_mode_only_for_a_restart(tmp_path):
-    manual = (paths.PROJECT / "docs/fabric.md").read_text()
+    manual = (paths.PROJECT / "docs/reference/fabric.md").read_text()
     (state_name,) = re.findall(r"`STATE_FILE_NAME=(/run/\S+)`", manual)
     assert f" STATE={state_name}\n" in manual
     config, state = tmp_path / "fabricmanager.cfg", tmp_path / "state"

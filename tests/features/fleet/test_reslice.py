@@ -63,7 +63,7 @@ def test_a_plan_is_as_good_as_brute_force_finds():
         found = {
             (c.host, int(c.card.split()[1])): c.to.replace("passthrough", WHOLE) for c in plan.cards
         }
-        assert (score(cards, found, wanted), plan.is_enough) == (best, best[0] == 0), seed
+        assert (score(cards, found, wanted), plan.feasible) == (best, best[0] == 0), seed
         outcomes[bool(best[0]), best[1] > best[2]] += 1
     assert len(outcomes) == 4
 
@@ -117,6 +117,12 @@ def test_the_table_and_the_filters(ask):
     plan = ask(hosts, f"{WISH} --zone b")
     assert places(plan) == places(ask(hosts, f"{WISH} --host b --model L40S")) == ["b 0"]
     assert [(each["before"], each["after"]) for each in plan["types"]] == [(0, 4), (2, 0)]
+    assert (plan["feasible"], [*plan["before"].values()], [*plan["after"].values()]) == (
+        True,
+        [0, 2],
+        [4, 0],
+    )
+    assert [(card["from"], card["to"]) for card in plan["cards"]] == [(LARGE, SMALL)]
     assert "This would change 1 card on 1 host" in ask.table
     assert "No flavor or alias is known for L40S-12Q" in ask.err
     alias = {"name": "small", "resourceClass": "CUSTOM_VGPU_NVIDIA_1153"}
@@ -166,9 +172,9 @@ def test_it_restarts_more_hosts_rather_than_break_a_board(ask):
 def test_without_idle_cards_it_names_the_fewest_migrations(ask):
     hosts = [sliced_host(name, [(SMALL, used)]) for name, used in (("a", 3), ("b", 1), ("c", 2))]
     plan = ask(hosts, f"--free {SMALL}=0 --free {LARGE}=2", status=1)
-    assert [(move["host"], move["strategy"]) for move in plan["migrations"]] == [("b", "live")]
+    assert [(move["host"], move["strategy"]) for move in plan["moves"]] == [("b", "live")]
     assert "1 migration would empty 1 more card" in ask.table
-    assert ask(hosts, f"--free {SMALL}=3 --free {LARGE}=2", status=1)["migrations"] == []
+    assert ask(hosts, f"--free {SMALL}=3 --free {LARGE}=2", status=1)["moves"] == []
 
 
 @pytest.mark.parametrize(
@@ -178,7 +184,7 @@ def test_without_idle_cards_it_names_the_fewest_migrations(ask):
         ("--free L40S-12Q=4 --free 12q=1", "overlap"),
         ("--free L40S-12Q", "TYPE=N"),
         ("--free L40S-12Q=-1", "TYPE=N"),
-        ("--free L40S-12Q=4 --apply", "may be out of date"),
+        ("--free L40S-12Q=4 --apply", "layout order"),
     ],
 )
 def test_bad_input(ask, arguments, said):

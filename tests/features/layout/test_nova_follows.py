@@ -504,3 +504,36 @@ def test_a_card_that_has_got_a_tenant_stays_on_sale_and_the_next_run_picks_anoth
     nova_host.placement.call("DELETE", build)
     site.apply()
     assert [list(site.driver.vgpus(card)) for card in (GPU, OTHER)] == [["T4-4Q"], ["T4-1Q"]]
+
+
+def test_without_kubernetes_a_saved_plan_is_ordered_kept_and_undone(nova_host, command, tmp_path):
+    site, folder = nova_host.site, tmp_path / "fleet"
+    folder.mkdir()
+    (tmp_path / "plan.json").write_text('{"cards": []}')
+    assert "from its Hypervisor" in site.run("layout", "order", tmp_path / "plan.json").err
+    site.agent.configure(kubernetes={"enabled": False})
+    site.driver.add(OTHER, "T4")
+    site.apply("{vgpu: T4-4Q}")
+
+    def plan(*arguments):
+        (folder / "host.json").write_text(site.run("status").out)
+        done = site.run("reslice", "--fleet", folder, *arguments, "--format", "json")
+        (tmp_path / "plan.json").write_text(done.out)
+        return [(card["pciAddress"], card["to"]) for card in json.loads(done.out)["cards"]]
+
+    def order(*flags):
+        return len(site.json("layout", "order", tmp_path / "plan.json", *flags)["changes"])
+
+    assert plan(*MORE_SMALL[:-1]) == [(GPU, "T4-1Q")]
+    assert (order("--dry-run"), order(), order()) == (1, 1, 0)
+    site.apply()
+    assert (order(), nova_host.on_sale()) == (0, {T4_1Q, T4_4Q})
+    assert plan(*MORE_SMALL[:-1]) == []
+    site.driver.reboot()
+    site.apply(flags=["--boot"])
+    assert list(site.driver.vgpus(GPU)) == ["T4-1Q"]
+
+    assert (plan("--undo"), order(), order()) == ([(GPU, None)], 1, 0)
+    site.apply()
+    assert nova_host.on_sale() == {T4_4Q}
+    assert "is not a plan" in site.run("layout", "order", site.file).err

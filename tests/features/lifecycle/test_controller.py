@@ -142,7 +142,9 @@ def test_a_watch_whose_version_has_expired_lists_again(kubernetes, agent, name):
 
 
 def test_the_manuals_example_controller(cloud, placement, agent, neighbour, name, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (paths.PROJECT / "docs/api.md").read_text(), re.S)
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (paths.PROJECT / "docs/reference/api.md").read_text(), re.S
+    )
     agent.configure(api={"socket": tmp_path / "s"})
     agent.set_guests(guests.domain("whole", ONE))
     neighbour.json("sync")

@@ -232,3 +232,14 @@ def test_bash_completes_commands_and_options():
 
     assert completed("rol") == ["rollout"]
     assert completed("unfence", "--cl") == ["--clear-faults"]
+
+
+def test_vendor_vfio_capacity_is_in_the_metrics(host, tmp_path):
+    first, *others, _ = hosts.add_l40s(host, A2, vfs=4)
+    for vf in (first, *others):
+        host.write(host.path(vf) / "nvidia", current_vgpu_type=1145)
+    agent = Agent(tmp_path / "agent", "hv1", host.root, None, None)
+    agent.set_guests(guests.domain(GUEST, first))
+    with agent.running():
+        until(lambda: agent.api.metric("gpu_vgpus_free", pci_address=A2, type="1145") == 2)
+        assert agent.api.metric("gpu_vgpus", pci_address=A2, type="1145") == 3

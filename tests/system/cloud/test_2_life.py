@@ -120,7 +120,7 @@ def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv
             assert layout["reason"] != "Failed", layout["message"]
             return None
 
-        return until(attempt, 900, pause=2)
+        return until(attempt, 1800, pause=2)
 
     def relabel(layout, flavor):
         """Return the devices of the first server that boots, and how long that has taken."""
@@ -152,7 +152,7 @@ def test_a_label_leads_to_a_flavor_that_boots_while_builds_arrive(real_cloud, hv
             real_cloud.label(hv1, "lab")
             small = partial(real_cloud.placement.candidates, hv1.name, "CUSTOM_VGPU_LABGPU_1:4")
             hv1.wait(
-                lambda: small() and real_cloud.placement.candidates(hv1.name, "MEMORY_MB:1"), 900
+                lambda: small() and real_cloud.placement.candidates(hv1.name, "MEMORY_MB:1"), 1800
             )
         finally:
             done.set()

@@ -66,7 +66,7 @@ class _Tally:
     labels: dict[str, str] = field(default_factory=dict)
 
     def add(self, card: Card, host: FleetHost) -> None:
-        state, why = _state(card, host)
+        state, why = state_of(card, host)
         self.gpus.update(("total", state))
         self.why_not.update(filter(None, [why]))
         closed = host.unavailable or card.unknown or card.fenced_by
@@ -147,19 +147,19 @@ def with_shared_labels(hosts: Mapping[str, FleetHost]) -> dict[str, FleetHost]:
 
 def of_host(host: FleetHost) -> dict[str, int]:
     """Return the numbers for a Hypervisor's printer columns."""
-    states = Counter(_state(card, host)[0] for card in host.cards or ())
+    states = Counter(state_of(card, host)[0] for card in host.cards or ())
     return {each: states[each] for each in MAIN_COUNTS}
 
 
 def why_not_free(cards: Iterable[Card], host: FleetHost) -> Counter[str]:
-    return Counter(_state(card, host)[1] or "in use" for card in cards)
+    return Counter(state_of(card, host)[1] or "in use" for card in cards)
 
 
 def _rows(tallies: dict[str, _Tally]) -> Iterator[Json]:
     return (tallies[name].row(name) for name in sorted(tallies))
 
 
-def _state(card: Card, host: FleetHost) -> tuple[str, str | None]:
+def state_of(card: Card, host: FleetHost) -> tuple[str, str | None]:
     """Return the one state in which a card counts, and why, if it is neither free nor used."""
     if card.fenced:
         return "fenced", next(

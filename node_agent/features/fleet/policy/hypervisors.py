@@ -7,6 +7,10 @@ from typing import Any, TypeVar, cast
 
 from node_agent.documents import fingerprint, parse
 from node_agent.features.fleet.model import (
+    MEMORY,
+    PCPU,
+    SIZE_CLASSES,
+    VCPU,
     Alias,
     Card,
     Choice,
@@ -17,6 +21,7 @@ from node_agent.features.fleet.model import (
     Need,
     Offer,
     Reshapable,
+    Room,
     Shapes,
     Slots,
     Versions,
@@ -29,9 +34,10 @@ from node_agent.features.fleet.status_documents import (
     GuestMobility,
     Mobility,
     NeedStatus,
+    RoomStatus,
     SlotsStatus,
 )
-from node_agent.model.hypervisor import LAYOUT_APPLIED, SHAPES_ANNOTATION
+from node_agent.model.hypervisor import LAYOUT_APPLIED, SHAPES_ANNOTATION, ZONE_LABEL
 from node_agent.model.text import one_line
 from node_agent.model.virt import QEMU
 from node_agent.policy import orders
@@ -39,7 +45,6 @@ from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.published import MALFORMED
 from node_agent.status import Condition, LibvirtDetails, ReshapableCard, VgpuChoice
 
-ZONE_LABEL = "topology.kubernetes.io/zone"
 UNREADABLE = "unreadable"
 
 _QUANTITY = re.compile(r"\+?([0-9]*\.?[0-9]*)(?:[eE]([+-]?[0-9]{1,2})|([numkMGTPE]|[KMGTPE]i))?")
@@ -98,8 +103,8 @@ class HostParser:
             backend=QEMU if backend == "kvm" else _text(backend),
             unavailable="in maintenance" if draining else _unavailable(conditions, mobility),
             versions=self._share(versions),
-            free_vcpus=_free(status, "cpu", 1),
-            free_memory_mib=_free(status, "memory", 1 << 20),
+            free_vcpus=_least(_free(status, "cpu", 1), mobility.room, VCPU, PCPU),
+            free_memory_mib=_least(_free(status, "memory", 1 << 20), mobility.room, MEMORY),
             cards=None if mobility.cards is None else self._share(cards),
             guests_known=mobility.guests is not None,
             layout_drift=self._share(_layout_drift(conditions)),
@@ -113,6 +118,11 @@ class HostParser:
             permits_post_copy=mobility.permits_post_copy,
             leaves_for_older_hypervisor=mobility.leaves_for_older_hypervisor,
             shapes=self._shapes(document) if self._with_shapes else None,
+            room=tuple(
+                Room(name, _count(room.free), _count(room.max_unit))
+                for name in SIZE_CLASSES
+                if (room := mobility.room.get(name))
+            ),
         )
 
     def _shapes(self, document: _Object) -> Shapes:
@@ -285,6 +295,14 @@ def _free(status: FleetStatusFields, resource: str, unit: int) -> int | None:
         return None
     used = (status.allocation or {}).get(resource, 0)
     return max(0, int((quantity(capacities[resource]) - quantity(used)) / unit + 1e-6))
+
+
+def _least(stated: int | None, room: Mapping[str, RoomStatus], *classes: str) -> int | None:
+    """Cortex goes by the object's capacity and Nova by Placement, so a guest must fit both."""
+    amounts = [_count(room[name].free) for name in classes if name in room]
+    if not amounts:
+        return stated
+    return sum(amounts) if stated is None else min(stated, sum(amounts))
 
 
 def _count(value: int | None) -> int:

@@ -48,6 +48,7 @@ def describe(
         disabled=stock.is_disabled,
         other_traits=sorted(stock.other_root_traits),
         aliases=_aliases(context),
+        room=stock.room(),
         cards=[_card(context, stock, verdict) for verdict in snapshot.health.gpus.values()],
         other_devices=other_devices.describe(context),
         permits_post_copy=bool(context.config.post_copy),
@@ -220,6 +221,7 @@ def _guest(context: AuditContext, guest: Guest, held: Sequence[Holding]) -> Gues
         other_devices=others,
         unknown_devices=[*filter(None, unknown)],
         cards=sorted({str(each.card) for each in held if each.card}),
+        project_id=guest.tenant.project_id if needs else None,
     )
 
 

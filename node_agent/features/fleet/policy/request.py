@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from node_agent.features.fleet.model import Alias, FleetHost
+from node_agent.features.fleet.model import DISK, MEMORY, PCPU, SIZE_CLASSES, VCPU, Alias, FleetHost
 from node_agent.model.errors import BadInput
 from node_agent.model.text import one_line
 
 _GROUPED = re.compile(r"(resources|trait)([a-zA-Z0-9_-]{0,64}):(.+)")
 _ALIAS, _POLICY = "pci_passthrough:alias", "hw:pci_numa_affinity_policy"
-_NOT_DEVICES = ("VCPU", "MEMORY_MB", "PCPU", "DISK_GB", "MEM_ENCRYPTION_CONTEXT")
+_ENCRYPTION = "MEM_ENCRYPTION_CONTEXT"
+_NOT_DEVICES = (*SIZE_CLASSES, _ENCRYPTION)
 _CHOICES = {
     _POLICY: ("required", "preferred", "legacy", "socket"),
     "group_policy": ("none", "isolate"),
@@ -26,6 +27,8 @@ class Flavor:
     properties: Mapping[str, str]
     vcpus: int = 0
     memory_mib: int = 0
+    disk_gb: int = 0
+    """Its root disk, its ephemeral disk and its swap together."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,8 @@ class Request:
     traits: Traits
     vcpus: int
     memory_mib: int
+    sizes: Mapping[str, int]
+    """What it asks of the root provider, by resource class."""
     isolate: bool
     numa_nodes: int | None
     """The guest's NUMA nodes, or None if it has no NUMA topology."""
@@ -66,7 +71,15 @@ class Request:
     """The properties that can keep it off a host, and that the Hypervisors do not show."""
 
 
-def parse(flavor: Flavor, fleet: Iterable[FleetHost]) -> Request:
+AliasCounts = Mapping[tuple[Alias, ...], int]
+"""How many hosts have each list of aliases."""
+
+
+def alias_counts(fleet: Iterable[FleetHost]) -> AliasCounts:
+    return Counter(host.aliases for host in fleet)
+
+
+def parse(flavor: Flavor, configurations: AliasCounts) -> Request:
     specs, groups, amounts = flavor.properties, {"": Traits()}, dict[tuple[str, str], int]()
     unchecked = [key for key in specs if key.startswith(("aggregate_", "capabilities:", "accel:"))]
     for key, value in specs.items():
@@ -85,14 +98,14 @@ def parse(flavor: Flavor, fleet: Iterable[FleetHost]) -> Request:
         else:
             unchecked.append(key)
     unchecked += (
-        f"resources{g}:{name}" for (g, name), n in amounts.items() if n and name in _NOT_DEVICES[2:]
+        f"resources{g}:{name}" for (g, name), n in amounts.items() if n and name == _ENCRYPTION
     )
     asks = [
         Ask(name, count, traits=groups[group] if group else None)
         for (group, name), count in amounts.items()
         if count and name not in _NOT_DEVICES
     ]
-    asks += _aliases(specs[_ALIAS], fleet) if _ALIAS in specs else ()
+    asks += _aliases(specs[_ALIAS], configurations) if _ALIAS in specs else ()
     cpus = Counter[str]()
     for (_, name), count in amounts.items():
         cpus[name] += count
@@ -105,11 +118,27 @@ def parse(flavor: Flavor, fleet: Iterable[FleetHost]) -> Request:
         groups[""],
         vcpus=amounts.get(("", "VCPU"), flavor.vcpus),
         memory_mib=amounts.get(("", "MEMORY_MB"), flavor.memory_mib),
+        sizes=_sizes(flavor, {name: n for (_, name), n in amounts.items() if name in SIZE_CLASSES}),
         isolate=specs.get("group_policy") == "isolate",
         numa_nodes=nodes or (1 if is_pinned else None),
         numa_policy=specs.get(_POLICY),
         unchecked=(*unchecked, *(["free pinned CPUs and pages"] if is_pinned else ())),
     )
+
+
+def _sizes(flavor: Flavor, stated: Mapping[str, int]) -> dict[str, int]:
+    """An amount in the extra specs takes the place of the flavor's own."""
+    specs = flavor.properties
+    sizes = {MEMORY: flavor.memory_mib, DISK: flavor.disk_gb}
+    if stated.get(PCPU) or specs.get("hw:cpu_policy") == "dedicated":
+        for_emulator = specs.get("hw:emulator_threads_policy") == "isolate"
+        pinned = stated.get(PCPU) or stated.get(VCPU) or flavor.vcpus
+        sizes |= {**stated, VCPU: 0, PCPU: pinned + for_emulator}
+    elif specs.get("hw:cpu_policy") == "mixed":  # Its masks say how its CPUs are split.
+        sizes |= stated
+    else:
+        sizes |= {VCPU: flavor.vcpus, **stated}
+    return {name: amount for name, amount in sizes.items() if amount}
 
 
 def _check_cpus(flavor: Flavor, amounts: Counter[str]) -> None:
@@ -127,9 +156,9 @@ def _check_cpus(flavor: Flavor, amounts: Counter[str]) -> None:
         raise BadInput("BadFlavor", f"Nova refuses {keys[0]} beside {keys[1]}", "Drop one of them.")
 
 
-def _aliases(value: str, fleet: Iterable[FleetHost]) -> list[Ask]:
+def _aliases(value: str, configurations: AliasCounts) -> list[Ask]:
     """Nova's API defines the aliases, and should agree with most of the compute hosts."""
-    configurations, asks = Counter(host.aliases for host in fleet), []
+    asks = []
     for part in value.split(","):
         name, colon, count = (each.strip() for each in part.partition(":"))
         if not (name and colon):

@@ -5,7 +5,17 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from node_agent.features.fleet.model import MDEV, Alias, Card, FleetHost, Slots
+from node_agent.features.fleet.model import (
+    DISK,
+    MDEV,
+    MEMORY,
+    PCPU,
+    VCPU,
+    Alias,
+    Card,
+    FleetHost,
+    Slots,
+)
 from node_agent.features.fleet.policy import counts
 from node_agent.features.fleet.policy.request import Ask, Request, Traits
 from node_agent.model.nova import TYPE_PF
@@ -13,6 +23,8 @@ from node_agent.model.text import counted, listed
 from node_agent.policy.traits import custom_name
 
 STEPS = ("available", "alias", "traits", "class", "count", "NUMA", "size")
+_UNITS = {VCPU: "vCPUs", PCPU: "dedicated CPUs", MEMORY: "MiB of memory", DISK: "GB of disk"}
+_MOST_COPIES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +50,43 @@ class _Devices(NamedTuple):
         return 0 if self.card.fenced else self.slots.free
 
 
+class Size(NamedTuple):
+    """What a guest needs of the host's CPUs, memory or disk, and what it can have."""
+
+    resource_class: str
+    wanted: int
+    free: int
+
+    @property
+    def copies(self) -> int:
+        return self.free // self.wanted
+
+
+def sizes(request: Request, host: FleetHost) -> Iterator[Size]:
+    """Yield each limit that is known of the host."""
+    for room in host.room:
+        if wanted := request.sizes.get(room.resource_class):
+            free = room.free if wanted <= room.max_unit else min(room.free, room.max_unit)
+            yield Size(room.resource_class, wanted, free)
+    # A disk may be another provider's, but CPUs are always the host's own.
+    for name in (VCPU, PCPU) if host.room else ():
+        if name in request.sizes and all(room.resource_class != name for room in host.room):
+            yield Size(name, request.sizes[name], 0)
+    if request.vcpus and host.free_vcpus is not None:
+        yield Size(VCPU, request.vcpus, host.free_vcpus)
+    if request.memory_mib and host.free_memory_mib is not None:
+        yield Size(MEMORY, request.memory_mib, host.free_memory_mib)
+
+
+def slots_for(request: Request, host: FleetHost) -> list[tuple[Card, Slots]]:
+    """Return the host's devices of the kinds that the request asks for."""
+    return [*_Trial(request, host).wanted()]
+
+
+def copies_by_devices(request: Request, host: FleetHost) -> int:
+    return _Trial(request, host).copies()
+
+
 def try_host(request: Request, host: FleetHost) -> Stop | None:
     return next(_Trial(request, host).stops(), None)
 
@@ -60,6 +109,27 @@ class _Trial:
             yield Stop("available", "Its free GPUs are unknown.", "Check its agent and libvirt.")
         for step in (self._alias, self._traits, self._class, self._count, self._numa, self._size):
             yield from step()
+
+    def wanted(self) -> list[_Devices]:
+        """Return the devices that the request can be given, whether or not they are free."""
+        if any(next(step(), None) for step in (self._alias, self._traits, self._class)):
+            return []
+        return [devices for _, found in self._asks for devices in found]
+
+    def copies(self) -> int:
+        """Return how many such guests the free devices are enough for."""
+        request, nodes = self._request, self._host.numa_nodes
+        if not self.wanted() or (nodes and (request.numa_nodes or 0) > nodes):
+            return 0
+        (ask, found), *others = self._asks
+        if ask.count == 1 and not others and request.numa_nodes is None:
+            return sum(devices.free for devices in found)
+        count = 0
+        gone: dict[int, int] = {}
+        for may in self._placements():
+            while count < _MOST_COPIES and not self._allot(may, gone):
+                count += 1
+        return count
 
     def _narrow(
         self, keep: Callable[[Ask, _Devices], bool]
@@ -135,7 +205,7 @@ class _Trial:
             yield Stop("class", f"It offers no {wanted}{has}.", remedy, int(not classes))
 
     def _count(self) -> Iterator[Stop]:
-        if lacking := self._allot(lambda ask, card: True):
+        if lacking := self._allot(lambda ask, card: True, {}):
             ask, found, short = lacking
             free = sum(each.free for each in found)
             reason = f"It has {free} free of {ask.name}, and the flavor needs {ask.count}."
@@ -161,12 +231,20 @@ class _Trial:
                 f"It has {counted(nodes, 'NUMA node')}, and the flavor needs {request.numa_nodes}."
             )
             yield Stop("NUMA", reason, "Lower hw:numa_nodes.", request.numa_nodes - nodes)
-        with_cards = {card.numa_node for card in self._host.cards or ()} - {None}
-        choices = itertools.combinations(with_cards, min(request.numa_nodes, len(with_cards)))
-        if all(self._allot(self._is_near(each)) for each in itertools.islice(choices, 1000)):
+        if all(self._allot(may, {}) for may in self._placements()):
             reason = f"Its free devices are not on {counted(request.numa_nodes, 'NUMA node')}."
             remedy = "Set hw:pci_numa_affinity_policy=preferred, or raise hw:numa_nodes."
             yield Stop("NUMA", reason, remedy)
+
+    def _placements(self) -> Iterator[Callable[[Ask, Card], bool]]:
+        """Yield, for each set of NUMA nodes that the guest could have, which cards it may get."""
+        count = self._request.numa_nodes
+        if count is None or self._host.numa_nodes is None:
+            yield lambda ask, card: True
+            return
+        with_cards = {card.numa_node for card in self._host.cards or ()} - {None}
+        choices = itertools.combinations(with_cards, min(count, len(with_cards)))
+        yield from map(self._is_near, itertools.islice(choices, 1000))
 
     def _is_near(self, nodes: Collection[int | None]) -> Callable[[Ask, Card], bool]:
         def is_near(ask: Ask, card: Card) -> bool:
@@ -178,23 +256,28 @@ class _Trial:
         return is_near
 
     def _size(self) -> Iterator[Stop]:
-        for unit, wanted, free in (
-            ("vCPUs", self._request.vcpus, self._host.free_vcpus),
-            ("MiB of memory", self._request.memory_mib, self._host.free_memory_mib),
-        ):
-            if free is not None and wanted > free:
-                amount = "1 vCPU" if (free, unit) == (1, "vCPUs") else f"{free} {unit}"
-                reason = f"It has {amount} free, and the flavor needs {wanted}."
-                yield Stop(
-                    "size", reason, "Move a guest away, or use a smaller flavor.", 1 - free / wanted
-                )
+        for size in sizes(self._request, self._host):
+            if not size.copies:
+                amount = f"{size.free} {_UNITS[size.resource_class]}"
+                amount = "1 vCPU" if amount == "1 vCPUs" else amount
+                reason = f"It has {amount} free, and the flavor needs {size.wanted}."
+                remedy = "Move a guest away, or use a smaller flavor."
+                yield Stop("size", reason, remedy, 1 - size.free / size.wanted)
 
-    def _allot(self, may: Callable[[Ask, Card], bool]) -> tuple[Ask, list[_Devices], int] | None:
-        """Give out the devices, the narrowest choice first. Return an ask that is short, if any."""
+    def _allot(
+        self, may: Callable[[Ask, Card], bool], gone: dict[int, int]
+    ) -> tuple[Ask, list[_Devices], int] | None:
+        """Give out one guest's devices, the narrowest choice first. Return an ask that is short.
+
+        `gone` is what earlier guests have got. If this guest gets all, its devices are added.
+        """
         taken: dict[int, int] = {}
         for ask, found in sorted(self._asks, key=lambda each: (len(each[1]), -each[0].count)):
             allowed = [each for each in found if may(ask, each.card)]
-            limits = [self._limit(ask, each, taken.get(id(each), 0)) for each in allowed]
+            limits = [
+                self._limit(ask, each, taken.get(id(each), 0), gone.get(id(each), 0))
+                for each in allowed
+            ]
             if ask.aliases is None:  # One provider gives it all.
                 fitting = [at for at, limit in enumerate(limits) if limit >= ask.count]
                 chosen = min(fitting, key=limits.__getitem__, default=None)
@@ -207,10 +290,12 @@ class _Trial:
                 needed -= min(needed, limit)
             if needed:
                 return ask, found, needed
+        for key, count in taken.items():
+            gone[key] = gone.get(key, 0) + count
         return None
 
-    def _limit(self, ask: Ask, devices: _Devices, taken: int) -> int:
-        left, per_provider = devices.free - taken, devices.slots.offer.per_provider
+    def _limit(self, ask: Ask, devices: _Devices, taken: int, gone: int) -> int:
+        left, per_provider = devices.free - gone - taken, devices.slots.offer.per_provider
         is_grouped = ask.traits or any(each.in_placement for each in ask.aliases or ())
         if self._request.isolate and is_grouped and per_provider is None:
             return 0 if taken else min(left, 1 if ask.aliases else left)

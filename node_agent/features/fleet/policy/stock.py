@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from node_agent.features.fleet.status_documents import SlotsStatus
+from node_agent.features.fleet.model import SIZE_CLASSES
+from node_agent.features.fleet.status_documents import RoomStatus, SlotsStatus
 from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Offer
 from node_agent.policy import holders, inventories, traits
 from node_agent.policy.doctor.context import AuditContext
-from node_agent.policy.providers import Device
+from node_agent.policy.providers import Device, is_novas
 
 _FLAVORS_TRAITS = ("CUSTOM_", "HW_")
 
@@ -28,6 +29,18 @@ class Stock:
             each for each in of_root - snapshot.root_traits if each.startswith("CUSTOM_")
         }
         """The root's custom traits that `status.gpu.traits` does not have."""
+
+    def room(self) -> dict[str, RoomStatus]:
+        """Return the host's free CPUs, memory and disk, where Nova reports them."""
+        tree = self._snapshot.placement.tree if self._snapshot.placement else None
+        if not (tree and tree.root and is_novas(tree.root)) or tree.root_usage is None:
+            return {}
+        free = inventories.free(tree.root.inventories, tree.root_usage)
+        return {
+            name: RoomStatus(free.get(name, 0), inventory.max_unit)
+            for name, inventory in sorted(tree.root.inventories.items())
+            if name in SIZE_CLASSES
+        }
 
     def limit(self, slots: SlotsStatus, offers: Sequence[Offer]) -> SlotsStatus:
         """Add how a flavor asks for these offers, and leave only those free that it can get."""

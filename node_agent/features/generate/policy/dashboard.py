@@ -17,6 +17,9 @@ def _total(series: str) -> str:
 
 
 _UNHEALTHY = _metric("gpu_health", 'health="Unhealthy"')
+_FREE_VGPUS = (
+    f"{_metric('gpu_vgpus_free')} unless on (instance, pci_address) {_metric('gpu_fenced')} == 1"
+)
 _PROBLEMS = _metric("findings", 'severity!="info"')
 
 # Each row has a kind of panel, and then titles with their queries.
@@ -44,6 +47,9 @@ _ROWS = (
         {
             "GPUs by model": f"sum by (model) ({_metric('gpu_info')})",
             "mdevs that can still be created": f"sum by (type) ({_metric('gpu_mdevs_available')})",
+            "Vendor VFIO vGPUs that are free": (
+                f"sum by (type, name) ({_FREE_VGPUS}) or on () vector(0)"
+            ),
             "Cleanings and repairs in an hour": (
                 f"sum by (kind, result) (increase({_metric('gpu_resets_total')}[1h]))"
             ),

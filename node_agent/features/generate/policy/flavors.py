@@ -28,6 +28,9 @@ class Options:
     sizes: tuple[int, ...] | None
     disk: int
     cobaltcore: bool
+    vcpus: int | None = None
+    ram: int | None = None
+    """With `vcpus`, what a flavor gets for each of its devices, in place of the usual sizes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,7 @@ def flavors(plan: Plan, options: Options) -> list[Flavor]:
         plan.warnings.append("--sizes counts whole cards, and none is passed through.")
     if options.cobaltcore and plan.backend is None:
         plan.warnings.append("libvirt has not been read, so the flavors ask for QEMU.")
+    found = [(_resized(flavor, options), nodes) for flavor, nodes in found]
     done = (
         replace(_for_cobaltcore(f, n, plan) if options.cobaltcore else f, disk=options.disk)
         for f, n in found
@@ -62,6 +66,13 @@ def flavors(plan: Plan, options: Options) -> list[Flavor]:
             warning = f"{flavor.name} asks for an mdev, and so misses the hosts with vendor VFIO."
             plan.warnings += [warning] * (warning not in plan.warnings)
     return list(by_name.values())
+
+
+def _resized(flavor: Flavor, options: Options) -> Flavor:
+    devices = int(flavor.properties.get(_ALIAS, ":1").rpartition(":")[2])
+    vcpus = devices * options.vcpus if options.vcpus else flavor.vcpus
+    ram = devices * options.ram if options.ram else flavor.ram
+    return replace(flavor, vcpus=vcpus, ram=ram)
 
 
 def _for_cobaltcore(flavor: Flavor, nodes: int, plan: Plan) -> Flavor:

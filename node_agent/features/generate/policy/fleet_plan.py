@@ -1,6 +1,6 @@
 """Plans every way in which the fleet's cards can be sold, from what their agents publish."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from node_agent.documents import SparseDocument, parse
@@ -44,32 +44,38 @@ class _Model:
     """Whether each of its cards that offers VFs has them tagged live_migratable."""
 
 
-def plan(
-    objects: Iterable[Json], model_traits: Mapping[PciId, str], live_migration: bool | None
-) -> Plan:
-    models: dict[tuple[PciId, str], _Model] = {}
-    made = Plan("", frozenset())
-    unreadable = []
-    for document in objects:
-        if document.get("kind") in ("Lease", "Eviction"):
-            continue
+class Survey:
+    """What the hosts so far have shown of each model."""
+
+    def __init__(self) -> None:
+        self._models: dict[tuple[PciId, str], _Model] = {}
+        self._backend: str | None = None
+        self._unreadable: list[str] = []
+
+    def add(self, hypervisor: Json) -> None:
         try:
-            status = parse(document.get("status") or {}, _Status)
-            _add_host(models, status)
+            status = parse(hypervisor.get("status") or {}, _Status)
+            _add_host(self._models, status)
         except MALFORMED:
-            unreadable.append(one_line(document["metadata"]["name"], 253))
+            self._unreadable.append(one_line(hypervisor["metadata"]["name"], 253))
         else:
             libvirt = status.gpu.libvirt if status.gpu else None
-            made.backend = made.backend or (libvirt.backend if libvirt else None)
-    if unreadable:
-        made.warnings.append(f"The status of {listed(sorted(unreadable))} cannot be read.")
-    if not models:
-        raise Refused("NothingToOffer", "No host reports a GPU", "Check that the agents run.")
-    for _, model in sorted(models.items()):
-        made.mdev_cards += _mdev_cards(model, model_traits)
-        made.pci_cards += _pci_cards(model, model_traits, live_migration)
-        made.warnings += _unknown_types(model)
-    return made
+            self._backend = self._backend or (libvirt.backend if libvirt else None)
+
+    def plan(self, model_traits: Mapping[PciId, str], live_migration: bool | None) -> Plan:
+        if not self._models:
+            raise Refused("NothingToOffer", "No host reports a GPU", "Check that the agents run.")
+        made = Plan("", frozenset())
+        made.backend = self._backend
+        if self._unreadable:
+            made.warnings.append(
+                f"The status of {listed(sorted(self._unreadable))} cannot be read."
+            )
+        for _, model in sorted(self._models.items()):
+            made.mdev_cards += _mdev_cards(model, model_traits)
+            made.pci_cards += _pci_cards(model, model_traits, live_migration)
+            made.warnings += _unknown_types(model)
+        return made
 
 
 def _add_host(models: dict[tuple[PciId, str], _Model], status: _Status) -> None:

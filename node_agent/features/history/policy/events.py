@@ -86,6 +86,12 @@ def advanced(log: SlotLog, card: Card, new: Standing, snapshot: Snapshot, now: f
     return with_events(replace(log, standing=new), events)
 
 
+def starts_fault(event: Event) -> bool:
+    """Whether the event says that a card has become Unhealthy or Degraded."""
+    is_degraded = event.kind == Kind.FAULT and event.message.startswith(f"{Health.DEGRADED},")
+    return event.is_breakdown or is_degraded
+
+
 def of_task(card: Card, event: TaskEvent, now: float) -> Event:
     lines = tuple(one_line(line, _LINE_CHARACTERS) for line in event.lines[:_MOST_LINES])
     message = one_line(event.message, 1000)

@@ -14,15 +14,15 @@ MAX_OBJECT_BYTES = 2 << 20
 MOST_HOSTS = 25_000
 KINDS = ("Hypervisor", "Eviction", "Lease")
 
-_REMEDY = "Save it with `kubectl get hypervisors -o json > FILE`."
+_REMEDY = "Save it with `kubectl get hypervisors -o json > FILE`, or with `node-agent status`."
 _SPACE = re.compile(r"[ \t\r\n]*")
 _MOST_FIELDS = 100
 
 
-def read(path: str) -> Iterator[dict[str, Any]]:
+def read(path: str, limit: int = MAX_BYTES) -> Iterator[dict[str, Any]]:
     """Yield the objects one at a time, from a List, a bare array or a single object."""
     try:
-        text = _JsonStream(files.decode_chunks(files.read_chunks(path, MAX_BYTES)))
+        text = _JsonStream(files.decode_chunks(files.read_chunks(path, limit)))
         seen = Counter[str]()
         for number, item in enumerate(_items(text), 1):
             if not _is_known(item):

@@ -1,0 +1,1 @@
+"""Works out the report's sections from the fleet's objects."""

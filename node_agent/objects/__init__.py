@@ -1,0 +1,1 @@
+"""Reads what the agents have published of their hosts, from the cluster or from files."""
