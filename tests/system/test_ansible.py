@@ -106,9 +106,9 @@ def test_a_plan_and_a_layout_are_rolled_out_and_a_bad_one_stops_at_the_first_hos
         inventory = {"compute": {"hosts": dict.fromkeys(names), "vars": local}}
         (desk.folder / "inventory").write_text(yaml.safe_dump(inventory))
 
-        def describe(kind):
+        def describe(**entry):
             variables = yaml.safe_load(manual.blocks("first-host-ansible", "yaml")[0]) | {
-                "node_agent_layout": [{"vgpu": kind}],
+                "node_agent_layout": [entry],
                 "node_agent_flavors": False,
                 "ansible_become": False,
                 "_node_agent_command": f"{desk.folder}/bin/{{{{ inventory_hostname }}}}",
@@ -121,16 +121,16 @@ def test_a_plan_and_a_layout_are_rolled_out_and_a_bad_one_stops_at_the_first_hos
 
         by_layout, _, _, by_plan = manual.blocks("reslicing")
         checking, applying = by_layout.splitlines()
-        describe("T4-4Q")
+        describe(vgpu="T4-4Q")
         assert ("Dry run" in desk.run(checking), types()) == (True, [[], []])
         desk.run(applying)
         assert types() == [["T4-4Q"], ["T4-4Q"]]
         desk.run(by_plan.replace("L40S-12Q", "T4-1Q").replace("L40S-24Q=0", "T4-4Q=0 --rest 0"))
         assert sorted(types()) == [["T4-1Q"], ["T4-4Q"]]
 
-        describe("T4-99Q")
+        describe(vpgu="T4-4Q")
         assert desk.attempt(applying).returncode == 2
-        assert ["99Q" in (tmp_path / host / "layout.yaml").read_text() for host in names] == [
+        assert ["vpgu" in (tmp_path / host / "layout.yaml").read_text() for host in names] == [
             True,
             False,
         ]

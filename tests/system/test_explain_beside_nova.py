@@ -124,6 +124,38 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
         path = "/v2.1/flavors/" + nova.call("POST", "/v2.1/flavors", body)["flavor"]["id"]
         nova.call("POST", f"{path}/os-extra_specs", {"extra_specs": properties})
 
+    steps, booted = Counter(), []
+    for number, properties in enumerate([*ALWAYS, *(random_properties(chance) for _ in range(18))]):
+        flavor = f"{name}-flavor{number}"
+        create_flavor(flavor, properties)
+        result = json.loads(explained(flavor).stdout)
+        server = nova.boot(flavor, zone=name)
+        assert (server["status"] == "ACTIVE") == result["schedulable"], (
+            properties,
+            result,
+            server.get("fault"),
+        )
+        steps.update(each["step"] for each in result["hosts"])
+        if result["schedulable"]:
+            chosen = server["OS-EXT-SRV-ATTR:host"]
+            assert chosen in [each["name"] for each in result["hosts"] if each["fits"]]
+            agents[chosen].json("sync")
+            booted.append(server)
+        else:
+            assert "No valid host" in server["fault"]["message"]
+    assert steps.keys() >= {None, "alias", "count", "NUMA"}, steps
+    for source, destination in itertools.permutations(agents, 2):
+        leaving = fleets.hypervisor(source, guests=[fleets.guest("g")], qemu=qemu[source])
+        fleet = fleets.parsed([leaving, fleets.hypervisor(destination, qemu=qemu[destination])])
+        is_live = preflight.plan([source], fleet).moves[0].strategy == "live"
+        assert is_live == nova.control("may_move_live", source=source, destination=destination)
+    unknown = explained(f"{name}-flavour1")
+    assert (unknown.returncode, f"nearest names are {name}-flavor1" in unknown.stderr) == (2, True)
+
+    for server in booted:
+        nova.delete(server)
+    for each in agents.values():
+        each.json("sync")
     nova.run_commands("true")  # This writes the client's clouds.yaml.
     login = {"OS_CLIENT_CONFIG_FILE": nova.folder / "clouds.yaml", "OS_CLOUD": "lab"}
     desk = manual.Desk(tmp_path / "desk", login, {})
@@ -140,32 +172,3 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
         servers = [nova.boot(flavor, zone=name) for _ in range(free + 1)]
         assert [server["status"] for server in servers] == ["ACTIVE"] * free + ["ERROR"], flavor
         assert free > 0
-        for server in servers:
-            nova.delete(server)
-
-    steps = Counter()
-    for number, properties in enumerate([*ALWAYS, *(random_properties(chance) for _ in range(18))]):
-        flavor = f"{name}-flavor{number}"
-        create_flavor(flavor, properties)
-        result = json.loads(explained(flavor).stdout)
-        server = nova.boot(flavor, zone=name)
-        assert (server["status"] == "ACTIVE") == result["schedulable"], (
-            properties,
-            result,
-            server.get("fault"),
-        )
-        steps.update(each["step"] for each in result["hosts"])
-        if result["schedulable"]:
-            chosen = server["OS-EXT-SRV-ATTR:host"]
-            assert chosen in [each["name"] for each in result["hosts"] if each["fits"]]
-            agents[chosen].json("sync")
-        else:
-            assert "No valid host" in server["fault"]["message"]
-    assert steps.keys() >= {None, "alias", "count", "NUMA"}, steps
-    for source, destination in itertools.permutations(agents, 2):
-        leaving = fleets.hypervisor(source, guests=[fleets.guest("g")], qemu=qemu[source])
-        fleet = fleets.parsed([leaving, fleets.hypervisor(destination, qemu=qemu[destination])])
-        is_live = preflight.plan([source], fleet).moves[0].strategy == "live"
-        assert is_live == nova.control("may_move_live", source=source, destination=destination)
-    unknown = explained(f"{name}-flavour1")
-    assert (unknown.returncode, f"nearest names are {name}-flavor1" in unknown.stderr) == (2, True)
