@@ -24,7 +24,7 @@ from lab import killing, paths
 
 _MESSAGE_BYTES = 1 << 17
 _IMPORTED_LATE = (
-    *("filelock", "keystoneauth1.loading", "libvirt", "openstack.config.cloud_region"),
+    *("filelock", "keystoneauth1.loading", "libvirt"),
     *("os_resource_classes", "os_traits", "oslo_log.log", "prometheus_client", "yaml"),
 )
 """The libraries that the program imports only when it needs them."""

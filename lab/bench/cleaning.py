@@ -45,8 +45,8 @@ def measure(folder: Path) -> Iterator[Figure]:
         f"a used card offered again, on a host with {CARDS}",
         f"median {ms(statistics.median(times))}, p95 {ms(percentile(times, 0.95))}",
         f"{ms(bare)} for one write of its inventory",
-        "2 s",
-        percentile(times, 0.95) < 2,
+        "<= 5x",
+        statistics.median(times) <= 5 * bare,
     )
     name = f"requests in {RESYNCS} idle resyncs, with cleaning on"
     yield Figure(name, str(idle[1]), f"{idle[0]} with it off", "no more", idle[1] <= idle[0])

@@ -46,7 +46,18 @@ def started(logs: Sequence[Path], configs: list[Path]) -> Iterator[tuple[Load, C
 
         if answers() != {"ready"}:
             raise RuntimeError("the simulated hosts did not start")
-        yield watch(logs, settled), settled
+        yield watch(logs, _for_a_while(settled)), settled
+
+
+def _for_a_while(is_true: Callable[[], bool]) -> Callable[[], bool]:
+    """Each agent checks its first pass a second later, and that request must be counted too."""
+    answers: list[bool] = []
+
+    def has_stayed_true() -> bool:
+        answers.append(is_true())
+        return answers[-3:] == [True] * 3
+
+    return has_stayed_true
 
 
 @contextlib.contextmanager
@@ -84,5 +95,5 @@ def watch(logs: Sequence[Path], is_over: Callable[[], bool]) -> Load:
             last = now
             return over
 
-        until(count, timeout=900, pause=0)
+        until(count, timeout=1500, pause=0)
     return Load(tuple(totals), tuple(peaks), last - began)

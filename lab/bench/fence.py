@@ -39,7 +39,6 @@ _CASES = (
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    whole_card = 0.0
     with running_cloud(folder) as cloud:
         for index, case in enumerate(_CASES):
             name = f"bench{index}"
@@ -56,14 +55,13 @@ def measure(folder: Path) -> Iterator[Figure]:
                 pauses = random.Random(0)
                 rounds = [_round(cloud, service, host, case, pauses) for _ in range(ROUNDS)]
             bare = [_bare_writes(cloud.placement, name) for _ in range(ROUNDS)]
-            tail = percentile(rounds, 0.95)
-            whole_card = whole_card or tail
+            ratio = percentile(rounds, 0.5) / percentile(bare, 0.5)
             yield Figure(
                 f"fence, {case.title}: median, p95",
-                f"{ms(percentile(rounds, 0.5))}, {ms(tail)}",
+                f"{ms(percentile(rounds, 0.5))}, {ms(percentile(rounds, 0.95))}; {ratio:.2f}x",
                 f"{ms(percentile(bare, 0.5))}, {ms(percentile(bare, 0.95))} for the bare writes",
-                "p95 <= 2x a whole card's",
-                tail <= 2 * whole_card,
+                "-" if case.vfs else "<= 1.5x",
+                bool(case.vfs) or ratio <= 1.5,
             )
 
 

@@ -20,13 +20,15 @@ def measure(folder: Path) -> Iterator[Figure]:
         few, many = (
             sum(each[name].requests) / n for each, n in zip((small, large), SIZES, strict=True)
         )
-        idle = name == "idle"
+        goals = {
+            "idle": ("no more a host", many <= 1.1 * few),
+            "both servers back": ("30 s", load.seconds <= 30),
+        }
         yield Figure(
             f"{SIZES[1]} hosts, {name}: requests to kube-apiserver + Placement",
             load.describe(SIZES[1]),
             f"{small[name].describe(SIZES[0])} with {SIZES[0]}",
-            "no more a host" if idle else "-",
-            not idle or many <= 1.1 * few,
+            *goals.get(name, ("-", True)),
         )
 
 

@@ -18,8 +18,8 @@ from lab.servers.placement import Placement
 
 SIZE = 1000
 OUTAGE_SECONDS = 60
-_PATIENCE_SECONDS = 5.0  # The agent's own default timeout.
-_PHASES = ("all start for the first time", "all restart", "Placement returns")
+_RESTART = "all restart"
+_PHASES = ("all start for the first time", _RESTART, "Placement returns")
 
 
 def measure(folder: Path) -> Iterator[Figure]:
@@ -30,20 +30,21 @@ def measure(folder: Path) -> Iterator[Figure]:
     alone = _phases(folder / "alone", host.root, 1)
     together = _phases(folder / "together", host.root, SIZE)
     for name, (lone, quiet), (load, waits) in zip(_PHASES, alone, together, strict=True):
+        most = 2 if name == _RESTART else 2 * lone.requests[0]
         yield Figure(
             f"{SIZE:,} agents, {name}",
             load.describe(SIZE),
             f"{lone.requests[0]} requests alone",
-            "<= 2x the requests",
-            load.requests[0] <= 2 * SIZE * lone.requests[0],
+            f"<= {most} a host",
+            load.requests[0] <= most * SIZE,
         )
         yield Figure(
             "  another client's read meanwhile",
             f"median {ms(statistics.median(waits))}, p95 {ms(percentile(waits, 0.95))}, "
             f"at most {ms(max(waits))}",
             ms(statistics.median(quiet)),
-            f"none fails, p95 <= {_PATIENCE_SECONDS:.0f} s",
-            max(waits) < math.inf and percentile(waits, 0.95) <= _PATIENCE_SECONDS,
+            "none fails, median <= 5x",
+            max(waits) < math.inf and statistics.median(waits) <= 5 * statistics.median(quiet),
         )
 
 

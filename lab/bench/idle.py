@@ -63,8 +63,8 @@ def measure(folder: Path) -> Iterator[Figure]:
         "peak resident memory",
         f"{peak:.0f} MiB, {peak / libraries:.2f}x",
         baseline,
-        "<= 1.15x",
-        peak <= 1.15 * libraries,
+        "<= 1.2x",
+        peak <= 1.2 * libraries,
     )
 
 

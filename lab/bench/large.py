@@ -1,4 +1,4 @@
-"""A host with 32 cards of 32 VFs: `doctor` with a device_spec for each VF, and an event."""
+"""A host with 32 cards of 32 VFs: `doctor` with a device_spec for each VF, an event, a fence."""
 
 import json
 import statistics
@@ -13,9 +13,11 @@ from lab.bench.startup import in_turns
 from lab.cloud import Cloud, running_cloud
 from lab.sysfs import Sysfs
 from lab.waiting import until
+from node_agent.model.hypervisor import FENCE_ANNOTATION
 
 CARDS, VFS, ROUNDS = 32, 32, 9
 _FIRST = "0000:10:00.0"
+_WHOLE, _WHOLE_CLASS = "0000:b1:00.0", "CUSTOM_PCI_10DE_20F1:1"
 
 
 def build(folder: Path, cards: int) -> tuple[Sysfs, Path]:
@@ -47,13 +49,53 @@ def measure(folder: Path) -> Iterator[Figure]:
     yield Figure(f"{name}: growth", f"{growth:.1f}x", baseline, "linear: 2.1x", growth <= 2.5)
     with running_cloud(folder) as cloud:
         small, large = (_event(cloud, folder, n, *built[n]) for n in (1, CARDS))
+        alone, beside = (_fence(cloud, folder / f"fence{n}", n) for n in (0, CARDS))
     yield Figure(
         f"an event on {CARDS} cards, to the Hypervisor",
-        f"{ms(large[0])}, {large[0] / small[0]:.1f}x",
-        f"{ms(small[0])} on one card; the bare writes take {ms(large[1])} and {ms(small[1])}",
-        "<= 3x",
-        large[0] <= 3 * small[0],
+        f"{ms(large[0])}, {large[0] / large[1]:.2f}x",
+        f"{ms(large[1])} for the bare write; on one card {ms(small[0])} and {ms(small[1])}",
+        "<= 1.5x",
+        large[0] <= 1.5 * large[1],
     )
+    yield Figure(
+        f"a fence by annotation, beside {CARDS} more cards",
+        f"{ms(beside)}, {beside / alone:.2f}x",
+        f"{ms(alone)} on a host with one card",
+        "<= 1.5x",
+        beside <= 1.5 * alone,
+    )
+
+
+def _fence(cloud: Cloud, folder: Path, more_cards: int) -> float:
+    """Return the median time from the annotation's being sent to Placement's write."""
+    name = f"fence{more_cards}"
+    host, nova = build(folder, more_cards)
+    hosts.add_a100(host, _WHOLE)
+    with nova.open("a") as file:
+        file.write(f"\ndevice_spec = {json.dumps({'address': _WHOLE})}")
+    service = cloud.enrol(folder / "agent", name, host.root)
+    service.configure(nova={"config_files": nova})
+    times = []
+    with service.running(), (cloud.placement.folder / "access.log").open() as log:
+        cloud.wait_until_synced(name)
+        for _ in range(ROUNDS):
+            until(lambda: cloud.placement.candidates(name, _WHOLE_CLASS), pause=0.2)
+            time.sleep(2)
+            log.seek(0, 2)
+            start = time.perf_counter()
+            _annotate(cloud, name, json.dumps({_WHOLE: "bench"}))
+            until(lambda: any(each.startswith("PUT") for each in log.readlines()), pause=0.002)
+            times.append(time.perf_counter() - start)
+            if cloud.placement.candidates(name, _WHOLE_CLASS):
+                raise RuntimeError("the write that was timed is not the fence")
+            time.sleep(1)
+            _annotate(cloud, name, None)
+    return statistics.median(times)
+
+
+def _annotate(cloud: Cloud, name: str, value: str | None) -> None:
+    patch = {"metadata": {"annotations": {FENCE_ANNOTATION: value}}}
+    cloud.kubernetes.merge(cloud.kubernetes.path(name), patch)
 
 
 def _event(cloud: Cloud, folder: Path, cards: int, host: Sysfs, nova: Path) -> tuple[float, float]:

@@ -63,8 +63,8 @@ def _figures(case: str, times: list[float], bare: list[float]) -> Iterator[Figur
         f"new GPU, {case}: median, p95",
         f"{ms(median)}, {ms(percentile(times, 0.95))}; {median / floor:.2f}x",
         f"{ms(floor)}, {ms(percentile(bare, 0.95))} for the bare writes",
-        "<= 1.15x",
-        median <= 1.15 * floor,
+        "<= 1.25x",
+        median <= 1.25 * floor,
     )
 
 

@@ -32,6 +32,8 @@ VF_FLAVOR = "gpu.small.82576-gigabit-network-connection-10ca-vf"
 
 _SMALL = "--vcpus 1 --ram 64 --disk 1"
 """The size of a flavor that fits the emulated host."""
+_EMULATED = {"timeout": 60, "start_spread": 0}
+"""An emulated host is slow enough to take an idle Placement for a crowded one."""
 _FOR_CONTROLLERS = re.compile(r"\[pci]|\[filter_scheduler]|alias |pci_in_placement ")
 
 
@@ -156,7 +158,7 @@ class RealCloud:
             "layout": {"file": "/etc/node-agent/layout.yaml"},
             "cleaning": {"enabled": True},
             "api": {"metrics_listen": f"0.0.0.0:{compute.METRICS_PORT}"},
-            "placement": self._login_from_guest("node-agent") | {"timeout": 60},
+            "placement": self._login_from_guest("node-agent") | _EMULATED,
         }
 
     def stop(self) -> None:

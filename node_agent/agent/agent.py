@@ -89,6 +89,7 @@ class Agent:
         anew: bool = True,
         with_features: bool = False,
         only: Collection[str] = (),
+        with_hypervisor: bool = True,
     ) -> Reconciled:
         """Scan, apply the change, and bring every server in sync.
 
@@ -101,7 +102,7 @@ class Agent:
                 with self.store.update() as state:
                     state.withdrawn = False
             # The Hypervisor has the fence annotation, and names Placement's root.
-            is_readable = result.attempt(publishing.read_hypervisor)
+            is_readable = with_hypervisor and result.attempt(publishing.read_hypervisor)
             snapshot = self.scanner.scan(change, anew, save=True, only=only)
             result.warnings += (*snapshot.warnings, *snapshot.health.notes)
             result.warnings += (finding.message for finding in snapshot.host.vendor.findings)
@@ -160,7 +161,9 @@ class Agent:
         from node_agent.agent.tasks import Tasks
 
         def publish(change: HistoryChange, only: Collection[str]) -> Reconciled:
-            return self.reconcile(change, anew=False, only=only)
+            # Nobody waits for a controller's result, and the status follows by itself.
+            is_awaited = not (self.runner.has_threads and self.runner.is_calling)
+            return self.reconcile(change, anew=False, only=only, with_hypervisor=is_awaited)
 
         around = SurroundingsReader(self.settings, self.sources, self.observed, self.scanner)
         return Tasks(self.scanner, self.sources, around, publish, self.runner.clock, self.dry_run)

@@ -36,15 +36,16 @@ class Allocations:
         return PlacementClient(PlacementSession(log_in(), self.pace))
 
     def read(self, host: Host, ledgers: Mapping[str, TreeLedger]) -> TreeReading:
-        """Read the whole tree now. After a failure, the reading has the last tree and the error."""
+        """Read the tree now. After a failure, the reading has the last tree and the error."""
         from node_agent.publish.placement import reader
 
         settings = self._settings()
+        last = self.latest.tree if self.latest else None
         try:
             root = reader.find_root(self.client, settings, self._observed, host, ledgers)
-            return TreeReading(reader.read_tree(self.client, settings.root_provider, root))
+            return TreeReading(reader.read_tree(self.client, settings.root_provider, root, last))
         except AgentError as error:
-            return TreeReading(self.latest.tree if self.latest else None, error)
+            return TreeReading(last, error)
 
 
 def users_in(reading: TreeReading | None) -> object:

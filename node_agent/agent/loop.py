@@ -6,10 +6,11 @@ import math
 import random
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.log import ServiceLog
+from node_agent.agent.sources import NO_FUNCTION
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
 from node_agent.model.health import Effects
@@ -121,7 +122,8 @@ class ReconcileLoop:
         began = time.monotonic()
         self._annotation_used = self._agent.scanner.fence_annotation()
         try:
-            self._agent.scanner.scan(anew=False, only=only)
+            with self._fences_first():
+                self._agent.scanner.scan(anew=False, only=only, remember=False)
         except AgentError as error:
             self._agent.scanner.current = None
             self._log.summary(str(error), logging.ERROR)
@@ -131,6 +133,22 @@ class ReconcileLoop:
         else:
             LOG.debug("Scanned the host")
             self._metrics.count_scan(time.monotonic() - began)
+
+    @contextlib.contextmanager
+    def _fences_first(self) -> Iterator[None]:
+        """Wrap a scan. A new fence reaches Placement before the history and the status have it."""
+        scanner = self._agent.scanner
+        earlier = scanner.current
+        self._publishing.hold_for_fence()
+        try:
+            yield
+            latest = scanner.current
+            if earlier and latest and latest.health.fenced - earlier.health.fenced:
+                self._publishing.hold_for_fence()
+                self._publishing.wait_for_fence()
+            scanner.remember()
+        finally:
+            self._publishing.release()
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
         earlier = self._published
@@ -151,7 +169,8 @@ class ReconcileLoop:
 
     def _on_hypervisor_change(self) -> None:
         if self._agent.scanner.fence_annotation() != self._annotation_used:
-            self._agent.scanner.wake.pull()
+            self._publishing.hold_for_fence()
+            self._agent.scanner.wake.pull(NO_FUNCTION)
 
     def _on_state_change(self) -> None:
         """Scan if a command has changed the state. Most writes are the service's own."""

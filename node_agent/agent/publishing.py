@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STOP_GRACE_SECONDS = 2.0
+_FENCE_SECONDS = 0.5
+"""The longest time for which the other publishers let a fence go first."""
 _WITHDRAWN = Verdict(
     False, "Withdrawn", "Withdrawn. Nothing is published until `node-agent sync` or a restart."
 )
@@ -50,6 +52,7 @@ class Publishing:
         self._others = others
         self._store = store
         self._snapshot = snapshot
+        self._root_facts: object = None
         self._workers: dict[Publisher, Worker] = {
             publisher: Worker(publisher, self._background_pass, interval, changes_made)
             for publisher in (hypervisor, *others)
@@ -128,7 +131,7 @@ class Publishing:
             ):
                 shared.subscribe(self.status_has_changed)
             if self._placement:
-                observed.hypervisor.subscribe(self._workers[self._placement].nudge)
+                observed.hypervisor.subscribe(lambda: self._on_hypervisor(observed))
             hypervisor.follow(self._workers[hypervisor].check)
         self._placement_pace.spread_start(self._start_spread)
         for worker in self._workers.values():
@@ -137,6 +140,18 @@ class Publishing:
     def nudge(self) -> None:
         for worker in self._workers.values():
             worker.nudge()
+
+    def hold_for_fence(self) -> None:
+        """Keep all but Placement from publishing, until `release` or for a moment at most."""
+        self._hold_others(_FENCE_SECONDS)
+
+    def wait_for_fence(self) -> None:
+        """Wait, for a moment at most, until Placement has been told of the latest snapshot."""
+        if self._placement:
+            self._workers[self._placement].wait_for_pass(_FENCE_SECONDS)
+
+    def release(self) -> None:
+        self._hold_others(0)
 
     def check(self) -> None:
         for worker in self._workers.values():
@@ -153,6 +168,19 @@ class Publishing:
     def close(self) -> None:
         for worker in self._workers.values():
             worker.stop(_STOP_GRACE_SECONDS)
+
+    def _hold_others(self, seconds: float) -> None:
+        for publisher, worker in self._workers.items():
+            if publisher is not self._placement:
+                worker.hold(seconds)
+
+    def _on_hypervisor(self, observed: ObservedState) -> None:
+        """Have Placement follow the two fields that concern it. No other may delay a fence."""
+        facts = observed.hypervisor.value
+        root_facts = facts and (facts.provider_uuid, facts.terminating)
+        if self._placement and root_facts != self._root_facts:
+            self._root_facts = root_facts
+            self._workers[self._placement].nudge()
 
     def _call(self, publisher: Publisher, step: Callable[[], T]) -> T:
         return self._workers[publisher].call(step)
@@ -182,7 +210,8 @@ class Publishing:
         if self._store.read().withdrawn:
             publisher.withdraw()
             return _WITHDRAWN
-        if publisher is not self._placement:
+        placement = self._placement
+        if placement is None or publisher is not placement:
             return publisher.publish(self._snapshot())
 
         def must_hurry() -> bool:
@@ -192,4 +221,6 @@ class Publishing:
             return bool(state.history.fenced) or is_any_dirty or self._workers[publisher].is_awaited
 
         with self._placement_pace.giving_way(unless=must_hurry):
+            if not self._store.read().trees:
+                self._placement_pace.wait_for_room(placement.probe)
             return publisher.publish(self._snapshot())

@@ -40,6 +40,12 @@ class Runner:
         self.has_threads = False
         self._controllers: dict[str, Controller] = {}
 
+    @property
+    def is_calling(self) -> bool:
+        """Whether this thread is inside any controller's function."""
+        with self.changed:
+            return any(controller.is_calling for controller in self._controllers.values())
+
     def controller(
         self, name: str, reconcile: Callable[[], Requeue], report: ErrorReport | None = None
     ) -> "Controller":

@@ -15,7 +15,7 @@ from node_agent.conf.settings import Settings
 from node_agent.host.sysroot import origin_of
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.health import Effects
-from node_agent.model.history import Card, CardChange
+from node_agent.model.history import Card, CardChange, History
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
@@ -60,6 +60,7 @@ class Scanner:
         self._last_scan: Scan | None = None
         self._effects_used: Effects | None = None
         self._is_booting = False
+        self._to_remember: list[tuple[Snapshot, History]] = []
         observed.tree.subscribe(self._on_tree)
         observed.effects.subscribe(self._on_effects)
 
@@ -94,12 +95,14 @@ class Scanner:
         anew: bool = True,
         save: bool = False,
         only: Collection[str] = (),
+        remember: bool = True,
     ) -> Snapshot:
         """Scan the host, and make a person's change to the history if there is one.
 
         Without `anew`, the sources that the service follows are not waited for. The service always
         saves the evidence. A command does so only with `save`, and else changes nothing.
         `only` are the PCI functions that have changed, if nothing else calls for the scan.
+        Without `remember`, the caller has something more urgent to do, and calls that afterwards.
         """
         scrape = None
         if anew or not self.is_service:
@@ -116,7 +119,18 @@ class Scanner:
             if fenced := self.builder.fence_findings(self.store, scan, snapshot, self.is_service):
                 self._last_scan = fenced
                 snapshot = self._build()
-            return self._follow_use(snapshot)
+            snapshot = self._follow_use(snapshot)
+            if remember:
+                self.remember()
+            return snapshot
+
+    def remember(self) -> None:
+        """Tell the features of the saved scans that they have not heard of, the oldest first."""
+        with self.exclusively():
+            while self._to_remember:
+                snapshot, history = self._to_remember.pop(0)
+                for source in self._sources.features:
+                    source.remember(snapshot, history)
 
     def reread(
         self, holders: bool = False, allocations: bool = False, cards: bool = False
@@ -181,7 +195,9 @@ class Scanner:
             self._last_scan = replace(self._last_scan, state=state)
             if self.current.placement != self.allocations.latest:
                 self.current = self._build()
-            return self._follow_use(self.current).uses != uses_before
+            uses = self._follow_use(self.current).uses
+            self.remember()
+            return uses != uses_before
 
     def enter_boot(self) -> bool:
         """Work without libvirt and the servers if the host really is still booting, and say so."""
@@ -233,8 +249,7 @@ class Scanner:
             snapshot = self._build()
         snapshot = self._make_current(snapshot)
         if not self._dry_run:
-            for source in self._sources.features:
-                source.remember(snapshot, self._last_scan.state.history)
+            self._to_remember.append((snapshot, self._last_scan.state.history))
         return snapshot
 
     def _make_current(self, snapshot: Snapshot) -> Snapshot:

@@ -58,6 +58,9 @@ LOG = logging.getLogger(__name__)
 _ALL = ("",)
 """The start of every function's name."""
 
+NO_FUNCTION = "none"
+"""The subject of an event that says nothing about the hardware."""
+
 
 def gpu_rules(settings: Settings) -> GpuRules:
     return GpuRules(frozenset(settings.discovery.include), frozenset(settings.discovery.exclude))
@@ -202,12 +205,12 @@ class Sources:
         # Events must not keep the other cards' vitals from being polled.
         is_recent = time.monotonic() < self._polled_at + 2 * self._settings().health.interval
         last = self._hardware
-        buses = buses_of(only)
+        buses = buses_of(name for name in only if name != NO_FUNCTION)
         found = None
         if remember:
             self._hardware = None  # After a failed read, the next one is whole.
-        if buses and last and is_recent:
-            found = scan_buses(self.root, rules, last, buses)
+        if only and last and is_recent:
+            found = scan_buses(self.root, rules, last, buses) if buses else last
         if found is None:
             found = scan(self.root, rules)
             buses = _ALL
@@ -297,10 +300,8 @@ class Sources:
 
     def _open_by(self, host: Host) -> dict[PciAddress, tuple[Holder, ...]]:
         """Find who has a card open that is offered whole. That is slow, so it is done seldom."""
-
-        whole = (function for function in host.functions if not function.physfn)
         specs = host.nova.config.specs if host.nova.config else ()
-        matched = {match.function.address for match in matching.match(specs, whole)}
+        matched = matching.by_function(specs, host.functions)
 
         def is_offered_whole(gpu: Gpu) -> bool:
             if host.nova.config:

@@ -1,10 +1,13 @@
 """Spaces out routine requests while a server is crowded, so that a fleet cannot swamp it."""
 
 import contextlib
+import logging
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+
+LOG = logging.getLogger(__name__)
 
 CROWDED_SECONDS = 1.0
 """An answer that takes longer than this has waited in the server's queue."""
@@ -13,6 +16,12 @@ _TOKEN_SECONDS = 2.0
 _PAUSE_PER_SECOND = 60
 _LONGEST_PAUSE = 60.0
 _POLL_SECONDS = 0.5
+QUICK_SECONDS = 0.075
+"""A small read that is answered within this time has met no queue to speak of."""
+_PAUSES_FOR_ROOM = (2, 4, 8, 16)
+"""The longest pauses after one slow read and the next, as multiples of the start's spread."""
+_STEADY_READS = 3
+_STEADY_RATIO = 1.25
 
 
 class Pace:
@@ -26,11 +35,39 @@ class Pace:
         """No pause is longer than `interval`, the time between two resyncs."""
         self._interval = interval
         self._not_before = self._last_wait = 0.0
+        self._spread = 0.0
         self._thread = threading.local()
 
     def spread_start(self, seconds: float) -> None:
         """Begin with a random pause, since no answer has yet shown whether there is a queue."""
-        self._not_before = time.monotonic() + random.random() * min(seconds, self._interval())
+        self._spread = min(seconds, self._interval())
+        self._not_before = time.monotonic() + random.random() * self._spread
+
+    def wait_for_room(self, probe: Callable[[], None]) -> None:
+        """Put a first start's many requests off, ever longer, until `probe` is answered quickly.
+
+        The wait in a queue varies. So a server whose answers all take as long is merely slow.
+        """
+        answers: list[float] = []
+        for factor in _PAUSES_FOR_ROOM if self._spread else ():
+            if self._thread.must_hurry():
+                return
+            seconds = self._timed(probe)
+            if not answers and seconds > QUICK_SECONDS:
+                seconds = self._timed(probe)  # The first has also connected, and logged in.
+            answers.append(seconds)
+            is_steady = max(answers) < _STEADY_RATIO * min(answers)
+            if seconds <= QUICK_SECONDS or (is_steady and len(answers) >= _STEADY_READS):
+                break
+            pause = random.random() * factor * self._spread
+            LOG.info(
+                "Placement seems crowded, so the first sync waits for %.0f s. "
+                "`node-agent sync` ends the wait.",
+                pause,
+            )
+            self._not_before = time.monotonic() + pause
+            self._pause()
+        self._spread = 0
 
     @contextlib.contextmanager
     def giving_way(self, unless: Callable[[], bool]) -> Iterator[None]:
@@ -61,3 +98,7 @@ class Pace:
         must_hurry = getattr(self._thread, "must_hurry", None)
         while must_hurry and (left := self._not_before - time.monotonic()) > 0 and not must_hurry():
             time.sleep(min(left, _POLL_SECONDS))
+
+    def _timed(self, request: Callable[[], None]) -> float:
+        request()
+        return self._last_wait

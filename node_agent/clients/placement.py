@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from node_agent.clients.placement_session import PlacementSession
-from node_agent.model.provider import Consumer, Inventory, Provider
+from node_agent.model.provider import Consumer, Inventory, Listing, Provider
 
 _GENERATION = "resource_provider_generation"
 _INVENTORY_FIELDS = [field.name for field in dataclasses.fields(Inventory)]
@@ -31,11 +31,15 @@ class PlacementClient:
     def tree(self, root_uuid: str) -> list[Provider]:
         return self._list(in_tree=root_uuid)
 
-    def tree_without(self, root_uuid: str, traits: Collection[str]) -> list[Provider] | None:
+    def tree_without(self, root_uuid: str, traits: Collection[str]) -> Listing | None:
         """List the tree's providers that have none of these traits. None if one does not exist."""
-        params = {"in_tree": root_uuid, "required": ",".join(f"!{each}" for each in sorted(traits))}
-        reply = self._session.request("GET", "/resource_providers", params=params, allow=(400,))
-        return [_provider(each) for each in reply["resource_providers"]] if reply else None
+        params = {"in_tree": root_uuid}
+        if traits:
+            params["required"] = ",".join(f"!{each}" for each in sorted(traits))
+        reply, modified = self._session.read_dated("/resource_providers", params, allow=(400,))
+        if not reply:
+            return None
+        return Listing(tuple(map(_provider, reply["resource_providers"])), modified)
 
     def names_under(self, short_name: str) -> set[str]:
         """Return the provider names that consist of `short_name` and a domain.

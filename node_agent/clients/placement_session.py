@@ -47,7 +47,8 @@ class PlacementSession:
 
     def __init__(self, login: PlacementLogin, pace: Pace) -> None:
         self._pace = pace
-        self._session, self._region = login.session, login.region
+        self._session = login.session
+        self._catalog = login.catalog
         self._transport = PlacementTransport(login)
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, self._transport)
@@ -67,8 +68,15 @@ class PlacementSession:
         response, content = self._exchange(method, path, allow, json=body, params=params)
         if response.status_code in allow or (method != "GET" and not content):
             return None
-        address = _origin(response)
-        return parse_reply(content, lambda: _unreachable(address, _OTHER_SERVER))
+        return _parse(response, content)
+
+    def read_dated(
+        self, path: str, params: dict[str, str], allow: tuple[int, ...]
+    ) -> tuple[Any, str | None]:
+        """Return a GET's JSON as `request` does, and its Last-Modified header."""
+        response, content = self._exchange("GET", path, allow, params=params)
+        document = None if response.status_code in allow else _parse(response, content)
+        return document, response.headers.get("Last-Modified")
 
     def status(self, method: str, path: str) -> int:
         return self._exchange(method, path, ())[0].status_code
@@ -133,8 +141,15 @@ class PlacementSession:
         return response
 
     def _find_endpoint(self) -> str:
-        # The SDK's proxy is avoided, since its version discovery hides why a server is unreachable.
-        self._endpoint = endpoint = self._endpoint or self._region.get_session_endpoint("placement")
+        # No version is asked for, since version discovery hides why a server is unreachable.
+        catalog = self._catalog
+        endpoint = self._endpoint or catalog.placement_endpoint
+        self._endpoint = endpoint = endpoint or self._session.get_endpoint(
+            service_type="placement",
+            service_name=catalog.placement_name,
+            interface=catalog.interface,
+            region_name=catalog.region_name,
+        )
         if not endpoint:
             raise exceptions.EndpointNotFound("the catalog has no such endpoint")
         return endpoint
@@ -183,6 +198,11 @@ class PlacementSession:
 
 def _read(response: requests.Response) -> bytes:
     return replies.read_json(response.iter_content(replies.CHUNK_BYTES))
+
+
+def _parse(response: requests.Response, content: bytes) -> Any:
+    address = _origin(response)
+    return parse_reply(content, lambda: _unreachable(address, _OTHER_SERVER))
 
 
 def _detail(content: bytes) -> str | None:

@@ -31,8 +31,9 @@ class PlacementOptions(Group, section="placement"):
     start_spread: float = seconds(
         "The service waits for a random time of up to this many seconds before its first request, "
         "so that hosts which start together do not all ask at once. A fence, a card that awaits "
-        "cleaning or a command ends the wait, and it never exceeds [discovery] interval.",
-        default=10,
+        "cleaning or a command ends the wait, and it never exceeds [discovery] interval. A host's "
+        "very first sync waits for multiples of it while Placement answers slowly.",
+        default=30,
         min=0,
         max=600,
     )

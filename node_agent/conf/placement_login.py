@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,6 @@ from node_agent.model.text import one_line
 
 if TYPE_CHECKING:
     from keystoneauth1.session import Session
-    from openstack.config.cloud_region import CloudRegion
 
 LOG = logging.getLogger(__name__)
 
@@ -46,11 +46,22 @@ _UNUSED = {
 
 
 @dataclass(frozen=True, slots=True, repr=False)
+class Catalog:
+    """Which of the catalog's endpoints to use, and those that are given in their place."""
+
+    interface: Sequence[str] | str | None
+    region_name: str | None
+    placement_name: str | None = None
+    placement_endpoint: str | None = None
+    compute_endpoint: str | None = None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
 class PlacementLogin:
-    """An authenticating session, the region whose catalog names Placement, and TLS options."""
+    """An authenticating session, where to find the services, and TLS options."""
 
     session: "Session"
-    region: "CloudRegion"
+    catalog: Catalog
     tls_ciphers: str | None
     tls_min_version: str | None
     secrets: tuple[str, ...]
@@ -118,14 +129,12 @@ def register_client_opts(conf: cfg.ConfigOpts) -> None:
 def log_in(conf: cfg.ConfigOpts) -> PlacementLogin:
     """Build the session. It does not contact Keystone until its first request."""
     from keystoneauth1 import exceptions, loading
-    from openstack.config import cloud_region
 
     options = conf[GROUP]
     if not 0 < (options.timeout or 0) <= _LONGEST_TIMEOUT:
         remedy = "Set it to a number of seconds above 0, and of at most a day."
         raise BadInput("BadConfiguration", "[placement] timeout is out of range", remedy)
     if not _INTERFACES.issuperset(options.valid_interfaces or ()):
-        # openstacksdk would then ignore the region and the endpoint too, and say nothing.
         cause = "[placement] valid_interfaces has an unknown interface"
         raise BadInput("BadConfiguration", cause, "Choose from public, internal and admin.")
     login = conf[options.auth_section or GROUP]
@@ -150,8 +159,13 @@ def log_in(conf: cfg.ConfigOpts) -> PlacementLogin:
         tls_ciphers=None,
         tls_min_version=None,
     )
-    conf.set_override("version", None, GROUP)  # Beside min_version, it would disable the region.
-    region = cloud_region.from_conf(conf, session, service_types=["placement"])
+    # openstacksdk would do no more than pass these on, and importing it takes 15 MiB.
+    catalog = Catalog(
+        options.valid_interfaces or None,
+        options.region_name or None,
+        options.service_name or None,
+        options.endpoint_override or None,
+    )
     in_addresses = (
         secret
         for name, value in (*login.items(), *options.items())
@@ -159,7 +173,7 @@ def log_in(conf: cfg.ConfigOpts) -> PlacementLogin:
         for secret in credentials.secrets_in(value)
     )
     hidden = (*secrets.values(), *in_addresses)
-    return PlacementLogin(session, region, options.tls_ciphers, options.tls_min_version, hidden)
+    return PlacementLogin(session, catalog, options.tls_ciphers, options.tls_min_version, hidden)
 
 
 def has_client_login() -> bool:
@@ -181,4 +195,9 @@ def log_in_as_client() -> PlacementLogin:
         raise BadInput("BadConfiguration", cause, "Try `openstack flavor list`.") from None
     session.timeout = session.timeout or _TIMEOUT_SECONDS
     secrets = (str(v) for name, v in region.auth.items() if credentials.is_secret(name) and v)
-    return PlacementLogin(session, region, None, None, tuple(secrets))
+    catalog = Catalog(
+        region.get_interface("compute"),
+        region.get_region_name("compute") or None,
+        compute_endpoint=region.config.get("compute_endpoint_override"),
+    )
+    return PlacementLogin(session, catalog, None, None, tuple(secrets))

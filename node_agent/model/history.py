@@ -134,6 +134,8 @@ class Card:
 
     def with_fence(self, source: str, request: FenceRequest | None) -> "Card":
         """Return the card with this source's fence set, or lifted for None."""
+        if self.fences.get(source) == request:
+            return self
         others = {name: other for name, other in self.fences.items() if name != source}
         return replace(self, fences=others if request is None else {**others, source: request})
 

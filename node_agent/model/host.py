@@ -15,6 +15,8 @@ from node_agent.model.virt import LibvirtReading
 
 T = TypeVar("T")
 
+_UNKNOWN = Nameplate()
+
 
 @dataclass(frozen=True, slots=True)
 class NumaNode:
@@ -84,7 +86,7 @@ class Host:
         return next((gpu for gpu in self.gpus if gpu.address == address), None)
 
     def nameplate(self, card: PciAddress) -> Nameplate:
-        return self.nameplates.get(card) or Nameplate()
+        return self.nameplates.get(card) or _UNKNOWN
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:

@@ -54,12 +54,14 @@ class Identifier(abc.ABC):
 class PciAddress(Identifier):
     """Where a PCI function sits, such as 0000:84:00.0."""
 
-    __slots__ = ("bus", "domain", "function", "slot")
+    __slots__ = ("_text", "bus", "domain", "function", "slot")
 
     def __init__(self, domain: int, bus: int, slot: int, function: int) -> None:
         self._parts = self.domain, self.bus, self.slot, self.function = domain, bus, slot, function
+        self._text = f"{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"
 
     @classmethod
+    @functools.lru_cache(maxsize=8192)  # The same object also compares more quickly.
     def parse(cls, text: str) -> Self:
         found = _ADDRESS.fullmatch(text.lower())
         if not found:
@@ -97,7 +99,7 @@ class PciAddress(Identifier):
         return (self.domain, self.bus, self.slot) == (other.domain, other.bus, other.slot)
 
     def __str__(self) -> str:
-        return f"{self.domain:04x}:{self.bus:02x}:{self.slot:02x}.{self.function:x}"
+        return self._text
 
 
 class PciId(Identifier):

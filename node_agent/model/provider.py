@@ -1,7 +1,7 @@
 """Placement's resource providers, and the agent's record of what it did to them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from node_agent.model.errors import AgentError, Unreachable
 
@@ -58,6 +58,21 @@ class TreeLedger:
     reopening: dict[str, int] = field(default_factory=dict)
     """The generation that each provider had when the agent began to release its reservation."""
 
+    def duplicate(self) -> "TreeLedger":
+        """Return a copy that may be changed."""
+        return replace(
+            self,
+            traits={uuid: set(names) for uuid, names in self.traits.items()},
+            reserved_before={uuid: dict(each) for uuid, each in self.reserved_before.items()},
+            reserved_to={
+                uuid: {name: set(levels) for name, levels in each.items()}
+                for uuid, each in self.reserved_to.items()
+            },
+            allocated=set(self.allocated),
+            classes={uuid: set(names) for uuid, names in self.classes.items()},
+            reopening=dict(self.reopening),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class ProviderTree:
@@ -71,6 +86,30 @@ class ProviderTree:
     """The amount that each consumer has, by provider UUID."""
     root_usage: Mapping[str, int] | None = None
     """What is allocated of each of the root's classes, such as VCPU, if that has been read."""
+    unused_at: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """The generation at which a provider was seen without allocations. A new one raises it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """A tree's providers, without their traits and inventories."""
+
+    providers: tuple[Provider, ...]
+    modified: str | None
+    """When the latest of them was created or changed, as Placement's Last-Modified has it."""
+
+
+@dataclass(frozen=True, slots=True)
+class TreeCopy:
+    """What the service last knew of Placement, so that one listing confirms it after a restart."""
+
+    providers: tuple[Provider, ...] = ()
+    modified: str | None = None
+    allocations: Mapping[str, Mapping[str, Mapping[str, int]]] = field(default_factory=dict)
+    """Each consumer's amounts by provider UUID, for the providers for which they were read."""
+    traits: frozenset[str] = frozenset()
+    classes: frozenset[str] = frozenset()
+    standard_traits: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

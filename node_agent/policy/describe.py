@@ -1,5 +1,6 @@
 """The host in the form that `discover` and the Hypervisor status share."""
 
+import copy
 from collections import Counter
 
 from node_agent import __version__
@@ -11,6 +12,7 @@ from node_agent.model.plain_json import Json, known
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import HolderKind, Holding, Topic, Usage
 from node_agent.model.virt import LibvirtView
+from node_agent.policy import memo
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.health import report
 from node_agent.policy.topology import links
@@ -34,7 +36,7 @@ from node_agent.status import (
 
 def gpu_devices(host: Host, health: HostHealth) -> dict[PciAddress, GpuDevice]:
     """Return the entries of `gpuDevices` in address order, including GPUs that have vanished."""
-    devices = {gpu.address: _present(gpu) for gpu in host.gpus}
+    devices = {gpu.address: copy.copy(_present(gpu)) for gpu in host.gpus}
     for address, verdict in health.gpus.items():
         if not verdict.present:
             devices[address] = _vanished(verdict)
@@ -66,6 +68,7 @@ def _vanished(gpu: GpuHealth) -> GpuDevice:
     )
 
 
+@memo.per_card
 def _present(gpu: Gpu) -> GpuDevice:
     mdev_types = [
         MdevTypeStatus(
@@ -146,6 +149,7 @@ def node_devices(view: LibvirtView) -> list[Json] | None:
     ]
 
 
+@memo.per_card
 def _card(gpu: Gpu, nameplate: Nameplate) -> DeviceDetails:
     members = [
         GroupMemberStatus(

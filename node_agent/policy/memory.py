@@ -7,7 +7,7 @@ from node_agent.model.gpu import Gpu, Mdev
 from node_agent.model.host import Hardware
 from node_agent.model.pci import PciAddress, PciId, is_passthrough_driver
 from node_agent.model.snapshot import SeenGpu
-from node_agent.policy import traits
+from node_agent.policy import memo, traits
 
 
 def remember(
@@ -36,13 +36,18 @@ def remember(
             traits.gpu_traits(gpu, model_traits),
             passthrough=bool(gpu.iommu_group) and not traits.passthrough_blockers(gpu, addresses),
             vgpu=gpu.has_vgpu,
-            vfs=frozenset(vf.address for vf in gpu.vfs),
+            vfs=_vf_addresses(gpu),
         )
         last = before.get(gpu.address)
         if last and last.id == gpu.id:
             seen = _carry_over(last, seen, gpu, vgpu_grace, now)
         result.append(replace(seen, mdevs=_held(gpu, seen.mdevs, held_mdevs)))
     return tuple(sorted(result, key=lambda seen: seen.address))
+
+
+@memo.per_card
+def _vf_addresses(gpu: Gpu) -> frozenset[PciAddress]:
+    return frozenset(vf.address for vf in gpu.vfs)
 
 
 def _held(gpu: Gpu, earlier: tuple[Mdev, ...], held: Collection[str] | None) -> tuple[Mdev, ...]:

@@ -204,7 +204,8 @@ def with_use(card: Card, use: Use | None) -> Card:
         start = "Its cleaning has failed" if use.stage is Stage.FAILED else "It waits to be cleaned"
         reason = one_line(f"{start}: {use.note}" if use.note else start, REASON_LIMIT)
         fence = FenceRequest(reason.rstrip("."), use.since)
-    return replace(card.with_fence(BY_CLEANING, fence), use=use)
+    card = card.with_fence(BY_CLEANING, fence)
+    return card if use == card.use else replace(card, use=use)
 
 
 def _with_stage(

@@ -55,7 +55,7 @@ def build_snapshot(
 
 
 def _as_nova_would(host: Host, config: NovaConfig, backend: str | None) -> Offering:
-    matches = matching.match(config.specs, host.functions)
+    matches = matching.by_function(config.specs, host.functions)
     pci, refusals = inventory.pci_providers(config, matches)
     mdev = () if backend == CLOUD_HYPERVISOR else inventory.mdev_offers(config, host.gpus)
     # A count that could not be read is not a count of 0.
@@ -75,11 +75,12 @@ def _as_nova_would(host: Host, config: NovaConfig, backend: str | None) -> Offer
         for gpu in host.gpus
         for _, section in inventory.configured_parents(config, gpu)
     }
-    why_not |= {
-        each.card: "nova.conf passes it through without report_in_placement"
-        for each in matches
-        if each.card in why_not and not config.report_in_placement
-    }
+    if not config.report_in_placement:
+        why_not |= {
+            each.card: "nova.conf passes it through without report_in_placement"
+            for each in matches.values()
+            if each.card in why_not
+        }
     why_not |= {
         address: f"nova.conf is wrong ({each.code.name})" for address, each in refused.items()
     }

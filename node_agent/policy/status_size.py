@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from node_agent.documents import fingerprint
 from node_agent.model.outcome import Verdict
 from node_agent.model.plain_json import Json
 from node_agent.model.text import listed
@@ -36,6 +37,8 @@ def fit(fields: Json, limit: int = MAX_BYTES) -> tuple[Json, Verdict | None]:
         left_out.append("the vGPU types of gpuDevices")
     parts = [(gpu, name, f"gpu.{name}") for name in gpu if name not in _ESSENTIAL]
     parts += ((fields, name, name) for name in fields if name not in ("gpu", "gpuDevices"))
+    if _is_plainly_within(fields, limit):
+        parts = []
     for parent, name, path in sorted(parts, key=lambda part: -_size(part[0][part[1]])):
         if _size(fields) <= limit:
             break
@@ -51,6 +54,12 @@ def fit(fields: Json, limit: int = MAX_BYTES) -> tuple[Json, Verdict | None]:
         "Remove what has grown, such as surplus vendor files."
     )
     return fields, Verdict(False, "StatusTooLarge", message)
+
+
+def _is_plainly_within(fields: Json, limit: int) -> bool:
+    """Tell quickly that the fields fit, by an encoder that escapes less than the server does."""
+    text = fingerprint(fields)
+    return text.isascii() and len(text) + 5 * sum(map(text.count, b"<>&\x7f")) <= limit
 
 
 def _is_routine(entry: Json) -> tuple[bool, bool]:

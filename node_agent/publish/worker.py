@@ -49,6 +49,8 @@ class Worker:
         self._outages = 0
         self._wakeup = threading.Condition()
         self._changed = False
+        self._is_passing = False
+        self._held_until = 0.0
         self._check_at: float | None = None
         self._stopping = False
         self._last_verdict: Verdict | None = None
@@ -97,19 +99,30 @@ class Worker:
         """Request a new pass, because the desired state has changed."""
         with self._wakeup:
             self._changed = True
-            self._wakeup.notify()
+            self._wakeup.notify_all()
+
+    def hold(self, seconds: float) -> None:
+        """Begin no background pass for so long. With 0, an earlier hold ends."""
+        with self._wakeup:
+            self._held_until = time.monotonic() + seconds
+            self._wakeup.notify_all()
+
+    def wait_for_pass(self, seconds: float) -> None:
+        """Wait, for so long at most, until the requested pass has been tried."""
+        with self._wakeup:
+            self._wakeup.wait_for(lambda: not (self._changed or self._is_passing), seconds)
 
     def check(self) -> None:
         """Request a new read of the server, because it may have drifted."""
         with self._wakeup:
             self._check_at = time.monotonic()
-            self._wakeup.notify()
+            self._wakeup.notify_all()
 
     def stop(self, grace: float) -> None:
         """Stop within `grace` seconds. The next start completes a pass that is cut short."""
         with self._wakeup:
             self._stopping = True
-            self._wakeup.notify()
+            self._wakeup.notify_all()
         if self._thread:
             self._thread.join(grace)
         self._publisher.close()
@@ -144,6 +157,7 @@ class Worker:
 
     def _attempt(self, after_failure: bool, count_pass: Callable[[str, bool, float], None]) -> None:
         with self._wakeup:
+            self._wait_while_held()
             changed, self._changed = self._changed, False
             now = time.monotonic()
             due = self._check_at is not None and self._check_at <= now
@@ -155,10 +169,13 @@ class Worker:
                 self._check_at = now + _CHECK_DELAY
             if self._stopping:
                 return
+            self._is_passing = True
 
         def step() -> Verdict:
             if check:
                 self._publisher.refresh()
+                with self._wakeup:  # What it has read may be a request for a fence.
+                    self._wait_while_held()
             return self._background_pass(self._publisher)
 
         worked = False
@@ -175,12 +192,20 @@ class Worker:
             raise
         finally:
             count_pass(self._publisher.name, worked, time.monotonic() - now)
+            with self._wakeup:
+                self._is_passing = False
+                self._wakeup.notify_all()
         self._log(Verdict.from_error(failure))
         if isinstance(failure, Unreachable) and failure.retry_after:
             with self._wakeup:  # Not even a new snapshot cuts this short.
                 asked = failure.retry_after * random.uniform(1, 1.5)
                 self._wakeup.wait_for(lambda: self._stopping, asked)
         raise failure
+
+    def _wait_while_held(self) -> None:
+        """The caller holds the condition. A hold that is renewed meanwhile makes it no longer."""
+        left = self._held_until - time.monotonic()
+        self._wakeup.wait_for(lambda: self._held_until <= time.monotonic(), max(left, 0))
 
     def _check_within(self, seconds: float | None) -> None:
         with self._wakeup:

@@ -30,7 +30,7 @@ class Copies:
 
     def __init__(self, folder: Path) -> None:
         self.first = record.state_file(folder / STATE_FILE, folder)
-        self._second = record.state_file(folder / COPY_FILE, folder)
+        self._second = self.first.twin(folder / COPY_FILE)
 
     def load(self, both: bool = False) -> Found:
         """Read state.json, and the copy if that is needed or `both` are wanted."""
@@ -50,14 +50,15 @@ class Copies:
 
     def save(self, state: State, found: Found) -> None:
         """Write each file that differs. The copy goes first, so that it is never the older."""
+        content = self.first.encode(state)
         for file, held in ((self._second, found.second), (self.first, found.first)):
             try:
                 if held != state:
-                    file.write(state)
+                    file.write_encoded(content)
             except OSError as error:
                 if error.errno not in DISK_TROUBLE:
                     raise
-                file.overwrite(state)
+                file.overwrite(content)
 
     def set_aside(self, found: Found) -> None:
         self.first.set_aside(_RECOVERED if found.second else "")

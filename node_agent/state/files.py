@@ -1,12 +1,14 @@
 """Versioned JSON files in the state directory, which are replaced atomically."""
 
 import contextlib
+import copy
 import errno
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import msgspec
 
@@ -25,6 +27,10 @@ class CorruptError(Exception):
     """A stored file is not a valid document of its format."""
 
 
+class _TooNewError(Exception):
+    """A stored file has a later format, whose version is the argument."""
+
+
 class _Versioned(Document):
     version: int
 
@@ -39,11 +45,13 @@ class StateFile(Generic[T]):
         formats: Mapping[int, type[Document]],
         padding: int = 0,
         migrate: Callable[[Document], T] | None = None,
+        duplicate: Callable[[T], T] | None = None,
     ) -> None:
         """`formats` maps each version to its stored form. The highest version is written.
 
         `padding` is the number of spaces after the document, into which `overwrite` can grow.
         `migrate` builds the value from an older form, where that takes more than defaults.
+        `duplicate` copies a value for another reader, where that is quicker than building it anew.
         """
         self._padding = padding
         self._migrate = migrate
@@ -51,9 +59,17 @@ class StateFile(Generic[T]):
         self._kind = kind
         self._formats = formats
         self._version = max(formats)
-        self._last: tuple[bytes, Document] | None = None
+        self._duplicate = duplicate
+        # A pass reads the state many times.
+        self._parse = functools.lru_cache(maxsize=1)(self._parse_anew)
         self._older: tuple[int, bytes] | None = None
         """The version and the content of the file as last read, if that version is an older one."""
+
+    def twin(self, path: Path) -> Self:
+        """Return another file of this kind. While both hold the same, it is parsed only once."""
+        other = copy.copy(self)
+        other.path = path
+        return other
 
     def load(self) -> T | None:
         """Return the stored value, or None if the file does not exist."""
@@ -65,33 +81,38 @@ class StateFile(Generic[T]):
             raise CorruptError(repr(error)) from None
 
     def decode(self, content: bytes) -> T:
+        """Return a value that is the caller's own."""
         try:
-            # A pass reads the state many times. Each reader still gets a value of its own.
-            if (last := self._last) and last[0] == content:
-                return convert(last[1], self._kind)
-            stored = msgspec.json.decode(content)
-            version = convert(stored, _Versioned).version
-            if version > self._version:
-                raise BadInput(
-                    "StateTooNew",
-                    f"{self.path} has format {version}, and this agent reads up to {self._version}",
-                    "Run the newer agent that wrote it.",
-                )
-            document = convert(stored, self._formats[version])
-            self._older = (version, content) if version < self._version else None
-            if self._older and self._migrate:
-                document = convert(self._migrate(document), self._formats[self._version])
-            self._last = content, document
-            return convert(document, self._kind)
+            version, document, value = self._parse(content)
         except (KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
+        except _TooNewError as error:
+            raise BadInput(
+                "StateTooNew",
+                f"{self.path} has format {error}, and this agent reads up to {self._version}",
+                "Run the newer agent that wrote it.",
+            ) from None
+        self._older = (version, content) if version < self._version else None
+        return self._duplicate(value) if self._duplicate else convert(document, self._kind)
+
+    def _parse_anew(self, content: bytes) -> tuple[int, Document, T]:
+        stored = msgspec.json.decode(content)
+        version = convert(stored, _Versioned).version
+        if version > self._version:
+            raise _TooNewError(version)
+        document = convert(stored, self._formats[version])
+        if version < self._version and self._migrate:
+            document = convert(self._migrate(document), self._formats[self._version])
+        return version, document, convert(document, self._kind)
 
     def write(self, value: T) -> None:
+        self.write_encoded(self.encode(value))
+
+    def write_encoded(self, content: bytes) -> None:
         """Replace the file. The caller must hold a lock, since all writers use one draft file.
 
         A file of an older version is kept beside the new one, for the release that wrote it.
         """
-        content = self.encode(value)
         draft = self.path.with_suffix(".new")
         if self._older:
             version, older_content = self._older
@@ -104,12 +125,11 @@ class StateFile(Generic[T]):
             file.flush()
             give_to_owner_of_folder(draft)
 
-    def overwrite(self, value: T) -> None:
+    def overwrite(self, content: bytes) -> None:
         """Write into the blocks that the file already has, which a full disk allows.
 
         This is not atomic, so the caller must have a second copy.
         """
-        content = self.encode(value)
         size = self.path.stat().st_size if self.path.exists() else 0
         if len(content) > size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -54,6 +54,22 @@ class State:
     effects: dict[PciAddress, Effect] = field(default_factory=dict)
     """What each fence was last seen to do in Placement, for commands that do not ask it."""
 
+    def duplicate(self) -> "State":
+        """Return a copy that may be changed. It shares only what is frozen."""
+        return replace(
+            self,
+            trees={uuid: tree.duplicate() for uuid, tree in self.trees.items()},
+            spec_traits={key: set(names) for key, names in self.spec_traits.items()},
+            announced=dict(self.announced),
+            lifecycle=replace(
+                self.lifecycle,
+                verdicts=dict(self.lifecycle.verdicts),
+                test_mdevs=dict(self.lifecycle.test_mdevs),
+            ),
+            bindings=dict(self.bindings),
+            effects=dict(self.effects),
+        )
+
     def drop_empty_entries(self) -> None:
         """Remove empty entries, which carry no information and must not cause a write."""
         self.spec_traits = {key: names for key, names in self.spec_traits.items() if names}
@@ -282,7 +298,8 @@ class _Version4(_SinceVersion3):
 def state_file(path: Path, folder: Path | None = None) -> StateFile[State]:
     """`folder` is the state directory, in which older formats have more files."""
     formats: dict[int, type[Document]] = {1: _Version1, 2: _Version2, 3: _Version3, 4: _Version4}
-    return StateFile(path, State, formats, _PADDING, functools.partial(_migrate, folder))
+    migrate = functools.partial(_migrate, folder)
+    return StateFile(path, State, formats, _PADDING, migrate, State.duplicate)
 
 
 def _migrate(folder: Path | None, older: Document) -> State:

@@ -1,7 +1,6 @@
 """Keeps the state on disk: atomic writes, under one lock for the service and the commands."""
 
 import contextlib
-import copy
 import logging
 import os
 import threading
@@ -95,7 +94,7 @@ class DiskStore:
                 if error.errno not in DISK_TROUBLE or (has_changed and not urgent):
                     raise
                 on_disk = self._load().state
-                unsaved = _Unsaved(on_disk, copy.deepcopy(state), str(error.strerror))
+                unsaved = _Unsaved(on_disk, state.duplicate(), str(error.strerror))
                 self._unsaved = unsaved if state != on_disk else None
 
     def problem(self) -> str | None:
@@ -152,7 +151,7 @@ class DiskStore:
     def _latest(self, on_disk: State | None) -> State:
         """Return the state with what could not be saved, unless another process has saved since."""
         if (unsaved := self._unsaved) and unsaved.on_disk == on_disk:
-            return copy.deepcopy(unsaved.state)
+            return unsaved.state.duplicate()
         return on_disk or self._new_state()
 
     def _new_state(self) -> State:
@@ -205,7 +204,7 @@ class MemoryStore:
         self._lock = threading.Lock()
 
     def read(self) -> State:
-        return copy.deepcopy(self._state)
+        return self._state.duplicate()
 
     @contextlib.contextmanager
     def update(self, urgent: bool = False) -> Iterator[State]:

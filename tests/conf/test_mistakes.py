@@ -78,7 +78,7 @@ def test_an_option_without_effect_is_not_in_the_sample_and_is_warned_of(load, ca
     assert "no effect" not in caplog.text
     lines = "".join(f"{name} = {value}\n" for name, value in UNUSED.items())
     login = load(f"{LOGIN}region_name = One\n{lines}").placement_login()
-    assert login.region.get_region_name("placement") == "One"
+    assert login.catalog.region_name == "One"
     sample = (paths.PROJECT / "etc/node-agent.conf.sample").read_text()
     section = sample.partition("\n[placement]")[2].partition("\n[")[0]
     assert "#cafile =" in section

@@ -119,13 +119,11 @@ def _all(settings: Settings, wanted: str) -> Iterator[_Listed]:
 
 
 def _endpoint(settings: Settings, login: placement_login.PlacementLogin) -> str | None:
-    named = settings.nova.endpoint
-    if settings.placement_login is None:
-        named = named or login.region.config.get("compute_endpoint_override")
+    named = settings.nova.endpoint or login.catalog.compute_endpoint
     return named or login.session.get_endpoint(
         service_type="compute",
-        interface=login.region.get_interface("placement"),
-        region_name=login.region.get_region_name("placement") or None,
+        interface=login.catalog.interface,
+        region_name=login.catalog.region_name,
     )
 
 

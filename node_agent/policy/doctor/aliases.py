@@ -1,5 +1,6 @@
 """Checks that Nova's PCI aliases can ask for the devices that are offered."""
 
+import itertools
 from collections.abc import Iterator
 
 from node_agent.model.finding import Code, Finding
@@ -21,13 +22,8 @@ def check(context: AuditContext) -> Iterator[Finding]:
 
 
 def _alias(context: AuditContext, alternatives: list[Alias]) -> Iterator[Finding]:
-    usable = [
-        (alias, found)
-        for alias in alternatives
-        for found in context.matches.values()
-        if _can_ask(context, alias, found)
-    ]
-    if not usable:
+    matches = context.matches.values()
+    if not any(_can_ask(context, alias, found) for alias in alternatives for found in matches):
         yield _unusable(context, alternatives)
     config = context.config
     if len(alternatives) > 1 and config.report_in_placement and config.pci_in_placement is None:
@@ -39,9 +35,12 @@ def _alias(context: AuditContext, alternatives: list[Alias]) -> Iterator[Finding
             "they refuse it.",
             "Give the devices one resource_class and keep one alias for it, or rename the others.",
         )
-    can_migrate = not context.predates(versions.NOVA_VFIO_VARIANTS)
-    for alias, found in usable:
-        if can_migrate and found.spec.live_migratable and alias.live_migratable is None:
+    if context.predates(versions.NOVA_VFIO_VARIANTS):
+        return
+    untagged = [alias for alias in alternatives if alias.live_migratable is None]
+    tagged = [found for found in matches if found.spec.live_migratable]
+    for alias, found in itertools.product(untagged, tagged):
+        if _can_ask(context, alias, found):
             yield Finding(
                 Code.ALIAS_NOT_LIVE_MIGRATABLE,
                 context.card_at(found.function.address),

@@ -1,6 +1,6 @@
 """The input of the doctor's rules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from node_agent.model.gpu import Function, Gpu
@@ -9,8 +9,11 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Offer, Snapshot
 from node_agent.model.usage import CYBORG
 from node_agent.model.virt import LibvirtView
+from node_agent.policy import memo
 from node_agent.policy.nova import matching
 from node_agent.policy.nova.matching import Match
+
+_NO_CONFIG = NovaConfig()
 
 
 class AuditContext:
@@ -25,8 +28,7 @@ class AuditContext:
         self.builds = builds
         """Whether the agent owns the provider tree."""
         self.other_aliases = other_aliases
-        self._given_out: dict[PciAddress, list[Function]] = {}
-        self.config: NovaConfig = snapshot.host.nova.config or NovaConfig()
+        self.config: NovaConfig = snapshot.host.nova.config or _NO_CONFIG
         self.config_is_whole = bool(snapshot.host.nova.config and not snapshot.host.nova.obstacle)
         """Whether all of nova.conf was read. Only then may a rule say that an entry is missing."""
 
@@ -41,14 +43,16 @@ class AuditContext:
         return self.snapshot.offering.offers if self.builds or self.host.nova.config else ()
 
     @cached_property
-    def matches(self) -> dict[PciAddress, Match]:
-        found = matching.match(self.config.specs, self.host.functions)
-        return {each.function.address: each for each in found}
+    def matches(self) -> Mapping[PciAddress, Match]:
+        return matching.by_function(self.config.specs, self.host.functions)
 
     @cached_property
     def cards(self) -> dict[PciAddress, Gpu]:
         """Each GPU by the address of any of its functions."""
-        return {function.address: gpu for gpu in self.gpus for function in gpu.functions}
+        cards: dict[PciAddress, Gpu] = {}
+        for gpu in self.gpus:
+            cards.update(_by_function(gpu))
+        return cards
 
     @cached_property
     def defined_mdevs(self) -> dict[str, PciAddress | None]:
@@ -56,34 +60,25 @@ class AuditContext:
         listed = {mdev.uuid: mdev.parent for mdev in (self.libvirt.mdevs if self.libvirt else ())}
         return listed | {mdev.uuid: mdev.parent for mdev in self.host.defined_mdevs}
 
-    def passed_through(self, gpu: Gpu) -> list[Function]:
+    def passed_through(self, gpu: Gpu) -> Sequence[Function]:
         """Return the card's functions that a guest can get as PCI devices."""
         if self.host.nova.config:
-            return [function for function in gpu.functions if function.address in self.matches]
+            return _matched(gpu, self.matches)
         whole = any(each.gpu == gpu.address and not each.mdev_type for each in self.offers)
         return [gpu.physical] if whole else []
 
-    def given_out(self, gpu: Gpu) -> list[Function]:
+    def given_out(self, gpu: Gpu) -> Sequence[Function]:
         """Return those of `passed_through` that a flavor can ask for.
 
         A spec by id matches Intel's PF and VFs alike, and the alias decides. Where no alias here
         can ask for the card, the API hosts' are unknown, so all count.
         """
-        if gpu.address not in self._given_out:
-            matched = self.passed_through(gpu)
-            asked_for = [each for each in matched if self.has_alias(each.address)]
-            self._given_out[gpu.address] = asked_for or matched
-        return self._given_out[gpu.address]
+        return _asked_for(gpu, self.matches, self.config) or self.passed_through(gpu)
 
     def has_alias(self, function: PciAddress) -> bool:
         """Whether one of this host's aliases can ask for the function."""
-        found, in_placement = self.matches.get(function), bool(self.config.pci_in_placement)
-        return bool(found) and any(
-            matching.alias_names(each, found)
-            and not matching.alias_objection(each, found, in_placement)
-            for each in self.config.aliases
-            if found
-        )
+        found = self.matches.get(function)
+        return found is not None and _has_alias(found, self.config)
 
     def predates(self, release: Release) -> bool:
         """Whether Nova is known to be older than this release."""
@@ -97,7 +92,15 @@ class AuditContext:
         return [guest.name for guest in self.snapshot.usage.guests_on(card)]
 
     def mdev_offers(self, gpu: Gpu) -> list[Offer]:
-        return [each for each in self.offers if each.gpu == gpu.address and each.mdev_type]
+        return self._mdev_offers.get(gpu.address, [])
+
+    @cached_property
+    def _mdev_offers(self) -> dict[PciAddress, list[Offer]]:
+        by_card: dict[PciAddress, list[Offer]] = {}
+        for offer in self.offers:
+            if offer.mdev_type:
+                by_card.setdefault(offer.gpu, []).append(offer)
+        return by_card
 
     def card_at(self, address: PciAddress) -> PciAddress | None:
         """Return the GPU that has, had or could have a function at this address."""
@@ -113,3 +116,29 @@ def offering_context(
 ) -> AuditContext:
     """Return a context that assumes the default offers on a host without a nova.conf."""
     return AuditContext(snapshot, builds_tree or snapshot.host.nova.absent, other_aliases)
+
+
+@memo.per_card
+def _by_function(gpu: Gpu) -> Mapping[PciAddress, Gpu]:
+    return {function.address: gpu for function in gpu.functions}
+
+
+@memo.per_card
+def _matched(gpu: Gpu, matches: Mapping[PciAddress, Match]) -> Sequence[Function]:
+    return [function for function in gpu.functions if function.address in matches]
+
+
+@memo.per_card
+def _asked_for(
+    gpu: Gpu, matches: Mapping[PciAddress, Match], config: NovaConfig
+) -> Sequence[Function]:
+    return [each for each in _matched(gpu, matches) if _has_alias(matches[each.address], config)]
+
+
+def _has_alias(found: Match, config: NovaConfig) -> bool:
+    in_placement = bool(config.pci_in_placement)
+    return any(
+        matching.alias_names(alias, found)
+        and not matching.alias_objection(alias, found, in_placement)
+        for alias in config.aliases
+    )

@@ -1,16 +1,17 @@
 """Checks that each offered function would reach its guest on the right driver."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu
-from node_agent.model.pci import PciId, is_vfio_driver
+from node_agent.model.pci import PciAddress, PciId, is_vfio_driver
 from node_agent.model.text import listed
-from node_agent.policy import versions
+from node_agent.policy import memo, versions
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.doctor.vgpu import vfs_disabled
+from node_agent.policy.nova.matching import Match
 
 # Only this variant driver shows a guest the memory of Grace's GPUs.
 _GRACE_DRIVER = "nvgrace_gpu_vfio_pci"
@@ -18,13 +19,15 @@ _GRACE = {PciId(NVIDIA, product) for product in ("2342", "2345", "2348", "2941",
 _UNMANAGE = 'Add "managed": "no" to its device_spec, which needs Nova 2025.1.'
 
 
+_Problem = tuple[Code, str, str, bool]
+"""A code, a message with a place for the addresses, a remedy, and whether it is sure."""
+
+
 def check(context: AuditContext) -> Iterator[Finding]:
+    ignores_tag = context.predates(versions.NOVA_VFIO_VARIANTS)
+    version = context.libvirt.version if context.libvirt else None
     for gpu in context.gpus:
-        functions = [each for each in context.given_out(gpu) if each.address in context.matches]
-        problems: dict[tuple[Code, str, str, bool], list[Function]] = {}
-        for function in functions if gpu.complete else ():
-            if problem := _problem(context, gpu, function):
-                problems.setdefault(problem, []).append(function)
+        problems = _problems(gpu, context.given_out(gpu), context.matches, ignores_tag, version)
         for (code, text, remedy, is_certain), affected in problems.items():
             place = context.matches[affected[0].address].spec.place
             if code is Code.UNMANAGED_DEVICE_NOT_BOUND and _means_vfs(context, gpu):
@@ -35,14 +38,28 @@ def check(context: AuditContext) -> Iterator[Finding]:
         yield from _open_on_host(context, gpu)
 
 
+@memo.per_card
+def _problems(
+    gpu: Gpu,
+    given_out: Sequence[Function],
+    matches: Mapping[PciAddress, Match],
+    ignores_managed_tag: bool,
+    libvirt_version: str | None,
+) -> Mapping[_Problem, Sequence[Function]]:
+    problems: dict[_Problem, list[Function]] = {}
+    for function in given_out if gpu.complete else ():
+        if found := matches.get(function.address):
+            is_managed = found.spec.managed or ignores_managed_tag
+            if problem := _problem(gpu, function, is_managed, libvirt_version):
+                problems.setdefault(problem, []).append(function)
+    return problems
+
+
 def _problem(
-    context: AuditContext, gpu: Gpu, function: Function
-) -> tuple[Code, str, str, bool] | None:
-    """Return a code, a message with a place for the addresses, a remedy, and whether it is sure."""
+    gpu: Gpu, function: Function, is_managed: bool, version: str | None
+) -> _Problem | None:
     wrong = Code.DEVICE_ON_WRONG_DRIVER
     driver = (function.driver or "no driver").replace("{", "").replace("}", "")
-    ignores_tag = context.predates(versions.NOVA_VFIO_VARIANTS)
-    is_managed = context.matches[function.address].spec.managed or ignores_tag
     if function.vendor_vfio:
         text = "libvirt takes {} from nvidia for a guest, and its vGPU goes with that."
         return (wrong, text, _UNMANAGE, False) if is_managed else None
@@ -61,7 +78,6 @@ def _problem(
         text = f"{{}} is on vfio-pci, but a guest sees its memory only through {_GRACE_DRIVER}."
         return wrong, text, f"Bind it to {_GRACE_DRIVER} at boot.", False
     is_variant = is_vfio_driver(function.driver) and function.driver != "vfio-pci"
-    version = context.libvirt.version if context.libvirt else None
     if (
         is_managed
         and is_variant

@@ -1,6 +1,6 @@
 """Checks that the hardware can be passed through to a guest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
@@ -13,6 +13,7 @@ from node_agent.model.pci import (
     is_vfio_driver,
 )
 from node_agent.model.text import counted, listed
+from node_agent.policy import memo
 from node_agent.policy.doctor.context import AuditContext
 
 
@@ -38,14 +39,17 @@ def check(context: AuditContext) -> Iterator[Finding]:
             yield from _whole_card(context, gpu)
 
 
+@memo.per_card
+def _on_vfio(gpu: Gpu) -> Sequence[Function]:
+    return [f for f in gpu.functions if is_vfio_driver(f.driver) and f.iommu_group is not None]
+
+
 def _vfio_nodes(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
     nodes = context.host.hardware.vfio_nodes
     lacking = [
         function
-        for function in gpu.functions
-        if is_vfio_driver(function.driver)
-        and function.iommu_group is not None
-        and not nodes & {str(function.iommu_group), f"devices/{function.vfio_device}"}
+        for function in _on_vfio(gpu)
+        if not nodes & {str(function.iommu_group), f"devices/{function.vfio_device}"}
     ]
     if lacking:
         found = (context.matches.get(each.address) for each in lacking)
@@ -61,10 +65,12 @@ def _vfio_nodes(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
         )
 
 
-def _groups_exist(context: AuditContext, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+def _groups_exist(
+    context: AuditContext, gpu: Gpu, functions: Sequence[Function]
+) -> Iterator[Finding]:
     # An mdev has a group of its own, but one on a VF relies on the IOMMU for that VF.
     parents = {offer.function for offer in context.mdev_offers(gpu)}
-    offered = functions + [vf for vf in gpu.vfs if vf.address in parents]
+    offered = [*functions, *(vf for vf in gpu.vfs if parents and vf.address in parents)]
     if gpu.complete and (lacking := [f.address for f in offered if f.iommu_group is None]):
         yield Finding(
             Code.IOMMU_GROUP_MISSING,
@@ -75,7 +81,7 @@ def _groups_exist(context: AuditContext, gpu: Gpu, functions: list[Function]) ->
         )
 
 
-def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+def _vf_groups(gpu: Gpu, functions: Sequence[Function]) -> Iterator[Finding]:
     """Report VFs in their PF's IOMMU group, as without ACS. The PF's driver blocks that group."""
     group = gpu.physical.iommu_group
     caught = [f.address for f in functions if f is not gpu.physical and f.iommu_group == group]
@@ -90,7 +96,7 @@ def _vf_groups(gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
         )
 
 
-def _platform(context: AuditContext, gpu: Gpu, functions: list[Function]) -> Iterator[Finding]:
+def _platform(context: AuditContext, gpu: Gpu, functions: Sequence[Function]) -> Iterator[Finding]:
     """Report what the firmware or the host's kernel keeps of an offered card."""
     if mapped := [each.address for each in functions if each.is_direct_mapped]:
         yield Finding(

@@ -1,28 +1,36 @@
 """Checks that Nova's device specs fit the hardware."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.nova import DeviceSpec
-from node_agent.model.pci import PciFunction
-from node_agent.policy import versions
+from node_agent.model.pci import PciAddress, PciFunction
+from node_agent.policy import memo, versions
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.doctor.vgpu import vfs_disabled
 from node_agent.policy.nova import inventory, matching
+from node_agent.policy.nova.matching import Match
 
 
 def check(context: AuditContext) -> Iterator[Finding]:
     config = context.config
     yield from context.host.nova.findings
-    _, refusals = inventory.pci_providers(config, context.matches.values())
+    _, refusals = inventory.pci_providers(config, context.matches)
     for each in refusals:
         yield each if each.device in context.cards else replace(each, device=None)
-    in_use = {id(each.spec) for each in context.matches.values()}
-    for spec in config.specs:
-        yield from () if id(spec) in in_use else _unmatched(context, spec)
-        yield from _live_migration(context, spec)
+    for spec in _unused(config.specs, context.matches):
+        yield from _unmatched(context, spec)
+    yield from _live_migration(context)
     yield from _cards(context)
+
+
+@memo.per_host
+def _unused(
+    specs: Sequence[DeviceSpec], matches: Mapping[PciAddress, Match]
+) -> Sequence[DeviceSpec]:
+    in_use = {id(each.spec) for each in matches.values()}
+    return [spec for spec in specs if id(spec) not in in_use]
 
 
 def _unmatched(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding]:
@@ -57,9 +65,11 @@ def _unmatched(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding]:
     )
 
 
-def _live_migration(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding]:
+def _live_migration(context: AuditContext) -> Iterator[Finding]:
     lacking = versions.lacks_for_vfio_migration(context.snapshot.backend, context.libvirt)
-    if spec.live_migratable is not None and lacking:
+    if not lacking:
+        return
+    for spec in (each for each in context.config.specs if each.live_migratable is not None):
         yield Finding(
             Code.LIVE_MIGRATABLE_UNSUPPORTED,
             None,
@@ -70,10 +80,10 @@ def _live_migration(context: AuditContext, spec: DeviceSpec) -> Iterator[Finding
 
 def _cards(context: AuditContext) -> Iterator[Finding]:
     for gpu in context.gpus:
-        found = [context.matches[f.address] for f in gpu.functions if f.address in context.matches]
+        found = context.passed_through(gpu) if context.host.nova.config else ()
         if not found:
             continue
-        place = found[0].spec.place
+        place = context.matches[found[0].address].spec.place
         sections = [section for _, section in inventory.configured_parents(context.config, gpu)]
         sections += (s for s in context.config.mdev_sections if str(gpu.address) in s.addresses)
         if sections:

@@ -44,10 +44,12 @@ def assess(
         history = replace(history, log_position=-1, log_time=-1, switch_faults=())
     entries = _new_entries(history, host, rules)
     switch_faults = _switch_faults(history.switch_faults, entries)
+    possible_gpus = hardware.possible_gpus
+    type_names = identity.type_names(hardware.gpus)
 
     def is_left_out(card: Card) -> bool:
-        is_there = card.address in hardware.addresses - hardware.possible_gpus
-        return is_there and gpu_rules.rules_out(card.id)
+        is_no_gpu = card.address not in possible_gpus and card.address in hardware.addresses
+        return is_no_gpu and gpu_rules.rules_out(card.id)
 
     known = [*history.cards, *_without_history(seen, history)]
     gpus = {gpu.address: gpu for gpu in hardware.gpus}
@@ -56,7 +58,7 @@ def assess(
         card = card if card.tag else replace(card, tag=f"{card.address} {now:.3f}")
         if gpu := gpus.get(card.address):
             card = identity.with_nameplate(card, host.nameplate(card.address), rebooted)
-            card = identity.with_type_names(card, hardware.gpus)
+            card = identity.with_type_names(card, type_names[gpu.id])
         tracker = FaultTracker(card, rules, now)
         if rebooted:
             tracker.after_reboot()
@@ -80,7 +82,9 @@ def assess(
         if (gpu.address, gpu.id) not in staying and not gpu_rules.rules_out(gpu.id)
         for function in gpu.functions
     ]
-    in_use = {function.address for gpu in hardware.gpus for function in gpu.functions}
+    vacated = history.vacated.union(left)
+    if vacated:
+        vacated -= {function.address for gpu in hardware.gpus for function in gpu.functions}
     positions = (each.position for each in entries if each.position is not None)
     times = (each.microseconds or 0 for each in entries if each.position is None)
     return History(
@@ -89,7 +93,7 @@ def assess(
         log_position=max(positions, default=history.log_position),
         log_time=max(times, default=history.log_time),
         switch_faults=switch_faults,
-        vacated=history.vacated.union(left) - in_use,
+        vacated=vacated,
     )
 
 

@@ -1,12 +1,13 @@
 """Tells a card that is gone from one that has moved or was replaced."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.gpu import Gpu, Nameplate
 from node_agent.model.history import Card
 from node_agent.model.host import Hardware, Host
-from node_agent.model.pci import PciAddress
+from node_agent.model.pci import PciAddress, PciId
+from node_agent.policy import memo
 
 
 def match_cards(known: Sequence[Card], host: Host, recent: float) -> list[Card]:
@@ -40,16 +41,30 @@ def match_cards(known: Sequence[Card], host: Host, recent: float) -> list[Card]:
         *((same_ports, same_address), (same_ports,), (same_address,), (recently_seen,)),
     ):
         for gpu in (each for each in hardware.gpus if each.address not in matched):
+            nameplate = host.nameplate(gpu.address)
+            lacks_serial = not (gpu.vitals.serial or nameplate.uuid)
+            if (same_serial in tests and lacks_serial) or (same_ports in tests and not paths):
+                continue
             for card in unmatched.values():
-                is_possible = _could_be(card, gpu, host.nameplate(gpu.address))
-                if is_possible and tests[0](card, gpu) and tests[-1](card, gpu):
+                passes = tests[-1](card, gpu) and tests[0](card, gpu)
+                if passes and _could_be(card, gpu, nameplate):
                     matched[gpu.address] = unmatched.pop(card.address)
                     break
+    return _placed(known, matched, unmatched.values(), hardware)
+
+
+def _placed(
+    known: Sequence[Card],
+    matched: Mapping[PciAddress, Card],
+    missing: Iterable[Card],
+    hardware: Hardware,
+) -> list[Card]:
+    """Give each record its address. `matched` has the records by their cards' new addresses."""
     taken = {gpu.address for gpu in hardware.gpus}
     left = sorted({card.address for card in matched.values()} - taken)
     cards = [card for card in known if card.address in hardware.unidentified]
     cards += (_as_found(matched.get(gpu.address), gpu) for gpu in hardware.gpus)
-    for card in unmatched.values():
+    for card in missing:
         if card.address not in taken:
             cards.append(card)
         elif card.address in matched and left:
@@ -71,10 +86,20 @@ def with_nameplate(card: Card, nameplate: Nameplate, rebooted: bool) -> Card:
     )
 
 
-def with_type_names(card: Card, gpus: Sequence[Gpu]) -> Card:
-    """Remember the names of the vendor VFIO types that any card of this model lists now."""
-    kinds = (kind for gpu in gpus if gpu.id == card.id for kind in gpu.vgpu_types)
-    shown = {str(kind.number): kind.description for kind in kinds}
+def type_names(gpus: Iterable[Gpu]) -> dict[PciId, dict[str, str]]:
+    """Return, for each model, the names of the vendor VFIO types that any of its cards lists."""
+    by_model: dict[PciId, dict[str, str]] = {}
+    for gpu in gpus:
+        by_model.setdefault(gpu.id, {}).update(_listed_types(gpu))
+    return by_model
+
+
+@memo.per_card
+def _listed_types(gpu: Gpu) -> Mapping[str, str]:
+    return {str(kind.number): kind.description for kind in gpu.vgpu_types}
+
+
+def with_type_names(card: Card, shown: Mapping[str, str]) -> Card:
     return replace(card, type_names={**card.type_names, **shown}) if shown else card
 
 

@@ -1,8 +1,7 @@
 """The child providers that Nova builds from its configuration."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu
@@ -10,6 +9,7 @@ from node_agent.model.nova import MdevSection, NovaConfig
 from node_agent.model.pci import PciAddress
 from node_agent.model.snapshot import Offer
 from node_agent.model.text import listed
+from node_agent.policy import memo
 from node_agent.policy.nova.matching import Match
 
 
@@ -51,15 +51,20 @@ def mdev_offers(config: NovaConfig, gpus: Sequence[Gpu]) -> tuple[Offer, ...]:
     return tuple(offers)
 
 
+@memo.per_host
 def pci_providers(
-    config: NovaConfig, matches: Iterable[Match]
-) -> tuple[list[Offer], list[Finding]]:
+    config: NovaConfig, matches: Mapping[PciAddress, Match]
+) -> tuple[Sequence[Offer], Sequence[Finding]]:
     """Return the PCI providers that Nova builds, and findings for cards that stop nova-compute.
 
     A card's VFs are pooled on one provider, which is named after the card.
     """
+    return _pci_providers(matches.values() if config.report_in_placement else ())
+
+
+def _pci_providers(matches: Iterable[Match]) -> tuple[list[Offer], list[Finding]]:
     by_card: dict[PciAddress, list[Match]] = {}
-    for each in matches if config.report_in_placement else ():
+    for each in matches:
         if not each.spec.for_network:
             by_card.setdefault(each.card, []).append(each)
     offers, refusals = [], []
@@ -79,7 +84,7 @@ def steps_before_reporting(config: NovaConfig, matches: Iterable[Match]) -> list
         steps.append(f"Replace each devname by the device's address, at {listed(named)}.")
     if odd := [spec.place for spec in config.specs if not spec.has_valid_names]:
         steps.append(f"Use only capitals, digits and _ in the class and traits at {listed(odd)}.")
-    _, refusals = pci_providers(replace(config, report_in_placement=True), matches)
+    _, refusals = _pci_providers(matches)
     return steps + [f"For {each.device}: {each.remedy}" for each in refusals]
 
 

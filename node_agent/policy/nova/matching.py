@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from node_agent.model.nova import (
@@ -15,6 +15,7 @@ from node_agent.model.nova import (
     DeviceSpec,
 )
 from node_agent.model.pci import PciAddress, PciFunction, PciId
+from node_agent.policy import memo
 from node_agent.policy.traits import custom_name
 
 LIVE_MIGRATABLE = "HW_PCI_LIVE_MIGRATABLE"
@@ -92,6 +93,14 @@ def match(specs: Sequence[DeviceSpec], functions: Iterable[PciFunction]) -> tupl
                 found.append(Match(function, specs[index]))
                 break
     return tuple(found)
+
+
+@memo.per_host
+def by_function(
+    specs: tuple[DeviceSpec, ...], functions: tuple[PciFunction, ...]
+) -> Mapping[PciAddress, Match]:
+    """Return the matches of all of a host's functions, by address."""
+    return {each.function.address: each for each in match(specs, functions)}
 
 
 def _fields_of(address: PciAddress) -> tuple[int, ...]:

@@ -1,7 +1,9 @@
 """Works out each pair's link as nvidia-smi would name it, from sysfs and from saved files."""
 
+import functools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from node_agent.model import topology as names
 from node_agent.model.gpu import Gpu
@@ -12,10 +14,20 @@ from node_agent.model.topology import Link, SavedLinks, Topology
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.status import TopologyRow
 
-_Bonds = dict[tuple[PciAddress, PciAddress], tuple[str, int]]
+_Pair = tuple[PciAddress, PciAddress]
+_Bond = tuple[str, int]
+_Bonds = dict[_Pair, _Bond]
 
 _MAX_CLIQUES = 16
 """The capability that carries a clique's id to the guest has four bits for it."""
+
+
+class _Place(NamedTuple):
+    """All of a card that its PCIe paths depend on."""
+
+    address: PciAddress
+    upstream: tuple[str, ...]
+    numa_node: int | None
 
 
 def of(host: Host) -> Topology:
@@ -24,16 +36,26 @@ def of(host: Host) -> Topology:
         problem = saved.problem or _add_nvlinks(saved, host.gpus, bonds)
     one_node = len(host.hardware.numa_nodes) == 1
 
-    def link(one: Gpu, other: Gpu) -> Link:
-        path = names.SELF if one is other else pcie_path(one, other, one_node)
-        label, count = bonds.get((one.address, other.address), (path, 0))
-        return Link(label, names.PCIE_SCORES[path] + count * names.BOND_SCORE)
-
-    links = tuple(tuple(link(one, other) for other in host.gpus) for one in host.gpus)
+    places = tuple(_Place(gpu.address, gpu.upstream, gpu.numa_node) for gpu in host.gpus)
+    links = _links(places, frozenset(bonds.items()), one_node)
     return Topology(tuple(gpu.address for gpu in host.gpus), links, problem)
 
 
-def pcie_path(one: Gpu, other: Gpu, one_node: bool) -> str:
+@functools.lru_cache(maxsize=1)
+def _links(
+    places: tuple[_Place, ...], bonded: frozenset[tuple[_Pair, _Bond]], one_node: bool
+) -> tuple[tuple[Link, ...], ...]:
+    bonds = dict(bonded)
+
+    def link(one: _Place, other: _Place) -> Link:
+        path = names.SELF if one is other else _pcie_path(one, other, one_node)
+        label, count = bonds.get((one.address, other.address), (path, 0))
+        return Link(label, names.PCIE_SCORES[path] + count * names.BOND_SCORE)
+
+    return tuple(tuple(link(one, other) for other in places) for one in places)
+
+
+def _pcie_path(one: _Place, other: _Place, one_node: bool) -> str:
     """Name the PCIe path between two GPUs. Two unknown NUMA nodes count as different ones."""
     pairs = zip(one.upstream, other.upstream, strict=False)
     shared = next(

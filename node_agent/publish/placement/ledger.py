@@ -1,7 +1,6 @@
 """The stored record of the agent's own changes to one provider tree."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 
 from node_agent.model.provider import Provider, TreeLedger
@@ -22,4 +21,4 @@ class Ledger:
         with self._store.update(urgent) as state:
             ledger = state.trees.setdefault(self._root.uuid, TreeLedger(self._root.name))
             yield ledger
-        self.current = copy.deepcopy(ledger)
+        self.current = ledger.duplicate()

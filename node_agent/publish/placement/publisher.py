@@ -40,6 +40,7 @@ from node_agent.publish.placement.tree_update import TreeUpdate
 from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
 from node_agent.state.locks import Lock
 from node_agent.state.store import Store
+from node_agent.state.tree_copy import TreeCopyFile
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
 # Without this lock, a command and the service could each mistake who owns a reservation.
@@ -91,6 +92,8 @@ class PlacementPublisher:
         self._fresh = False
         self._settled: Snapshot | None = None
         self._found_with: str | None = None
+        self._copies = TreeCopyFile(settings.state_path) if is_service and not dry_run else None
+        self._may_resume = True
 
     def refresh(self) -> None:
         """Mark the tree stale. `publish` reads it, since finding the root can need the snapshot."""
@@ -109,9 +112,16 @@ class PlacementPublisher:
             with self._store.exclusively(_LOCK):
                 verdict = retry_when_stale(attempt, self._invalidate)
             self._audit(snapshot)
+        if self._copies and (copy := self._tree.copy(self._allocations.current())):
+            self._copies.save(copy)
         self._settled = snapshot
         self._observed.placement.set(verdict)
         return verdict
+
+    def probe(self) -> None:
+        """Make one small request, whose time shows whether Placement has a queue."""
+        with self._recording_failure():
+            self._finder.by_exact_name(self._finder.name)
 
     def recheck_in(self) -> float | None:
         """Return how soon to read the tree again, while Nova has yet to report something."""
@@ -168,7 +178,9 @@ class PlacementPublisher:
         if self._builds and self._just_read:
             self._finder.refuse_second_tree(root, self._store.read().trees)
         self._finder.remember(root, self._store)
-        update = self._make_pass(snapshot, root, self._builds and not facts.terminating, release)
+        may_create = self._builds and not facts.terminating
+        while not (update := self._make_pass(snapshot, root, may_create, release)):
+            self._just_read = False
         if self._builds and (obstacle := snapshot.host.nova.obstacle):
             cause = f"Offers stay unchanged until nova.conf is usable. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
@@ -197,7 +209,8 @@ class PlacementPublisher:
 
     def _make_pass(
         self, snapshot: Snapshot, root: Provider, may_create: bool, release: Collection[PciAddress]
-    ) -> TreeUpdate:
+    ) -> TreeUpdate | None:
+        """Return None if a new fence has cut the pass short."""
         # Use the stored fences, since a command may have changed them after this snapshot.
         history = self._history_for(snapshot, root)
         fenced = history.fenced
@@ -209,6 +222,9 @@ class PlacementPublisher:
             )
             found = [target for target in found if not self._is_left_to_nova(target)]
             return self._with_uses(found, root, history.uses, snapshot)
+
+        def has_new_fence() -> bool:
+            return not self._store.read().history.fenced <= fenced
 
         update = self._new_update(root)
         planned = plan()
@@ -224,11 +240,11 @@ class PlacementPublisher:
         try:
             update.record(planned)
             with self._with_trait_names(snapshot):
-                update.apply(planned, may_create)
+                is_whole = update.apply(planned, may_create, has_new_fence)
         finally:  # The fences are in place, whatever becomes of the rest.
             self._judge(snapshot, fenced, planned, update)
         self._last_ledger = update.ledger.current
-        return update
+        return update if is_whole else None
 
     def _history_for(self, snapshot: Snapshot, root: Provider) -> History:
         """Return the stored history, which knows of each provider that is about to be made anew."""
@@ -316,7 +332,8 @@ class PlacementPublisher:
         root, names = self._tree.root, _trait_names(snapshot)
         is_same_root = root and uuid in (None, root.uuid)
         # An idle resync costs one request. A fence does not wait for that shortcut to fail.
-        if not (is_same_root and snapshot == self._settled and self._tree.is_unchanged(names)):
+        is_idle = is_same_root and snapshot == self._settled
+        if not (self._tree.is_unchanged(names) if is_idle else self._resume(uuid, names)):
             self._tree.check_traits(names)
             if root and is_same_root:
                 self._tree.load(root.uuid)
@@ -327,6 +344,21 @@ class PlacementPublisher:
         self._fresh = True
         self._found_with = uuid
         self._just_read = True
+
+    def _resume(self, uuid: str | None, names: frozenset[str]) -> bool:
+        """At the service's start, take the stored copy of the tree if that is still true."""
+        if not (self._copies and self._may_resume and self._tree.root is None):
+            return False
+        copy = self._copies.read()
+        root = next((each for each in copy.providers if each.parent_uuid is None), None)
+        ledger = self._store.read().trees.get(root.uuid) if root else None
+        is_ours = bool(root and ledger and ledger.found_for == self._finder.name)
+        is_meant = root and (uuid or self._root_uuid) in (None, root.uuid)
+        is_true = bool(is_ours and is_meant) and self._tree.resume(copy, names)
+        self._may_resume = False
+        if is_true:
+            self._allocations.resume(copy)
+        return is_true
 
     def _audit(self, snapshot: Snapshot) -> None:
         """Audit the tree, but only after a fresh read, so that it never delays writing a change."""
@@ -399,7 +431,9 @@ class PlacementPublisher:
         try:
             yield
         except AgentError as error:
-            self._invalidate()  # A write may have gone through although its answer was lost.
+            self.refresh()  # A write may have gone through although its answer was lost.
+            if not isinstance(error, Unreachable):
+                self._tree.forget_names()
             self._observed.tree.set(TreeReading(self._last_tree, error))
             self._observed.placement.set(Verdict.from_error(error))
             raise

@@ -1,6 +1,7 @@
 """Reads the provider tree and its allocations, in as few requests as possible."""
 
 import contextlib
+import random
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from node_agent.clients.placement import PlacementClient
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
-from node_agent.model.provider import Provider, ProviderTree, TreeLedger
+from node_agent.model.provider import Provider, ProviderTree, TreeCopy, TreeLedger
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import HolderKind
 from node_agent.policy import holders, providers
@@ -19,6 +20,9 @@ from node_agent.publish.placement.tree import Tree
 from node_agent.publish.publisher import ObservedState
 
 _TRUSTED_SECONDS = 900.0
+
+_Allocations = Mapping[str, Mapping[str, int]]
+"""Each consumer's amount of each resource class."""
 
 
 def find_root(
@@ -49,28 +53,39 @@ def _hypervisor_id(settings: Settings) -> str | None:
     return None
 
 
-def read_tree(client: PlacementClient, name: str, root: Provider | None) -> ProviderTree:
-    """Read the whole tree and its allocations, without any cache."""
-    listed = client.tree(root.uuid) if root else []
-    children = tuple(client.fill(each) for each in listed if each.parent_uuid)
-    own = providers.fence_consumer(root.uuid) if root else None
-    allocations = {
-        each.uuid: _totals({c: n for c, n in client.allocations(each).items() if c != own})
-        for each in children
-        if each.inventories
-    }
+def read_tree(
+    client: PlacementClient, name: str, root: Provider | None, last: ProviderTree | None = None
+) -> ProviderTree:
+    """Read the tree and its allocations, apart from what `last` has at the same generation."""
     if root is None:
-        return ProviderTree(name, None, children, allocations)
-    root = client.fill(root)
-    usage = _by_class(client.allocations(root) if root.inventories else {})
-    return ProviderTree(name, root, children, allocations, usage)
+        return ProviderTree(name)
+    last = last or ProviderTree(name)
+    known = {each.uuid: each for each in (last.root, *last.children) if each}
+    own = providers.fence_consumer(root.uuid)
+
+    def filled(listed: Provider) -> Provider:
+        earlier = known.get(listed.uuid)
+        if earlier and earlier.generation == listed.generation:
+            return replace(listed, traits=earlier.traits, inventories=earlier.inventories)
+        return client.fill(listed)
+
+    def allocated(provider: Provider) -> _Allocations:
+        if not provider.inventories or last.unused_at.get(provider.uuid) == provider.generation:
+            return {}
+        return {uuid: each for uuid, each in client.allocations(provider).items() if uuid != own}
+
+    children = tuple(filled(each) for each in client.tree(root.uuid) if each.parent_uuid)
+    allocations = {each.uuid: _totals(allocated(each)) for each in children if each.inventories}
+    unused_at = {p.uuid: p.generation for p in children if allocations.get(p.uuid) == {}}
+    root = filled(root)
+    return ProviderTree(name, root, children, allocations, _by_class(allocated(root)), unused_at)
 
 
-def _by_class(allocations: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
+def _by_class(allocations: _Allocations) -> dict[str, int]:
     return dict(sum(map(Counter, allocations.values()), Counter[str]()))
 
 
-def _totals(allocations: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
+def _totals(allocations: _Allocations) -> dict[str, int]:
     return {consumer: sum(amounts.values()) for consumer, amounts in allocations.items()}
 
 
@@ -83,33 +98,48 @@ class AllocationCache:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._known: dict[tuple[str, int], dict[str, int]] = {}
-        self._of_root: tuple[tuple[str, int], dict[str, dict[str, int]]] | None = None
+        self._known: dict[tuple[str, int], _Allocations] = {}
         self._expiry = 0.0
+
+    def current(self) -> dict[str, _Allocations]:
+        """Return, by provider UUID, what was read at the generation that each has now."""
+        keys = ((each.uuid, each.generation) for each in self._tree.providers.values())
+        return {key[0]: self._known[key] for key in keys if key in self._known}
+
+    def resume(self, copy: TreeCopy) -> None:
+        """Take what was known before a restart. Hosts that start together re-read it apart."""
+        self._known = {
+            (each.uuid, each.generation): copy.allocations[each.uuid]
+            for each in copy.providers
+            if each.uuid in copy.allocations
+        }
+        self._expiry = time.monotonic() + random.uniform(0.1, 1) * _TRUSTED_SECONDS
 
     def fill(self, snapshot: Snapshot, tree: ProviderTree) -> ProviderTree:
         """Return the tree with the allocations of the GPUs' providers, and the root's usage."""
         held = snapshot.usage.held_by(HolderKind.GUEST)
-        trusted = {(guest.id, each.card) for guest, found in held.items() for each in found}
+        on_cards = {(guest.id, each.card) for guest, found in held.items() for each in found}
+        view = snapshot.host.libvirt.view
+        on_host = {guest.id for guest in view.guests} if view else set()
         if time.monotonic() > self._expiry:
-            self._expiry, trusted = time.monotonic() + _TRUSTED_SECONDS, set()
-            self._of_root = None
+            self._expiry = time.monotonic() + _TRUSTED_SECONDS
+            self._known = {}
         known = {}
         for child, _, card in holders.gpu_providers(snapshot, tree):
             key = child.uuid, child.generation
-            found = self._known.get(key) if child.inventories else {}
-            if found is None or any((consumer, card) not in trusted for consumer in found):
-                found = _totals(self._tree.allocations(child))
+            found = self._known.get(key)
+            if found is None or any((consumer, card) not in on_cards for consumer in found):
+                found = self._tree.allocations(child)
             known[key] = found
+        allocations = {uuid: _totals(found) for (uuid, _), found in known.items()}
+        usage = None
+        if tree.root:
+            key = tree.root.uuid, tree.root.generation
+            found = self._known.get(key)
+            if found is None or not found.keys() <= on_host:
+                found = self._tree.allocations(tree.root)
+            known[key] = found
+            usage = _by_class(found)
         self._known = known
-        allocations = {uuid: found for (uuid, _), found in known.items()}
-        usage = self._usage(snapshot, tree.root) if tree.root else None
-        return replace(tree, allocations=allocations, root_usage=usage)
-
-    def _usage(self, snapshot: Snapshot, root: Provider) -> dict[str, int]:
-        view = snapshot.host.libvirt.view
-        guests = {guest.id for guest in view.guests} if view else set()
-        key = root.uuid, root.generation
-        if not (self._of_root and self._of_root[0] == key and self._of_root[1].keys() <= guests):
-            self._of_root = key, self._tree.allocations(root)
-        return _by_class(self._of_root[1])
+        unused_at = self._tree.unused_at
+        return replace(tree, allocations=allocations, root_usage=usage, unused_at=unused_at)

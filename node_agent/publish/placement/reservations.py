@@ -4,7 +4,6 @@ Placement does not say who has reserved what. So the ledger notes a reservation 
 sent, and drops the note whenever the write is known not to have happened.
 """
 
-import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -111,7 +110,7 @@ class Reservations:
                 pending.append((provider, wanted, target))
         if not pending:
             return
-        earlier = copy.deepcopy(self._ledger.current)
+        earlier = self._ledger.current.duplicate()
         with self._ledger.recording() as ledger:
             for provider, wanted, target in pending:
                 names = [name for name in wanted if wanted[name] != target[name]]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from node_agent.clients.placement import PlacementClient
 from node_agent.model.errors import AgentError
 from node_agent.model.outcome import Change, Report, describe_difference
-from node_agent.model.provider import Consumer, Inventory, Provider
+from node_agent.model.provider import Consumer, Inventory, Provider, TreeCopy
 from node_agent.policy.providers import device_of, fence_consumer
 from node_agent.publish.placement.inventory_writer import InventoryWriter
 
@@ -28,6 +28,8 @@ class Tree:
         self._classes: set[str] = set()
         self._standard: dict[str, bool] = {}
         self._checks = 0
+        self._confirmed: tuple[dict[str, Provider], str | None] = {}, None
+        """The providers as a listing has last confirmed them, and that listing's date."""
         self._bulk = InventoryWriter(client)
 
     @property
@@ -37,6 +39,10 @@ class Tree:
     @property
     def children(self) -> dict[str, Provider]:
         return {uuid: each for uuid, each in self.providers.items() if each.parent_uuid}
+
+    @property
+    def unused_at(self) -> dict[str, int]:
+        return dict(self._unused_at)
 
     def load(self, root_uuid: str | None) -> None:
         """Read the tree: one request, and two more for each provider whose generation changed."""
@@ -64,14 +70,45 @@ class Tree:
         if not (root and self._checks and names <= self._traits) or self._dry_run:
             return False
         unused = set(names).difference(*(each.traits for each in self.providers.values()))
-        listed = (
-            self._client.tree_without(root.uuid, unused) if unused else self._client.tree(root.uuid)
-        )
+        listing = self._client.tree_without(root.uuid, unused)
         bare = {
             uuid: replace(p, traits=frozenset(), inventories={})
             for uuid, p in self.providers.items()
         }
-        return listed is not None and {each.uuid: each for each in listed} == bare
+        if listing is None or {each.uuid: each for each in listing.providers} != bare:
+            return False
+        self._confirmed = dict(self.providers), listing.modified
+        return True
+
+    def copy(self, allocations: Mapping[str, Mapping[str, Mapping[str, int]]]) -> TreeCopy | None:
+        """Return what is worth keeping for a restart, if a listing has confirmed it as it is."""
+        providers, modified = self._confirmed
+        if modified is None or providers != self.providers:
+            return None
+        standard = frozenset(name for name, exists in self._standard.items() if exists)
+        known = frozenset(self._traits), frozenset(self._classes), standard
+        return TreeCopy(tuple(providers.values()), modified, allocations, *known)
+
+    def resume(self, copy: TreeCopy, names: Set[str]) -> bool:
+        """Take a copy from before a restart, if one listing shows that it is still true.
+
+        A provider that was made anew can reach the same generation again, but not the same date.
+        """
+        self.providers = {each.uuid: each for each in copy.providers}
+        self._traits = set(copy.traits)
+        self._classes = set(copy.classes)
+        is_true = False
+        try:
+            is_true = self.is_unchanged(names) and self._confirmed[1] == copy.modified
+        finally:
+            if not is_true:
+                self.providers = {}
+                self.forget_names()
+        if is_true:
+            self._standard = dict.fromkeys(copy.standard_traits, True)
+            unused = (p for p in copy.providers if copy.allocations.get(p.uuid) == {})
+            self._unused_at = {each.uuid: each.generation for each in unused}
+        return is_true
 
     def forget_names(self) -> None:
         """Forget which traits and classes exist, since someone may have deleted an unused one."""

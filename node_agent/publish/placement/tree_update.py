@@ -1,7 +1,6 @@
 """Brings a provider tree to its targets, recording each change in the ledger first."""
 
-import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent.model.errors import AgentError, Stale, Unreachable
@@ -79,7 +78,10 @@ class TreeUpdate:
                 for uuid, names in additions.items():
                     ledger.traits.setdefault(uuid, set()).update(names)
 
-    def apply(self, targets: Sequence[Target], may_create: bool) -> None:
+    def apply(
+        self, targets: Sequence[Target], may_create: bool, has_new_fence: Callable[[], bool]
+    ) -> bool:
+        """Return False if it has stopped halfway, so that a new fence can go first."""
         if self._root.uuid not in self._tree.providers:
             self._tree.create(self._root)
         # Retire providers first, so that a card is never offered in two ways at once.
@@ -87,6 +89,7 @@ class TreeUpdate:
         staying = [each for each in targets if not each.retire]
         blockers = leaving + [each for each in staying if each.offer is None]
         for target in leaving + staying:
+            before = self._tree.providers.get(target.provider.uuid)
             if target.offer and (blocker := self._blocker(target, blockers)):
                 self.notes.append(f"{target.gpu} is not offered while {blocker} represents it")
             elif target.provider.uuid in self._tree.providers:
@@ -94,7 +97,11 @@ class TreeUpdate:
             elif may_create:
                 self._tree.create(target.provider)
                 self._update(target)
+            has_written = self._tree.providers.get(target.provider.uuid) is not before
+            if has_written and has_new_fence():
+                return False
         self._forget_undone(targets)
+        return True
 
     def undo(self, delete_providers: bool, lift_fences: bool) -> None:
         if delete_providers and providers.is_novas(self._root):
@@ -245,7 +252,7 @@ class TreeUpdate:
             ledger.classes = {uuid: own for uuid, own in ledger.classes.items() if uuid in still}
             return ledger
 
-        if prune(copy.deepcopy(self.ledger.current)) != self.ledger.current:
+        if prune(self.ledger.current.duplicate()) != self.ledger.current:
             with self.ledger.recording() as ledger:
                 prune(ledger)
 
