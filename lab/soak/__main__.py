@@ -22,13 +22,16 @@ def main() -> int:
         report = Trial(cloud, Path(folder), arguments.seed).run(max(arguments.faults, 10))
     kinds = ", ".join(f"{count} {kind}" for kind, count in report.faults.most_common())
     print(f"{report.faults.total()} faults ({kinds}), and {report.racing_writes} racing writes.")
+    print("Meanwhile:", ", ".join(f"{count} {kind}" for kind, count in report.work.most_common()))
     times = report.settling_seconds
     print(
         f"It came right {len(times)} times of {len(times)}: in {statistics.median(times):.1f} s "
         f"in the median, and {max(times):.1f} s at most."
     )
-    print("One process after each storm (MiB, threads, descriptors):")
-    print(*(tuple(each) for each in report.usage), *report.growth, sep="\n")
+    for host, samples in report.usage.items():
+        print(f"The first process of {host} after each storm (MiB, threads, descriptors):")
+        print(*map(tuple, samples))
+    print(*report.growth, sep="\n")
     return int(bool(report.growth))
 
 

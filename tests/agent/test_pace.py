@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,3 +70,34 @@ def test_a_fence_ends_the_pause(service, agent, host, placement, name):
         core.scanner.scan(save=True)
         core.publishing.nudge()
         until(lambda: not placement.candidates(name, WHOLE), timeout=20)
+
+
+@pytest.mark.parametrize(
+    ("answers", "pauses"),
+    [
+        ([0.01], []),
+        ([2.5, 0.01], []),
+        ([0.4, 0.4, 0.9, 0.02], [60, 120]),
+        ([0.3, 0.3, 0.31, 0.3], [60, 120]),
+        ([0.2, 0.2, 0.9, 0.4, 0.7], [60, 120, 240, 480]),
+    ],
+    ids=["idle", "slow login", "crowded for a while", "merely slow", "crowded for good"],
+)
+def test_a_first_sync_waits_for_room_but_not_for_ever(answers, pauses, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(pace, "time", clock)
+    monkeypatch.setattr(pace.random, "random", lambda: 1.0)
+    pacing, left = pace.Pace(lambda: 60), list(answers)
+
+    def probe():
+        with pacing.request():
+            clock.sleep(left.pop(0))
+
+    pacing.spread_start(30)
+    with pacing.giving_way(unless=lambda: False):
+        pacing.wait_for_room(probe)
+        pacing.wait_for_room(probe)
+    assert left == []
+    assert clock.now == pytest.approx(30 + sum(answers) + sum(pauses))

@@ -3,17 +3,16 @@
 tests/system has the same with nova-compute itself.
 """
 
-import configparser
 import itertools
 import json
 import re
 import signal
-from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
 
 from lab import agent, guests, killing
+from lab.played_nova import PlayedNova
 from lab.restart_command import RestartCommand
 from lab.waiting import until
 from node_agent.features.layout.nova import conf_file
@@ -37,57 +36,13 @@ class Host:
         self.log = folder / "nova.log"
         self.was_open = []
         """Whether a build could have been scheduled, at each restart."""
-        placement.create(name)
-        memory = {"total": 1000, "max_unit": 1000, "allocation_ratio": 1.5}
-        placement.put(name, "inventories", {"VCPU": {"total": 8}, "MEMORY_MB": memory})
+        self._nova = PlayedNova(placement, name, site.driver.host, self.conf)
+        self.is_open, self.on_sale = self._nova.is_open, self._nova.on_sale
         site.agent.configure(placement={"owner": "nova"}, nova={"config_files": self.folder})
 
     def report(self):
         self.was_open.append(self.is_open())
-        text = self.conf.read_text() if self.conf.exists() else ""
-        options = configparser.ConfigParser(strict=False)
-        options.read_string(text)
-        devices = self.site.driver.host.root / "sys/bus/pci/devices"
-        for section in (s for s in options.values() if s.name.startswith("mdev_")):
-            for parent in section["device_addresses"].split(","):
-                kind = devices / parent / "mdev_supported_types" / section.name[5:]
-                total = len([*kind.glob("devices/*")])
-                total += sum(int(file.read_text()) for file in kind.glob("available_instances"))
-                if kind.exists():
-                    provider = "pci_" + re.sub(r"\W", "_", parent)
-                    self._set(provider, section.get("mdev_class", "VGPU"), total)
-        matched = Counter()
-        for spec in map(json.loads, re.findall("device_spec = (.*)", text)):
-            address = spec["address"]
-            bus = address["bus"] if isinstance(address, dict) else address[5:7]
-            default = f"CUSTOM_PCI_{spec['vendor_id']}_{spec['product_id']}".upper()
-            matched[f"0000:{bus.upper()}:00.0", spec.get("resource_class", default)] += 1
-        for provider in self.placement.totals(self.name):
-            if provider.startswith("0000") and provider not in dict(matched.keys()):
-                self._set(provider, None, 0)
-        for (provider, kind), total in matched.items():
-            self._set(provider, kind, total, ["COMPUTE_MANAGED_PCI_DEVICE"])
-
-    def _set(self, suffix, kind, total, traits=()):
-        placement, provider = self.placement, f"{self.name}_{suffix}"
-        if not placement.find(provider):
-            if total:
-                placement.create(provider, self.name, traits, **{kind: total})
-        elif not total:
-            placement.call("DELETE", placement.path(provider))
-        elif placement.totals(self.name).get(suffix) != {kind: total}:
-            if kind != "VGPU":
-                placement.call("PUT", f"/resource_classes/{kind}")
-            placement.put(provider, "inventories", {kind: {"total": total}})
-
-    def is_open(self):
-        return bool(self.placement.candidates(self.name, "MEMORY_MB:1"))
-
-    def on_sale(self):
-        """The classes of which a flavor could get a device."""
-        kinds = {kind for stock in self.placement.totals(self.name).values() for kind in stock}
-        kinds -= {"VCPU", "MEMORY_MB"}
-        return {kind for kind in kinds if self.placement.candidates(self.name, f"{kind}:1")}
+        self._nova.start()
 
     def by_hand(self):
         """Do what the manual tells a site that restarts Nova itself."""
