@@ -79,7 +79,10 @@ class NovaHost:
     def turn_tenant_over(self) -> None:
         if self._tenants and self._chance.random() < 0.6:
             self._let_go(self._chance.choice(sorted(self._tenants)))
-            return
+        else:
+            self.admit_tenant()
+
+    def admit_tenant(self) -> None:
         with self._nova_lock, contextlib.suppress(requests.HTTPError, TypeError):
             offered = self._cloud.placement.candidates(self._name, f"MEMORY_MB:1,{_WHOLE_CLASS}:1")
             if cards := [name for name in offered if name != self._name]:

@@ -55,6 +55,7 @@ class Trial:
 
     def _storm(self, until_count: int, may_kill: bool) -> None:
         owned, nova = self._owned, self._nova
+        nova.admit_tenant()  # In a storm, few cards are on sale.
         for proxy in self._proxies:
             proxy.share = _SHARE
         kills = [service.kill for service in self._services if may_kill]

@@ -10,6 +10,7 @@ import pytest
 
 from lab import faults, guests, hosts, paths, random_hosts
 from lab.agent import Agent, in_process
+from node_agent import threads
 from node_agent.documents import to_json
 from node_agent.model.hypervisor import DOCUMENTED_GROUP, Hypervisor
 from node_agent.policy import memo, status
@@ -72,7 +73,8 @@ def described(snapshot):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_snapshot_and_its_status_equal_those_worked_out_whole(seed, tmp_path):
+def test_a_snapshot_and_its_status_equal_those_worked_out_whole(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "_FIRST_PAUSE", 0)  # Else libvirt's reads count as a burst.
     chance = random.Random(seed)
     host = random_hosts.build_host(chance, tmp_path / "host")
     lab = Agent(tmp_path / "agent", "hv", host.root, None, None)
