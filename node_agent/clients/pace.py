@@ -14,7 +14,8 @@ CROWDED_SECONDS = 1.0
 _TOKEN_SECONDS = 2.0
 """A new token may add this much to one answer, but not to two in a row."""
 _PAUSE_PER_SECOND = 60
-_LONGEST_PAUSE = 60.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 7.5, 60.0
+"""The limit doubles with each slow answer in a row, so that a brief queue costs a brief pause."""
 _POLL_SECONDS = 0.5
 QUICK_SECONDS = 0.075
 """A small read that is answered within this time has met no queue to speak of."""
@@ -36,6 +37,7 @@ class Pace:
         self._interval = interval
         self._not_before = self._last_wait = 0.0
         self._spread = 0.0
+        self._limit = _FIRST_PAUSE
         self._thread = threading.local()
 
     def spread_start(self, seconds: float) -> None:
@@ -91,7 +93,8 @@ class Pace:
             wait = now - began
             queued = max(min(wait, self._last_wait), wait - _TOKEN_SECONDS) - CROWDED_SECONDS
             self._last_wait = wait
-            longest = min(queued * _PAUSE_PER_SECOND, _LONGEST_PAUSE, self._interval())
+            longest = min(queued * _PAUSE_PER_SECOND, self._limit, self._interval())
+            self._limit = min(2 * self._limit, _LONGEST_PAUSE) if queued > 0 else _FIRST_PAUSE
             self._not_before = now + random.random() * longest
 
     def _pause(self) -> None:

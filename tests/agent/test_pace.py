@@ -28,6 +28,7 @@ def service(request, agent, host, proxy, monkeypatch):
     )
     monkeypatch.setattr(pace.random, "random", lambda: 1.0)
     monkeypatch.setattr(pace, "_PAUSE_PER_SECOND", 1000)
+    monkeypatch.setattr(pace, "_FIRST_PAUSE", 60)
     asked = []
 
     def slow_at_first(*call):

@@ -90,7 +90,7 @@ class PlacementPublisher:
         self._observed = observed
         self._last_ledger: TreeLedger | None = None
         self._fresh = False
-        self._settled: Snapshot | None = None
+        self._last_fenced: Collection[PciAddress] | None = None
         self._found_with: str | None = None
         self._copies = TreeCopyFile(settings.state_path) if is_service and not dry_run else None
         self._may_resume = True
@@ -114,7 +114,7 @@ class PlacementPublisher:
             self._audit(snapshot)
         if self._copies and (copy := self._tree.copy(self._allocations.current())):
             self._copies.save(copy)
-        self._settled = snapshot
+        self._last_fenced = snapshot.health.fenced
         self._observed.placement.set(verdict)
         return verdict
 
@@ -332,7 +332,7 @@ class PlacementPublisher:
         root, names = self._tree.root, _trait_names(snapshot)
         is_same_root = root and uuid in (None, root.uuid)
         # An idle resync costs one request. A fence does not wait for that shortcut to fail.
-        is_idle = is_same_root and snapshot == self._settled
+        is_idle = is_same_root and snapshot.health.fenced == self._last_fenced
         if not (self._tree.is_unchanged(names) if is_idle else self._resume(uuid, names)):
             self._tree.check_traits(names)
             if root and is_same_root:
