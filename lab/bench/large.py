@@ -59,15 +59,15 @@ def measure(folder: Path) -> Iterator[Figure]:
     )
     yield Figure(
         f"a fence by annotation, beside {CARDS} more cards",
-        f"{ms(beside)}, {beside / alone:.2f}x",
-        f"{ms(alone)} on a host with one card",
+        f"{ms(beside[0])}, {beside[0] / alone[0]:.2f}x; storing it takes {ms(beside[1])}",
+        f"{ms(alone[0])} and {ms(alone[1])} on a host with one card",
         "<= 1.5x",
-        beside <= 1.5 * alone,
+        beside[0] <= 1.5 * alone[0],
     )
 
 
-def _fence(cloud: Cloud, folder: Path, more_cards: int) -> float:
-    """Return the median time from the annotation's being sent to Placement's write."""
+def _fence(cloud: Cloud, folder: Path, more_cards: int) -> tuple[float, float]:
+    """Return the median times until Placement's write, and until the annotation is stored."""
     name = f"fence{more_cards}"
     host, nova = build(folder, more_cards)
     hosts.add_a100(host, _WHOLE)
@@ -75,7 +75,7 @@ def _fence(cloud: Cloud, folder: Path, more_cards: int) -> float:
         file.write(f"\ndevice_spec = {json.dumps({'address': _WHOLE})}")
     service = cloud.enrol(folder / "agent", name, host.root)
     service.configure(nova={"config_files": nova})
-    times = []
+    times, answers = [], []
     with service.running(), (cloud.placement.folder / "access.log").open() as log:
         cloud.wait_until_synced(name)
         for _ in range(ROUNDS):
@@ -84,13 +84,14 @@ def _fence(cloud: Cloud, folder: Path, more_cards: int) -> float:
             log.seek(0, 2)
             start = time.perf_counter()
             _annotate(cloud, name, json.dumps({_WHOLE: "bench"}))
+            answers.append(time.perf_counter() - start)
             until(lambda: any(each.startswith("PUT") for each in log.readlines()), pause=0.002)
             times.append(time.perf_counter() - start)
             if cloud.placement.candidates(name, _WHOLE_CLASS):
                 raise RuntimeError("the write that was timed is not the fence")
             time.sleep(1)
             _annotate(cloud, name, None)
-    return statistics.median(times)
+    return statistics.median(times), statistics.median(answers)
 
 
 def _annotate(cloud: Cloud, name: str, value: str | None) -> None:

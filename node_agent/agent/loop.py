@@ -146,9 +146,9 @@ class ReconcileLoop:
             if earlier and latest and latest.health.fenced - earlier.health.fenced:
                 self._publishing.hold_for_fence()
                 self._publishing.wait_for_fence()
-            scanner.remember()
         finally:
             self._publishing.release()
+        scanner.remember()
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
         earlier = self._published

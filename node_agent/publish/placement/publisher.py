@@ -34,13 +34,13 @@ from node_agent.policy.nova.matching import ONE_TIME_USE
 from node_agent.policy.tree import Target, for_one_time_use, targets
 from node_agent.publish.placement.nova_start import NovaStart
 from node_agent.publish.placement.reader import AllocationCache
+from node_agent.publish.placement.resumption import Resumption
 from node_agent.publish.placement.root import RootFinder
 from node_agent.publish.placement.tree import SYSTEM, Tree
 from node_agent.publish.placement.tree_update import TreeUpdate
 from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
 from node_agent.state.locks import Lock
 from node_agent.state.store import Store
-from node_agent.state.tree_copy import TreeCopyFile
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
 # Without this lock, a command and the service could each mistake who owns a reservation.
@@ -92,8 +92,9 @@ class PlacementPublisher:
         self._fresh = False
         self._last_fenced: Collection[PciAddress] | None = None
         self._found_with: str | None = None
-        self._copies = TreeCopyFile(settings.state_path) if is_service and not dry_run else None
-        self._may_resume = True
+        self._resumption: Resumption | None = None
+        if is_service and not dry_run:
+            self._resumption = Resumption(settings.state_path, self._tree, self._allocations)
 
     def refresh(self) -> None:
         """Mark the tree stale. `publish` reads it, since finding the root can need the snapshot."""
@@ -112,8 +113,8 @@ class PlacementPublisher:
             with self._store.exclusively(_LOCK):
                 verdict = retry_when_stale(attempt, self._invalidate)
             self._audit(snapshot)
-        if self._copies and (copy := self._tree.copy(self._allocations.current())):
-            self._copies.save(copy)
+        if self._resumption:
+            self._resumption.save()
         self._last_fenced = snapshot.health.fenced
         self._observed.placement.set(verdict)
         return verdict
@@ -346,19 +347,10 @@ class PlacementPublisher:
         self._just_read = True
 
     def _resume(self, uuid: str | None, names: frozenset[str]) -> bool:
-        """At the service's start, take the stored copy of the tree if that is still true."""
-        if not (self._copies and self._may_resume and self._tree.root is None):
+        if self._resumption is None:
             return False
-        copy = self._copies.read()
-        root = next((each for each in copy.providers if each.parent_uuid is None), None)
-        ledger = self._store.read().trees.get(root.uuid) if root else None
-        is_ours = bool(root and ledger and ledger.found_for == self._finder.name)
-        is_meant = root and (uuid or self._root_uuid) in (None, root.uuid)
-        is_true = bool(is_ours and is_meant) and self._tree.resume(copy, names)
-        self._may_resume = False
-        if is_true:
-            self._allocations.resume(copy)
-        return is_true
+        ledgers = self._store.read().trees
+        return self._resumption.resume(self._finder.name, uuid or self._root_uuid, ledgers, names)
 
     def _audit(self, snapshot: Snapshot) -> None:
         """Audit the tree, but only after a fresh read, so that it never delays writing a change."""
