@@ -1,20 +1,17 @@
 """What is kept from one scan to the next never differs from what is worked out whole."""
 
 import contextlib
-import dataclasses
-import json
 import random
 import shutil
 
 import pytest
 
-from lab import faults, guests, hosts, paths, random_hosts
+from lab import faults, guests, hosts, random_hosts
 from lab.agent import Agent, in_process
 from node_agent import threads
 from node_agent.documents import to_json
 from node_agent.model.hypervisor import DOCUMENTED_GROUP, Hypervisor
 from node_agent.policy import memo, status
-from node_agent.state.store import DiskStore
 
 STEPS = 25
 
@@ -106,27 +103,3 @@ def test_an_event_on_one_card_leaves_the_others_results_alone(mixed, tmp_path):
         mixed.bind("0000:b1:00.0", "nvidia")
         list(map(count, agent.scanner.scan(save=True, only=["0000:b1:00.0"]).host.gpus))
     assert worked_out == ["0000:b1:00.0"]
-
-
-def changeable_parts(value):
-    """Yield every container and record within a value that can be changed in place."""
-    if dataclasses.is_dataclass(value):
-        if value.__dataclass_params__.frozen:
-            return
-        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif isinstance(value, dict | list | set):
-        parts = value.values() if isinstance(value, dict) else value
-    else:
-        return
-    yield value
-    for part in parts:
-        yield from changeable_parts(part)
-
-
-def test_two_readers_of_the_state_share_nothing_that_can_be_changed(tmp_path):
-    stored = shutil.copy(paths.TEST_DATA / "state-v4.json", tmp_path / "state.json")
-    store = DiskStore(tmp_path, json.loads(stored.read_text())["sysroot"])
-    one, other = store.read(), store.read()
-    assert one == other
-    assert one.trees
-    assert not {*map(id, changeable_parts(one))} & {*map(id, changeable_parts(other))}

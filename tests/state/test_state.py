@@ -198,19 +198,25 @@ def test_processes_lose_none_of_each_others_updates(tmp_path):
     assert len(DiskStore(tmp_path, "/").read().spec_traits["key"]) == 80
 
 
-def test_readers_share_nothing_that_they_could_change(tmp_path):
-    shutil.copy(paths.PROJECT / "tests/data/state-v3.json", tmp_path / "state.json")
-    file = state_file(tmp_path / "state.json")
-
-    def containers(value):
-        if isinstance(value, dict | list | set):
+def changeable_parts(value, is_read_only=False):
+    """Yield the id of all that can be changed in place. mypy keeps a `Mapping` from that."""
+    if dataclasses.is_dataclass(value):
+        if not value.__dataclass_params__.frozen:
             yield id(value)
-        if dataclasses.is_dataclass(value):
-            value = [getattr(value, each.name) for each in dataclasses.fields(value)]
-        parts = value.values() if isinstance(value, dict) else value
-        for part in parts if isinstance(value, dict | list | tuple) else ():
-            yield from containers(part)
+        for field in dataclasses.fields(value):
+            is_mapping = "Mapping" in str(field.type)
+            yield from changeable_parts(getattr(value, field.name), is_mapping)
+    elif isinstance(value, dict | list | set | tuple):
+        if not (is_read_only or isinstance(value, tuple)):
+            yield id(value)
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from changeable_parts(part, is_read_only)
 
+
+@pytest.mark.parametrize("sample", ["state-v3.json", "state-v4.json"])
+def test_readers_share_nothing_that_they_could_change(sample, tmp_path):
+    shutil.copy(paths.TEST_DATA / sample, tmp_path / "state.json")
+    file = state_file(tmp_path / "state.json")
     one, other = file.load(), file.load()
     assert one == other
-    assert set(containers(one)).isdisjoint(containers(other))
+    assert set(changeable_parts(one)).isdisjoint(changeable_parts(other))
