@@ -17,15 +17,17 @@ from lab.servers.libvirtd import Libvirtd
 
 SECONDS = 180
 GUESTS = 50
-_LIBRARIES = (
-    "import kubernetes, libvirt, openstack, oslo_config.cfg, oslo_log.log, oslo_service.backend, "
-    "tenacity, time; time.sleep(3600)"
-)
+_LIBRARIES = "kubernetes, libvirt, oslo_config.cfg, oslo_log.log, oslo_service.backend, tenacity"
 
 
 def measure(folder: Path) -> Iterator[Figure]:
     _, root = reference_host(folder)
-    with running_cloud(folder) as cloud, Libvirtd() as libvirtd, _sleeper() as sleeper:
+    with (
+        running_cloud(folder) as cloud,
+        Libvirtd() as libvirtd,
+        _sleeper("openstack") as sleeper,
+        _sleeper("keystoneauth1.loading") as without_sdk,
+    ):
         with contextlib.closing(libvirtd.connect()) as connection:
             for index in range(GUESTS):
                 connection.defineXML(guests.domain(f"guest-{index}", kind="qemu"))
@@ -43,7 +45,7 @@ def measure(folder: Path) -> Iterator[Figure]:
                 (_cpu_seconds(pid) - start) / SECONDS
                 for pid, start in zip(processes, before, strict=True)
             )
-            peak, libraries = map(peak_mib, processes)
+            peak, libraries, fewer = map(peak_mib, (*processes, without_sdk))
             reads = len(cloud.placement.agent_requests()) - reads
             in_all = f"{_requests(cloud) - requests} requests in all"
             written = cloud.writes() - writes
@@ -58,7 +60,7 @@ def measure(folder: Path) -> Iterator[Figure]:
     )
     asleep = "with the libraries alone"
     yield Figure("idle: a core", f"{used:.3%}", f"{floor:.3%} {asleep}", "<= 0.2%", used <= 0.002)
-    baseline = f"{libraries:.0f} MiB {asleep}"
+    baseline = f"{libraries:.0f} MiB {asleep}, and {fewer:.0f} MiB without openstacksdk"
     yield Figure(
         "peak resident memory",
         f"{peak:.0f} MiB, {peak / libraries:.2f}x",
@@ -69,8 +71,9 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 
 @contextlib.contextmanager
-def _sleeper() -> Iterator[int]:
-    with subprocess.Popen([sys.executable, "-c", _LIBRARIES]) as process:
+def _sleeper(openstack_client: str) -> Iterator[int]:
+    program = f"import {_LIBRARIES}, {openstack_client}, time; time.sleep(3600)"
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
         try:
             yield process.pid
         finally:
