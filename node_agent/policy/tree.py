@@ -100,6 +100,15 @@ def targets(
     return [*result, Target(root, snapshot.root_traits)]
 
 
+def cleaned_between_tenants(snapshot: Snapshot, uses: Mapping[PciAddress, Use]) -> set[PciAddress]:
+    """Cleaning goes on for a dirty card, and ends with its release, even if it is switched off."""
+    return {
+        card
+        for card, use in uses.items()
+        if snapshot.usage.is_cleaned(card) or use.is_dirty or use.idle_as
+    }
+
+
 def for_one_time_use(target: Target, use: Use, can_reserve_in_use: bool, has_trait: bool) -> Target:
     """Return the target of the PCI provider of a card that is cleaned between tenants.
 

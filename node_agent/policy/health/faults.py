@@ -30,14 +30,15 @@ _ONE_LOAD_MICROSECONDS = 30_000_000
 """NVIDIA's driver probes every card first, and prints its banner within this time."""
 _OUTLAST_A_NEW_DRIVER = {FaultReason.RESET_FAILED, FaultReason.INACCESSIBLE}
 LINK_NARROWED = "LinkNarrowed"
+_DRIVER_GAVE_UP = ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET)
 _LOGGED_FAULTS = {
     Logged.CONTAINMENT: (
         "FatalPcieError",
         "A port above it contained an error, and took the link down",
         Lasts.UNTIL_QUIET,
     ),
-    Logged.DRIVER_GAVE_UP: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
-    Logged.PROBE_FAILED: ("DriverGaveUp", "Its driver has given up on it", Lasts.UNTIL_RESET),
+    Logged.DRIVER_GAVE_UP: _DRIVER_GAVE_UP,
+    Logged.PROBE_FAILED: _DRIVER_GAVE_UP,
     Logged.BAR_UNASSIGNED: (
         FaultReason.NO_ADDRESS_SPACE,
         "The firmware has given a part of its memory no address, so no driver can use it",

@@ -10,28 +10,23 @@ from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.placement import PlacementClient
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
-from node_agent.model.finding import Code, ordered
 from node_agent.model.health import AWAITS_NOVA, Effects
 from node_agent.model.history import History
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.nova import Release
 from node_agent.model.outcome import Report, Verdict
 from node_agent.model.pci import PciAddress
-from node_agent.model.provider import Provider, ProviderTree, TreeLedger, TreeReading
+from node_agent.model.provider import Provider, ProviderTree, TreeLedger
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
-from node_agent.model.usage import Topic
 from node_agent.model.use import Use
 from node_agent.policy import providers, reuse, traits
-from node_agent.policy.doctor import placement as tree_rules
-from node_agent.policy.doctor import settling
-from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.health.effects import effects
 from node_agent.policy.inventories import moves_over_capacity
-from node_agent.policy.nova.forecast import to_be_reopened
 from node_agent.policy.nova.matching import ONE_TIME_USE
-from node_agent.policy.tree import Target, for_one_time_use, targets
+from node_agent.policy.tree import Target, cleaned_between_tenants, for_one_time_use, targets
+from node_agent.publish.placement.audit import TreeAudit
 from node_agent.publish.placement.nova_start import NovaStart
 from node_agent.publish.placement.reader import AllocationCache
 from node_agent.publish.placement.resumption import Resumption
@@ -75,11 +70,12 @@ class PlacementPublisher:
         self._release = release
         self._tree = Tree(client, report, dry_run)
         self._finder = RootFinder(client, settings.root_provider)
-        self._allocations = AllocationCache(self._tree)
+        allocations = AllocationCache(self._tree)
         # nova-compute may be starting or building at that moment. A command cannot wait to see.
         self._waits_for_nova = is_service and not settings.placement.builds_tree
-        in_passing = (Code.PROVIDER_MISSING, Code.ALLOCATION_MISMATCH)
-        self._settling = settling.Settling(in_passing if self._waits_for_nova else ())
+        self._tree_audit = TreeAudit(
+            allocations, observed, settings.placement.builds_tree, self._waits_for_nova
+        )
         self._nova_start = NovaStart()
         self._being_built: frozenset[str] = frozenset()
         self._just_read = False
@@ -94,7 +90,7 @@ class PlacementPublisher:
         self._found_with: str | None = None
         self._resumption: Resumption | None = None
         if is_service and not dry_run:
-            self._resumption = Resumption(settings.state_path, self._tree, self._allocations)
+            self._resumption = Resumption(settings.state_path, self._tree, allocations)
 
     def refresh(self) -> None:
         """Mark the tree stale. `publish` reads it, since finding the root can need the snapshot."""
@@ -270,17 +266,12 @@ class PlacementPublisher:
     ) -> list[Target]:
         # Without Nova, nobody moves an allocation, so a reservation traps no guest.
         can_reserve = self._builds or moves_over_capacity(self._release())
-        # Cleaning goes on for a dirty card, and ends with its release, even if it is switched off.
-        tagged = {
-            card
-            for card, use in uses.items()
-            if snapshot.usage.is_cleaned(card) or use.is_dirty or use.idle_as
-        }
-        has_trait = self._builds and bool(tagged) and self._tree.has_standard_trait(ONE_TIME_USE)
+        cleaned = cleaned_between_tenants(snapshot, uses)
+        has_trait = self._builds and bool(cleaned) and self._tree.has_standard_trait(ONE_TIME_USE)
 
         def adjusted(target: Target) -> Target:
             device = providers.device_of(root.name, target.provider.name)
-            if device and not device.is_mdev_parent and device.function in tagged:
+            if device and not device.is_mdev_parent and device.function in cleaned:
                 return for_one_time_use(target, uses[device.function], can_reserve, has_trait)
             return target
 
@@ -359,26 +350,9 @@ class PlacementPublisher:
         if not just_read or (self._dry_run and self._builds):
             return
         tree = ProviderTree(self._finder.name, self._tree.root, tuple(self._tree.children.values()))
-        if Topic.GUESTS not in snapshot.usage.unknown:
-            tree = self._allocations.fill(snapshot, tree)
-        elif earlier := self._last_tree:  # New allocations are useless without the guests.
-            tree = replace(tree, allocations=earlier.allocations, root_usage=earlier.root_usage)
-        self._observed.tree.set(TreeReading(tree))
-        found = ordered(tree_rules.check(AuditContext(snapshot, self._builds), tree))
-        now = time.monotonic()
-        self._observed.tree_findings.set(
-            self._settling.filter(found, now, settling.in_flux(snapshot))
-        )
+        awaited = self._tree_audit.run(snapshot, tree)
         if self._waits_for_nova:
-            missing = [finding for finding in found if finding.code is Code.PROVIDER_MISSING]
-            root = () if tree.root else (tree.name,)
-            awaited = {*missing, *root, *self._being_built, *to_be_reopened(snapshot, tree)}
-            self._nova_start.note_missing(awaited, now)
-
-    @property
-    def _last_tree(self) -> ProviderTree | None:
-        reading = self._observed.tree.value
-        return reading.tree if reading else None
+            self._nova_start.note_missing({*awaited, *self._being_built}, time.monotonic())
 
     def _invalidate(self) -> None:
         self._tree.forget_names()
@@ -426,7 +400,7 @@ class PlacementPublisher:
             self.refresh()  # A write may have gone through although its answer was lost.
             if not isinstance(error, Unreachable):
                 self._tree.forget_names()
-            self._observed.tree.set(TreeReading(self._last_tree, error))
+            self._tree_audit.note_failure(error)
             self._observed.placement.set(Verdict.from_error(error))
             raise
 
