@@ -50,7 +50,7 @@ def started(logs: Sequence[Path], configs: list[Path]) -> Iterator[tuple[Load, C
 
 
 def _for_a_while(is_true: Callable[[], bool]) -> Callable[[], bool]:
-    """Each agent checks its first pass a second later, and that request must be counted too."""
+    """An agent checks its first writes a second later, and that request must be counted too."""
     answers: list[bool] = []
 
     def has_stayed_true() -> bool:

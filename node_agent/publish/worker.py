@@ -1,6 +1,7 @@
 """Runs one publisher, on the caller's thread or, in the service, on a background thread."""
 
 import logging
+import math
 import random
 import threading
 import time
@@ -55,6 +56,8 @@ class Worker:
         self._is_passing = False
         self._held_until = 0.0
         self._check_at: float | None = None
+        self._start_ends_at = math.inf
+        """The first pass reads the server. Until this time, only a write needs another read."""
         self._stopping = False
         self._last_verdict: Verdict | None = None
         self._thread: threading.Thread | None = None
@@ -166,9 +169,10 @@ class Worker:
             due = self._check_at is not None and self._check_at <= now
             # Write a change first, from the cached state. A check that is due follows at once.
             check = after_failure or (due and not changed)
+            is_starting = now < self._start_ends_at
             if check:
                 self._check_at = None
-            elif self._check_at is None:
+            elif self._check_at is None and not is_starting:
                 self._check_at = now + _CHECK_DELAY
             if self._stopping:
                 return
@@ -181,10 +185,12 @@ class Worker:
                     self._wait_while_held()
             return self._background_pass(self._publisher)
 
-        worked = False
+        worked, made = False, self._changes_made()
         try:
             verdict = self.call(step)
             self._log(verdict)
+            if is_starting and self._changes_made() != made:
+                self._check_within(_CHECK_DELAY)
             self._check_within(self._recheck_in())
             worked = True
             return
@@ -194,6 +200,7 @@ class Worker:
             self._log(Verdict(False, "Unexpected", repr(error)), trace=True)
             raise
         finally:
+            self._start_ends_at = min(self._start_ends_at, time.monotonic() + _CHECK_DELAY)
             count_pass(self._publisher.name, worked, time.monotonic() - now)
             with self._wakeup:
                 self._is_passing = False

@@ -34,13 +34,13 @@ def stopped(quiet_placement, mixed, name, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_restart_with_nothing_changed_takes_two_requests(stopped, quiet_placement):
+def test_a_restart_with_nothing_changed_takes_one_request(stopped, quiet_placement):
     before = len(quiet_placement.agent_requests())
     with stopped.running():
         until(lambda: "is in sync" in stopped.log())
-        time.sleep(2.5)  # The first pass is checked a second later.
+        time.sleep(2.5)  # A check of the first pass would come a second later.
     requests = quiet_placement.agent_requests()[before:]
-    assert [method for method, _ in requests] == ["GET"] * 2
+    assert [method for method, _ in requests] == ["GET"]
 
 
 @pytest.mark.slow
