@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -215,6 +216,10 @@ def test_pods_survive_a_reboot_if_the_kubelet_starts_once_the_agent_is_ready(lab
         faults.boot(far.host)
         board.restart(waits=False)
         far.service.enter_context(far.agent.running())
+        # Other tests keep the cores busy. This does what the drop-in's CPUWeight does.
+        for thread in os.listdir(f"/proc/{far.agent.pid}/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, int(thread), -20)
     for name in wanted:
         status = after_a_reboot(lab, name)
         assert status["phase"] == "Running", status
