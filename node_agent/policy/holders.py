@@ -93,6 +93,17 @@ def gpu_providers(
             yield child, device, device.function
 
 
+def other_pci_providers(
+    snapshot: Snapshot, tree: ProviderTree
+) -> Iterator[tuple[Provider, PciAddress]]:
+    """Yield (provider, function) for each PCI provider that is no GPU's, such as its audio's."""
+    of_gpus = {child.uuid for child, _, _ in gpu_providers(snapshot, tree)}
+    for child in tree.children:
+        device = providers.device_of(tree.root.name, child.name) if tree.root else None
+        if device and not device.is_mdev_parent and child.uuid not in of_gpus:
+            yield child, device.function
+
+
 def _parents_by_allocation(
     snapshot: Snapshot, guest: Guest, known: Mapping[str, tuple[PciAddress | None, str | None]]
 ) -> dict[str, PciAddress]:

@@ -88,6 +88,12 @@ def random_properties(chance):
     return found
 
 
+def used_of_other_devices(hypervisor):
+    """The agents' libvirt has none of Nova's guests, so only the allocations show these."""
+    devices = hypervisor["status"]["gpu"]["mobility"].get("otherDevices", ())
+    return sum(slots["used"] for device in devices for slots in device["slots"])
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
     chance, agents, conf = random.Random(seed), {}, tmp_path / "nova.conf"
@@ -124,7 +130,7 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
         path = "/v2.1/flavors/" + nova.call("POST", "/v2.1/flavors", body)["flavor"]["id"]
         nova.call("POST", f"{path}/os-extra_specs", {"extra_specs": properties})
 
-    steps, booted = Counter(), []
+    steps, audio, booted = Counter(), Counter(), []
     for number, properties in enumerate([*ALWAYS, *(random_properties(chance) for _ in range(18))]):
         flavor = f"{name}-flavor{number}"
         create_flavor(flavor, properties)
@@ -141,6 +147,8 @@ def test_its_verdict_is_the_schedulers(cloud, nova, name, tmp_path, seed):
             assert chosen in [each["name"] for each in result["hosts"] if each["fits"]]
             agents[chosen].json("sync")
             booted.append(server)
+            audio[chosen] += "audio" in properties.get("pci_passthrough:alias", "")
+            assert used_of_other_devices(cloud.kubernetes.hypervisor(chosen)) == audio[chosen]
         else:
             assert "No valid host" in server["fault"]["message"]
     assert steps.keys() >= {None, "alias", "count", "NUMA"}, steps

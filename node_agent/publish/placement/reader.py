@@ -116,7 +116,7 @@ class AllocationCache:
         self._expiry = time.monotonic() + random.uniform(0.1, 1) * _TRUSTED_SECONDS
 
     def fill(self, snapshot: Snapshot, tree: ProviderTree) -> ProviderTree:
-        """Return the tree with the allocations of the GPUs' providers, and the root's usage."""
+        """Return the tree with the allocations of the devices' providers, and the root's usage."""
         held = snapshot.usage.held_by(HolderKind.GUEST)
         on_cards = {(guest.id, each.card) for guest, found in held.items() for each in found}
         view = snapshot.host.libvirt.view
@@ -131,15 +131,19 @@ class AllocationCache:
             if found is None or any((consumer, card) not in on_cards for consumer in found):
                 found = self._tree.allocations(child)
             known[key] = found
-        allocations = {uuid: _totals(found) for (uuid, _), found in known.items()}
-        usage = None
-        if tree.root:
-            key = tree.root.uuid, tree.root.generation
+
+        def of_guests_on_host(provider: Provider) -> _Allocations:
+            key = provider.uuid, provider.generation
             found = self._known.get(key)
             if found is None or not found.keys() <= on_host:
-                found = self._tree.allocations(tree.root)
+                found = self._tree.allocations(provider)
             known[key] = found
-            usage = _by_class(found)
+            return found
+
+        for child, _ in holders.other_pci_providers(snapshot, tree):
+            of_guests_on_host(child)
+        allocations = {uuid: _totals(found) for (uuid, _), found in known.items()}
+        usage = _by_class(of_guests_on_host(tree.root)) if tree.root else None
         self._known = known
         unused_at = self._tree.unused_at
         return replace(tree, allocations=allocations, root_usage=usage, unused_at=unused_at)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from node_agent.features.fleet.model import VF, WHOLE
 from node_agent.features.fleet.status_documents import CardMobility, SlotsStatus
 from node_agent.model.nova import TYPE_VF
-from node_agent.model.pci import PciId
+from node_agent.model.pci import PciAddress, PciId
+from node_agent.policy import holders
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.matching import Match
 
@@ -28,14 +29,27 @@ def describe(context: AuditContext) -> list[CardMobility]:
     if view is None:
         return []
     held = {address for guest in view.guests for address in guest.pci_devices}
+    booked = _booked(context)
     totals, used = Counter[_Kind](), Counter[_Kind]()
-    for address, match in context.matches.items():
+    # An allocation of a pool names no VF, so those that guests hold account for it first.
+    for address, match in sorted(context.matches.items(), key=lambda item: item[0] not in held):
         if address not in context.cards and context.has_alias(address):
             kind = _kind(context, match)
             totals[kind] += 1
-            used[kind] += address in held
+            used[kind] += address in held or booked[match.card] > 0
+            booked[match.card] -= 1
     kinds = list(totals)[:_MOST_KINDS]
     return [_as_card(kind, used[kind], totals[kind] - used[kind]) for kind in kinds]
+
+
+def _booked(context: AuditContext) -> Counter[PciAddress]:
+    """Return what is allocated of each device. A build has its allocation before its guest."""
+    reading = context.snapshot.placement
+    booked = Counter[PciAddress]()
+    if tree := reading.tree if reading else None:
+        for provider, function in holders.other_pci_providers(context.snapshot, tree):
+            booked[function] += sum(tree.allocations.get(provider.uuid, {}).values())
+    return booked
 
 
 def _kind(context: AuditContext, match: Match) -> _Kind:
