@@ -104,7 +104,12 @@ class Sysfs:
             self.write(self.root / "dev/vfio", **{group: "", "vfio": ""})
 
     def add_vfs(
-        self, address: str, count: int, product: str | None = None, group: int | bool = True
+        self,
+        address: str,
+        count: int,
+        product: str | None = None,
+        group: int | bool = True,
+        total: int | None = None,
     ) -> list[str]:
         """VFs are the PF's siblings, from function 4 on, and spill over into the next slots."""
         pf, first = self.path(address), PciAddress.parse(address)
@@ -112,6 +117,9 @@ class Sysfs:
             (pf / name).read_text().strip()[2:] for name in ("vendor", "device", "class")
         )
         driver = (pf / "driver").resolve().name if (pf / "driver").exists() else None
+        # Before the links: whoever sees those may write the next count, which must not be lost.
+        self.write(pf, sriov_totalvfs=total or count, sriov_numvfs=count)
+        self.write(pf, sriov_vf_device=product or own_product)
         addresses = []
         for index in range(count):
             slot, function = divmod(first.slot * 8 + 4 + index, 8)
@@ -130,16 +138,16 @@ class Sysfs:
             _link(vf / "physfn", pf)
             self.plug(vf)
             _link(pf / f"virtfn{index}", vf)
-        self.write(pf, sriov_totalvfs=count, sriov_numvfs=count)
-        self.write(pf, sriov_vf_device=product or own_product)
         return addresses
 
     def remove_vfs(self, address: str) -> None:
-        for link in list(self.path(address).glob("virtfn*")):
+        links = list(self.path(address).glob("virtfn*"))
+        if links:  # Before they go, for the reason that `add_vfs` gives.
+            self.write(address, sriov_numvfs=0)
+        for link in links:
             vf = link.resolve().name
             link.unlink()
             self.remove(vf)
-            self.write(address, sriov_numvfs=0)
 
     def add_mdev_types(self, address: str, profiles: Sequence[Profile]) -> None:
         """On the card's VFs if it has any, else on the card itself."""

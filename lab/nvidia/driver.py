@@ -33,6 +33,7 @@ sys.stdout.buffer.write(reply[1:])
 sys.exit(reply[0])
 """
 _DRIVERS = ("nvidia", "vfio-pci", "pci-pf-stub", "xe")
+_FLEX_VFS = 7
 
 
 class Driver:
@@ -107,7 +108,8 @@ class Driver:
 
     def add_flex(self, address: str) -> None:
         """Add an Intel card, whose VFs are set through sriov_numvfs."""
-        self.host.add(address, "8086:56c0", "038000", driver="xe", sriov_totalvfs=7, sriov_numvfs=0)
+        self.host.add(address, "8086:56c0", "038000", driver="xe")
+        self.host.write(address, sriov_totalvfs=_FLEX_VFS, sriov_numvfs=0)
         self._watch(self.host.path(address))
 
     def reboot(self, with_driver: bool = True) -> None:
@@ -325,8 +327,7 @@ class Driver:
         elif count and present:  # The kernel answers EBUSY.
             self.host.write(address, sriov_numvfs=present)
         elif count:
-            self.host.add_vfs(address, int(count))
-            self.host.write(address, sriov_totalvfs=7)
+            self.host.add_vfs(address, int(count), total=_FLEX_VFS)
         self._took_effect()
 
     def _change_mdev(self, path: Path, text: str) -> Card:
