@@ -54,14 +54,15 @@ class StateFile(Generic[T]):
         `duplicate` copies a value for another reader, where that is quicker than building it anew.
         """
         self._padding = padding
-        self._migrate = migrate
         self.path = path
         self._kind = kind
         self._formats = formats
         self._version = max(formats)
         self._duplicate = duplicate
-        # A pass reads the state many times.
-        self._parse = functools.lru_cache(maxsize=1)(self._parse_anew)
+        # A pass reads the state many times. Caching a method would make a reference cycle, in
+        # which the content outlives this object.
+        parse = functools.partial(_parse, kind, formats, migrate)
+        self._parse = functools.lru_cache(maxsize=1)(parse)
         self._older: tuple[int, bytes] | None = None
         """The version and the content of the file as last read, if that version is an older one."""
 
@@ -94,16 +95,6 @@ class StateFile(Generic[T]):
             ) from None
         self._older = (version, content) if version < self._version else None
         return self._duplicate(value) if self._duplicate else convert(document, self._kind)
-
-    def _parse_anew(self, content: bytes) -> tuple[int, Document, T]:
-        stored = msgspec.json.decode(content)
-        version = convert(stored, _Versioned).version
-        if version > self._version:
-            raise _TooNewError(version)
-        document = convert(stored, self._formats[version])
-        if version < self._version and self._migrate:
-            document = convert(self._migrate(document), self._formats[self._version])
-        return version, document, convert(document, self._kind)
 
     def write(self, value: T) -> None:
         self.write_encoded(self.encode(value))
@@ -158,6 +149,23 @@ class StateFile(Generic[T]):
             "this warning."
             for path in self.corrupt_copies()
         )
+
+
+def _parse(
+    kind: type[T],
+    formats: Mapping[int, type[Document]],
+    migrate: Callable[[Document], T] | None,
+    content: bytes,
+) -> tuple[int, Document, T]:
+    """Return the version that is stored, the document and its value."""
+    stored = msgspec.json.decode(content)
+    version, latest = convert(stored, _Versioned).version, max(formats)
+    if version > latest:
+        raise _TooNewError(version)
+    document = convert(stored, formats[version])
+    if version < latest and migrate:
+        document = convert(migrate(document), formats[latest])
+    return version, document, convert(document, kind)
 
 
 def older_copy(path: Path, version: int) -> Path:
