@@ -1,8 +1,11 @@
 """Tests of reading libvirt, against its own test driver."""
 
+import gc
+
 import libvirt
 
 from lab import guests, hosts
+from lab.waiting import until
 from node_agent.host.libvirt.source import LibvirtSource
 from node_agent.model.virt import LibvirtStatus
 from node_agent.policy.classify import GpuRules
@@ -83,6 +86,19 @@ def test_whichever_uri_answers_is_used_and_if_both_do_every_guest_counts(tmp_pat
     source.close()
     reading = source.read(GpuRules())
     assert (reading.status, reading.view) == (LibvirtStatus.UNREACHABLE, both)
+
+
+def test_a_closed_connection_is_freed(tmp_path):
+    def connections():
+        gc.collect()
+        return sum(type(each) is libvirt.virConnect for each in gc.get_objects())
+
+    source = LibvirtSource([guests.driver_uri(tmp_path / "node.xml", [])], on_event=lambda: None)
+    before = connections()
+    for _ in range(3):
+        assert source.read(GpuRules()).status is LibvirtStatus.CONNECTED
+        source.close()
+    until(lambda: connections() <= before)  # libvirt's event loop frees the callbacks.
 
 
 def test_cloud_hypervisor_without_domain_capabilities(shared, mixed, discover, monkeypatch):

@@ -81,8 +81,9 @@ class Session:
                 wake()
 
         with contextlib.suppress(LibvirtError):
+            # A driver inside this process refuses the keepalive. It has no connection to lose,
+            # and would never free the close callback.
             connection.setKeepAlive(_KEEPALIVE_SECONDS, _KEEPALIVE_MISSES)
-        with contextlib.suppress(LibvirtError):
             connection.registerCloseCallback(on_event, None)
             self._undo.append(connection.unregisterCloseCallback)
         for event in _DOMAIN_EVENTS:
