@@ -1,7 +1,6 @@
 """Runs the agent under oslo.service: signals, reloading and systemd's readiness."""
 
 import contextlib
-import gc
 import importlib
 import logging
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from node_agent.conf.loader import Configuration, launcher_options
 from node_agent.control import rights
 from node_agent.host.sysroot import origin_of
 from node_agent.model.errors import AgentError
-from node_agent.serve import signals
+from node_agent.serve import memory, signals
 from node_agent.serve.systemd import Systemd
 from node_agent.state.instance import Instance
 from node_agent.threads import spawn
@@ -89,6 +88,5 @@ class AgentService(service.ServiceBase):  # type: ignore[misc]
 def run(configuration: Configuration, features: Sequence[Feature], dry_run: bool) -> None:
     configuration.set_up_logging()
     agent = AgentService(configuration, features, dry_run)
-    gc.collect()
-    gc.enable()  # The entry point disables it to speed up imports.
+    memory.start_collecting()  # The entry point disables the collector to speed up imports.
     service.launch(launcher_options(), agent, restart_method="mutate", no_fork=True)
