@@ -14,6 +14,12 @@ from node_agent import __version__
 A2, ONE, TWO = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0"
 CLASS = "CUSTOM_PCI_10DE_20F1"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+WITH_AUDIO = """\
+[pci]
+report_in_placement = true
+device_spec = {"vendor_id": "10de", "product_id": "1aef"}
+alias = {"name": "audio", "vendor_id": "10de", "product_id": "1aef"}
+"""
 
 
 @pytest.fixture
@@ -53,6 +59,35 @@ def test_allocations_reservations_and_fences_are_not_free(counted, agent, placem
     placement.call("DELETE", leaked)
     agent.json("unfence", A2)
     assert [row["gpus"]["free"] for row in counted(sync=False)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("allocated", "reserved", "expected"),
+    [(0, 0, [1, 0, 0]), (1, 0, [0, 1, 0]), (0, 1, [0, 0, 1]), (1, 1, [0, 1, 0])],
+)
+def test_nor_is_a_cards_audio_free_while_it_is_allocated_or_reserved(
+    cloud, mixed, name, cli, tmp_path, allocated, reserved, expected
+):
+    audio, resource_class = "0000:b1:00.1", "CUSTOM_PCI_10DE_1AEF"
+    mixed.add(audio, "10de:1aef", "040300", numa=1)
+    (conf := tmp_path / "nova.conf").write_text(WITH_AUDIO)
+    provider = f"{name}_{audio.upper()}"
+    cloud.placement.create(name, VCPU=8)
+    cloud.placement.create(provider, name, **{resource_class: 1})
+    if allocated:
+        cloud.placement.allocate(provider, **{resource_class: 1})
+    inventory = {"total": 1, "reserved": reserved}
+    cloud.placement.put(provider, "inventories", {resource_class: inventory})
+    agent = cloud.enrol(tmp_path / "agent", name, mixed.root, "nova")
+    agent.configure(nova={"config_files": conf})
+    agent.set_guests()
+    agent.json("sync")
+    hypervisor = cloud.kubernetes.hypervisor(name)
+    (device,) = hypervisor["status"]["gpu"]["mobility"]["otherDevices"]
+    assert [device["slots"][0].get(each, 0) for each in ("free", "used", "reserved")] == expected
+    (fleet := tmp_path / "fleet.json").write_text(json.dumps([hypervisor]))
+    explained = cli("explain", "--fleet", fleet, "--property", "pci_passthrough:alias=audio:1")
+    assert explained.status == (0 if expected[0] else 1), explained.out
 
 
 def test_a_disabled_host_or_one_in_maintenance_has_nothing_free(

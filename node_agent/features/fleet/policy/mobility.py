@@ -50,7 +50,7 @@ def describe(
         aliases=_aliases(context),
         room=stock.room(),
         cards=[_card(context, stock, verdict) for verdict in snapshot.health.gpus.values()],
-        other_devices=other_devices.describe(context),
+        other_devices=other_devices.describe(context, stock),
         permits_post_copy=bool(context.config.post_copy),
         leaves_for_older_hypervisor=skips_version_check,
         guests=guests,

@@ -1,13 +1,14 @@
 """Describes the functions that an alias can ask for beside a GPU, such as its audio or its USB."""
 
-from collections import Counter
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from node_agent.features.fleet.model import VF, WHOLE
+from node_agent.features.fleet.policy.stock import Stock
 from node_agent.features.fleet.status_documents import CardMobility, SlotsStatus
 from node_agent.model.nova import TYPE_VF
-from node_agent.model.pci import PciAddress, PciId
-from node_agent.policy import holders
+from node_agent.model.pci import PciId
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.matching import Match
 
@@ -23,33 +24,35 @@ class _Kind(NamedTuple):
     live_migratable: bool | None
 
 
-def describe(context: AuditContext) -> list[CardMobility]:
+@dataclass
+class _Counts:
+    used: int = 0
+    reserved: int = 0
+    free: int = 0
+
+
+def describe(context: AuditContext, stock: Stock) -> list[CardMobility]:
     """Return one entry for each kind of device, as if it were a card."""
     view = context.libvirt
     if view is None:
         return []
     held = {address for guest in view.guests for address in guest.pci_devices}
-    booked = _booked(context)
-    totals, used = Counter[_Kind](), Counter[_Kind]()
+    booked, closed = stock.taken_of_other_devices()
+    counts = defaultdict[_Kind, _Counts](_Counts)
     # An allocation of a pool names no VF, so those that guests hold account for it first.
     for address, match in sorted(context.matches.items(), key=lambda item: item[0] not in held):
-        if address not in context.cards and context.has_alias(address):
-            kind = _kind(context, match)
-            totals[kind] += 1
-            used[kind] += address in held or booked[match.card] > 0
+        if address in context.cards or not context.has_alias(address):
+            continue
+        count = counts[_kind(context, match)]
+        if address in held or booked[match.card] > 0:  # A build is booked before it has a guest.
             booked[match.card] -= 1
-    kinds = list(totals)[:_MOST_KINDS]
-    return [_as_card(kind, used[kind], totals[kind] - used[kind]) for kind in kinds]
-
-
-def _booked(context: AuditContext) -> Counter[PciAddress]:
-    """Return what is allocated of each device. A build has its allocation before its guest."""
-    reading = context.snapshot.placement
-    booked = Counter[PciAddress]()
-    if tree := reading.tree if reading else None:
-        for provider, function in holders.other_pci_providers(context.snapshot, tree):
-            booked[function] += sum(tree.allocations.get(provider.uuid, {}).values())
-    return booked
+            count.used += 1
+        elif closed[match.card] > 0:
+            closed[match.card] -= 1
+            count.reserved += 1
+        else:
+            count.free += 1
+    return [_as_card(kind, counts[kind]) for kind in list(counts)[:_MOST_KINDS]]
 
 
 def _kind(context: AuditContext, match: Match) -> _Kind:
@@ -65,12 +68,13 @@ def _kind(context: AuditContext, match: Match) -> _Kind:
     )
 
 
-def _as_card(kind: _Kind, used: int, free: int) -> CardMobility:
+def _as_card(kind: _Kind, count: _Counts) -> CardMobility:
     slots = SlotsStatus(
         form=VF if kind.device_type == TYPE_VF else WHOLE,
-        used=used,
-        free=free,
-        per_provider=1 if free > 1 and kind.device_type != TYPE_VF else None,
+        used=count.used,
+        free=count.free,
+        reserved=count.reserved,
+        per_provider=1 if count.free > 1 and kind.device_type != TYPE_VF else None,
         resource_class=kind.resource_class,
         traits=sorted(kind.traits),
         live_migratable=kind.live_migratable is True,
@@ -81,6 +85,6 @@ def _as_card(kind: _Kind, used: int, free: int) -> CardMobility:
         id=str(kind.id),
         model=f"device {kind.id}",
         numa_node=kind.numa_node,
-        held=bool(used),
+        held=bool(count.used),
         slots=[slots],
     )

@@ -1,9 +1,11 @@
 """What Placement would let a new guest have of this host's cards."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from node_agent.features.fleet.model import SIZE_CLASSES
 from node_agent.features.fleet.status_documents import RoomStatus, SlotsStatus
+from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Offer
 from node_agent.policy import holders, inventories, traits
@@ -21,6 +23,8 @@ class Stock:
         tree = snapshot.placement.tree if snapshot.placement else None
         found = holders.gpu_providers(snapshot, tree) if tree else ()
         self._providers = {device: provider for provider, device, _ in found}
+        others = holders.other_pci_providers(snapshot, tree) if tree else ()
+        self._other_providers = {function: provider for provider, function in others}
         self._allocations = tree.allocations if tree else {}
         self._builds = context.builds
         of_root = tree.root.traits if tree and tree.root else frozenset()
@@ -60,11 +64,27 @@ class Stock:
         slots.traits = sorted(self._traits(offers[0], providers[0]))
         return slots
 
+    def taken_of_other_devices(self) -> tuple[Counter[PciAddress], Counter[PciAddress]]:
+        """Return how much is allocated of each device that is no GPU, and how much more reserved.
+
+        Nova reserves a device for one use while it is allocated, and that counts only once.
+        """
+        allocated, reserved = Counter[PciAddress](), Counter[PciAddress]()
+        for function, provider in self._other_providers.items():
+            allocated[function] = self._allocated(provider)
+            in_all = sum(inventory.total for inventory in provider.inventories.values())
+            closed = sum(inventory.reserved for inventory in provider.inventories.values())
+            reserved[function] = min(closed, in_all - allocated[function])
+        return allocated, reserved
+
     def _left(self, offer: Offer, provider: Provider | None) -> int:
         if provider is None or offer.resource_class not in provider.inventories:
             return offer.total  # It is about to be reported.
-        used = {offer.resource_class: sum(self._allocations.get(provider.uuid, {}).values())}
+        used = {offer.resource_class: self._allocated(provider)}
         return inventories.free(provider.inventories, used).get(offer.resource_class, 0)
+
+    def _allocated(self, provider: Provider) -> int:
+        return sum(self._allocations.get(provider.uuid, {}).values())
 
     def _traits(self, offer: Offer, provider: Provider | None) -> set[str]:
         """Return the traits that the provider has, or those that it is going to get."""
