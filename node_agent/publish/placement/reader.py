@@ -3,14 +3,15 @@
 import contextlib
 import random
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from node_agent.clients.placement import PlacementClient
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError
 from node_agent.model.host import Host
+from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider, ProviderTree, TreeCopy, TreeLedger
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import HolderKind
@@ -117,33 +118,31 @@ class AllocationCache:
 
     def fill(self, snapshot: Snapshot, tree: ProviderTree) -> ProviderTree:
         """Return the tree with the allocations of the devices' providers, and the root's usage."""
-        held = snapshot.usage.held_by(HolderKind.GUEST)
-        on_cards = {(guest.id, each.card) for guest, found in held.items() for each in found}
+        on_card = defaultdict[PciAddress | None, set[str]](set)
+        for holding in snapshot.usage.holdings:
+            if holding.holder.kind is HolderKind.GUEST:
+                on_card[holding.card].add(holding.holder.id)
         view = snapshot.host.libvirt.view
         on_host = {guest.id for guest in view.guests} if view else set()
         if time.monotonic() > self._expiry:
             self._expiry = time.monotonic() + _TRUSTED_SECONDS
             self._known = {}
         known = {}
-        for child, _, card in holders.gpu_providers(snapshot, tree):
-            key = child.uuid, child.generation
-            found = self._known.get(key)
-            if found is None or any((consumer, card) not in on_cards for consumer in found):
-                found = self._tree.allocations(child)
-            known[key] = found
 
-        def of_guests_on_host(provider: Provider) -> _Allocations:
+        def look_up(provider: Provider, guests_there: Set[str]) -> _Allocations:
             key = provider.uuid, provider.generation
             found = self._known.get(key)
-            if found is None or not found.keys() <= on_host:
+            if found is None or not found.keys() <= guests_there:
                 found = self._tree.allocations(provider)
             known[key] = found
             return found
 
+        for child, _, card in holders.gpu_providers(snapshot, tree):
+            look_up(child, on_card[card])
         for child, _ in holders.other_pci_providers(snapshot, tree):
-            of_guests_on_host(child)
+            look_up(child, on_host)
         allocations = {uuid: _totals(found) for (uuid, _), found in known.items()}
-        usage = _by_class(of_guests_on_host(tree.root)) if tree.root else None
+        usage = _by_class(look_up(tree.root, on_host)) if tree.root else None
         self._known = known
         unused_at = self._tree.unused_at
         return replace(tree, allocations=allocations, root_usage=usage, unused_at=unused_at)
