@@ -38,7 +38,10 @@ def measure(folder: Path) -> Iterator[Figure]:
                 cloud.wait_until_synced("bench")
                 idle.append(_requests_of_resyncs(cloud, service))
                 if enabled:
-                    took = [_turn_over(cloud, libvirtd, cards[n % CARDS]) for n in range(ROUNDS)]
+                    took = [
+                        _turn_over(cloud, libvirtd, cards[n % CARDS], delay=1 + n / ROUNDS)
+                        for n in range(ROUNDS)
+                    ]
     bare = statistics.median(each for _, each in took)
     times = [each for each, _ in took]
     yield Figure(
@@ -61,8 +64,12 @@ def _requests_of_resyncs(cloud: Cloud, service: Agent) -> int:
     return len(cloud.placement.agent_requests()) - before
 
 
-def _turn_over(cloud: Cloud, libvirtd: Libvirtd, card: str) -> tuple[float, float]:
-    """Return the time until the release, and that of the bare write with which Nova reserves."""
+def _turn_over(cloud: Cloud, libvirtd: Libvirtd, card: str, delay: float) -> tuple[float, float]:
+    """Return the time until the release, and that of the bare write with which Nova reserves.
+
+    The allocation ends `delay` after the guest. A fixed delay would always meet the agent's
+    polling at the same point.
+    """
     placement, provider, tenant = cloud.placement, f"bench_{card}", str(uuid.uuid4())
     path, allocation = (
         placement.path(provider, "inventories"),
@@ -75,7 +82,7 @@ def _turn_over(cloud: Cloud, libvirtd: Libvirtd, card: str) -> tuple[float, floa
         domain = connection.defineXML(guests.domain(tenant, card, kind="qemu", uuid=tenant))
         time.sleep(2)
         domain.undefine()
-    time.sleep(1)  # Nova frees the ports and volumes in between.
+    time.sleep(delay)  # Nova frees the ports and volumes in between.
     with (placement.folder / "access.log").open() as log:
         placement.call("DELETE", allocation)
         start = time.perf_counter()
