@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from node_agent.model.errors import AgentError
 from node_agent.model.finding import Finding
@@ -61,7 +62,7 @@ class Offering:
     """False while nova.conf cannot be understood, which makes every present GPU unsure."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Snapshot:
     """The outcome of one scan. Publishers, features, commands and the API all work from it."""
 
@@ -93,5 +94,13 @@ class Snapshot:
 
     def card_of(self, function: PciAddress) -> SeenGpu | None:
         """Return the GPU that has, or had, a function at this address."""
-        itself = (gpu for gpu in self.gpus if gpu.address == function)
-        return next(itself, None) or next((gpu for gpu in self.gpus if function in gpu.vfs), None)
+        return self._by_address.get(function) or self._by_vf.get(function)
+
+    @cached_property
+    def _by_address(self) -> dict[PciAddress, SeenGpu]:
+        return {gpu.address: gpu for gpu in reversed(self.gpus)}
+
+    @cached_property
+    def _by_vf(self) -> dict[PciAddress, SeenGpu]:
+        """Where two cards have had a VF at one address, the first counts."""
+        return {vf: gpu for gpu in reversed(self.gpus) for vf in gpu.vfs}

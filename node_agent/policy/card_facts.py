@@ -205,7 +205,7 @@ def _plain(name: str) -> str:
 
 def _offers(context: AuditContext, address: PciAddress) -> Iterator[str]:
     amounts = Counter[tuple[str, str | None]]()
-    for offer in (each for each in context.offers if each.gpu == address):
+    for offer in context.offers_of(address):
         amounts[offer.resource_class, offer.mdev_type] += offer.total
     for (resource_class, kind), total in amounts.items():
         yield f"{total}x {resource_class}" + (f" of type {kind}" if kind else "")

@@ -64,7 +64,7 @@ class AuditContext:
         """Return the card's functions that a guest can get as PCI devices."""
         if self.host.nova.config:
             return _matched(gpu, self.matches)
-        whole = any(each.gpu == gpu.address and not each.mdev_type for each in self.offers)
+        whole = any(not each.mdev_type for each in self.offers_of(gpu.address))
         return [gpu.physical] if whole else []
 
     def given_out(self, gpu: Gpu) -> Sequence[Function]:
@@ -92,14 +92,16 @@ class AuditContext:
         return [guest.name for guest in self.snapshot.usage.guests_on(card)]
 
     def mdev_offers(self, gpu: Gpu) -> list[Offer]:
-        return self._mdev_offers.get(gpu.address, [])
+        return [offer for offer in self.offers_of(gpu.address) if offer.mdev_type]
+
+    def offers_of(self, card: PciAddress) -> Sequence[Offer]:
+        return self._offers_by_card.get(card, ())
 
     @cached_property
-    def _mdev_offers(self) -> dict[PciAddress, list[Offer]]:
+    def _offers_by_card(self) -> dict[PciAddress, list[Offer]]:
         by_card: dict[PciAddress, list[Offer]] = {}
         for offer in self.offers:
-            if offer.mdev_type:
-                by_card.setdefault(offer.gpu, []).append(offer)
+            by_card.setdefault(offer.gpu, []).append(offer)
         return by_card
 
     def card_at(self, address: PciAddress) -> PciAddress | None:

@@ -79,8 +79,12 @@ def _gone(context: AuditContext, children: _Children) -> Iterator[Finding]:
 
 
 def _duplicates(context: AuditContext, children: _Children) -> Iterator[Finding]:
+    by_card: dict[PciAddress, list[tuple[str, Device]]] = {}
+    for child, device in children:
+        if card := context.cards.get(device.function):
+            by_card.setdefault(card.address, []).append((child.name, device))
     for gpu in context.gpus:
-        own = [(c.name, d) for c, d in children if context.cards.get(d.function) is gpu]
+        own = by_card.get(gpu.address, [])
         # Each VF is an mdev parent of its own. Any other provider stands for the whole card.
         per_vf = [name for name, d in own if d.is_mdev_parent and d.function != gpu.address]
         whole = [name for name, _ in own if name not in per_vf]

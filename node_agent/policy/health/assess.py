@@ -116,7 +116,7 @@ def annotate(
     def annotated(card: Card) -> Card:
         earlier = card.fences.get(BY_ANNOTATION)
         is_still_asked = bool(earlier and earlier.asked_as in requests)
-        own = sorted(functions.get(card.address, frozenset()) & requests.keys())
+        own = sorted(each for each in requests if each in functions.get(card.address, ()))
         if earlier is None or is_still_asked:  # Otherwise its entry has been renamed.
             own = [each for each in own if (each, requests[each]) not in spoken_for]
         if own:

@@ -30,12 +30,13 @@ _UNTIL = {
 
 def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     gpus = {gpu.address: gpu for gpu in host.gpus}
+    present = host.hardware.possible_gpus
     verdicts = {}
     for card in history.cards:
         health, reason, message = _verdict(card, gpus.get(card.address), host)
         verdicts[card.address] = GpuHealth(
             *(card.address, card.id, card.vendor, card.model, card.numa_node),
-            present=card.address in host.hardware.possible_gpus,
+            present=card.address in present,
             health=health,
             reason=reason,
             message=message,

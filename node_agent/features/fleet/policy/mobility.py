@@ -178,7 +178,7 @@ def _pci_slots(
         if match := context.matches.get(first.address):
             device_type = match.device_type
         labels = context.snapshot.health.gpus[gpu.address].type_names
-        offers = [o for o in context.offers if o.gpu == gpu.address and not o.mdev_type]
+        offers = [offer for offer in context.offers_of(gpu.address) if not offer.mdev_type]
         slots = SlotsStatus(
             form=form,
             type=kind,

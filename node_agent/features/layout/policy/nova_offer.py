@@ -139,9 +139,8 @@ def _reported(snapshot: Snapshot, gpu: Gpu, ignored: Sequence[Provider] = ()) ->
 
 def _forecast(context: AuditContext, gpu: Gpu) -> _Stock:
     stock = _Stock()
-    for offer in context.offers:
-        if offer.gpu == gpu.address:
-            stock[bool(offer.mdev_type), offer.resource_class] += offer.total
+    for offer in context.offers_of(gpu.address):
+        stock[bool(offer.mdev_type), offer.resource_class] += offer.total
     return stock
 
 
