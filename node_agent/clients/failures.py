@@ -15,6 +15,9 @@ from node_agent.model.text import one_line, without_secrets
 
 T = TypeVar("T")
 
+WARM_UP_SECONDS = 60.0
+"""After an outage, a server may refuse for a while, until it has loaded its rights and its CRDs."""
+
 CONFLICT_ATTEMPTS = 8
 _CLOSED_CONNECTION_RETRIES = 2
 _LARGE_BYTES = 1 << 20

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
+from node_agent.clients.failures import WARM_UP_SECONDS
 from node_agent.clients.kubernetes import METADATA_LIST, METADATA_ONLY, KubernetesApi
 from node_agent.model.errors import AgentError, BadInput, Unreachable
 from node_agent.threads import spawn
@@ -48,14 +49,18 @@ class Informer(Generic[T]):
 
     def _run(self) -> None:
         pause, last_problem = _FIRST_PAUSE, None
+        warm_at = 0.0
         while True:
             began, longest, problem = time.monotonic(), _OUTAGE_PAUSE, None
             try:
                 self._watch()
             except Unreachable as error:  # The publisher reports an outage.
                 time.sleep(error.retry_after)
+                warm_at = time.monotonic() + WARM_UP_SECONDS
             except AgentError as error:
-                self._position, longest = None, _REFUSAL_PAUSE
+                self._position = None
+                if time.monotonic() >= warm_at:
+                    longest = _REFUSAL_PAUSE
                 problem = str(error) if isinstance(error, BadInput) else None
             except Exception as error:
                 self._position, problem = None, repr(error)

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import tenacity
 
+from node_agent.clients.failures import WARM_UP_SECONDS
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.outcome import Verdict
 from node_agent.model.reasons import Reason
@@ -22,8 +23,6 @@ T = TypeVar("T")
 # The check for drift waits this long after a change, so that it does not delay the next change.
 _CHECK_DELAY = 1.0
 _LONGEST_OUTAGE_BACKOFF = 15.0
-_WARM_UP_SECONDS = 60.0
-"""After an outage, a server may refuse for a while, until it has loaded its rights and its CRDs."""
 _LOCK_SECONDS = 12.0
 
 
@@ -234,7 +233,7 @@ class Worker:
         """Return the retry delay. It is short for an outage, and long if a person must act."""
         longest = self._interval()
         if state.outcome and isinstance(state.outcome.exception(), Unreachable):
-            self._warm_at = time.monotonic() + _WARM_UP_SECONDS
+            self._warm_at = time.monotonic() + WARM_UP_SECONDS
         if time.monotonic() < self._warm_at:
             longest = min(longest, _LONGEST_OUTAGE_BACKOFF)
         return tenacity.wait_random_exponential(0.25, max=longest, min=0.05)(state)
