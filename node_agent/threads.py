@@ -117,10 +117,10 @@ class Latest(Generic[T]):
         self.tried = threading.Event()
         """Set after the first attempt to get the value, even if that failed."""
         self._known = threading.Event()
-        self._listeners: list[Callable[[], None]] = []
+        self._listeners: list[tuple[Callable[[], None], bool]] = []
 
-    def subscribe(self, on_change: Callable[[], None]) -> None:
-        self._listeners.append(on_change)
+    def subscribe(self, listener: Callable[[], None], even_if_same: bool = False) -> None:
+        self._listeners.append((listener, even_if_same))
 
     def wait(self) -> T:
         self._known.wait()
@@ -131,6 +131,6 @@ class Latest(Generic[T]):
         changed, self.value = value != self.value, value
         self._known.set()
         self.tried.set()
-        if changed:
-            for listener in self._listeners:
+        for listener, even_if_same in self._listeners:
+            if changed or even_if_same:
                 listener()

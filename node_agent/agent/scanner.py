@@ -61,7 +61,8 @@ class Scanner:
         self._effects_used: Effects | None = None
         self._is_booting = False
         self._to_remember: list[tuple[Snapshot, History]] = []
-        observed.tree.subscribe(self._on_tree)
+        # A reading that is no news to the publisher still replaces one that an operation has made.
+        observed.tree.subscribe(self._on_tree, even_if_same=True)
         observed.effects.subscribe(self._on_effects)
 
     @property

@@ -9,7 +9,9 @@ import weakref
 
 import pytest
 
+from lab.agent import in_process
 from lab.servers.faulty import FaultyProxy
+from lab.servers.proxy import Proxy
 from lab.waiting import until
 from node_agent.clients import replies
 from node_agent.host import timeouts
@@ -51,6 +53,20 @@ def test_retry_after_is_honoured_however_often_the_host_changes(placement, agent
             began = time.monotonic()
             until(lambda: proxy.injected.total() >= 3)
             assert time.monotonic() - began > 1.5
+
+
+def test_an_operations_failed_read_does_not_outlast_the_publishers_next_one(placement, agent):
+    agent.set_guests()
+    agent.json("sync")
+    with Proxy(placement) as proxy:
+        agent.configure(placement={"endpoint": proxy.url})
+        with contextlib.closing(in_process(agent.config, dry_run=False, publishes=True)) as core:
+            for _ in range(2):  # From here on, the publisher's readings are all the same.
+                assert core.reconcile().snapshot.placement_error is None
+            proxy.before = lambda *_: 503
+            assert core.scanner.reread(allocations=True).placement_error
+            proxy.before = lambda *_: None
+            assert core.reconcile().snapshot.placement_error is None
 
 
 @pytest.mark.parametrize(
