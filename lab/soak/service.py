@@ -73,10 +73,14 @@ class Service:
             raise RuntimeError(log[log.index("Traceback") - 300 :][:4000])
 
     def usage(self) -> Usage:
-        """Return the minimum of a few samples."""
+        """Return the minimum of a few samples.
+
+        Mapped files are left out. The kernel drops those at will, which would hide a leak.
+        """
         pid, samples = self.agent.pid, []
         for _ in range(5):
-            resident = round(processes.status(pid, "VmRSS") / 1024, 1)
-            samples.append((resident, processes.status(pid, "Threads"), processes.descriptors(pid)))
+            own_kib = processes.status(pid, "RssAnon") + processes.status(pid, "VmSwap")
+            own_mib = round(own_kib / 1024, 1)
+            samples.append((own_mib, processes.status(pid, "Threads"), processes.descriptors(pid)))
             time.sleep(0.07)
         return Usage(*map(min, zip(*samples, strict=True)))
