@@ -53,6 +53,8 @@ auth_type = admin_token
 token = admin
 endpoint = http://{SERVERS}:{PLACEMENT_PORT}
 timeout = 30
+# An emulated host is slow enough to take an idle Placement for a crowded one.
+start_spread = 0
 """
 _STEPS = """
 mkdir -p /var/lib/extensions /etc/systemd/system/node-agent.service.d
