@@ -82,6 +82,10 @@ class Applier:
         later = self.apply(on_plans, result, tried)
         return Outcome(later.plans, outcome.attempted | later.attempted)
 
+    def has_untried(self, plans: Sequence[CardPlan], tried: Collection[PciAddress]) -> bool:
+        """Whether a card is ready that was passed over, since it changed as it was acquired."""
+        return not self._agent.dry_run and bool(self._ready(plans, tried))
+
     def _apply_once(
         self, on_plans: OnPlans, result: Changes, skip: Collection[PciAddress]
     ) -> Outcome:

@@ -10,6 +10,7 @@ import pytest
 from lab import guests, paths
 from lab.servers.base import unused_port
 from lab.stepping import SteppedService
+from node_agent.agent.tasks import Tasks
 from node_agent.features.layout.reshaping import Reshaping
 from node_agent.features.layout.state import record_file, restart_file
 
@@ -131,6 +132,26 @@ def test_a_driver_that_comes_while_another_card_is_changed_is_not_missed(site, m
     monkeypatch.setattr(Reshaping, "run", reshape_while_the_driver_loads)
     site.apply(flags=["--boot"])
     assert site.driver.vgpus(GPU) == {"A2-8Q": 2}
+
+
+def test_a_card_whose_driver_falters_as_it_is_acquired_is_tried_again(site, host, monkeypatch):
+    site.driver.add_flex(OTHER)
+    site.want("{vfs: 2}")
+    site.driver.reboot()
+    save, faltered = Tasks._save, []
+
+    def save_without_the_driver_once(self, *arguments, **keywords):
+        if faltered:
+            return save(self, *arguments, **keywords)
+        faltered.append(True)
+        host.bind(OTHER, None)
+        try:
+            return save(self, *arguments, **keywords)
+        finally:
+            host.bind(OTHER, "xe")
+
+    monkeypatch.setattr(Tasks, "_save", save_without_the_driver_once)
+    assert site.apply(flags=["--boot"]) == ["enable VFs"]
 
 
 def test_a_broken_file_costs_no_guest_its_vgpu(site):
