@@ -87,7 +87,8 @@ def assess(
         vacated -= {function.address for gpu in hardware.gpus for function in gpu.functions}
     positions = (each.position for each in entries if each.position is not None)
     times = (each.microseconds or 0 for each in entries if each.position is None)
-    return History(
+    return replace(
+        history,
         cards=fences.enforce(cards, rules),
         boot=boot,
         log_position=max(positions, default=history.log_position),
