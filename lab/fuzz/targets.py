@@ -73,7 +73,8 @@ class _Bench:
         self.sysfs.add_vendor_vfio(_CARD, hosts.L40S_TYPES)
         self.sysfs.write(_CARD, sriov_totalvfs=0, sriov_vf_device="1eb8", current_link_width=8)
         self.root = open_sysroot(str(self.sysfs.root))
-        self.hardware, self.functions = scan(self.root, GpuRules()), read_functions(self.root)
+        self.hardware = scan(self.root, GpuRules())
+        self.functions = read_functions(self.root, self.hardware)
         self.settings = settings_of(self.file(b""))
 
     def file(self, data: bytes, name: str = "input") -> str:

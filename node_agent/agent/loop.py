@@ -13,6 +13,7 @@ from node_agent.agent.log import ServiceLog
 from node_agent.agent.sources import NO_FUNCTION
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
+from node_agent.model.gpu import Health
 from node_agent.model.health import Effects
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
@@ -48,6 +49,7 @@ class ReconcileLoop:
         self._expected_by = time.monotonic() + agent.settings.libvirt.timeout
         agent.changes.listeners.append(self._log.change)
         agent.observed.hypervisor.subscribe(self._on_hypervisor_change)
+        agent.observed.announced_fences.subscribe(self._on_hypervisor_change)
         findings = agent.observed.tree_findings
         findings.subscribe(lambda: self._log.tree_findings(findings.value or ()))
 
@@ -84,33 +86,47 @@ class ReconcileLoop:
         self._scan()
         # Hosts that start together would otherwise resync together for a long time.
         resync_at = self._next_resync(spread=0.9)
+        poll_at = self._next_poll()
         while True:
             self._watch_fences()
-            was_woken, timer_has_ended = self._wait(resync_at)
-            is_resync = self._resync_asked.is_set() or time.monotonic() >= resync_at
-            if is_resync:
+            was_woken, timer_has_ended = self._wait(min(resync_at, poll_at))
+            named = agent.scanner.wake.take_subjects() if was_woken else []
+            if self._resync_asked.is_set() or time.monotonic() >= resync_at:
                 self._resync_asked.clear()
                 resync_at = self._next_resync()
-            named = agent.scanner.wake.take_subjects() if was_woken else None
-            if was_woken or is_resync or timer_has_ended or agent.sources.vitals_have_changed():
-                must_read_all = is_resync or time.time() >= self._timer_at
-                self._scan(named if named and not must_read_all else ())
-            if is_resync:
+                self._scan()
                 self._check_for_drift()
+            elif timer_has_ended or time.time() >= self._timer_at:
+                timed = self._cards_on_timer()
+                self._scan([*named, *timed] if timed and named is not None else ())
+            elif was_woken:
+                self._scan(named or ())
+            # Events must not keep the other cards' vitals from being polled.
+            if time.monotonic() >= poll_at:
+                poll_at = self._next_poll()
+                if (changed := agent.sources.poll_vitals()) is not None:
+                    self._scan(changed)
 
-    def _wait(self, resync_at: float) -> tuple[bool, bool]:
-        """Wait for an event, a timer, the resync or the next poll of the cards' vitals.
+    def _wait(self, deadline: float) -> tuple[bool, bool]:
+        """Wait for an event, a timer or the deadline.
 
-        Return whether an event has come, and whether the wait was one for the timer.
+        Return whether an event has come, and whether the timer has ended the wait.
         """
         self._timer_at = math.inf  # A timer that another thread sets meanwhile must wake it.
         self._timer_at = self._next_timer()
         until_timer = max(self._timer_at - time.time(), 0) + _TIMER_SLACK
-        until_resync = resync_at - time.monotonic()
-        pause = min(until_resync, until_timer, self._agent.settings.health.interval)
+        pause = min(deadline - time.monotonic(), until_timer)
         self._expected_by = time.monotonic() + pause
         was_woken = self._agent.scanner.wake.wait(max(0, pause))
-        return was_woken, pause >= until_timer
+        return was_woken, not was_woken and pause >= until_timer
+
+    def _cards_on_timer(self) -> list[str]:
+        """Return the cards that a grace or a hold-down can be about, or none for another timer."""
+        snapshot = self._agent.scanner.current
+        if snapshot is None or snapshot.health.next_change_at != self._timer_at:
+            return []
+        gpus = snapshot.health.gpus.values()
+        return [str(gpu.address) for gpu in gpus if gpu.fence or gpu.health is not Health.HEALTHY]
 
     def _check_for_drift(self) -> None:
         self._publishing.check()
@@ -146,9 +162,9 @@ class ReconcileLoop:
             if earlier and latest and latest.health.fenced - earlier.health.fenced:
                 self._publishing.hold_for_fence()
                 self._publishing.wait_for_fence()
+            scanner.remember()
         finally:
             self._publishing.release()
-        scanner.remember()
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
         earlier = self._published
@@ -208,6 +224,9 @@ class ReconcileLoop:
             *self._agent.scanner.builder.timers(),
         )
         return min(filter(None, times), default=math.inf)
+
+    def _next_poll(self) -> float:
+        return time.monotonic() + self._agent.settings.health.interval
 
     def _next_resync(self, spread: float = _JITTER) -> float:
         interval = self._agent.settings.discovery.interval

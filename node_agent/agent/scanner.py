@@ -210,8 +210,12 @@ class Scanner:
         """Return None while the Hypervisor has not been read. The fences on record then stand."""
         if not self._settings().kubernetes.enabled:
             return annotation.parse(None)
-        facts = self._observed.hypervisor.value
-        return annotation.parse(facts.fence_annotation) if facts else None
+        # In this order, since the announcement ends as soon as the facts have it.
+        announced = annotation.parse(self._observed.announced_fences.value)
+        if (facts := self._observed.hypervisor.value) is None:
+            return None
+        # A watch can be behind the last read, so it must not lift a fence.
+        return annotation.with_fences_of(annotation.parse(facts.fence_annotation), announced)
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:

@@ -104,7 +104,7 @@ class Sources:
 
         def on_log_entry(entry: LogEntry) -> None:
             if matters(entry, self._settings().health.rules):
-                wake()
+                wake(str(entry.device) if entry.device else None)
 
         uevents.listen(wake)
         if self._libvirt:
@@ -179,7 +179,7 @@ class Sources:
             host,
             nova=nova,
             nameplates=self._nameplates.read(host.gpus),
-            functions=read_functions(self.root, known, buses if known else _ALL)
+            functions=read_functions(self.root, host.hardware, known, buses if known else _ALL)
             if matchable
             else (),
             defined_mdevs=mdevctl.read_definitions(self.root),
@@ -202,7 +202,7 @@ class Sources:
         rules = replace(
             gpu_rules(self._settings()), described=frozenset(map(str, vendor.addresses))
         )
-        # Events must not keep the other cards' vitals from being polled.
+        # A command polls no vitals, so what it has read of the other cards grows old.
         is_recent = time.monotonic() < self._polled_at + 2 * self._settings().health.interval
         last = self._hardware
         buses = buses_of(name for name in only if name != NO_FUNCTION)
@@ -234,26 +234,27 @@ class Sources:
         """Return one card as it is now, to whoever is changing it."""
         return read_cards_again(self.root, Hardware((gpu,))).gpus[0]
 
-    def vitals_have_changed(self) -> bool:
-        """Check for the changes that the kernel does not announce, far more cheaply than a scan."""
+    def poll_vitals(self) -> Collection[str] | None:
+        """Check for the changes that the kernel does not announce, far more cheaply than a scan.
+
+        Return None if no scan is needed. Else return the cards to read, or none for all of them.
+        """
         host = self._last
         attributes = Attributes(self.root)
         if host is None or host.hardware.unidentified:
-            return True
+            return ()
         if self._log and self._log.read() != host.signals.log:
-            return True
+            return ()
         self._polled_at = time.monotonic()
+
+        def has_changed(gpu: Gpu) -> bool:
+            read = functools.partial(read_vitals, attributes, gpu.address)
+            return timeouts.read((self.root.origin, gpu.address), read) != (gpu.health, gpu.vitals)
+
         try:
-            return any(
-                timeouts.read(
-                    (self.root.origin, gpu.address),
-                    functools.partial(read_vitals, attributes, gpu.address),
-                )
-                != (gpu.health, gpu.vitals)
-                for gpu in host.gpus
-            )
+            return [str(gpu.address) for gpu in host.gpus if has_changed(gpu)] or None
         except TimeoutError:
-            return True
+            return ()
 
     def close(self) -> None:
         if self._libvirt:

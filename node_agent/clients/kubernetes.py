@@ -155,7 +155,7 @@ class KubernetesApi:
     ) -> Iterator[tuple[KubernetesLogin, urllib3.BaseHTTPResponse]]:
         """Yield the login and the unread response. Network errors become Unreachable."""
         login = self._login or self._connect()
-        content = None if body is None else json.dumps(body)
+        content = None if body is None else json.dumps(body, separators=(",", ":"))
         try:
             response = login.pool.request(
                 method,

@@ -1,5 +1,7 @@
 """The [health] group."""
 
+from functools import cached_property
+
 from oslo_config import types
 
 from node_agent.conf.group import Group, flag, integer, items, seconds, text
@@ -106,7 +108,7 @@ class HealthOptions(Group, section="health"):
         max=100,
     )
 
-    @property
+    @cached_property
     def rules(self) -> HealthRules:
         limit = self.max_fenced
         return HealthRules(

@@ -1,5 +1,6 @@
 """Scans sysfs for GPUs: all of it, or only the cards that events have named."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -42,7 +43,10 @@ def scan(root: Sysroot, rules: GpuRules, only: tuple[str, ...] = ("",)) -> Hardw
     attributes = Attributes(root)
     gpus, unidentified = [], set()
     names = list_functions(root)
+    vfs: set[str] = set()
     for name in (each for each in names if each.startswith(only)):
+        if name in vfs:  # It has been read with its card.
+            continue
         path = f"{PCI_DEVICES}/{name}"
         warnings = len(attributes.warnings)
         try:
@@ -55,13 +59,14 @@ def scan(root: Sysroot, rules: GpuRules, only: tuple[str, ...] = ("",)) -> Hardw
             attributes.warn(path, "vanished during the scan")
         elif gpu:
             gpus.append(gpu)
+            vfs.update(str(vf.address) for vf in gpu.vfs)
         elif address := _address(attributes, name):
             unidentified.add(address)
     return Hardware(
         gpus=tuple(sorted(gpus, key=lambda gpu: gpu.address)),
         numa_nodes=_read_numa_nodes(attributes),
         kernel=attributes.line(KERNEL_RELEASE),
-        addresses=frozenset(filter(None, map(parse_address, names))),
+        addresses=_addresses(tuple(names)),
         mdev_parents=attributes.addresses(MDEV_PARENTS),
         vfio_nodes=_read_vfio_nodes(attributes),
         unidentified=frozenset(unidentified),
@@ -69,6 +74,11 @@ def scan(root: Sysroot, rules: GpuRules, only: tuple[str, ...] = ("",)) -> Hardw
         warnings=tuple(dict.fromkeys(attributes.warnings)),
         has_vgpu_manager=root.is_dir(VGPU_MANAGER),
     )
+
+
+@functools.lru_cache(maxsize=1)  # Most events add no function, and a host can have a thousand.
+def _addresses(names: tuple[str, ...]) -> frozenset[PciAddress]:
+    return frozenset(filter(None, map(parse_address, names)))
 
 
 def buses_of(functions: Iterable[str]) -> tuple[str, ...]:
@@ -85,8 +95,10 @@ def scan_buses(
     fresh = scan(root, rules, buses)
     kept = {gpu.address: gpu for gpu in last.gpus if not str(gpu.address).startswith(buses)}
     touched = [*fresh.gpus, *(gpu for gpu in last.gpus if gpu.address not in kept)]
+    # Any other device on these buses, such as a bridge, could have to do with other cards.
+    others = tuple(set(buses).difference(buses_of(str(gpu.address) for gpu in touched)))
     if (
-        set(buses) != set(buses_of(str(gpu.address) for gpu in touched))
+        (others and any(str(each).startswith(others) for each in fresh.addresses | last.addresses))
         or not all(str(each).startswith(buses) for each in fresh.addresses ^ last.addresses)
         or any(member.address in kept for gpu in touched for member in gpu.group_members)
     ):

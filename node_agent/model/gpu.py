@@ -4,6 +4,7 @@ import enum
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from node_agent.model.pci import GroupMember, IommuGroup, PciAddress, PciFunction, PciId
 from node_agent.model.signals import Vitals
@@ -97,7 +98,7 @@ class Nameplate:
     """The name that the firmware gives its physical slot."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Gpu:
     """A physical GPU as one scan of sysfs found it."""
 
@@ -132,7 +133,7 @@ class Gpu:
     def driver(self) -> str | None:
         return self.physical.driver
 
-    @property
+    @cached_property
     def functions(self) -> tuple[Function, ...]:
         return (self.physical, *self.vfs)
 
@@ -141,24 +142,24 @@ class Gpu:
         """The other functions in the card's IOMMU group."""
         return self.iommu_group.others if self.iommu_group else ()
 
-    @property
+    @cached_property
     def mdev_parents(self) -> tuple[Function, ...]:
         return tuple(function for function in self.functions if function.mdev_available)
 
-    @property
+    @cached_property
     def mdevs(self) -> tuple[Mdev, ...]:
         return tuple(mdev for function in self.functions for mdev in function.mdevs)
 
     def count_mdevs(self, kind: str) -> int:
         return sum(function.count_mdevs(kind) for function in self.functions)
 
-    @property
+    @cached_property
     def vgpu_types(self) -> tuple[VgpuType, ...]:
         listings = (function.vendor_vfio for function in self.functions)
         by_number = {kind.number: kind for each in listings if each for kind in each.creatable}
         return tuple(sorted(by_number.values()))
 
-    @property
+    @cached_property
     def has_vgpu(self) -> bool:
         """Whether the card supports vGPUs. A full vendor VFIO card does, but lists no types."""
         return bool(self.mdev_types) or any(each.vendor_vfio for each in self.functions)

@@ -98,7 +98,7 @@ class Snapshot:
 
     @cached_property
     def _by_address(self) -> dict[PciAddress, SeenGpu]:
-        return {gpu.address: gpu for gpu in reversed(self.gpus)}
+        return {gpu.address: gpu for gpu in self.gpus}
 
     @cached_property
     def _by_vf(self) -> dict[PciAddress, SeenGpu]:

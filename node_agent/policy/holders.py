@@ -83,25 +83,32 @@ def gpu_providers(
     snapshot: Snapshot, tree: ProviderTree
 ) -> Iterator[tuple[Provider, Device, PciAddress]]:
     """Yield (provider, device, card) for each provider of a GPU, even one that is forgotten."""
-    for child in tree.children:
-        if not (tree.root and (device := providers.device_of(tree.root.name, child.name))):
-            continue
-        card, is_vf = _locate(snapshot, device.function)
-        if card and (is_vf or card == device.function):
+    for child, device in _device_providers(tree):
+        if card := _gpu_of(snapshot, child, device):
             yield child, device, card
-        elif device.function not in snapshot.host.hardware.addresses or providers.is_own(child):
-            yield child, device, device.function
 
 
 def other_pci_providers(
     snapshot: Snapshot, tree: ProviderTree
 ) -> Iterator[tuple[Provider, PciAddress]]:
     """Yield (provider, function) for each PCI provider that is no GPU's, such as its audio's."""
-    of_gpus = {child.uuid for child, _, _ in gpu_providers(snapshot, tree)}
-    for child in tree.children:
-        device = providers.device_of(tree.root.name, child.name) if tree.root else None
-        if device and not device.is_mdev_parent and child.uuid not in of_gpus:
+    for child, device in _device_providers(tree):
+        if not (device.is_mdev_parent or _gpu_of(snapshot, child, device)):
             yield child, device.function
+
+
+def _device_providers(tree: ProviderTree) -> Iterator[tuple[Provider, Device]]:
+    for child in tree.children:
+        if tree.root and (device := providers.device_of(tree.root.name, child.name)):
+            yield child, device
+
+
+def _gpu_of(snapshot: Snapshot, provider: Provider, device: Device) -> PciAddress | None:
+    card, is_vf = _locate(snapshot, device.function)
+    if card and (is_vf or card == device.function):
+        return card
+    is_gone = device.function not in snapshot.host.hardware.addresses
+    return device.function if is_gone or providers.is_own(provider) else None
 
 
 def _parents_by_allocation(

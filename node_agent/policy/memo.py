@@ -1,8 +1,7 @@
 """Keeps a pure function's last result, so that an event on one card costs only that card's share.
 
-A result is used again only for the very same argument objects. They are frozen, and a scan keeps
-the objects of whatever it has not read again, so no result can go stale. Equality would not do:
-it leaves out a card's vitals. Nobody may change a result.
+A result is used again only for the same arguments. They are frozen, and a scan keeps the objects of
+whatever has not changed, so no result can go stale. Nobody may change a result.
 """
 
 import contextlib
@@ -13,18 +12,28 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 _is_bypassed = ContextVar("is_bypassed", default=False)
 
 
 def per_card(function: F) -> F:
-    """Keep one result for each card. The function's first argument is the Gpu."""
-    return _keeping(function, operator.attrgetter("address"))
+    """Keep one result for each card. The function's first argument is the Gpu or its record.
+
+    Tuples, frozensets and strings need only be equal, and all else must be the very same object.
+    So never put a Gpu into a tuple: its equality leaves out its vitals.
+    """
+    return _keeping(function, operator.attrgetter("address"), _is_same_value)
 
 
 def per_host(function: F) -> F:
-    """Keep one result, of a function whose inputs seldom change."""
-    return _keeping(function, lambda _: None)
+    """Keep one result, for as long as the arguments are the very same objects."""
+    return _keeping(function, lambda _: None, operator.is_)
+
+
+def unless_equal(new: T, earlier: T | None) -> T:
+    """Return `new`, or `earlier` if that is equal, so that what is kept for it still applies."""
+    return earlier if earlier is not None and earlier == new else new
 
 
 @contextlib.contextmanager
@@ -37,7 +46,13 @@ def bypassed() -> Iterator[None]:
         _is_bypassed.reset(token)
 
 
-def _keeping(function: F, key_of: Callable[[Any], Hashable]) -> F:
+def _is_same_value(one: object, other: object) -> bool:
+    return one is other or (isinstance(one, (tuple, frozenset, str)) and one == other)
+
+
+def _keeping(
+    function: F, key_of: Callable[[Any], Hashable], is_same: Callable[[object, object], bool]
+) -> F:
     kept: dict[Hashable, tuple[tuple[object, ...], object]] = {}
 
     @functools.wraps(function)
@@ -46,7 +61,7 @@ def _keeping(function: F, key_of: Callable[[Any], Hashable]) -> F:
             return function(*arguments)
         key = key_of(arguments[0])
         last = kept.get(key)
-        if last and all(map(operator.is_, last[0], arguments)):
+        if last and all(map(is_same, last[0], arguments)):
             return last[1]
         result = function(*arguments)
         kept[key] = arguments, result

@@ -1,6 +1,7 @@
 """The names and UUIDs of a host's providers. The names are Nova's."""
 
 import contextlib
+import functools
 import uuid
 from dataclasses import dataclass
 
@@ -44,6 +45,7 @@ def child_name(root_name: str, device: Device) -> str:
     return f"{root_name}_{str(device.function).upper()}"
 
 
+@functools.lru_cache(maxsize=4096)  # Each snapshot asks for every provider, several times.
 def device_of(root_name: str, name: str) -> Device | None:
     if not name.startswith(f"{root_name}_"):
         return None

@@ -74,6 +74,8 @@ class ObservedState:
     """What the publishers have learnt from their servers, for each other and for the agent."""
 
     hypervisor: Latest[HypervisorFacts] = field(default_factory=Latest)
+    announced_fences: Latest[str | None] = field(default_factory=Latest)
+    """A new fence annotation as the watch has shown it, until the object has been read again."""
     trait_names: Latest[frozenset[str]] = field(default_factory=Latest)
     """The traits that are known to exist in Placement."""
     tree: Latest[TreeReading] = field(default_factory=Latest)

@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import errno
-import functools
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Generic, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -35,6 +35,14 @@ class _Versioned(Document):
     version: int
 
 
+class _Parsed(NamedTuple, Generic[T]):
+    content: bytes
+    version: int
+    """The version that is stored. The document has the latest."""
+    document: Document
+    value: T
+
+
 class StateFile(Generic[T]):
     """One stored file, which holds a model value in one of several format versions."""
 
@@ -59,10 +67,9 @@ class StateFile(Generic[T]):
         self._formats = formats
         self._version = max(formats)
         self._duplicate = duplicate
-        # A pass reads the state many times. Caching a method would make a reference cycle, in
-        # which the content outlives this object.
-        parse = functools.partial(_parse, kind, formats, migrate)
-        self._parse = functools.lru_cache(maxsize=1)(parse)
+        self._migrate = migrate
+        self._known: deque[_Parsed[T]] = deque(maxlen=1)
+        """What was last read or written. A pass reads the state many times."""
         self._older: tuple[int, bytes] | None = None
         """The version and the content of the file as last read, if that version is an older one."""
 
@@ -81,10 +88,12 @@ class StateFile(Generic[T]):
         except files.TooLargeError as error:
             raise CorruptError(repr(error)) from None
 
-    def decode(self, content: bytes) -> T:
+    def decode(self, stored: bytes) -> T:
         """Return a value that is the caller's own."""
+        content = stored.rstrip(b" ")  # Without the padding.
+        parsed = next((known for known in tuple(self._known) if known.content == content), None)
         try:
-            version, document, value = self._parse(content)
+            parsed = parsed or _parse(self._kind, self._formats, self._migrate, content)
         except (KeyError, ValueError, RecursionError) as error:
             raise CorruptError(repr(error)) from None
         except _TooNewError as error:
@@ -93,8 +102,11 @@ class StateFile(Generic[T]):
                 f"{self.path} has format {error}, and this agent reads up to {self._version}",
                 "Run the newer agent that wrote it.",
             ) from None
-        self._older = (version, content) if version < self._version else None
-        return self._duplicate(value) if self._duplicate else convert(document, self._kind)
+        self._known.append(parsed)
+        self._older = (parsed.version, stored) if parsed.version < self._version else None
+        if self._duplicate:
+            return self._duplicate(parsed.value)
+        return convert(parsed.document, self._kind)
 
     def write(self, value: T) -> None:
         self.write_encoded(self.encode(value))
@@ -130,11 +142,15 @@ class StateFile(Generic[T]):
             os.fsync(file.fileno())
 
     def encode(self, value: T) -> bytes:
-        stored = to_json(convert(value, self._formats[self._version]), order="sorted")
+        document = convert(value, self._formats[self._version])
+        stored = to_json(document, order="sorted")
         stored["version"] = self._version
         content = msgspec.json.format(msgspec.json.encode(stored), indent=1) + b"\n"
         if len(content) > MAX_BYTES:  # The next load would set it aside, and lose the fences.
             raise OSError(errno.EFBIG, f"it would be larger than {MAX_BYTES >> 20} MiB")
+        if self._duplicate:
+            # Parsing it again would take long, and would make every card's record a new object.
+            self._known.append(_Parsed(content, self._version, document, self._duplicate(value)))
         return content
 
     def set_aside(self, suffix: str = "") -> None:
@@ -156,8 +172,7 @@ def _parse(
     formats: Mapping[int, type[Document]],
     migrate: Callable[[Document], T] | None,
     content: bytes,
-) -> tuple[int, Document, T]:
-    """Return the version that is stored, the document and its value."""
+) -> _Parsed[T]:
     stored = msgspec.json.decode(content)
     version, latest = convert(stored, _Versioned).version, max(formats)
     if version > latest:
@@ -165,7 +180,7 @@ def _parse(
     document = convert(stored, formats[version])
     if version < latest and migrate:
         document = convert(migrate(document), formats[latest])
-    return version, document, convert(document, kind)
+    return _Parsed(content, version, document, convert(document, kind))
 
 
 def older_copy(path: Path, version: int) -> Path:

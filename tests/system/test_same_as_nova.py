@@ -9,7 +9,9 @@ from lab import hosts, random_hosts
 from lab.agent import Agent
 from node_agent.host.functions import read_functions
 from node_agent.host.nova.source import NovaSource
+from node_agent.host.scan import scan
 from node_agent.host.sysroot import Directory
+from node_agent.policy.classify import GpuRules
 from node_agent.policy.nova import matching
 
 MARKERS = {"COMPUTE_MANAGED_PCI_DEVICE", "OWNER_NOVA"}
@@ -41,10 +43,11 @@ def test_the_agent_refuses_matches_and_builds_as_nova_does(nova, placement, name
         return
 
     specs = NovaSource().read(list(map(str, files))).config.specs
+    root = Directory(str(host.root))
     index = {id(spec): position for position, spec in enumerate(specs)}
     assert nova.control("tracked") == {
         str(each.function.address): [each.device_type, index[id(each.spec)]]
-        for each in matching.match(specs, read_functions(Directory(str(host.root))))
+        for each in matching.match(specs, read_functions(root, scan(root, GpuRules())))
     }
 
     agent.json("sync")

@@ -65,7 +65,7 @@ class AuditContext:
         if self.host.nova.config:
             return _matched(gpu, self.matches)
         whole = any(not each.mdev_type for each in self.offers_of(gpu.address))
-        return [gpu.physical] if whole else []
+        return (gpu.physical,) if whole else ()
 
     def given_out(self, gpu: Gpu) -> Sequence[Function]:
         """Return those of `passed_through` that a flavor can ask for.
@@ -91,8 +91,8 @@ class AuditContext:
     def guests_of(self, card: PciAddress) -> list[str]:
         return [guest.name for guest in self.snapshot.usage.guests_on(card)]
 
-    def mdev_offers(self, gpu: Gpu) -> list[Offer]:
-        return [offer for offer in self.offers_of(gpu.address) if offer.mdev_type]
+    def mdev_offers(self, gpu: Gpu) -> tuple[Offer, ...]:
+        return tuple(offer for offer in self.offers_of(gpu.address) if offer.mdev_type)
 
     def offers_of(self, card: PciAddress) -> Sequence[Offer]:
         return self._offers_by_card.get(card, ())

@@ -1,6 +1,6 @@
 """Checks that libvirt's guests and node devices agree with the machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu
@@ -8,6 +8,7 @@ from node_agent.model.pci import PciAddress
 from node_agent.model.provider import NOT_READ_YET
 from node_agent.model.text import counted, listed
 from node_agent.model.virt import Guest, LibvirtView, PciNodeDevice
+from node_agent.policy import memo
 from node_agent.policy.doctor.context import AuditContext
 
 _REFRESH = "Restart libvirt's node device daemon, and then nova-compute, which caches the list."
@@ -27,7 +28,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
         message = "libvirt gives no node devices, so they were not compared with sysfs."
         yield Finding(Code.LIBVIRT_NOT_CHECKED, None, message, "Start its node device driver.")
     else:
-        yield from _node_devices(context, view, {d.address: d for d in view.pci_devices})
+        yield from _node_devices(context, view)
 
 
 def _devices(context: AuditContext, guest: Guest) -> Iterator[Finding]:
@@ -85,28 +86,40 @@ def _mdevs(context: AuditContext, guest: Guest) -> Iterator[Finding]:
             )
 
 
-def _node_devices(
-    context: AuditContext, view: LibvirtView, devices: dict[PciAddress, PciNodeDevice]
-) -> Iterator[Finding]:
-    known_mdevs = {mdev.uuid for mdev in view.mdevs}
+def _node_devices(context: AuditContext, view: LibvirtView) -> Iterator[Finding]:
+    devices, mdevs = _listed(view)
     for gpu in context.gpus:
-        differences = [
-            f"{function.address} {difference}"
-            for function in gpu.functions
-            if (difference := _difference(gpu, function, devices.get(function.address)))
-        ]
-        differences += (
-            f"the mdev {m.uuid} is absent" for m in gpu.mdevs if m.uuid not in known_mdevs
-        )
-        if differences and gpu.complete:
-            message = (
-                f"libvirt, which Nova asks, differs from sysfs in "
-                f"{counted(len(differences), 'node device')}: {listed(differences)}."
-            )
-            yield Finding(Code.LIBVIRT_DIFFERS, gpu.address, message, _REFRESH)
-    if gone := sorted(devices.keys() - context.host.hardware.addresses):
+        if finding := _differences(gpu, devices, mdevs):
+            yield finding
+    if gone := sorted(frozenset(devices) - context.host.hardware.addresses):
         message = f"libvirt still lists {listed(gone)}, which sysfs does not have."
         yield Finding(Code.LIBVIRT_DIFFERS, context.card_at(gone[0]), message, _REFRESH)
+
+
+@memo.per_host
+def _listed(view: LibvirtView) -> tuple[Mapping[PciAddress, PciNodeDevice], frozenset[str]]:
+    """Return libvirt's PCI devices by address, and the UUIDs of its mdevs."""
+    devices = {device.address: device for device in view.pci_devices or ()}
+    return devices, frozenset(mdev.uuid for mdev in view.mdevs)
+
+
+@memo.per_card
+def _differences(
+    gpu: Gpu, devices: Mapping[PciAddress, PciNodeDevice], mdevs: frozenset[str]
+) -> Finding | None:
+    differences = [
+        f"{function.address} {difference}"
+        for function in gpu.functions
+        if (difference := _difference(gpu, function, devices.get(function.address)))
+    ]
+    differences += (f"the mdev {m.uuid} is absent" for m in gpu.mdevs if m.uuid not in mdevs)
+    if not (differences and gpu.complete):
+        return None
+    message = (
+        f"libvirt, which Nova asks, differs from sysfs in "
+        f"{counted(len(differences), 'node device')}: {listed(differences)}."
+    )
+    return Finding(Code.LIBVIRT_DIFFERS, gpu.address, message, _REFRESH)
 
 
 def _difference(gpu: Gpu, function: Function, device: PciNodeDevice | None) -> str | None:

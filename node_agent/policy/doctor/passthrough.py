@@ -1,6 +1,7 @@
 """Checks that the hardware can be passed through to a guest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Function, Gpu, Health
@@ -8,17 +9,31 @@ from node_agent.model.pci import (
     ISOLATE,
     TURN_IOMMU_ON,
     GroupMember,
+    PciAddress,
     host_device_kind,
     is_passthrough_driver,
     is_vfio_driver,
 )
+from node_agent.model.snapshot import Offer
 from node_agent.model.text import counted, listed
 from node_agent.policy import memo
 from node_agent.policy.doctor.context import AuditContext
+from node_agent.policy.nova.matching import Match
+
+
+class _Platform(NamedTuple):
+    """What the host as a whole has to do with passing a card through."""
+
+    vfio_nodes: frozenset[str]
+    framebuffers: Mapping[PciAddress, str]
+    lacks_interrupt_remapping: bool
 
 
 def check(context: AuditContext) -> Iterator[Finding]:
-    for warning in context.host.hardware.warnings:
+    host = context.host
+    hardware = host.hardware
+    platform = _Platform(hardware.vfio_nodes, hardware.framebuffers, host.lacks_interrupt_remapping)
+    for warning in hardware.warnings:
         yield Finding(Code.DEVICE_UNREADABLE, None, f"{warning}.", "Look in the kernel log.")
     for gpu in context.gpus:
         if gpu.health is Health.UNHEALTHY:
@@ -30,29 +45,44 @@ def check(context: AuditContext) -> Iterator[Finding]:
                 f"The config space of {gpu.address} reads all ones: it has fallen off the bus.",
                 step.message if step else "Drain the host, and power-cycle it.",
             )
-        yield from _vfio_nodes(context, gpu)
         functions = context.given_out(gpu)
-        yield from _groups_exist(context, gpu, functions)
-        yield from _platform(context, gpu, functions)
-        yield from _vf_groups(gpu, functions)
-        if gpu.physical in functions:
+        yield from _of_card(gpu, functions, context.mdev_offers(gpu), context.matches, platform)
+        if _is_whole(gpu, functions):
             yield from _whole_card(context, gpu)
 
 
+def _is_whole(gpu: Gpu, functions: Sequence[Function]) -> bool:
+    """The physical function comes first."""
+    return bool(functions) and functions[0].address == gpu.address
+
+
 @memo.per_card
-def _on_vfio(gpu: Gpu) -> Sequence[Function]:
-    return [f for f in gpu.functions if is_vfio_driver(f.driver) and f.iommu_group is not None]
+def _of_card(
+    gpu: Gpu,
+    functions: Sequence[Function],
+    mdev_offers: Sequence[Offer],
+    matches: Mapping[PciAddress, Match],
+    platform: _Platform,
+) -> Sequence[Finding]:
+    return (
+        *_vfio_nodes(gpu, matches, platform.vfio_nodes),
+        *_groups_exist(gpu, functions, mdev_offers),
+        *_kept_by_platform(gpu, functions, platform),
+        *_vf_groups(gpu, functions),
+    )
 
 
-def _vfio_nodes(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
-    nodes = context.host.hardware.vfio_nodes
+def _vfio_nodes(
+    gpu: Gpu, matches: Mapping[PciAddress, Match], nodes: frozenset[str]
+) -> Iterator[Finding]:
     lacking = [
         function
-        for function in _on_vfio(gpu)
+        for function in gpu.functions
+        if is_vfio_driver(function.driver) and function.iommu_group is not None
         if not nodes & {str(function.iommu_group), f"devices/{function.vfio_device}"}
     ]
     if lacking:
-        found = (context.matches.get(each.address) for each in lacking)
+        found = (matches.get(each.address) for each in lacking)
         # An empty /dev/vfio may be only a container's view of it.
         is_certain = bool(nodes) and any(each and not each.spec.managed for each in found)
         yield Finding(
@@ -66,10 +96,10 @@ def _vfio_nodes(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
 
 
 def _groups_exist(
-    context: AuditContext, gpu: Gpu, functions: Sequence[Function]
+    gpu: Gpu, functions: Sequence[Function], mdev_offers: Sequence[Offer]
 ) -> Iterator[Finding]:
     # An mdev has a group of its own, but one on a VF relies on the IOMMU for that VF.
-    parents = {offer.function for offer in context.mdev_offers(gpu)}
+    parents = {offer.function for offer in mdev_offers}
     offered = [*functions, *(vf for vf in gpu.vfs if parents and vf.address in parents)]
     if gpu.complete and (lacking := [f.address for f in offered if f.iommu_group is None]):
         yield Finding(
@@ -96,7 +126,9 @@ def _vf_groups(gpu: Gpu, functions: Sequence[Function]) -> Iterator[Finding]:
         )
 
 
-def _platform(context: AuditContext, gpu: Gpu, functions: Sequence[Function]) -> Iterator[Finding]:
+def _kept_by_platform(
+    gpu: Gpu, functions: Sequence[Function], platform: _Platform
+) -> Iterator[Finding]:
     """Report what the firmware or the host's kernel keeps of an offered card."""
     if mapped := [each.address for each in functions if each.is_direct_mapped]:
         yield Finding(
@@ -108,7 +140,7 @@ def _platform(context: AuditContext, gpu: Gpu, functions: Sequence[Function]) ->
             "move the card to another slot.",
             stops_guests=True,
         )
-    if functions and context.host.lacks_interrupt_remapping:
+    if functions and platform.lacks_interrupt_remapping:
         yield Finding(
             Code.INTERRUPT_REMAPPING_MISSING,
             gpu.address,
@@ -118,8 +150,8 @@ def _platform(context: AuditContext, gpu: Gpu, functions: Sequence[Function]) ->
             "intremap=off. On Arm, the firmware must describe the GIC's ITS.",
             stops_guests=True,
         )
-    framebuffer = context.host.hardware.framebuffers.get(gpu.address)
-    if framebuffer and gpu.physical in functions:
+    framebuffer = platform.framebuffers.get(gpu.address)
+    if framebuffer and _is_whole(gpu, functions):
         yield Finding(
             Code.PLATFORM_KEEPS_DEVICE,
             gpu.address,

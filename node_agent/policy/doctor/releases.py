@@ -17,6 +17,12 @@ def check(context: AuditContext) -> Iterator[Finding]:
             message = f"{alias.place}: Nova refuses an alias with live_migratable before 2025.1."
             yield Finding(Code.ALIAS_INVALID, None, message, "Remove that key.")
     yield from _post_copy(context)
+    yield from _ignored_tags(context)
+
+
+def _ignored_tags(context: AuditContext) -> Iterator[Finding]:
+    if not context.predates(max(versions.NOVA_VFIO_VARIANTS, versions.NOVA_ONE_TIME_USE)):
+        return  # A host can have a thousand specs.
     for spec in context.config.specs:
         for tag, is_set, since in (
             ("managed", not spec.managed, versions.NOVA_VFIO_VARIANTS),

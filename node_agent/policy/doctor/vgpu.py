@@ -2,15 +2,16 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from node_agent.model.finding import Code, Finding
 from node_agent.model.gpu import Gpu
-from node_agent.model.nova import MdevSection
+from node_agent.model.nova import MdevSection, NovaConfig
 from node_agent.model.pci import MORE_ADDRESS_SPACE, PciAddress, PciId, is_passthrough_driver
+from node_agent.model.snapshot import Offer
 from node_agent.model.text import listed
 from node_agent.model.virt import CLOUD_HYPERVISOR
-from node_agent.policy import capacity
+from node_agent.policy import capacity, memo
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova.inventory import configured_parents, section_for
@@ -41,12 +42,22 @@ def check(context: AuditContext) -> Iterator[Finding]:
             yield from _default_type(context, section)
         yield from _limit(context, section)
     for gpu in context.gpus:
-        yield from _vfs(context, gpu)
-        yield from _unavailable(context, gpu)
-        yield from _overcommitment(context, gpu)
-        yield from _unconfigured_mdevs(context, gpu)
+        is_novas = context.config_is_whole and not context.is_cyborgs(gpu.address)
+        yield from _of_card(gpu, context.config, context.mdev_offers(gpu), is_novas)
     yield from _orphaned_definitions(context)
     yield from _not_running(context)
+
+
+@memo.per_card
+def _of_card(
+    gpu: Gpu, config: NovaConfig, offers: Sequence[Offer], is_novas: bool
+) -> Sequence[Finding]:
+    return (
+        *_vfs(gpu),
+        *_unavailable(gpu, config),
+        *_overcommitment(gpu, offers),
+        *(_unconfigured_mdevs(gpu, config) if is_novas else ()),
+    )
 
 
 def vfs_disabled(context: AuditContext, gpu: Gpu, place: str) -> Finding:
@@ -202,7 +213,7 @@ def _unsupported(context: AuditContext, section: MdevSection, gpu: Gpu) -> Findi
     return Finding(Code.MDEV_TYPE_UNSUPPORTED, gpu.address, message, remedy)
 
 
-def _vfs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
+def _vfs(gpu: Gpu) -> Iterator[Finding]:
     """Report NVIDIA VFs without vGPU support. Intel's and AMD's are passed through as they are."""
     bare = [
         vf.address
@@ -219,9 +230,9 @@ def _vfs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
         )
 
 
-def _unavailable(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
+def _unavailable(gpu: Gpu, config: NovaConfig) -> Iterator[Finding]:
     """Report a configured type of which the card has none, and can create none."""
-    sections = {section.type: section for _, section in configured_parents(context.config, gpu)}
+    sections = {section.type: section for _, section in configured_parents(config, gpu)}
     kinds = [each for each in gpu.mdev_types if each.name in sections]
     lacking = [
         k for k in kinds if not gpu.count_mdevs(k.name) and capacity.at_most_available(gpu, k) == 0
@@ -255,10 +266,10 @@ def _not_running(context: AuditContext) -> Iterator[Finding]:
             )
 
 
-def _overcommitment(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
+def _overcommitment(gpu: Gpu, offers: Sequence[Offer]) -> Iterator[Finding]:
     mdevs = Counter((mdev.parent, mdev.type) for mdev in gpu.mdevs)
     promised: Counter[str] = Counter()
-    for offer in context.mdev_offers(gpu):
+    for offer in offers:
         promised[offer.mdev_type or ""] += offer.total - mdevs[offer.function, offer.mdev_type]
     if not capacity.can_create_all(gpu, promised):
         kinds = [kind for kind in gpu.mdev_types if promised[kind.name]]
@@ -276,10 +287,9 @@ def _overcommitment(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
         )
 
 
-def _unconfigured_mdevs(context: AuditContext, gpu: Gpu) -> Iterator[Finding]:
-    is_novas = context.config_is_whole and not context.is_cyborgs(gpu.address)
-    for mdev in gpu.mdevs if is_novas else ():
-        section = section_for(context.config, mdev.parent)
+def _unconfigured_mdevs(gpu: Gpu, config: NovaConfig) -> Iterator[Finding]:
+    for mdev in gpu.mdevs:
+        section = section_for(config, mdev.parent)
         if mdev.type and mdev.type != (section.type if section else None):
             yield Finding(
                 Code.MDEV_TYPE_UNCONFIGURED,

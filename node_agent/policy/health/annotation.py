@@ -39,6 +39,11 @@ def parse(text: str | None) -> Annotation:
     return Annotation(requests)
 
 
+def with_fences_of(annotation: Annotation, other: Annotation) -> Annotation:
+    """Return the annotation with the other one's fences too. The other one lifts none."""
+    return Annotation({**annotation.requests, **other.requests}, annotation.problem)
+
+
 def _problem(cause: str) -> str:
     return (
         f"The annotation {FENCE_ANNOTATION} {cause}, so it lifts no fence. Write it as "

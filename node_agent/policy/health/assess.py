@@ -1,20 +1,37 @@
 """Works out the next history from the last one, the host and the time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from node_agent.model.gpu import Gpu
+from node_agent.model.gpu import Gpu, Nameplate
 from node_agent.model.health import BY_ANNOTATION, HealthRules
 from node_agent.model.history import Card, FenceRequest, History, SwitchFault
 from node_agent.model.host import Host
-from node_agent.model.signals import LogEntry, Logged
+from node_agent.model.signals import DcgmValues, LogEntry, Logged
 from node_agent.model.snapshot import SeenGpu
 from node_agent.model.text import listed
-from node_agent.policy import catalogue
+from node_agent.model.vendor import VendorDevice
+from node_agent.policy import catalogue, memo
 from node_agent.policy.classify import GpuRules
 from node_agent.policy.health import fences, identity, xids
 from node_agent.policy.health.annotation import Annotation
 from node_agent.policy.health.faults import FaultTracker
+
+
+class _Evidence(NamedTuple):
+    """All that one scan tells of one card, apart from what its Gpu holds."""
+
+    nameplate: Nameplate
+    type_names: Mapping[str, str]
+    rebooted: bool
+    is_missing: bool
+    entries: tuple[LogEntry, ...]
+    switch_faults: tuple[SwitchFault, ...]
+    dcgm: DcgmValues | None
+    is_listed: bool
+    """False for a card that the configuration leaves out."""
+    vendor_device: VendorDevice | None
 
 
 def matters(entry: LogEntry, rules: HealthRules) -> bool:
@@ -53,26 +70,25 @@ def assess(
 
     known = [*history.cards, *_without_history(seen, history)]
     gpus = {gpu.address: gpu for gpu in hardware.gpus}
+    dcgm = host.signals.dcgm.gpus if host.signals.dcgm else {}
     cards = []
     for card in identity.match_cards(known, host, recent=now - rules.grace):
-        card = card if card.tag else replace(card, tag=f"{card.address} {now:.3f}")
-        if gpu := gpus.get(card.address):
-            card = identity.with_nameplate(card, host.nameplate(card.address), rebooted)
-            card = identity.with_type_names(card, type_names[gpu.id])
-        tracker = FaultTracker(card, rules, now)
-        if rebooted:
-            tracker.after_reboot()
-        if gpu:
-            tracker.check_sysfs(gpu)
-        elif card.address not in hardware.unidentified and not is_left_out(card):
-            tracker.mark_missing()
-        tracker.check_log((each for each in entries if concerns(each, card, gpu)), gpu)
-        tracker.check_fabric(switch_faults)
-        if gpu and host.signals.dcgm and card.address in host.signals.dcgm.gpus:
-            tracker.check_dcgm(host.signals.dcgm.gpus[card.address])
-        if not is_left_out(card):
-            tracker.check_vendor_file(host.vendor.at(card.address))
-        cards.append(fences.follow_faults(card, tracker.result(), rules, now))
+        gpu = gpus.get(card.address)
+        is_listed = not is_left_out(card)
+        evidence = _Evidence(
+            nameplate=host.nameplate(card.address),
+            type_names=type_names[gpu.id] if gpu else {},
+            rebooted=rebooted,
+            is_missing=not gpu and is_listed and card.address not in hardware.unidentified,
+            entries=tuple(each for each in entries if concerns(each, card, gpu)),
+            switch_faults=switch_faults,
+            dcgm=dcgm.get(card.address) if gpu else None,
+            is_listed=is_listed,
+            vendor_device=host.vendor.at(card.address),
+        )
+        if not _is_at_rest(card, gpu, evidence, rules):
+            card = memo.unless_equal(_assessed(card, gpu, evidence, rules, now), card)
+        cards.append(card)
     # A card that the configuration leaves out is forgotten, unless a fence would go with it.
     cards = [card for card in cards if card.is_fenced or card.hold or not is_left_out(card)]
     staying = {(card.address, card.id) for card in cards}
@@ -96,6 +112,40 @@ def assess(
         switch_faults=switch_faults,
         vacated=vacated,
     )
+
+
+@memo.per_card
+def _is_at_rest(card: Card, gpu: Gpu | None, evidence: _Evidence, rules: HealthRules) -> bool:
+    """Whether the evidence leaves the record as it is, whatever the time.
+
+    Only faults, silences and holds depend on the time. So for a card without them, any time tells.
+    """
+    if card.faults or card.hold or card.silent_since is not None:
+        return False
+    return _assessed(card, gpu, evidence, rules, now=0.0) == card
+
+
+def _assessed(
+    card: Card, gpu: Gpu | None, evidence: _Evidence, rules: HealthRules, now: float
+) -> Card:
+    card = card if card.tag else replace(card, tag=f"{card.address} {now:.3f}")
+    if gpu:
+        card = identity.with_nameplate(card, evidence.nameplate, evidence.rebooted)
+        card = identity.with_type_names(card, evidence.type_names)
+    tracker = FaultTracker(card, rules, now)
+    if evidence.rebooted:
+        tracker.after_reboot()
+    if gpu:
+        tracker.check_sysfs(gpu)
+    elif evidence.is_missing:
+        tracker.mark_missing()
+    tracker.check_log(evidence.entries, gpu)
+    tracker.check_fabric(evidence.switch_faults)
+    if evidence.dcgm is not None:
+        tracker.check_dcgm(evidence.dcgm)
+    if evidence.is_listed:
+        tracker.check_vendor_file(evidence.vendor_device)
+    return fences.follow_faults(card, tracker.result(), rules, now)
 
 
 def annotate(
@@ -173,8 +223,9 @@ def _switch_faults(
 
 def _without_history(seen: Iterable[SeenGpu], history: History) -> Iterator[Card]:
     """Yield a record for each GPU that has none, as in a state file of format 1."""
+    on_record = {card.address for card in history.cards}
     for gpu in seen:
-        if not history.card(gpu.address):
+        if gpu.address not in on_record:
             vendor = catalogue.VENDORS.get(gpu.id.vendor, f"Vendor {gpu.id.vendor}")
             model = catalogue.model_name(gpu.id, None) or f"Device {gpu.id.product}"
             yield Card(gpu.address, gpu.id, vendor, model)

@@ -63,7 +63,7 @@ def _placed(
     taken = {gpu.address for gpu in hardware.gpus}
     left = sorted({card.address for card in matched.values()} - taken)
     cards = [card for card in known if card.address in hardware.unidentified]
-    cards += (_as_found(matched.get(gpu.address), gpu) for gpu in hardware.gpus)
+    cards += (_as_found(gpu, matched.get(gpu.address)) for gpu in hardware.gpus)
     for card in missing:
         if card.address not in taken:
             cards.append(card)
@@ -133,8 +133,9 @@ def _could_be(card: Card, gpu: Gpu, nameplate: Nameplate) -> bool:
     return card.id == gpu.id and all(old is None or new in (None, old) for old, new in pairs)
 
 
-def _as_found(card: Card | None, gpu: Gpu) -> Card:
-    card = card or Card(gpu.address, gpu.id, gpu.vendor, gpu.model)
+@memo.per_card
+def _as_found(gpu: Gpu, earlier: Card | None) -> Card:
+    card = earlier or Card(gpu.address, gpu.id, gpu.vendor, gpu.model)
     if card.upstream:
         moved = port_path(card.upstream) != port_path(gpu.upstream)
     else:  # An older state has no ports, and noted the link inside a card that has a switch.
@@ -142,7 +143,7 @@ def _as_found(card: Card | None, gpu: Gpu) -> Card:
     if moved:  # Another slot has another link, and another port.
         counters = {name: count for name, count in card.counters.items() if "/" not in name}
         card = replace(card, widest_link=None, counters=counters)
-    return replace(
+    found = replace(
         card,
         address=gpu.address,
         upstream=gpu.upstream,
@@ -152,3 +153,4 @@ def _as_found(card: Card | None, gpu: Gpu) -> Card:
         serial=gpu.vitals.serial or card.serial,
         numa_node=gpu.numa_node,
     )
+    return memo.unless_equal(found, earlier)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from node_agent.model.gpu import Gpu, Health
+from node_agent.model.gpu import Health
 from node_agent.model.health import (
     BY_ANNOTATION,
     BY_COMMAND,
@@ -18,6 +18,7 @@ from node_agent.model.host import Host
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 from node_agent.model.reasons import FaultReason
 from node_agent.model.text import counted, sentence
+from node_agent.policy import memo
 from node_agent.policy.health import advice, fences
 
 _UNTIL = {
@@ -33,24 +34,10 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     present = host.hardware.possible_gpus
     verdicts = {}
     for card in history.cards:
-        health, reason, message = _verdict(card, gpus.get(card.address), host)
-        verdicts[card.address] = GpuHealth(
-            *(card.address, card.id, card.vendor, card.model, card.numa_node),
-            present=card.address in present,
-            health=health,
-            reason=reason,
-            message=message,
-            fence=_fence(card, rules, len(history.cards)),
-            advice=advice.for_card(card),
-            next_step=advice.next_step(card),
-            slot=card.slot,
-            serial=card.serial,
-            uuid=card.uuid,
-            widest_link=card.widest_link,
-            firmware=card.firmware,
-            tag=card.tag,
-            type_names=card.type_names,
-        )
+        gpu = gpus.get(card.address)
+        on_bus = gpu.health if gpu else Health.UNKNOWN
+        is_present = card.address in present
+        verdicts[card.address] = _of_card(card, on_bus, is_present, rules, len(history.cards))
     moments = (moment for card in history.cards for moment in _timers(card, rules))
     return HostHealth(
         gpus=verdicts,
@@ -66,7 +53,31 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     )
 
 
-def _verdict(card: Card, gpu: Gpu | None, host: Host) -> tuple[Health, str | None, str | None]:
+@memo.per_card
+def _of_card(
+    card: Card, on_bus: Health, is_present: bool, rules: HealthRules, gpus: int
+) -> GpuHealth:
+    health, reason, message = _verdict(card, on_bus, is_present)
+    return GpuHealth(
+        *(card.address, card.id, card.vendor, card.model, card.numa_node),
+        present=is_present,
+        health=health,
+        reason=reason,
+        message=message,
+        fence=_fence(card, rules, gpus),
+        advice=advice.for_card(card),
+        next_step=advice.next_step(card),
+        slot=card.slot,
+        serial=card.serial,
+        uuid=card.uuid,
+        widest_link=card.widest_link,
+        firmware=card.firmware,
+        tag=card.tag,
+        type_names=card.type_names,
+    )
+
+
+def _verdict(card: Card, on_bus: Health, is_present: bool) -> tuple[Health, str | None, str | None]:
     if faults := fences.worst_first(card.faults):
         return faults[0].health, faults[0].reason, " ".join(sentence(f.message) for f in faults)
     if card.silent_since is not None:
@@ -75,9 +86,9 @@ def _verdict(card: Card, gpu: Gpu | None, host: Host) -> tuple[Health, str | Non
             FaultReason.NOT_ANSWERING,
             "It has just stopped answering, as during a reset.",
         )
-    if gpu and gpu.health is Health.HEALTHY:
+    if on_bus is Health.HEALTHY:
         return Health.HEALTHY, None, None
-    if card.address not in host.hardware.possible_gpus:
+    if not is_present:
         return (
             Health.UNKNOWN,
             "LeftOut",

@@ -11,6 +11,7 @@ from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.text import counted
 from node_agent.model.topology import Link, SavedLinks, Topology
+from node_agent.policy import memo
 from node_agent.policy.catalogue import NVIDIA
 from node_agent.status import TopologyRow
 
@@ -37,14 +38,16 @@ def of(host: Host) -> Topology:
     one_node = len(host.hardware.numa_nodes) == 1
 
     places = tuple(_Place(gpu.address, gpu.upstream, gpu.numa_node) for gpu in host.gpus)
-    links = _links(places, frozenset(bonds.items()), one_node)
-    return Topology(tuple(gpu.address for gpu in host.gpus), links, problem)
+    return _topology(places, frozenset(bonds.items()), one_node, problem)
 
 
 @functools.lru_cache(maxsize=1)
-def _links(
-    places: tuple[_Place, ...], bonded: frozenset[tuple[_Pair, _Bond]], one_node: bool
-) -> tuple[tuple[Link, ...], ...]:
+def _topology(
+    places: tuple[_Place, ...],
+    bonded: frozenset[tuple[_Pair, _Bond]],
+    one_node: bool,
+    problem: str | None,
+) -> Topology:
     bonds = dict(bonded)
 
     def link(one: _Place, other: _Place) -> Link:
@@ -52,7 +55,8 @@ def _links(
         label, count = bonds.get((one.address, other.address), (path, 0))
         return Link(label, names.PCIE_SCORES[path] + count * names.BOND_SCORE)
 
-    return tuple(tuple(link(one, other) for other in places) for one in places)
+    links = tuple(tuple(link(one, other) for other in places) for one in places)
+    return Topology(tuple(place.address for place in places), links, problem)
 
 
 def _pcie_path(one: _Place, other: _Place, one_node: bool) -> str:
@@ -84,6 +88,7 @@ def cliques(topology: Topology) -> list[int | None]:
     return ids
 
 
+@memo.per_host
 def describe(topology: Topology) -> list[TopologyRow]:
     rows = zip(topology.gpus, topology.labels, cliques(topology), strict=True)
     return [

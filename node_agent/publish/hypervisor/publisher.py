@@ -1,6 +1,7 @@
 """Publishes the snapshot to this host's Hypervisor object."""
 
 import re
+import threading
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import Any
@@ -58,15 +59,22 @@ class HypervisorPublisher:
         self._name = settings.host
         self._events = EventRecorder(self._client, store, report, dry_run)
         self._known: Hypervisor | None = None
+        self._watched_annotation: str | None = None
+        self._announcing = threading.Lock()
         self._schema: dict[str, Any] | None = None
         self._schema_suffices = False
         self._last_apply: tuple[Mapping[str, Any], dict[str, Any]] | None = None
 
     def refresh(self) -> None:
         earlier, self._known = self._known, None
+        announced = self._observed.announced_fences
+        before_the_read = announced.value
         try:
             current = self._client.get()
             self._observed.hypervisor.set(HypervisorFacts.of(current))
+            with self._announcing:
+                if announced.value is before_the_read:
+                    announced.set(None)
         finally:
             self._observed.hypervisor.tried.set()
         if not (self._schema_suffices and earlier and earlier.group == current.group):
@@ -87,7 +95,9 @@ class HypervisorPublisher:
             return HypervisorFacts.of(hypervisors.parse(group, document))
 
         def compare() -> None:
-            if (informer.objects or {}).get(self._name) != known.value:
+            watched = (informer.objects or {}).get(self._name)
+            self._announce(watched.fence_annotation if watched else None)
+            if watched != known.value:
                 on_change()
 
         informer = Informer(
@@ -121,6 +131,14 @@ class HypervisorPublisher:
             self.refresh()
         assert self._known
         return self._known
+
+    def _announce(self, annotation: str | None) -> None:
+        """Let a new fence go ahead at once. Reading the object could wait for a status write."""
+        earlier = self._watched_annotation
+        self._watched_annotation = annotation
+        if annotation not in (earlier, self._observed.hypervisor.wait().fence_annotation):
+            with self._announcing:
+                self._observed.announced_fences.set(annotation)
 
     def _if_exists(self, step: Callable[[], Verdict | None]) -> Verdict | None:
         try:

@@ -1,6 +1,7 @@
 """Builds `status.gpu.mobility`, which this host publishes for its own drain and for others'."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Mapping, Sequence
 
 from node_agent.features.fleet.model import MDEV, VENDOR_VGPU, VF, WHOLE
 from node_agent.features.fleet.policy import other_devices
@@ -21,10 +22,11 @@ from node_agent.model.pci import PciAddress, is_passthrough_driver
 from node_agent.model.snapshot import Offer
 from node_agent.model.usage import LEAVING, HolderKind, Holding, Unit
 from node_agent.model.virt import Guest
-from node_agent.policy import usage
+from node_agent.policy import memo, usage
 from node_agent.policy.capacity import available_instances
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.policy.nova import matching
+from node_agent.policy.nova.matching import Match
 from node_agent.policy.traits import is_partition_class
 from node_agent.policy.usage import Handout
 
@@ -83,7 +85,7 @@ def _card(context: AuditContext, stock: Stock, verdict: GpuHealth) -> CardMobili
     address = verdict.address
     found = context.snapshot.usage
     card = found.cards[address]
-    taken = [held for held in found.holdings if held.card == address]
+    taken = tuple(held for held in found.holdings if held.card == address)
     unsure = usage.why_not_give_out(found, Unit((address,)), Handout.COUNT) and not card.fences
     is_unfit = verdict.is_fenced or (card.unhealthy and card.answers and not card.fences)
     described = CardMobility(
@@ -110,7 +112,13 @@ def _slots_and_layouts(
     context: AuditContext, stock: Stock, gpu: Gpu, taken: Sequence[Holding]
 ) -> tuple[list[SlotsStatus], list[LayoutStatus]]:
     whole_is_held = any(held.whole for held in taken)
-    slots = list(_pci_slots(context, stock, gpu, taken, whole_is_held))
+    verdict = context.snapshot.health.gpus[gpu.address]
+    functions = context.passed_through(gpu)
+    pci_offers = [offer for offer in context.offers_of(gpu.address) if not offer.mdev_type]
+    slots = [
+        stock.limit(copy.copy(of_kind), pci_offers)
+        for of_kind in _pci_slots(gpu, functions, context.matches, taken, verdict.type_names)
+    ]
     creatable: dict[MdevType, int] = {}
     held_mdevs = {held.mdev for held in taken}
     for kind in gpu.mdev_types:
@@ -156,14 +164,22 @@ def _layouts(gpu: Gpu, creatable: dict[MdevType, int]) -> list[LayoutStatus]:
     ]
 
 
+@memo.per_card
 def _pci_slots(
-    context: AuditContext, stock: Stock, gpu: Gpu, taken: Sequence[Holding], whole_is_held: bool
-) -> Iterator[SlotsStatus]:
+    gpu: Gpu,
+    passed_through: Sequence[Function],
+    all_matches: Mapping[PciAddress, Match],
+    taken: Sequence[Holding],
+    labels: Mapping[str, str],
+) -> Sequence[SlotsStatus]:
+    """Return the card's slots as a PCI device, before Placement has limited them."""
+    whole_is_held = any(held.whole for held in taken)
     by_kind: dict[tuple[str, str | None], list[Function]] = {}
-    for function in context.passed_through(gpu):
+    for function in passed_through:
         if not (function.vendor_vfio and not function.vendor_vfio.current):
-            by_kind.setdefault(_pci_kind(context, gpu, function), []).append(function)
+            by_kind.setdefault(_pci_kind(all_matches, gpu, function), []).append(function)
     held = {each.function for each in taken}
+    result = []
     for (form, kind), functions in by_kind.items():
         if form == WHOLE:
             used = int(bool(taken))
@@ -171,14 +187,12 @@ def _pci_slots(
             used = sum(whole_is_held or each.address in held for each in functions)
             # An allocation does not say which of the card's VFs it will get.
             used = min(len(functions), used + sum(each.function is None for each in taken))
-        matches = [context.matches.get(each.address) for each in functions]
+        matches = [all_matches.get(each.address) for each in functions]
         tagged = all(each and each.spec.live_migratable for each in matches)
         first = functions[0]
         device_type = TYPE_PF if gpu.total_vfs else TYPE_PCI
-        if match := context.matches.get(first.address):
+        if match := all_matches.get(first.address):
             device_type = match.device_type
-        labels = context.snapshot.health.gpus[gpu.address].type_names
-        offers = [offer for offer in context.offers_of(gpu.address) if not offer.mdev_type]
         slots = SlotsStatus(
             form=form,
             type=kind,
@@ -191,13 +205,16 @@ def _pci_slots(
             device_type=device_type,
             product=first.product_id if first.product_id != gpu.id.product else None,
         )
-        yield stock.limit(slots, offers)
+        result.append(slots)
+    return result
 
 
-def _pci_kind(context: AuditContext, gpu: Gpu, function: Function) -> tuple[str, str | None]:
+def _pci_kind(
+    matches: Mapping[PciAddress, Match], gpu: Gpu, function: Function
+) -> tuple[str, str | None]:
     if function is gpu.physical:
         # A fixed NVSwitch partition's guest can go only to the same partition.
-        found = context.matches.get(function.address)
+        found = matches.get(function.address)
         fixed = found and is_partition_class(found.resource_class)
         return WHOLE, found.resource_class if found and fixed else None
     if function.vendor_vfio and function.vendor_vfio.current:
@@ -236,7 +253,7 @@ def _need(context: AuditContext, held: Holding) -> NeedStatus | None:
     if held.mdev:
         form, kind = MDEV, held.mdev_type
     elif gpu and function:
-        form, kind = _pci_kind(context, gpu, function)
+        form, kind = _pci_kind(context.matches, gpu, function)
         obstacle = _pci_obstacle(context, function)
     elif context.snapshot.card_of(held.function) or (
         gpu and _is_switched_off(context, held.function)

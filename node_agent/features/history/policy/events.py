@@ -11,7 +11,8 @@ from node_agent.model.history import Card
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.task import TaskEvent, TaskStage
 from node_agent.model.text import one_line, slug
-from node_agent.model.usage import HolderKind, Holding, Topic
+from node_agent.model.usage import Holder, HolderKind, Holding, Topic
+from node_agent.policy import memo
 from node_agent.policy.health import assess
 from node_agent.policy.health.identity import port_path
 
@@ -29,6 +30,7 @@ _TOPICS = {
 }
 
 
+@memo.per_card
 def slot_of(card: Card) -> str:
     """Name the card's place by its way from the root bus, which renumbered buses do not change."""
     way = port_path(card.upstream) or (f"pci{card.address.domain:04x}:{card.address.bus:02x}",)
@@ -43,16 +45,24 @@ def standing(
     card: Card, holdings: Sequence[Holding], snapshot: Snapshot, before: Standing | None
 ) -> Standing:
     """Return the card's state. Holders of a kind that is unknown now stay as they were."""
+    unknown = tuple(kind for kind, topic in _TOPICS.items() if topic in snapshot.usage.unknown)
+    holders = tuple(held.holder for held in holdings if held.card == card.address)
+    return _standing(card, holders, unknown, before)
+
+
+@memo.per_card
+def _standing(
+    card: Card, found: Sequence[Holder], unknown: tuple[HolderKind, ...], before: Standing | None
+) -> Standing:
     # A task that goes well has an event of its own, and its short fence would add two more.
     fences = {source: fence.reason for source, fence in card.fences.items()}
     fences |= {s: task.reason for s, task in card.tasks.items() if task.stage is TaskStage.FAILED}
     if card.hold and card.hold.enforced:
         fences[BY_FAULT] = card.hold.reason
-    unknown = tuple(kind for kind, topic in _TOPICS.items() if topic in snapshot.usage.unknown)
     is_same = before and before.card.is_same(identity_of(card))
     earlier = before.holders if before and is_same else {}
     holders = {key: name for key, name in earlier.items() if key.startswith(unknown)}
-    for each in (h.holder for h in holdings if h.card == card.address and h.holder.kind in _TOPICS):
+    for each in (holder for holder in found if holder.kind in _TOPICS):
         name = each.name if each.name == each.id else f"{each.name} ({each.id})"
         holders[one_line(f"{each.kind} {each.id}", 100)] = one_line(name, 160)
     return Standing(
