@@ -30,6 +30,8 @@ from node_agent.model.pci import PciAddress
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.threads import side_by_side
 
+_MOST_VAIN_ROUNDS = 5
+
 OnPlans = Callable[[list[CardPlan]], None]
 """It gets the cards' states before each time that the status is published."""
 
@@ -74,17 +76,16 @@ class Applier:
         self, on_plans: OnPlans, result: Changes, skip: Collection[PciAddress] = ()
     ) -> Outcome:
         """Change the cards that differ and are free, except those in `skip`."""
-        outcome = self._apply_once(on_plans, result, skip)
-        tried = {*skip, *outcome.attempted}
-        if not (outcome.attempted and self._ready(outcome.plans, tried)):
-            return outcome
-        # A card's driver has come, or its guest has left, while others were being changed.
-        later = self.apply(on_plans, result, tried)
-        return Outcome(later.plans, outcome.attempted | later.attempted)
-
-    def has_untried(self, plans: Sequence[CardPlan], tried: Collection[PciAddress]) -> bool:
-        """Whether a card is ready that was passed over, since it changed as it was acquired."""
-        return not self._agent.dry_run and bool(self._ready(plans, tried))
+        attempted: frozenset[PciAddress] = frozenset()
+        vain_rounds = 0
+        while True:
+            outcome = self._apply_once(on_plans, result, {*skip, *attempted})
+            attempted |= outcome.attempted
+            vain_rounds += not outcome.attempted
+            # A card's driver can come, or its guest leave, while the cards are acquired or changed.
+            is_any_ready = self._ready(outcome.plans, {*skip, *attempted})
+            if not is_any_ready or self._agent.dry_run or vain_rounds == _MOST_VAIN_ROUNDS:
+                return Outcome(outcome.plans, attempted)
 
     def _apply_once(
         self, on_plans: OnPlans, result: Changes, skip: Collection[PciAddress]

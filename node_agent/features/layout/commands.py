@@ -201,9 +201,7 @@ def _change(call: Invocation, agent: Agent, layout: Layout, result: Changes) -> 
             waited = time.monotonic() - started
             awaits_driver = waited < driver_wait and any(p.driver_is_late for p in outcome.plans)
             awaits_other = waited < _BUSY_SECONDS and any(p.is_busy for p in outcome.plans)
-            has_time = waited < max(driver_wait, _BUSY_SECONDS)
-            awaits_turn = has_time and applier.has_untried(outcome.plans, attempted)
-            if awaits_driver or awaits_other or awaits_turn:
+            if awaits_driver or awaits_other:
                 time.sleep(_POLL_SECONDS)
             else:
                 break
