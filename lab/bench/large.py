@@ -1,9 +1,11 @@
 """A host with 32 cards of 32 VFs: `doctor` with a device_spec for each VF, an event, a fence."""
 
+import itertools
 import json
+import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lab import hosts, paths, uevent
@@ -16,6 +18,7 @@ from lab.waiting import until
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 
 CARDS, VFS, ROUNDS = 32, 32, 9
+EVENTS = 21
 _FIRST = "0000:10:00.0"
 _WHOLE, _WHOLE_CLASS = "0000:b1:00.0", "CUSTOM_PCI_10DE_20F1:1"
 
@@ -100,31 +103,44 @@ def _annotate(cloud: Cloud, name: str, value: str | None) -> None:
 
 
 def _event(cloud: Cloud, folder: Path, cards: int, host: Sysfs, nova: Path) -> tuple[float, float]:
-    """Return the median time from a card's changing its driver, and that of the bare write."""
-    kubernetes, name, times = cloud.kubernetes, f"large{cards}", []
+    """Return the median time from a card's changing its driver, and that of the bare write.
+
+    The machine's speed drifts, so the two are mixed, and each follows the same pause.
+    """
+    kubernetes = cloud.kubernetes
+    name = f"large{cards}"
     service = cloud.enrol(folder / name, name, host.root)
     service.configure(nova={"config_files": nova})
+    drivers = itertools.cycle(("nvidia-next", "nvidia"))
+
+    def event() -> float:
+        driver = next(drivers)
+        with (kubernetes.folder / "audit.log").open() as log:
+            log.seek(0, 2)
+            host.bind(_FIRST, driver)
+            start = time.perf_counter()
+            uevent.send(service.pid, device=_FIRST)
+            until(lambda: any('"verb":"patch"' in each for each in log.readlines()), pause=0.002)
+            took = time.perf_counter() - start
+        if cloud.gpu(name, _FIRST)["driver"] != driver:
+            raise RuntimeError("the write that was timed is not the event's")
+        return took
+
+    def bare_write() -> float:
+        status["gpu"]["kernel"] = str(time.time())
+        body = {"apiVersion": f"{kubernetes.group}/v1", "kind": "Hypervisor", "status": status}
+        path = kubernetes.path(f"{name}-bare") + "/status"
+        return timed(lambda: kubernetes.apply(path, body, "node-agent"))
+
+    times: dict[Callable[[], float], list[float]] = {event: [], bare_write: []}
+    turns = [event, bare_write] * EVENTS
+    random.Random(0).shuffle(turns)
     with service.running():
         cloud.wait_until_synced(name)
-        for number in range(ROUNDS):
+        status = kubernetes.hypervisor(name)["status"]
+        kubernetes.create_hypervisor(f"{name}-bare")
+        bare_write()
+        for turn in turns:
             time.sleep(2)
-            driver = "nvidia" if number % 2 else "nvidia-next"
-            with (kubernetes.folder / "audit.log").open() as log:
-                log.seek(0, 2)
-                host.bind(_FIRST, driver)
-                start = time.perf_counter()
-                uevent.send(service.pid, device=_FIRST)
-                until(
-                    lambda: any('"verb":"patch"' in each for each in log.readlines()), pause=0.002
-                )
-                times.append(time.perf_counter() - start)
-            if cloud.gpu(name, _FIRST)["driver"] != driver:
-                raise RuntimeError("the write that was timed is not the event's")
-    status = kubernetes.hypervisor(name)["status"]
-    body = {"apiVersion": f"{kubernetes.group}/v1", "kind": "Hypervisor", "status": status}
-
-    def write() -> None:
-        status["gpu"]["kernel"] = str(time.time())
-        kubernetes.apply(kubernetes.path(name) + "/status", body, "node-agent")
-
-    return statistics.median(times), statistics.median(timed(write) for _ in range(ROUNDS))
+            times[turn].append(turn())
+    return statistics.median(times[event]), statistics.median(times[bare_write])

@@ -7,8 +7,15 @@ import pytest
 from lab.agent import Agent, in_process
 from lab.nvidia import nvml
 from lab.nvidia.driver import Driver
+from lab.played_nova import PlayedNova
+from lab.restart_command import RestartCommand
 from node_agent.agent import fencing
 from node_agent.agent.routes import Arguments
+from node_agent.policy import leases
+
+GPU = "0000:17:00.0"
+PLACE = leases.path("default") + "/node-agent.nova-restart.0"
+WHOLE_T4 = "CUSTOM_PCI_10DE_1EB8"
 
 
 class Site:
@@ -63,6 +70,42 @@ class Site:
         return {each.name: each.resolve().parent.name for each in folder.glob("*")}
 
 
+class NovaHost:
+    """A host with Nova's root provider, on which `report` does what a start of Nova does."""
+
+    def __init__(self, site, placement, name, folder):
+        self.site, self.placement, self.name = site, placement, name
+        self.folder = folder / "nova.conf.d"
+        self.conf = self.folder / "gpu.conf"
+        self.folder.mkdir()
+        (self.folder / "00-nova.conf").write_text(f"[DEFAULT]\nlog_file = {folder}/nova.log\n")
+        self.log = folder / "nova.log"
+        self.was_open = []
+        """Whether a build could have been scheduled, at each restart."""
+        self._nova = PlayedNova(placement, name, site.driver.host, self.conf)
+        self.is_open, self.on_sale = self._nova.is_open, self._nova.on_sale
+        site.agent.configure(placement={"owner": "nova"}, nova={"config_files": self.folder})
+
+    def report(self):
+        self.was_open.append(self.is_open())
+        self._nova.start()
+
+    def by_hand(self):
+        """Do what the manual tells a site that restarts Nova itself."""
+        assert self.site.run("generate", "nova-conf", "--output", self.conf).status == 0
+        self.report()
+        self.site.json("sync")
+
+    def problems(self):
+        found = json.loads(self.site.run("doctor", "--format", "json").out)["findings"]
+        # The test driver of libvirt lists none of these cards.
+        found = [f for f in found if f["severity"] != "info" and f["code"] != "LIBVIRT_DIFFERS"]
+        return [(finding["code"], finding["device"]) for finding in found]
+
+    def message(self, card=GPU):
+        return self.site.cards()[card]["message"]
+
+
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("mig"):
         real = pytest.param("real-nvidia-smi", marks=pytest.mark.slow)
@@ -89,3 +132,23 @@ def site(driver, cli, tmp_path):
 @pytest.fixture
 def in_cloud(cloud, driver, cli, name, tmp_path):
     return Site(cloud.enrol(tmp_path / "agent", name, driver.host.root), driver, cli)
+
+
+@pytest.fixture
+def nova_host(in_cloud, placement, name, tmp_path):
+    return NovaHost(in_cloud, placement, name, tmp_path)
+
+
+@pytest.fixture
+def command(nova_host, kubernetes):
+    """The agent restarts Nova, with a T4 that is passed through at first."""
+    site = nova_host.site
+    with RestartCommand(nova_host.report) as running:
+        options = {"managed_file": nova_host.conf, "restart_command": running.line}
+        site.agent.configure(nova=options | {"restart_timeout": 60, "max_restarts": 1})
+        site.driver.add(GPU, "T4")
+        site.apply("{passthrough: true}")
+        assert (running.count, nova_host.on_sale()) == (1, {WHOLE_T4})
+        yield running
+    if kubernetes.answers(PLACE):
+        kubernetes.call("DELETE", PLACE)
