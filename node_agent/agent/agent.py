@@ -101,8 +101,11 @@ class Agent:
             if change is None:
                 with self.store.update() as state:
                     state.withdrawn = False
-            # The Hypervisor has the fence annotation, and names Placement's root.
-            is_readable = with_hypervisor and result.attempt(publishing.read_hypervisor)
+            # The Hypervisor has the fence annotation, and names Placement's root. The service
+            # watches both, so there a fence need not wait for Kubernetes.
+            is_watched = self.is_service and not anew
+            if with_hypervisor and not is_watched:
+                with_hypervisor = result.attempt(publishing.read_hypervisor)
             snapshot = self.scanner.scan(change, anew, save=True, only=only)
             result.warnings += (*snapshot.warnings, *snapshot.health.notes)
             result.warnings += (finding.message for finding in snapshot.host.vendor.findings)
@@ -114,7 +117,9 @@ class Agent:
             if result.attempt(self.scanner.refresh) and self.scanner.count_allocations():
                 placement_failure = publishing.publish(result)
                 result.attempt(self.scanner.refresh)
-            if is_readable:
+            if with_hypervisor and is_watched:
+                with_hypervisor = result.attempt(publishing.read_hypervisor)
+            if with_hypervisor:
                 publishing.publish_status(result)
         return Reconciled(self.scanner.current or snapshot, result, placement_failure)
 

@@ -164,7 +164,7 @@ def _fence(agent: Agent, address: str | None, text: str) -> tuple[list[Card], Sn
     def change(state: State, card: Card, _: Host) -> History:
         return manual.fence(state.history, card, reason, time.time())
 
-    # Neither a hung libvirt nor DCGM may delay a fence.
+    # Neither a hung libvirt, DCGM nor another card may delay a fence.
     cards, snapshot, result = _apply(agent, address, change, anew=False)
     for card in cards:
         now = snapshot.health.gpus.get(card.address)
@@ -305,7 +305,8 @@ def _apply(
                 released.add(card.address)
         return state.history
 
-    reconciled = agent.reconcile(on_cards, released, anew)
+    only = [str(address)] if address and not anew else []
+    reconciled = agent.reconcile(on_cards, released, anew, only=only)
     if address:
         reconciled.changes.drop_other_cards(found[0].address, reconciled.snapshot)
     return found, reconciled.snapshot, reconciled.changes

@@ -322,13 +322,15 @@ class Sources:
         last = self._last.signals.dcgm if self._last else None
         return scrape or next(iter(new), None) or (last and replace(last, gpus={}))
 
-    def _keep_scraping(self, wake: Callable[[], None], count: Callable[[str, bool], None]) -> None:
+    def _keep_scraping(
+        self, wake: Callable[[str], None], count: Callable[[str, bool], None]
+    ) -> None:
         while True:
             try:
                 if reading := self.scrape():
                     count("dcgm", reading.problem is None)
                     self._new_scrapes = [reading]
-                    wake()
+                    wake(NO_FUNCTION)
             except Exception:
                 LOG.exception("Scraping dcgm-exporter failed unexpectedly")
             self._scrape_asked.wait(self._settings().health.dcgm_interval)

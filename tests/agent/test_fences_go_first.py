@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -77,3 +78,14 @@ def test_the_watch_alone_sets_a_fence_and_only_a_read_lifts_it(
             proxy.share = 0
             until(lambda: cards() == 1)
             assert until(lambda: list(cloud.fences(name)) == [TWO])
+
+
+def test_a_fence_by_hand_reaches_placement_while_kubernetes_hangs(cloud, agent, cards, name):
+    agent.configure(kubernetes={"timeout": 120})
+    with agent.running(), ThreadPoolExecutor(1) as threads:
+        cloud.wait_until_synced(name)
+        with cloud.kubernetes.frozen():
+            answer = threads.submit(agent.api.call, "PUT", f"/v1/fences/{ONE}", {"reason": "fan"})
+            until(lambda: cards() == 1)
+        assert answer.result().status == 200
+        assert cloud.fences(name)[ONE]["effective"]
