@@ -164,7 +164,7 @@ def _fence(agent: Agent, address: str | None, text: str) -> tuple[list[Card], Sn
     def change(state: State, card: Card, _: Host) -> History:
         return manual.fence(state.history, card, reason, time.time())
 
-    # Neither a hung libvirt, DCGM nor another card may delay a fence.
+    # A fence must not wait for libvirt, for DCGM or for another card.
     cards, snapshot, result = _apply(agent, address, change, anew=False)
     for card in cards:
         now = snapshot.health.gpus.get(card.address)

@@ -121,7 +121,10 @@ class ReconcileLoop:
         return was_woken, not was_woken and pause >= until_timer
 
     def _cards_on_timer(self) -> list[str]:
-        """Return the cards that a grace or a hold-down can be about, or none for another timer."""
+        """Return the cards whose grace or hold-down may have ended.
+
+        The list is empty if the timer is for something else.
+        """
         snapshot = self._agent.scanner.current
         if snapshot is None or snapshot.health.next_change_at != self._timer_at:
             return []

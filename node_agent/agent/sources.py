@@ -237,7 +237,8 @@ class Sources:
     def poll_vitals(self) -> Collection[str] | None:
         """Check for the changes that the kernel does not announce, far more cheaply than a scan.
 
-        Return None if no scan is needed. Else return the cards to read, or none for all of them.
+        Return the cards that have changed, or None if none has. An empty result asks for a full
+        scan.
         """
         host = self._last
         attributes = Attributes(self.root)

@@ -69,7 +69,7 @@ class StateFile(Generic[T]):
         self._duplicate = duplicate
         self._migrate = migrate
         self._known: deque[_Parsed[T]] = deque(maxlen=1)
-        """What was last read or written. A pass reads the state many times."""
+        """What was last read or written. It is a container, so that a twin shares it."""
         self._older: tuple[int, bytes] | None = None
         """The version and the content of the file as last read, if that version is an older one."""
 

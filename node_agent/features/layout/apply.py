@@ -30,7 +30,8 @@ from node_agent.model.pci import PciAddress
 from node_agent.policy.doctor.context import AuditContext
 from node_agent.threads import side_by_side
 
-_MOST_VAIN_ROUNDS = 5
+_MAX_EMPTY_ROUNDS = 5
+"""How many rounds may change no card before `apply` gives up on those that are ready."""
 
 OnPlans = Callable[[list[CardPlan]], None]
 """It gets the cards' states before each time that the status is published."""
@@ -77,14 +78,15 @@ class Applier:
     ) -> Outcome:
         """Change the cards that differ and are free, except those in `skip`."""
         attempted: frozenset[PciAddress] = frozenset()
-        vain_rounds = 0
+        empty_rounds = 0
         while True:
             outcome = self._apply_once(on_plans, result, {*skip, *attempted})
             attempted |= outcome.attempted
-            vain_rounds += not outcome.attempted
+            if not outcome.attempted:
+                empty_rounds += 1
             # A card's driver can come, or its guest leave, while the cards are acquired or changed.
             is_any_ready = self._ready(outcome.plans, {*skip, *attempted})
-            if not is_any_ready or self._agent.dry_run or vain_rounds == _MOST_VAIN_ROUNDS:
+            if not is_any_ready or self._agent.dry_run or empty_rounds == _MAX_EMPTY_ROUNDS:
                 return Outcome(outcome.plans, attempted)
 
     def _apply_once(

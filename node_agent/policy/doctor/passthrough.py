@@ -52,7 +52,7 @@ def check(context: AuditContext) -> Iterator[Finding]:
 
 
 def _is_whole(gpu: Gpu, functions: Sequence[Function]) -> bool:
-    """The physical function comes first."""
+    """Whether the card itself is passed through. Its PF would be the first of `functions`."""
     return bool(functions) and functions[0].address == gpu.address
 
 

@@ -118,7 +118,8 @@ def assess(
 def _is_at_rest(card: Card, gpu: Gpu | None, evidence: _Evidence, rules: HealthRules) -> bool:
     """Whether the evidence leaves the record as it is, whatever the time.
 
-    Only faults, silences and holds depend on the time. So for a card without them, any time tells.
+    Only a fault, a missing answer or a hold-down depends on the time. A card without them can
+    therefore be assessed at any time.
     """
     if card.faults or card.hold or card.silent_since is not None:
         return False
