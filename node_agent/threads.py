@@ -71,41 +71,42 @@ def read_ahead(name: str, items: Iterator[T]) -> Iterator[T]:
         fetched = coming.result()
 
 
+class Debounce:
+    """Spaces out the work for a burst of events. The pause doubles for as long as they continue."""
+
+    def __init__(self) -> None:
+        self.quiet_until = 0.0
+        """The monotonic time before which the next event is not served."""
+        self._pause = _FIRST_PAUSE
+
+    def note_event(self) -> None:
+        """Take note of the first event since the last were served."""
+        is_in_burst = time.monotonic() < self.quiet_until
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE) if is_in_burst else _FIRST_PAUSE
+
+    def note_served(self) -> None:
+        self.quiet_until = time.monotonic() + self._pause
+
+
 class Trigger:
     """Wakes one waiting thread. A burst of pulls is debounced, but the first wakes it at once."""
 
     def __init__(self) -> None:
         self._pulled = threading.Event()
-        self._pause = _FIRST_PAUSE
-        self._quiet_until = 0.0
-        self._subjects: set[str | None] = set()
-        self._lock = threading.Lock()
+        self._debounce = Debounce()
 
-    def pull(self, subject: str | None = None) -> None:
-        """`subject` says where to look. Without one, anything may have changed."""
-        with self._lock:
-            self._subjects.add(subject)
+    def pull(self) -> None:
         self._pulled.set()
 
-    def take_subjects(self) -> list[str] | None:
-        """Return the subjects of the pulls since the last call, or None if one had none."""
-        with self._lock:
-            subjects, self._subjects = self._subjects, set()
-        return None if None in subjects else [each for each in subjects if each is not None]
-
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for a pull, and return False on timeout. The pause doubles while pulls continue."""
+        """Wait for a pull, and return False on timeout."""
         if not self._pulled.wait(timeout):
             return False
-        remaining = self._quiet_until - time.monotonic()
-        if remaining > 0:
-            time.sleep(remaining)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        else:
-            self._pause = _FIRST_PAUSE
+        self._debounce.note_event()
+        time.sleep(max(self._debounce.quiet_until - time.monotonic(), 0))
         # Clear it before the caller works, so that a pull during that work is not lost.
         self._pulled.clear()
-        self._quiet_until = time.monotonic() + self._pause
+        self._debounce.note_served()
         return True
 
 

@@ -11,6 +11,7 @@ from node_agent.agent.builder import HistoryChange
 from node_agent.agent.changes import ChangeFeed, Changes, Reconciled
 from node_agent.agent.parts import Reconciler, Source
 from node_agent.agent.runner import Clock, Runner
+from node_agent.agent.scan_requests import WHOLE_HOST, Scope
 from node_agent.agent.scanner import Scanner
 from node_agent.agent.sources import Sources
 from node_agent.conf.settings import Settings
@@ -88,13 +89,12 @@ class Agent:
         release: Collection[PciAddress] = (),
         anew: bool = True,
         with_features: bool = False,
-        only: Collection[str] = (),
+        scope: Scope = WHOLE_HOST,
         with_hypervisor: bool = True,
     ) -> Reconciled:
         """Scan, apply the change, and bring every server in sync.
 
-        Every reservation on the GPUs in `release` ends, whoever made it. With `only`, a scan of
-        a moment ago stands in for all but these PCI functions.
+        Every reservation on the GPUs in `release` ends, whoever made it.
         """
         publishing = self.publishing
         with self.changes.collecting() as result:
@@ -106,7 +106,7 @@ class Agent:
             is_watched = self.is_service and not anew
             if with_hypervisor and not is_watched:
                 with_hypervisor = result.attempt(publishing.read_hypervisor)
-            snapshot = self.scanner.scan(change, anew, save=True, only=only)
+            snapshot = self.scanner.scan(change, anew, save=True, scope=scope)
             result.warnings += (*snapshot.warnings, *snapshot.health.notes)
             result.warnings += (finding.message for finding in snapshot.host.vendor.findings)
             if with_features:
@@ -165,10 +165,10 @@ class Agent:
         from node_agent.agent.surroundings import SurroundingsReader
         from node_agent.agent.tasks import Tasks
 
-        def publish(change: HistoryChange, only: Collection[str]) -> Reconciled:
+        def publish(change: HistoryChange, scope: Scope) -> Reconciled:
             # Nobody waits for a controller's result, and the status follows by itself.
             is_awaited = not (self.runner.has_threads and self.runner.is_calling)
-            return self.reconcile(change, anew=False, only=only, with_hypervisor=is_awaited)
+            return self.reconcile(change, anew=False, scope=scope, with_hypervisor=is_awaited)
 
         around = SurroundingsReader(self.settings, self.sources, self.observed, self.scanner)
         return Tasks(self.scanner, self.sources, around, publish, self.runner.clock, self.dry_run)

@@ -64,7 +64,8 @@ class SnapshotBuilder:
         self._settings = settings
         self._sources = sources
         self.clock = clock
-        self._fence_at: dict[PciAddress, float] = {}
+        self.fence_at: dict[PciAddress, float] = {}
+        """When each card with a new finding is fenced, if that finding lasts."""
         self._away_since: dict[Topic, float] = {}
 
     def record(
@@ -128,8 +129,8 @@ class SnapshotBuilder:
             reasons = fencing.wanted(snapshot, history, self._settings().placement.builds_tree)
         new = reasons.keys() - {card.address for card in history.cards if BY_FINDING in card.fences}
         due = now + min(scan.rules.grace, _SETTLING_SECONDS) if may_wait else now
-        self._fence_at = {card: min(self._fence_at.get(card, due), due) for card in new}
-        too_new = {card for card, fence_at in self._fence_at.items() if fence_at > now}
+        self.fence_at = {card: min(self.fence_at.get(card, due), due) for card in new}
+        too_new = {card for card, fence_at in self.fence_at.items() if fence_at > now}
         reasons = {card: reason for card, reason in reasons.items() if card not in too_new}
         return self._amend(store, scan, lambda old: fencing.apply(old, reasons, now))
 
@@ -206,7 +207,7 @@ class SnapshotBuilder:
     def timers(self) -> list[float]:
         """Return the times at which a source will no longer be excused, or a finding will fence."""
         ends = (since + BRIEFLY_SECONDS for since in self._away_since.values())
-        return [at for at in (*ends, *self._fence_at.values()) if at > self.clock()]
+        return [at for at in (*ends, *self.fence_at.values()) if at > self.clock()]
 
     def _excusing(self, found: Usage) -> Usage:
         now = self.clock()

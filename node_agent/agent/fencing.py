@@ -9,6 +9,7 @@ from msgspec import Meta
 from node_agent.agent.agent import Agent
 from node_agent.agent.changes import Changes
 from node_agent.agent.routes import Arguments, ChangeArguments, route
+from node_agent.agent.scan_requests import WHOLE_HOST, Scope
 from node_agent.documents import Document
 from node_agent.model.errors import BadInput, Refused
 from node_agent.model.health import (
@@ -305,8 +306,8 @@ def _apply(
                 released.add(card.address)
         return state.history
 
-    only = [str(address)] if address and not anew else []
-    reconciled = agent.reconcile(on_cards, released, anew, only=only)
+    scope = Scope.of([address]) if address and not anew else WHOLE_HOST
+    reconciled = agent.reconcile(on_cards, released, anew, scope=scope)
     if address:
         reconciled.changes.drop_other_cards(found[0].address, reconciled.snapshot)
     return found, reconciled.snapshot, reconciled.changes

@@ -6,14 +6,13 @@ import math
 import random
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.log import ServiceLog
-from node_agent.agent.sources import NO_FUNCTION
+from node_agent.agent.scan_requests import WHOLE_HOST, Scope
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
-from node_agent.model.gpu import Health
 from node_agent.model.health import Effects
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
@@ -63,7 +62,7 @@ class ReconcileLoop:
 
     def start(self) -> None:
         agent = self._agent
-        agent.sources.follow(agent.scanner.wake.pull, self._metrics.count_source)
+        agent.sources.follow(agent.scanner.requests, self._metrics.count_source)
         if not agent.dry_run:
             folders.follow(agent.settings.state_path, is_state_file, self._on_state_change)
         for reconciler in agent.reconcilers:
@@ -73,7 +72,7 @@ class ReconcileLoop:
 
     def resync(self) -> None:
         self._resync_asked.set()
-        self._agent.scanner.wake.pull()
+        self._agent.scanner.requests.for_whole_host()
 
     def stop(self) -> None:
         self._agent.runner.stop()
@@ -83,53 +82,41 @@ class ReconcileLoop:
 
     def _run(self) -> None:
         agent = self._agent
-        self._scan()
+        self._scan(WHOLE_HOST)
         # Hosts that start together would otherwise resync together for a long time.
         resync_at = self._next_resync(spread=0.9)
         poll_at = self._next_poll()
         while True:
             self._watch_fences()
-            was_woken, timer_has_ended = self._wait(min(resync_at, poll_at))
-            named = agent.scanner.wake.take_subjects() if was_woken else []
-            if self._resync_asked.is_set() or time.monotonic() >= resync_at:
+            scopes = self._wait(min(resync_at, poll_at))
+            is_resync = self._resync_asked.is_set() or time.monotonic() >= resync_at
+            if is_resync:
                 self._resync_asked.clear()
                 resync_at = self._next_resync()
-                self._scan()
+                scopes.append(WHOLE_HOST)
+            for scope in dict.fromkeys(scopes):
+                self._scan(scope)
+            if is_resync:
                 self._check_for_drift()
-            elif timer_has_ended or time.time() >= self._timer_at:
-                timed = self._cards_on_timer()
-                self._scan([*named, *timed] if timed and named is not None else ())
-            elif was_woken:
-                self._scan(named or ())
             # Events must not keep the other cards' vitals from being polled.
             if time.monotonic() >= poll_at:
                 poll_at = self._next_poll()
-                if (changed := agent.sources.poll_vitals()) is not None:
+                if changed := agent.sources.poll_vitals():
                     self._scan(changed)
 
-    def _wait(self, deadline: float) -> tuple[bool, bool]:
-        """Wait for an event, a timer or the deadline.
-
-        Return whether an event has come, and whether the timer has ended the wait.
-        """
+    def _wait(self, deadline: float) -> list[Scope]:
+        """Wait for an event, a timer or the deadline, and return the scans that are called for."""
         self._timer_at = math.inf  # A timer that another thread sets meanwhile must wake it.
         self._timer_at = self._next_timer()
         until_timer = max(self._timer_at - time.time(), 0) + _TIMER_SLACK
         pause = min(deadline - time.monotonic(), until_timer)
         self._expected_by = time.monotonic() + pause
-        was_woken = self._agent.scanner.wake.wait(max(0, pause))
-        return was_woken, not was_woken and pause >= until_timer
-
-    def _cards_on_timer(self) -> list[str]:
-        """Return the cards whose grace or hold-down may have ended.
-
-        The list is empty if the timer is for something else.
-        """
-        snapshot = self._agent.scanner.current
-        if snapshot is None or snapshot.health.next_change_at != self._timer_at:
-            return []
-        gpus = snapshot.health.gpus.values()
-        return [str(gpu.address) for gpu in gpus if gpu.fence or gpu.health is not Health.HEALTHY]
+        scopes = self._agent.scanner.requests.take(max(0, pause))
+        if time.time() >= self._timer_at or (not scopes and pause >= until_timer):
+            # The scanner itself adds the cards that the other timers are for.
+            is_watch_due = self._effects.must_watch and time.time() >= self._watch_at
+            scopes.insert(0, Scope.of(self._effects.fences if is_watch_due else ()))
+        return scopes
 
     def _check_for_drift(self) -> None:
         self._publishing.check()
@@ -137,12 +124,12 @@ class ReconcileLoop:
         for reconciler in self._agent.reconcilers:
             reconciler.on_resync()
 
-    def _scan(self, only: Collection[str] = ()) -> None:
+    def _scan(self, scope: Scope) -> None:
         began = time.monotonic()
         self._annotation_used = self._agent.scanner.fence_annotation()
         try:
             with self._fences_first():
-                self._agent.scanner.scan(anew=False, only=only, remember=False)
+                self._agent.scanner.scan(anew=False, scope=scope, remember=False)
         except AgentError as error:
             self._agent.scanner.current = None
             self._log.summary(str(error), logging.ERROR)
@@ -184,12 +171,12 @@ class ReconcileLoop:
         self._metrics.count_sources(snapshot.host)
         if threading.current_thread().name != "scanner" and self._next_timer() < self._timer_at:
             # An operation's scan has set a timer that the loop must know.
-            self._agent.scanner.wake.pull()
+            self._agent.scanner.requests.for_source("timers")
 
     def _on_hypervisor_change(self) -> None:
         if self._agent.scanner.fence_annotation() != self._annotation_used:
             self._publishing.hold_for_fence()
-            self._agent.scanner.wake.pull(NO_FUNCTION)
+            self._agent.scanner.requests.for_source("annotation")
 
     def _on_state_change(self) -> None:
         """Scan if a command has changed the state. Most writes are the service's own."""
@@ -201,10 +188,10 @@ class ReconcileLoop:
             was_unknown = bool(scanner.current and Topic.FENCES in scanner.current.usage.unknown)
             is_unknown = bool(scanner.store.problem())
             if (stored.withdrawn, stored.lifecycle) != (known.withdrawn, known.lifecycle):
-                scanner.wake.pull()
+                scanner.requests.for_whole_host()
                 self._publishing.check()
             elif stored.history != known.history or is_unknown != was_unknown:
-                scanner.wake.pull()
+                scanner.requests.for_whole_host()
 
     def _watch_fences(self) -> None:
         """Have Placement read again, if a fence needs that and it is time."""
@@ -220,10 +207,9 @@ class ReconcileLoop:
     def _next_timer(self) -> float:
         """Return when a grace, a hold-down or another wait runs out, or a fence needs a scan."""
         snapshot = self._agent.scanner.current
-        effects = self._effects
         times = (
-            snapshot.health.next_change_at if snapshot else None,
-            self._watch_at if effects.must_watch_host or effects.must_watch_tree else None,
+            *(snapshot.health.timers.values() if snapshot else ()),
+            self._watch_at if self._effects.must_watch else None,
             *self._agent.scanner.builder.timers(),
         )
         return min(filter(None, times), default=math.inf)

@@ -1,9 +1,10 @@
 """The two parts through which a feature takes part in the agent's work."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from node_agent.agent.changes import Changes
+from node_agent.agent.scan_requests import ScanRequests
 from node_agent.model.health import NextStep
 from node_agent.model.history import Card, History
 from node_agent.model.hypervisor import StatusPart
@@ -29,8 +30,8 @@ class CardNotes:
 class Source:
     """Something more to read about the host. Every method has a default that does nothing."""
 
-    def follow(self, wake: Callable[[], None]) -> None:
-        """Start following it in the service, and call `wake` when it may have changed."""
+    def follow(self, requests: ScanRequests) -> None:
+        """Start following it in the service, and ask for a scan when it may have changed."""
 
     def read_anew(self) -> None:
         """Ask now whatever `read` answers from memory. This may wait for a server."""

@@ -1,21 +1,22 @@
 """Makes the snapshots, one at a time, and keeps the current one."""
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
 from node_agent.agent.allocations import Allocations, users_in
 from node_agent.agent.builder import HistoryChange, Scan, SnapshotBuilder
 from node_agent.agent.runner import Clock
+from node_agent.agent.scan_requests import WHOLE_HOST, ScanRequests, Scope
 from node_agent.agent.sources import Sources
 from node_agent.conf.settings import Settings
 from node_agent.host.sysroot import origin_of
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.health import Effects
 from node_agent.model.history import Card, CardChange, History
+from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
@@ -25,9 +26,10 @@ from node_agent.policy.health.annotation import Annotation
 from node_agent.publish.publisher import ObservedState
 from node_agent.state.record import State
 from node_agent.state.store import DiskStore, MemoryStore, Store
-from node_agent.threads import Trigger
 
 _LOCK_SECONDS = 20.0
+_SCAN_SECONDS = 0.2
+"""A timer that ends this soon may have ended by the time that the scan judges its card."""
 
 
 class Scanner:
@@ -43,8 +45,8 @@ class Scanner:
     ) -> None:
         self.current: Snapshot | None = None
         """The latest snapshot. It is None before the first scan, and after one that has failed."""
-        self.wake = Trigger()
-        """Pull it to have the service scan soon."""
+        self.requests = ScanRequests()
+        """Ask here to have the service scan soon."""
         self.on_snapshot: Callable[[Snapshot], None] | None = None
         """The service's loop sets it, and is told of each new snapshot."""
         self.builder = SnapshotBuilder(settings, sources.features, clock.time)
@@ -95,21 +97,23 @@ class Scanner:
         change: HistoryChange | None = None,
         anew: bool = True,
         save: bool = False,
-        only: Collection[str] = (),
+        scope: Scope = WHOLE_HOST,
         remember: bool = True,
     ) -> Snapshot:
         """Scan the host, and make a person's change to the history if there is one.
 
         Without `anew`, the sources that the service follows are not waited for. The service always
         saves the evidence. A command does so only with `save`, and else changes nothing.
-        `only` are the PCI functions that have changed, if nothing else calls for the scan.
         Without `remember`, the caller has something more urgent to do, and calls that afterwards.
         """
         scrape = None
         if anew or not self.is_service:
             self._sources.read_holders_anew()
             scrape = self._sources.scrape()
-        read = functools.partial(self._sources.read, scrape, only)
+
+        def read() -> Host:
+            return self._sources.read(scrape, self._widened(scope))
+
         with self.exclusively():
             if not (save or self.is_service):
                 self._last_scan = self.builder.record(self._peek(), read, None, change, True)
@@ -231,6 +235,17 @@ class Scanner:
         """Whether the state directory is about another host, as when a capture is replayed."""
         return self._disk.is_of_another_sysroot()
 
+    def _widened(self, scope: Scope) -> Scope:
+        """Add the cards that must not be judged by an earlier reading."""
+        if scope.is_whole or not (self.current and self.builder.stored):
+            return WHOLE_HOST
+        with contextlib.suppress(AgentError):  # The scan reports an unreadable state.
+            if self.store.read().history != self.builder.stored.history:
+                return WHOLE_HOST  # Another process has seen something newer.
+        soon = self.builder.clock() + _SCAN_SECONDS
+        timers = (*self.current.health.timers.items(), *self.builder.fence_at.items())
+        return Scope(scope.functions.union(card for card, ends_at in timers if ends_at <= soon))
+
     def _peek(self) -> Store:
         """Return a copy of the state. A capture that has none here replays at its recorded time."""
         store = self._disk.peek()
@@ -279,6 +294,6 @@ class Scanner:
         latest = self._observed.tree.value
         self.allocations.latest = latest
         if users_in(earlier) != users_in(latest):
-            self.wake.pull()
+            self.requests.for_source("placement")
         elif without_generations(earlier) != without_generations(latest):
             self._on_effects()

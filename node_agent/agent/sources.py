@@ -3,10 +3,11 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
 from node_agent.agent.parts import Source
+from node_agent.agent.scan_requests import WHOLE_HOST, ScanRequests, Scope
 from node_agent.conf.nova import USUAL_FILES, USUAL_FOLDERS
 from node_agent.conf.settings import Settings
 from node_agent.host import (
@@ -28,7 +29,8 @@ from node_agent.host.nameplates import Nameplates
 from node_agent.host.nova.source import NovaSource, read_files
 from node_agent.host.nova.usual_files import UsualFiles
 from node_agent.host.scan import (
-    buses_of,
+    ALL_BUSES,
+    buses_concerned,
     list_functions,
     read_boot_id,
     read_cards_again,
@@ -54,12 +56,6 @@ from node_agent.policy.nova import matching
 from node_agent.threads import StillRunning, Trigger, call_with_timeout, spawn
 
 LOG = logging.getLogger(__name__)
-
-_ALL = ("",)
-"""The start of every function's name."""
-
-NO_FUNCTION = "none"
-"""The subject of an event that says nothing about the hardware."""
 
 
 def gpu_rules(settings: Settings) -> GpuRules:
@@ -99,25 +95,30 @@ class Sources:
         self._open_until = 0.0
         self._open: dict[PciAddress, tuple[Holder, ...]] = {}
 
-    def follow(self, wake: Callable[..., None], count: Callable[[str, bool], None]) -> None:
-        """Call `wake` on every event. Do this before the first scan, so that none is missed."""
+    def follow(self, requests: ScanRequests, count: Callable[[str, bool], None]) -> None:
+        """Ask for a scan on every event. Do this before the first scan, so that none is missed."""
 
         def on_log_entry(entry: LogEntry) -> None:
             if matters(entry, self._settings().health.rules):
-                wake(str(entry.device) if entry.device else None)
+                requests.for_function(entry.device)
 
-        uevents.listen(wake)
+        def on_libvirt(functions: Set[PciAddress] | None) -> None:
+            if functions is None:
+                requests.for_whole_host()
+            else:
+                requests.for_source("libvirt", functions)
+
+        uevents.listen(requests.for_function)
         if self._libvirt:
-            self._libvirt.follow(wake)
+            self._libvirt.follow(on_libvirt)
         for source in self.features:
-            source.follow(wake)
+            source.follow(requests)
         if self._log:
             self._log.follow(on_log_entry)
         if folder := self._settings().vendor_files.directory:
-            # A mounted ConfigMap changes by the renaming of ..data.
-            folders.follow(folder, lambda name: name == "..data" or not is_ignored(name), wake)
+            folders.follow(folder, _is_vendor_file, lambda: requests.for_source("vendor files"))
         if self._settings().health.dcgm_url:
-            spawn("dcgm", lambda: self._keep_scraping(wake, count))
+            spawn("dcgm", lambda: self._keep_scraping(requests, count))
 
     def go_without_libvirt(self, known_guests: Set[str]) -> bool:
         """Read the guests from libvirt's files, unless it has started. Return whether it is so.
@@ -157,17 +158,16 @@ class Sources:
 
         return dcgm.scrape(options.dcgm_url, options.dcgm_timeout, options.dcgm_max_age, self.root)
 
-    def read(self, scrape: DcgmReading | None = None, only: Collection[str] = ()) -> Host:
-        """Scan the machine. If sysfs cannot be read, the last scan stands in.
-
-        With `only`, events have named these functions, and other cards need not be read again.
-        """
+    def read(self, scrape: DcgmReading | None = None, scope: Scope = WHOLE_HOST) -> Host:
+        """Scan the machine. If sysfs cannot be read, the last scan stands in."""
         try:
-            host, buses = self._read_hardware(only)
+            vendor = self._read_vendor_files()
+            hardware, buses = self._read_sysfs(scope, vendor)
         except AgentError as error:
             if self._last is None:
                 raise
             return self.with_holders(replace(self._last, sysfs_problem=str(error)))
+        host = self._host_of(hardware, vendor)
         settings = self._settings()
         release = settings.nova.release or self.recording.nova_release
         nova = replace(self._read_nova(settings), release=release)
@@ -179,7 +179,7 @@ class Sources:
             host,
             nova=nova,
             nameplates=self._nameplates.read(host.gpus),
-            functions=read_functions(self.root, host.hardware, known, buses if known else _ALL)
+            functions=read_functions(self.root, host.hardware, known, buses if known else ALL_BUSES)
             if matchable
             else (),
             defined_mdevs=mdevctl.read_definitions(self.root),
@@ -192,33 +192,36 @@ class Sources:
 
     def read_hardware(self) -> Host:
         """Read sysfs and the vendors' files alone, which needs no other program's answer."""
-        return self._read_hardware((), remember=False)[0]
+        vendor = self._read_vendor_files()
+        return self._host_of(scan(self.root, self._rules_with(vendor)), vendor)
 
-    def _read_hardware(
-        self, only: Collection[str], remember: bool = True
-    ) -> tuple[Host, tuple[str, ...]]:
-        """Return the host, and the buses that were read for it."""
-        vendor = self._vendors.read() if self._vendors else VendorReading()
-        rules = replace(
-            gpu_rules(self._settings()), described=frozenset(map(str, vendor.addresses))
-        )
+    def _read_sysfs(self, scope: Scope, vendor: VendorReading) -> tuple[Hardware, tuple[str, ...]]:
+        """Return the hardware, and the buses that were read for it."""
+        rules = self._rules_with(vendor)
+        last = self._hardware
+        self._hardware = None  # After a failed read, the next one is whole.
         # A command polls no vitals, so what it has read of the other cards grows old.
         is_recent = time.monotonic() < self._polled_at + 2 * self._settings().health.interval
-        last = self._hardware
-        buses = buses_of(name for name in only if name != NO_FUNCTION)
-        found = None
-        if remember:
-            self._hardware = None  # After a failed read, the next one is whole.
-        if only and last and is_recent:
-            found = scan_buses(self.root, rules, last, buses) if buses else last
-        if found is None:
-            found = scan(self.root, rules)
-            buses = _ALL
-        if remember:
-            self._hardware = found
-            self._polled_at = time.monotonic() if buses == _ALL else self._polled_at
+        if last and self._last and is_recent and not scope.is_whole:
+            # A vendor's file can make a GPU of a device that was none.
+            newly_described = vendor.addresses ^ self._last.vendor.addresses
+            buses = buses_concerned(last, scope.functions | newly_described)
+            self._hardware = scan_buses(self.root, rules, last, buses) if buses else last
+        if self._hardware is None:
+            buses = ALL_BUSES
+            self._hardware = scan(self.root, rules)
+            self._polled_at = time.monotonic()
+        return self._hardware, buses
+
+    def _read_vendor_files(self) -> VendorReading:
+        return self._vendors.read() if self._vendors else VendorReading()
+
+    def _rules_with(self, vendor: VendorReading) -> GpuRules:
+        return replace(gpu_rules(self._settings()), described=frozenset(map(str, vendor.addresses)))
+
+    def _host_of(self, hardware: Hardware, vendor: VendorReading) -> Host:
         signals = Signals(read_boot_id(self.root))
-        return Host(vendors.enrich(found, vendor), vendor=vendor, signals=signals), buses
+        return Host(vendors.enrich(hardware, vendor), vendor=vendor, signals=signals)
 
     def with_holders(self, host: Host) -> Host:
         """Return the host with the latest readings of libvirt and of the features' sources."""
@@ -227,35 +230,37 @@ class Sources:
 
     def with_cards_read_again(self, host: Host) -> Host:
         """Return the host with its GPUs and their vGPUs as they are now."""
-        hardware = vendors.enrich(read_cards_again(self.root, host.hardware), host.vendor)
+        hardware = read_cards_again(self.root, host.hardware)
+        if self._hardware:  # The next scan must not go back to what the cards were.
+            self._hardware = hardware
+        hardware = vendors.enrich(hardware, host.vendor)
         return replace(host, hardware=hardware, defined_mdevs=mdevctl.read_definitions(self.root))
 
     def read_card(self, gpu: Gpu) -> Gpu:
         """Return one card as it is now, to whoever is changing it."""
         return read_cards_again(self.root, Hardware((gpu,))).gpus[0]
 
-    def poll_vitals(self) -> Collection[str] | None:
+    def poll_vitals(self) -> Scope | None:
         """Check for the changes that the kernel does not announce, far more cheaply than a scan.
 
-        Return the cards that have changed, or None if none has. An empty result asks for a full
-        scan.
+        Return what is to be read again, or None if nothing has changed.
         """
         host = self._last
         attributes = Attributes(self.root)
-        if host is None or host.hardware.unidentified:
-            return ()
-        if self._log and self._log.read() != host.signals.log:
-            return ()
+        if host is None or (self._log and self._log.read() != host.signals.log):
+            return WHOLE_HOST
         self._polled_at = time.monotonic()
 
         def has_changed(gpu: Gpu) -> bool:
             read = functools.partial(read_vitals, attributes, gpu.address)
-            return timeouts.read((self.root.origin, gpu.address), read) != (gpu.health, gpu.vitals)
+            try:
+                found = timeouts.read((self.root.origin, gpu.address), read)
+            except TimeoutError:
+                return True
+            return found != (gpu.health, gpu.vitals)
 
-        try:
-            return [str(gpu.address) for gpu in host.gpus if has_changed(gpu)] or None
-        except TimeoutError:
-            return ()
+        changed = host.hardware.unidentified.union(g.address for g in host.gpus if has_changed(g))
+        return Scope(changed) if changed else None
 
     def close(self) -> None:
         if self._libvirt:
@@ -323,18 +328,21 @@ class Sources:
         last = self._last.signals.dcgm if self._last else None
         return scrape or next(iter(new), None) or (last and replace(last, gpus={}))
 
-    def _keep_scraping(
-        self, wake: Callable[[str], None], count: Callable[[str, bool], None]
-    ) -> None:
+    def _keep_scraping(self, requests: ScanRequests, count: Callable[[str, bool], None]) -> None:
         while True:
             try:
                 if reading := self.scrape():
                     count("dcgm", reading.problem is None)
                     self._new_scrapes = [reading]
-                    wake(NO_FUNCTION)
+                    requests.for_source("dcgm")
             except Exception:
                 LOG.exception("Scraping dcgm-exporter failed unexpectedly")
             self._scrape_asked.wait(self._settings().health.dcgm_interval)
+
+
+def _is_vendor_file(name: str) -> bool:
+    """A mounted ConfigMap changes by the renaming of ..data, so that name counts too."""
+    return name == "..data" or not is_ignored(name)
 
 
 def _libvirt_uris(settings: Settings) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from node_agent.agent.builder import HistoryChange
 from node_agent.agent.changes import Changes, Failure, Reconciled
 from node_agent.agent.runner import Clock
+from node_agent.agent.scan_requests import Scope
 from node_agent.agent.scanner import Scanner
 from node_agent.agent.sources import Sources
 from node_agent.agent.surroundings import SurroundingsReader
@@ -52,7 +53,7 @@ class Tasks:
         scanner: Scanner,
         sources: Sources,
         surroundings: SurroundingsReader,
-        publish: Callable[[HistoryChange, Collection[str]], Reconciled],
+        publish: Callable[[HistoryChange, Scope], Reconciled],
         clock: Clock,
         dry_run: bool,
     ) -> None:
@@ -306,10 +307,10 @@ class Tasks:
             return state.history.changing(changes)
 
         snapshot = self._scanner.snapshot()
-        cards = [str(address) for address in changes]
+        scope = Scope.of(changes)
         if publish and not (snapshot.is_booting or snapshot.is_withdrawn):
-            return self._publish(change, cards)
-        self._scanner.scan(change, anew=False, save=True, only=cards)
+            return self._publish(change, scope)
+        self._scanner.scan(change, anew=False, save=True, scope=scope)
         return None
 
     def _has_reservations(self) -> bool:

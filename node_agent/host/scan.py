@@ -1,9 +1,11 @@
 """Scans sysfs for GPUs: all of it, or only the cards that events have named."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import replace
+from typing import NamedTuple
 
 from node_agent.host import framebuffers, timeouts
 from node_agent.host.attributes import Attributes, parse_address
@@ -22,9 +24,20 @@ MDEV_PARENTS = "sys/class/mdev_bus"
 VFIO_NODES = "dev/vfio"
 VGPU_MANAGER = "sys/module/nvidia_vgpu_vfio"
 
+ALL_BUSES = ("",)
+"""The start of every function's name."""
+
 
 class _UnidentifiedError(Exception):
     """A function may be a GPU, but its class or ids are unreadable, or reading it hangs."""
+
+
+class _Found(NamedTuple):
+    """What one function's folder has turned out to be."""
+
+    gpu: Gpu | None
+    warnings: tuple[str, ...]
+    is_unidentified: bool = False
 
 
 def list_functions(root: Sysroot) -> list[str]:
@@ -38,30 +51,25 @@ def list_functions(root: Sysroot) -> list[str]:
         ) from None
 
 
-def scan(root: Sysroot, rules: GpuRules, only: tuple[str, ...] = ("",)) -> Hardware:
-    """`only` has the starts of the names of the functions to look at."""
-    attributes = Attributes(root)
-    gpus, unidentified = [], set()
+def scan(root: Sysroot, rules: GpuRules, buses: tuple[str, ...] = ALL_BUSES) -> Hardware:
+    """Find the GPUs on these buses, and read what the host has besides its cards."""
+    gpus = []
+    unidentified = set()
+    function_warnings = {}
     names = list_functions(root)
     vfs: set[str] = set()
-    for name in (each for each in names if each.startswith(only)):
+    for name in (each for each in names if each.startswith(buses)):
         if name in vfs:  # It has been read with its card.
             continue
-        path = f"{PCI_DEVICES}/{name}"
-        warnings = len(attributes.warnings)
-        try:
-            if not (gpu := _read_if_gpu(attributes, name, rules)):
-                continue
-        except _UnidentifiedError:
-            gpu = None
-        if not root.is_dir(path):
-            del attributes.warnings[warnings:]
-            attributes.warn(path, "vanished during the scan")
-        elif gpu:
+        gpu, warnings, is_unidentified = _read_function(root, name, rules)
+        if warnings:
+            function_warnings[name] = warnings
+        if is_unidentified:
+            unidentified.add(PciAddress.parse(name))
+        if gpu:
             gpus.append(gpu)
             vfs.update(str(vf.address) for vf in gpu.vfs)
-        elif address := _address(attributes, name):
-            unidentified.add(address)
+    attributes = Attributes(root)
     return Hardware(
         gpus=tuple(sorted(gpus, key=lambda gpu: gpu.address)),
         numa_nodes=_read_numa_nodes(attributes),
@@ -71,40 +79,59 @@ def scan(root: Sysroot, rules: GpuRules, only: tuple[str, ...] = ("",)) -> Hardw
         vfio_nodes=_read_vfio_nodes(attributes),
         unidentified=frozenset(unidentified),
         framebuffers=framebuffers.read(root) if gpus else {},
-        warnings=tuple(dict.fromkeys(attributes.warnings)),
+        function_warnings=function_warnings,
+        other_warnings=tuple(attributes.warnings),
         has_vgpu_manager=root.is_dir(VGPU_MANAGER),
     )
 
 
-@functools.lru_cache(maxsize=1)  # Most events add no function, and a host can have a thousand.
-def _addresses(names: tuple[str, ...]) -> frozenset[PciAddress]:
-    return frozenset(filter(None, map(parse_address, names)))
-
-
-def buses_of(functions: Iterable[str]) -> tuple[str, ...]:
+def buses_of(functions: Iterable[PciAddress]) -> tuple[str, ...]:
     """Return each bus as the start of its functions' names. A card has a bus to itself."""
-    return tuple({each.rpartition(":")[0] + ":" for each in functions})
+    return tuple({str(function).rpartition(":")[0] + ":" for function in functions})
+
+
+def buses_concerned(last: Hardware, functions: Set[PciAddress]) -> tuple[str, ...]:
+    """Return the buses of these functions, and those of the cards that one of them belongs to.
+
+    A card shows its VFs, the error counts of its ports and the drivers in its IOMMU group.
+    """
+    names = set(map(str, functions))
+
+    def shows_any(gpu: Gpu) -> bool:
+        # Only the last VFs of a card can lie beyond its own bus.
+        far_vfs = gpu.vfs if gpu.vfs and gpu.vfs[-1].address.bus != gpu.address.bus else ()
+        parts = [vf.address for vf in far_vfs] + [member.address for member in gpu.group_members]
+        return not (functions.isdisjoint(parts) and names.isdisjoint(gpu.upstream))
+
+    return buses_of([*functions, *(gpu.address for gpu in last.gpus if shows_any(gpu))])
 
 
 def scan_buses(
     root: Sysroot, rules: GpuRules, last: Hardware, buses: tuple[str, ...]
 ) -> Hardware | None:
     """Return the last scan with these buses read anew, or None if more could have changed."""
-    if last.unidentified or last.warnings:
-        return None
+
+    def is_read(function: object) -> bool:
+        return str(function).startswith(buses)
+
     fresh = scan(root, rules, buses)
-    kept = {gpu.address: gpu for gpu in last.gpus if not str(gpu.address).startswith(buses)}
-    touched = [*fresh.gpus, *(gpu for gpu in last.gpus if gpu.address not in kept)]
-    # Any other device on these buses, such as a bridge, could have to do with other cards.
-    others = tuple(set(buses).difference(buses_of(str(gpu.address) for gpu in touched)))
-    if (
-        (others and any(str(each).startswith(others) for each in fresh.addresses | last.addresses))
-        or not all(str(each).startswith(buses) for each in fresh.addresses ^ last.addresses)
-        or any(member.address in kept for gpu in touched for member in gpu.group_members)
-    ):
+    kept = {gpu.address: gpu for gpu in last.gpus if not is_read(gpu.address)}
+    touched = [*fresh.gpus, *(gpu for gpu in last.gpus if is_read(gpu.address))]
+    # Any other device that has come or gone could be in the IOMMU group of another card.
+    card_buses = buses_of(gpu.address for gpu in touched)
+    if not all(str(each).startswith(card_buses) for each in fresh.addresses ^ last.addresses):
+        return None
+    if any(member.address in kept for gpu in touched for member in gpu.group_members):
         return None
     gpus = sorted((*kept.values(), *fresh.gpus), key=lambda gpu: gpu.address)
-    return replace(fresh, gpus=tuple(gpus), framebuffers=framebuffers.read(root) if gpus else {})
+    warnings = {name: each for name, each in last.function_warnings.items() if not is_read(name)}
+    return replace(
+        fresh,
+        gpus=tuple(gpus),
+        unidentified=fresh.unidentified.union(itertools.filterfalse(is_read, last.unidentified)),
+        framebuffers=framebuffers.read(root) if gpus else {},
+        function_warnings={**warnings, **fresh.function_warnings},
+    )
 
 
 def read_cards_again(root: Sysroot, hardware: Hardware) -> Hardware:
@@ -117,6 +144,28 @@ def read_cards_again(root: Sysroot, hardware: Hardware) -> Hardware:
             return replace(gpu, complete=False)
 
     return replace(hardware, gpus=tuple(map(again, hardware.gpus)))
+
+
+@functools.lru_cache(maxsize=1)  # Most events add no function, and a host can have a thousand.
+def _addresses(names: tuple[str, ...]) -> frozenset[PciAddress]:
+    return frozenset(filter(None, map(parse_address, names)))
+
+
+def _read_function(root: Sysroot, name: str, rules: GpuRules) -> _Found:
+    path = f"{PCI_DEVICES}/{name}"
+    attributes = Attributes(root)
+    try:
+        gpu = _read_if_gpu(attributes, name, rules)
+        if gpu is None:
+            return _Found(None, tuple(attributes.warnings))
+    except _UnidentifiedError:
+        gpu = None
+    if not root.is_dir(path):
+        attributes.warnings.clear()
+        attributes.warn(path, "vanished during the scan")
+        return _Found(None, tuple(attributes.warnings))
+    is_unidentified = gpu is None and _address(attributes, name) is not None
+    return _Found(gpu, tuple(attributes.warnings), is_unidentified)
 
 
 def _read_if_gpu(attributes: Attributes, name: str, rules: GpuRules) -> Gpu | None:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 
 from node_agent.host.attributes import parse_address
+from node_agent.model.pci import PciAddress
 from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
@@ -23,13 +24,13 @@ def concerns_gpus(message: bytes) -> bool:
     return not _SUBSYSTEMS.isdisjoint(message.split(b"\0"))
 
 
-def function_in(message: bytes) -> str | None:
+def function_in(message: bytes) -> PciAddress | None:
     """Return the address of the PCI function that the event is about, or whose child it is."""
     path = message.partition(b"\0")[0].decode(errors="replace").split("/")
-    return next(filter(parse_address, reversed(path)), None)
+    return next(filter(None, map(parse_address, reversed(path))), None)
 
 
-def listen(wake: Callable[[str | None], None]) -> None:
+def listen(wake: Callable[[PciAddress | None], None]) -> None:
     """Call `wake` with each event's function, for as long as the process lives."""
     try:
         channel = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_KOBJECT_UEVENT)
@@ -40,7 +41,7 @@ def listen(wake: Callable[[str | None], None]) -> None:
     spawn("uevents", lambda: _receive(channel, wake))
 
 
-def _receive(channel: socket.socket, wake: Callable[[str | None], None]) -> None:
+def _receive(channel: socket.socket, wake: Callable[[PciAddress | None], None]) -> None:
     while True:
         try:
             if concerns_gpus(message := channel.recv(8192)):

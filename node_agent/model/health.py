@@ -129,8 +129,8 @@ class HostHealth:
     switch_faults: tuple[SwitchFault, ...] = ()
     others: tuple[str, ...] = ()
     """The faults of devices that have no PCI address."""
-    next_change_at: float | None = field(default=None, compare=False)
-    """The next time at which a verdict changes without any new evidence."""
+    timers: Mapping[PciAddress, float] = field(default_factory=dict, compare=False)
+    """The next time at which a card's verdict changes without any new evidence."""
 
     @property
     def fenced(self) -> frozenset[PciAddress]:
@@ -148,3 +148,7 @@ class Effects:
     """Whether the agent has an allocation, which must go as soon as it would be in Nova's way."""
     must_watch_tree: bool = False
     """Whether room can appear on a fenced GPU without an event, as when an allocation ends."""
+
+    @property
+    def must_watch(self) -> bool:
+        return self.must_watch_host or self.must_watch_tree

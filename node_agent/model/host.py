@@ -43,7 +43,9 @@ class Hardware:
     """Functions that are there, but whose class or ids could not be read."""
     framebuffers: Mapping[PciAddress, str] = field(default_factory=dict)
     """The firmware's framebuffer, by the name under which it takes part of a card's memory."""
-    warnings: tuple[str, ...] = ()
+    function_warnings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """What was wrong in reading a PCI function, by the name of its folder."""
+    other_warnings: tuple[str, ...] = ()
     has_vgpu_manager: bool = False
     """Whether the module of NVIDIA's vGPU manager is loaded."""
 
@@ -51,6 +53,12 @@ class Hardware:
     def possible_gpus(self) -> frozenset[PciAddress]:
         """The addresses of the GPUs, and of the unidentified functions, which may be GPUs."""
         return self.unidentified.union(gpu.address for gpu in self.gpus)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        by_function = sorted(self.function_warnings.items())
+        of_functions = (warning for _, warnings in by_function for warning in warnings)
+        return tuple(dict.fromkeys((*of_functions, *self.other_warnings)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from lab.agent import in_process
 from lab.waiting import until
 from node_agent.agent import publishing
 from node_agent.agent.loop import ReconcileLoop
+from node_agent.model.pci import PciAddress
 
 CARD = "0000:b1:00.0"
 
@@ -43,7 +44,7 @@ def test_a_fence_is_recorded_first_and_goes_before_the_history_and_the_status(
         cloud.wait_until_synced(agent.name)
         proxy.before = look
         faults.fall_off_bus(mixed, CARD)
-        core.scanner.wake.pull(CARD)
+        core.scanner.requests.for_function(PciAddress.parse(CARD))
         until(lambda: where_it_shows() == {"ledger", "history", "status"})
     finally:
         loop.stop()

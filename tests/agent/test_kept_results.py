@@ -10,11 +10,12 @@ import pytest
 from lab import faults, guests, hosts, random_hosts
 from lab.agent import Agent, in_process
 from node_agent import threads
-from node_agent.agent.sources import NO_FUNCTION
+from node_agent.agent.scan_requests import WHOLE_HOST, Scope
 from node_agent.model.gpu import Gpu
 from node_agent.model.health import BY_COMMAND
 from node_agent.model.history import Card
 from node_agent.model.hypervisor import DOCUMENTED_GROUP, Hypervisor
+from node_agent.model.pci import PciAddress
 from node_agent.policy import memo
 from node_agent.state.record import state_file
 
@@ -71,28 +72,32 @@ class Events:
 
     def time_passes(self, _):
         self.now += self.chance.choice((1, 60, 3600))
-        return [NO_FUNCTION]
+        return []
 
     def fence_is_set_or_lifted(self, gpu):
         reason = self.chance.choice(("fan", None))
         change = {gpu.address: lambda card: card.fenced_for(BY_COMMAND, reason, self.now)}
         self.agent.scanner.amend(change)
-        return [NO_FUNCTION]
+        return []
 
     def host_reboots(self, _):
         faults.boot(self.host)
-        return [NO_FUNCTION]
+        return []
 
     def guest_comes_or_goes(self, gpu):
         held = str(self.chance.choice(gpu.functions).address)
         self.lab.set_guests(*[guests.domain("tenant", held)] * self.chance.randrange(2))
-        return [NO_FUNCTION]
+        return []
 
     def nova_conf_changes(self, _):
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
         random_hosts.write_nova_conf(self.chance, self.host, self.folder)
-        return []
+        return
+
+
+def scope_of(functions):
+    return WHOLE_HOST if functions is None else Scope.of(map(PciAddress.parse, functions))
 
 
 def described(agent, snapshot):
@@ -123,7 +128,7 @@ def test_a_snapshot_and_its_status_equal_those_worked_out_whole(seed, tmp_path, 
         snapshot = scanner.scan(save=True)
         for _ in range(STEPS):
             named = chance.choice(kinds)(events, chance.choice(snapshot.host.gpus))
-            snapshot = scanner.scan(save=True, only=named)
+            snapshot = scanner.scan(save=True, scope=scope_of(named))
             kept = described(agent, snapshot)
             assert agent.store.read() == state_file(lab.state_path / "state.json").load()
             with memo.bypassed():
@@ -145,7 +150,7 @@ def test_an_event_on_one_card_calls_no_kept_function_for_another(mixed, tmp_path
 
     def react(driver):
         mixed.bind(CARD, driver)
-        described(agent, agent.scanner.scan(anew=False, only=[CARD]))
+        described(agent, agent.scanner.scan(anew=False, scope=scope_of([CARD])))
 
     with contextlib.closing(in_process(lab.config, dry_run=False)) as agent:
         agent.scanner.on_snapshot = lambda _: None  # A command would read libvirt for each scan.

@@ -32,7 +32,7 @@ def behind_port(mixed, scan):
 def test_grace_then_fence_then_hold_down(mixed, scan, leave, back, reason):
     leave(mixed, ONE)
     assert (scan().faults, scan.fenced) == ({ONE: "Unknown NotAnswering"}, set())
-    assert scan.health.next_change_at == scan.now + 10
+    assert list(scan.health.timers.values()) == [scan.now + 10]
     back(mixed, ONE)
     assert (scan(9).faults, scan(60).fenced) == ({}, set())
 
@@ -47,7 +47,7 @@ def test_a_flapping_gpu_waits_longer_each_time_until_a_quiet_day(mixed, scan):
         faults.fall_off_bus(mixed, ONE)
         scan()(10)
         faults.answer_again(mixed, ONE)
-        wait = scan().health.next_change_at - scan.now
+        wait = min(scan().health.timers.values()) - scan.now
         assert (scan(wait - 1).fenced, scan(1).fenced) == ({ONE}, set())
         return wait
 

@@ -66,7 +66,7 @@ class CleaningController(Reconciler):
             registry=agent.metrics.registry,
         )
         if not agent.dry_run:
-            agent.observed.tree.subscribe(agent.scanner.wake.pull)
+            agent.observed.tree.subscribe(lambda: agent.scanner.requests.for_source("placement"))
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         if self._agent.dry_run:

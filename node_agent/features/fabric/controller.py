@@ -156,7 +156,7 @@ class FabricController(Reconciler):
         self._agent.publishing.status_has_changed()
         board, snapshot = self.view.wait().board, self._agent.scanner.current
         if board.modules and not (snapshot and snapshot.host.reading(Board) == board):
-            self._agent.scanner.wake.pull()
+            self._agent.scanner.requests.for_source("fabric")
 
     def _after_session(self, session: Session) -> None:
         """Update the view from a session. One from the API or the kubelet may also set a timer."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.parts import Source
+from node_agent.agent.scan_requests import ScanRequests
 from node_agent.conf.settings import Settings
 from node_agent.features.kubelet import checkpoint
 from node_agent.features.kubelet.model import TOPOLOGY, VFIO, KubeletRules, PodDevices, PodReading
@@ -57,10 +58,10 @@ class PodSource(Source):
         self._asking = threading.Lock()
         self._allocated = threading.Event()
 
-    def follow(self, wake: Callable[[], None]) -> None:
+    def follow(self, requests: ScanRequests) -> None:
         self._is_followed = True
         self.read_anew()
-        spawn("pods", lambda: self._poll(wake))
+        spawn("pods", lambda: self._poll(requests))
 
     def expect_change(self) -> None:
         """Ask again soon, since a device has just been given out."""
@@ -104,7 +105,7 @@ class PodSource(Source):
                 return tuple(each for each in recorded if each.name in uids)
         return recorded
 
-    def _poll(self, wake: Callable[[], None]) -> None:
+    def _poll(self, requests: ScanRequests) -> None:
         while True:
             if self._allocated.wait(self._agent.settings.of(KubeletOptions).interval):
                 self._allocated.clear()
@@ -112,7 +113,7 @@ class PodSource(Source):
             earlier = self._latest
             self.read_anew()
             if self._latest != earlier:
-                wake()
+                requests.for_source("pods")
             # Listing has made the kubelet forget the pods that have ended, but only in its memory.
             may_be_stale = self._unlisted or any(s.has_ended for s in self._sightings.values())
             if may_be_stale and self.rewrite_checkpoint and time.monotonic() >= self._rewrite_at:

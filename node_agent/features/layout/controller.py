@@ -186,7 +186,7 @@ class LayoutController(Reconciler):
         is_relabelled = (facts.labels.get(LAYOUT_LABEL) or None) != reading.label
         has_news = reading.layout and reading.layout.orders != orders.read(facts.shapes_annotation)
         if is_relabelled or (has_news and takes_orders(self._agent.settings)):
-            self._agent.scanner.wake.pull()
+            self._agent.scanner.requests.for_whole_host()
 
     def _reconcile(self) -> Requeue:
         agent = self._agent
@@ -220,7 +220,7 @@ class LayoutController(Reconciler):
         before = self.restarter.read()
         next_step = self.restarter.advance(layout, plans)
         if self.restarter.read() != before:
-            agent.scanner.wake.pull()  # The findings tell how it stands.
+            agent.scanner.requests.for_whole_host()  # The findings tell how it stands.
             return 0
         waits = (next_step, self._next_attempt(plans))
         return min((seconds for seconds in waits if seconds is not None), default=DONE)

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.parts import CardNotes, Source
+from node_agent.agent.scan_requests import ScanRequests
 from node_agent.conf.settings import Settings
 from node_agent.features.layout import layout_file
 from node_agent.features.layout.inspection import Inspector
@@ -71,7 +72,8 @@ class LayoutSource(Source):
         self._nova_started: float | None = None
         self._next_nova_check = 0.0
 
-    def follow(self, wake: Callable[[], None]) -> None:
+    def follow(self, requests: ScanRequests) -> None:
+        wake = requests.for_whole_host  # A plan is to start from every card as it is now.
         folder, name = os.path.split(os.path.abspath(self._path))
         # A mounted ConfigMap changes by the renaming of ..data.
         folders.follow(folder, lambda changed: changed in (name, "..data"), wake)

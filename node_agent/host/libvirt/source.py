@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from node_agent.model.pci import PciAddress
 from node_agent.model.text import one_line
 from node_agent.model.virt import GuestActivity, LibvirtReading, LibvirtStatus, LibvirtView
 from node_agent.policy.classify import GpuRules
@@ -26,7 +27,9 @@ class LibvirtSource:
     Its calls can block for ever, so it belongs on a thread that nothing waits for.
     """
 
-    def __init__(self, uris: Sequence[str], on_event: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, uris: Sequence[str], on_event: Callable[[PciAddress | None], None] | None = None
+    ) -> None:
         self._uris = uris
         self._on_event = on_event
         self._sessions: list[Session] = []

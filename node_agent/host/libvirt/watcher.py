@@ -4,11 +4,13 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from node_agent.host.libvirt.source import LibvirtSource
+from node_agent.model.pci import PciAddress
 from node_agent.model.virt import LibvirtReading, LibvirtStatus
 from node_agent.policy.classify import GpuRules
+from node_agent.policy.guest_events import changed_functions
 from node_agent.threads import Trigger, spawn
 
 LOG = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ class LibvirtWatcher:
         self._source = LibvirtSource(uris)
         self._rules = rules
         self._timeout = timeout
-        self._wake: Callable[[], None] | None = None
+        self._wake: Callable[[Set[PciAddress] | None], None] | None = None
         self._trigger = Trigger()
         self._done = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -35,8 +37,11 @@ class LibvirtWatcher:
         self._deadline = math.inf
         self._reconnect = self._closing = False
 
-    def follow(self, wake: Callable[[], None]) -> None:
-        """Subscribe to libvirt's events, and call `wake` for each and for every new reading."""
+    def follow(self, wake: Callable[[Set[PciAddress] | None], None]) -> None:
+        """Subscribe to libvirt's events, and call `wake` for every new reading.
+
+        It gets the PCI functions that may have changed in sysfs too, or None if any may have.
+        """
         self._wake = wake
         self._source = LibvirtSource(self._uris, self._on_event)
         self.ask()
@@ -73,13 +78,14 @@ class LibvirtWatcher:
         if self._thread and self._deadline == math.inf:
             self._thread.join(_CLOSING_SECONDS)
 
-    def _on_event(self) -> None:
+    def _on_event(self, function: PciAddress | None) -> None:
         self._trigger.pull()
-        self._notify()
+        if function:  # The reading leaves out those that are no GPU's.
+            self._notify({function})
 
-    def _notify(self) -> None:
+    def _notify(self, functions: Set[PciAddress] | None = frozenset()) -> None:
         if self._wake:
-            self._wake()
+            self._wake(functions)
 
     def _run(self) -> None:
         while not self._closing:
@@ -87,11 +93,12 @@ class LibvirtWatcher:
             self._deadline = began + self._timeout
             reading = self._read()
             with self._done:
-                changed = self._reading not in (None, reading) or time.monotonic() >= self._deadline
+                earlier = self._reading
+                changed = earlier not in (None, reading) or time.monotonic() >= self._deadline
                 self._reading, self._began, self._deadline = reading, began, math.inf
                 self._done.notify_all()
             if changed:
-                self._notify()
+                self._notify(changed_functions(earlier.view if earlier else None, reading.view))
             down = self._wake and reading.status is LibvirtStatus.UNREACHABLE
             self._trigger.wait(_RECONNECT_SECONDS if down else None)
         self._source.close()

@@ -33,12 +33,14 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
     gpus = {gpu.address: gpu for gpu in host.gpus}
     present = host.hardware.possible_gpus
     verdicts = {}
+    timers = {}
     for card in history.cards:
         gpu = gpus.get(card.address)
         on_bus = gpu.health if gpu else Health.UNKNOWN
         is_present = card.address in present
         verdicts[card.address] = _of_card(card, on_bus, is_present, rules, len(history.cards))
-    moments = (moment for card in history.cards for moment in _timers(card, rules))
+        if moment := min(filter(None, _timers(card, rules)), default=None):
+            timers[card.address] = moment
     return HostHealth(
         gpus=verdicts,
         silent=frozenset(c.address for c in history.cards if c.silent_since is not None),
@@ -49,7 +51,7 @@ def summarise(history: History, host: Host, rules: HealthRules) -> HostHealth:
             for each in host.vendor.devices
             if each.healthy is False and each.address is None
         ),
-        next_change_at=None if host.sysfs_problem else min(filter(None, moments), default=None),
+        timers={} if host.sysfs_problem else timers,
     )
 
 
