@@ -75,10 +75,12 @@ class SnapshotBuilder:
         annotation: Annotation | None = None,
         change: HistoryChange | None = None,
         is_only_scan: bool = False,
+        on_new_fence: Callable[[], None] | None = None,
     ) -> Scan:
         """Read the host, and count its evidence into the state.
 
         On a full disk the store keeps the result in memory, so that fences are still made.
+        `on_new_fence` is called just before a new fence is saved.
         """
         rules = self._settings().health.rules
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -96,6 +98,8 @@ class SnapshotBuilder:
             scan = replace(scan, state=self._advance(scan, stored, change))
             if scan.state == stored and not (change or store.not_saved()):
                 break
+            if on_new_fence and scan.state.history.fenced - stored.history.fenced:
+                on_new_fence()
             try:
                 with store.update(urgent=True) as state:
                     # Another process has scanned meanwhile, and may have seen something newer.

@@ -129,7 +129,8 @@ class ReconcileLoop:
         self._annotation_used = self._agent.scanner.fence_annotation()
         try:
             with self._fences_first():
-                self._agent.scanner.scan(anew=False, scope=scope, remember=False)
+                prepare = self._publishing.prepare_for_fence
+                self._agent.scanner.scan(anew=False, scope=scope, on_new_fence=prepare)
         except AgentError as error:
             self._agent.scanner.current = None
             self._log.summary(str(error), logging.ERROR)

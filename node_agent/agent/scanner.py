@@ -98,13 +98,13 @@ class Scanner:
         anew: bool = True,
         save: bool = False,
         scope: Scope = WHOLE_HOST,
-        remember: bool = True,
+        on_new_fence: Callable[[], None] | None = None,
     ) -> Snapshot:
         """Scan the host, and make a person's change to the history if there is one.
 
         Without `anew`, the sources that the service follows are not waited for. The service always
         saves the evidence. A command does so only with `save`, and else changes nothing.
-        Without `remember`, the caller has something more urgent to do, and calls that afterwards.
+        A caller that gives `on_new_fence` sees to the fences first, and calls `remember` itself.
         """
         scrape = None
         if anew or not self.is_service:
@@ -118,14 +118,15 @@ class Scanner:
             if not (save or self.is_service):
                 self._last_scan = self.builder.record(self._peek(), read, None, change, True)
                 return self._make_current(self._build())
-            scan = self.builder.record(self.store, read, self.fence_annotation(), change)
+            fences = self.fence_annotation()
+            scan = self.builder.record(self.store, read, fences, change, on_new_fence=on_new_fence)
             self._last_scan = scan
             snapshot = self._build()
             if fenced := self.builder.fence_findings(self.store, scan, snapshot, self.is_service):
                 self._last_scan = fenced
                 snapshot = self._build()
             snapshot = self._follow_use(snapshot)
-            if remember:
+            if on_new_fence is None:
                 self.remember()
             return snapshot
 

@@ -1,5 +1,6 @@
 """Runs one publisher, on the caller's thread or, in the service, on a background thread."""
 
+import contextlib
 import logging
 import math
 import random
@@ -52,6 +53,7 @@ class Worker:
         self._warm_at = 0.0
         self._wakeup = threading.Condition()
         self._changed = False
+        self._preparation: Callable[[], None] | None = None
         self._is_passing = False
         self._held_until = 0.0
         self._check_at: float | None = None
@@ -106,6 +108,12 @@ class Worker:
             self._changed = True
             self._wakeup.notify_all()
 
+    def prepare(self, step: Callable[[], None]) -> None:
+        """Make a read for a pass that is about to be requested, unless a pass begins first."""
+        with self._wakeup:
+            self._preparation = step
+            self._wakeup.notify_all()
+
     def hold(self, seconds: float) -> None:
         """Begin no background pass for so long. With 0, an earlier hold ends."""
         with self._wakeup:
@@ -147,6 +155,8 @@ class Worker:
 
     def _run(self, count_pass: Callable[[str, bool, float], None]) -> None:
         while self._wait_for_work():
+            if self._make_preparation():
+                continue
             for attempt in tenacity.Retrying(wait=self._backoff, sleep=self._pause):
                 with attempt:
                     self._attempt(attempt.retry_state.attempt_number > 1, count_pass)
@@ -155,15 +165,26 @@ class Worker:
         with self._wakeup:
             while not self._stopping:
                 wait = None if self._check_at is None else self._check_at - time.monotonic()
-                if self._changed or (wait is not None and wait <= 0):
+                if self._changed or self._preparation or (wait is not None and wait <= 0):
                     return True
                 self._wakeup.wait(wait)
             return False
+
+    def _make_preparation(self) -> bool:
+        """Make the read that `prepare` has asked for, and return whether there was one."""
+        with self._wakeup:
+            step = self._preparation
+            self._preparation = None
+        if step:
+            with contextlib.suppress(Exception):  # The pass reads again, and reports the failure.
+                self.call(step)
+        return step is not None
 
     def _attempt(self, after_failure: bool, count_pass: Callable[[str, bool, float], None]) -> None:
         with self._wakeup:
             self._wait_while_held()
             changed, self._changed = self._changed, False
+            self._preparation = None
             now = time.monotonic()
             due = self._check_at is not None and self._check_at <= now
             # Write a change first, from the cached state. A check that is due follows at once.

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.placement import PlacementClient
@@ -38,6 +39,7 @@ from node_agent.state.locks import Lock
 from node_agent.state.store import Store
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
+_READ_AHEAD_SECONDS = 0.1
 # Without this lock, a command and the service could each mistake who owns a reservation.
 _LOCK = Lock(
     "placement.lock",
@@ -48,6 +50,13 @@ _LOCK = Lock(
         "Check Placement, and try again.",
     ),
 )
+
+
+class _ReadAhead(NamedTuple):
+    """The ledger that belongs to a reading of the tree, and how long that counts as fresh."""
+
+    ledger: TreeLedger | None
+    expires_at: float
 
 
 class PlacementPublisher:
@@ -85,6 +94,7 @@ class PlacementPublisher:
         self._store = store
         self._observed = observed
         self._last_ledger: TreeLedger | None = None
+        self._read_ahead: _ReadAhead | None = None
         self._fresh = False
         self._last_fenced: Collection[PciAddress] | None = None
         self._found_with: str | None = None
@@ -114,6 +124,15 @@ class PlacementPublisher:
         self._last_fenced = snapshot.health.fenced
         self._observed.placement.set(verdict)
         return verdict
+
+    def read_ahead(self) -> None:
+        """Read the tree for a fence that is about to be published. Nothing is written."""
+        if not (self._fresh and (root := self._tree.root)):
+            return
+        with self._store.exclusively(_LOCK):
+            ledger = self._store.read().trees.get(root.uuid)
+            self._tree.load(root.uuid)
+        self._read_ahead = _ReadAhead(ledger, time.monotonic() + _READ_AHEAD_SECONDS)
 
     def probe(self) -> None:
         """Make one small request, whose time shows whether Placement has a queue."""
@@ -229,7 +248,8 @@ class PlacementPublisher:
         closing = any(each.is_closed or each.forecast for each in planned)
         # Deciding who owns a reservation needs a fresh copy of the tree.
         needs_read = closing or ledger.reserved_before or ledger != self._last_ledger
-        if needs_read and not self._just_read:
+        was_read_ahead = self._take_read_ahead(ledger)
+        if needs_read and not (self._just_read or was_read_ahead):
             self._tree.load(root.uuid)
             self._note_new_providers()
             planned = plan()
@@ -242,6 +262,12 @@ class PlacementPublisher:
             self._judge(snapshot, fenced, planned, update)
         self._last_ledger = update.ledger.current
         return update if is_whole else None
+
+    def _take_read_ahead(self, ledger: TreeLedger) -> bool:
+        """Return whether `read_ahead` has just read the tree, and no command has written since."""
+        earlier = self._read_ahead
+        self._read_ahead = None
+        return bool(earlier and earlier.ledger == ledger and time.monotonic() < earlier.expires_at)
 
     def _history_for(self, snapshot: Snapshot, root: Provider) -> History:
         """Return the stored history, which knows of each provider that is about to be made anew."""
