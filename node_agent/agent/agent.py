@@ -97,15 +97,16 @@ class Agent:
         Every reservation on the GPUs in `release` ends, whoever made it.
         """
         publishing = self.publishing
+        # The Hypervisor has the fence annotation, and names Placement's root. The service
+        # watches both, so there a fence need not wait for Kubernetes.
+        is_watched = self.is_service and not anew
         with self.changes.collecting() as result:
             if change is None:
                 with self.store.update() as state:
                     state.withdrawn = False
-            # The Hypervisor has the fence annotation, and names Placement's root. The service
-            # watches both, so there a fence need not wait for Kubernetes.
-            is_watched = self.is_service and not anew
+            was_read = False
             if with_hypervisor and not is_watched:
-                with_hypervisor = result.attempt(publishing.read_hypervisor)
+                was_read = result.attempt(publishing.read_hypervisor)
             snapshot = self.scanner.scan(change, anew, save=True, scope=scope)
             result.warnings += (*snapshot.warnings, *snapshot.health.notes)
             result.warnings += (finding.message for finding in snapshot.host.vendor.findings)
@@ -117,10 +118,8 @@ class Agent:
             if result.attempt(self.scanner.refresh) and self.scanner.count_allocations():
                 placement_failure = publishing.publish(result)
                 result.attempt(self.scanner.refresh)
-            if with_hypervisor and is_watched:
-                with_hypervisor = result.attempt(publishing.read_hypervisor)
-            if with_hypervisor:
-                publishing.publish_status(result)
+            if with_hypervisor and (was_read or is_watched):
+                publishing.publish_status(result, read_first=is_watched)
         return Reconciled(self.scanner.current or snapshot, result, placement_failure)
 
     def part(self, kind: type[P]) -> P:

@@ -88,10 +88,10 @@ class Publishing:
             self._pass(result, other, other.publish)
         return failure
 
-    def publish_status(self, result: Changes) -> None:
+    def publish_status(self, result: Changes, read_first: bool = False) -> None:
         """Publish to the Hypervisor, which also shows how the other publishers have fared."""
         if self._hypervisor and not self._store.read().withdrawn:
-            self._pass(result, self._hypervisor, self._hypervisor.publish, refresh=False)
+            self._pass(result, self._hypervisor, self._hypervisor.publish, refresh=read_first)
 
     def remove_spec_traits(self, only_check: bool = False) -> Verdict | None:
         """Take the agent's traits out of the spec. Return what keeps them there, if anything."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from node_agent.model.errors import AgentError, Refused
+from node_agent.model.errors import AgentError, Refused, Unreachable
 from node_agent.model.pci import PciAddress
 from node_agent.model.reasons import Reason
 from node_agent.state.files import DISK_TROUBLE, give_to_owner_of_folder, reporting
@@ -45,6 +45,15 @@ def operation_in_progress() -> AgentError:
 
 OPERATION = Lock("operation.lock", 15.0, operation_in_progress)
 """Keeps operations on the host as a whole from interleaving."""
+
+
+def _placement_is_busy() -> AgentError:
+    cause = "Another node-agent process on this host is still waiting for Placement's answer"
+    return Unreachable("PlacementUnreachable", cause, "Check Placement, and try again.")
+
+
+PLACEMENT = Lock("placement.lock", 12.0, _placement_is_busy)
+"""Without it, a command and the service could each mistake who owns a reservation."""
 
 
 @contextlib.contextmanager

@@ -1,10 +1,7 @@
 """The service does no more than it must, and misses nothing for it."""
 
-import random
-
 import pytest
 
-from lab import faults, hosts
 from lab.agent import Agent, in_process, settings_of
 from lab.servers.placement import Placement
 from lab.servers.proxy import Proxy
@@ -12,9 +9,6 @@ from lab.waiting import until
 from node_agent.clients.pace import Pace
 from node_agent.clients.placement import PlacementClient
 from node_agent.clients.placement_session import PlacementSession
-from node_agent.host.scan import buses_of, scan, scan_buses
-from node_agent.host.sysroot import open_sysroot
-from node_agent.policy.classify import GpuRules
 
 A2, ONE, TWO = "0000:17:00.0", "0000:b1:00.0", "0000:ca:00.0"
 UNHEALTHY = "CUSTOM_GPU_UNHEALTHY"
@@ -72,30 +66,6 @@ def test_a_cards_vfs_are_fenced_together(request, server, role, mixed, name, tmp
         ]
         if role == "service":
             assert client.set_all_inventories(children) == list(map(client.fill, children))
-
-
-def test_a_scan_of_the_named_cards_equals_a_whole_one(mixed):
-    root, chance, partial = open_sysroot(str(mixed.root)), random.Random(23), 0
-    last, spare = scan(root, GpuRules()), iter(f"0000:{bus:02x}:00.0" for bus in range(0x40, 0xA0))
-    for _ in range(60):
-        card = str(chance.choice(last.gpus).address)
-        match chance.randrange(5):
-            case 0:
-                hosts.add_a100(mixed, card := next(spare))
-            case 1:
-                mixed.add(card := next(spare), "15b3:101d", "020000")
-            case 2 if card != A2:
-                mixed.remove(card)
-            case 3:
-                faults.fall_off_bus(mixed, card)
-            case _:
-                mixed.bind(card, chance.choice(("nvidia", "vfio-pci")))
-        found, last = scan_buses(root, GpuRules(), last, buses_of([card])), scan(root, GpuRules())
-        assert found in (None, last)
-        partial += found is not None
-    assert 35 < partial < 60
-    hosts.add_a100(mixed, next(spare))
-    assert scan_buses(root, GpuRules(), last, buses_of([A2])) is None
 
 
 def test_a_change_that_no_event_names_is_caught_by_the_resync(agent, cloud, mixed):

@@ -5,7 +5,6 @@ import functools
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from node_agent.clients.failures import retry_when_stale
 from node_agent.clients.placement import PlacementClient
@@ -29,34 +28,18 @@ from node_agent.policy.nova.matching import ONE_TIME_USE
 from node_agent.policy.tree import Target, cleaned_between_tenants, for_one_time_use, targets
 from node_agent.publish.placement.audit import TreeAudit
 from node_agent.publish.placement.nova_start import NovaStart
+from node_agent.publish.placement.read_ahead import ReadAhead
 from node_agent.publish.placement.reader import AllocationCache
+from node_agent.publish.placement.removal import Removal
 from node_agent.publish.placement.resumption import Resumption
 from node_agent.publish.placement.root import RootFinder
 from node_agent.publish.placement.tree import SYSTEM, Tree
 from node_agent.publish.placement.tree_update import TreeUpdate
 from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
-from node_agent.state.locks import Lock
+from node_agent.state import locks
 from node_agent.state.store import Store
 
 _HYPERVISOR_WAIT_SECONDS = 2.0
-_READ_AHEAD_SECONDS = 0.1
-# Without this lock, a command and the service could each mistake who owns a reservation.
-_LOCK = Lock(
-    "placement.lock",
-    12.0,
-    lambda: Unreachable(
-        "PlacementUnreachable",
-        "Another node-agent process on this host is still waiting for Placement's answer",
-        "Check Placement, and try again.",
-    ),
-)
-
-
-class _ReadAhead(NamedTuple):
-    """The ledger that belongs to a reading of the tree, and how long that counts as fresh."""
-
-    ledger: TreeLedger | None
-    expires_at: float
 
 
 class PlacementPublisher:
@@ -94,7 +77,8 @@ class PlacementPublisher:
         self._store = store
         self._observed = observed
         self._last_ledger: TreeLedger | None = None
-        self._read_ahead: _ReadAhead | None = None
+        self._read_ahead = ReadAhead(self._tree, store)
+        self._removal = Removal(self._tree, self._finder, store, self._new_update)
         self._fresh = False
         self._last_fenced: Collection[PciAddress] | None = None
         self._found_with: str | None = None
@@ -116,7 +100,7 @@ class PlacementPublisher:
         self._observed.hypervisor.tried.set()
         attempt = functools.partial(self._publish, snapshot, release)
         with self._recording_failure():
-            with self._store.exclusively(_LOCK):
+            with self._store.exclusively(locks.PLACEMENT):
                 verdict = retry_when_stale(attempt, self._invalidate)
             self._audit(snapshot)
         if self._resumption:
@@ -127,12 +111,9 @@ class PlacementPublisher:
 
     def read_ahead(self) -> None:
         """Read the tree for a fence that is about to be published. Nothing is written."""
-        if not (self._fresh and (root := self._tree.root)):
-            return
-        with self._store.exclusively(_LOCK):
-            ledger = self._store.read().trees.get(root.uuid)
-            self._tree.load(root.uuid)
-        self._read_ahead = _ReadAhead(ledger, time.monotonic() + _READ_AHEAD_SECONDS)
+        if self._fresh and (root := self._tree.root):
+            self._read_ahead.read(root.uuid)
+            self._fresh = self._tree.root is not None
 
     def probe(self) -> None:
         """Make one small request, whose time shows whether Placement has a queue."""
@@ -144,21 +125,14 @@ class PlacementPublisher:
         return self._nova_start.pause(time.monotonic())
 
     def withdraw(self, delete_providers: bool = False, lift_fences: bool = False) -> list[str]:
-        roots = list(self._store.read().trees)
-        if delete_providers and (named := self._finder.by_exact_name(self._finder.name)):
-            roots.append(named.uuid)
-        notes = self._on_each_tree(roots, lambda each: each.undo(delete_providers, lift_fences))
-        # Nothing follows the fences from here on, so one with a guest on it will not last.
-        if not lift_fences and (fenced := self._store.read().history.fenced):
-            notes.append(
-                f"Nothing keeps up the fences on {listed(sorted(fenced))} any more. What a guest "
-                "leaves there becomes schedulable"
-            )
+        self._fresh = False
+        notes = self._removal.withdraw(delete_providers, lift_fences)
         self._set_effects(Effects({} if lift_fences else self._store.read().effects))
         return notes
 
     def remove_stale(self, root_uuid: str, uuids: Collection[str], delete: bool) -> None:
-        self._on_each_tree([root_uuid], lambda update: update.remove_stale(uuids, delete))
+        self._fresh = False
+        self._removal.remove_stale(root_uuid, uuids, delete)
 
     def close(self) -> None:
         pass
@@ -248,26 +222,20 @@ class PlacementPublisher:
         closing = any(each.is_closed or each.forecast for each in planned)
         # Deciding who owns a reservation needs a fresh copy of the tree.
         needs_read = closing or ledger.reserved_before or ledger != self._last_ledger
-        was_read_ahead = self._take_read_ahead(ledger)
+        was_read_ahead = self._read_ahead.take(ledger)
         if needs_read and not (self._just_read or was_read_ahead):
             self._tree.load(root.uuid)
             self._note_new_providers()
             planned = plan()
         update.fence(planned, release)
         try:
-            update.record(planned)
+            update.begin(planned, may_create)
             with self._with_trait_names(snapshot):
                 is_whole = update.apply(planned, may_create, has_new_fence)
         finally:  # The fences are in place, whatever becomes of the rest.
             self._judge(snapshot, fenced, planned, update)
         self._last_ledger = update.ledger.current
         return update if is_whole else None
-
-    def _take_read_ahead(self, ledger: TreeLedger) -> bool:
-        """Return whether `read_ahead` has just read the tree, and no command has written since."""
-        earlier = self._read_ahead
-        self._read_ahead = None
-        return bool(earlier and earlier.ledger == ledger and time.monotonic() < earlier.expires_at)
 
     def _history_for(self, snapshot: Snapshot, root: Provider) -> History:
         """Return the stored history, which knows of each provider that is about to be made anew."""
@@ -404,19 +372,6 @@ class PlacementPublisher:
             "it. If Nova has another name for this host, set [placement] root_provider. On a "
             "host without Nova, set [placement] owner = agent.",
         )
-
-    def _on_each_tree(self, roots: Sequence[str], step: Callable[[TreeUpdate], None]) -> list[str]:
-        def attempt(root_uuid: str) -> list[str]:
-            self._tree.load(root_uuid)
-            step(update := self._new_update(self._tree.root or Provider(root_uuid, "")))
-            return update.notes
-
-        self._fresh, notes = False, list[str]()
-        with self._store.exclusively(_LOCK):
-            for uuid in dict.fromkeys(roots):
-                notes += retry_when_stale(functools.partial(attempt, uuid), self.refresh)
-        self._tree.load(None)
-        return notes
 
     @contextlib.contextmanager
     def _recording_failure(self) -> Iterator[None]:

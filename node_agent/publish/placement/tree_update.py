@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from node_agent import threads
 from node_agent.model.errors import AgentError, Stale, Unreachable
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Inventory, Provider, TreeLedger
@@ -58,7 +59,25 @@ class TreeUpdate:
             free = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
             self.reservations.set_open(provider, free)
 
-    def record(self, targets: Sequence[Target]) -> None:
+    def begin(self, targets: Sequence[Target], may_create: bool) -> None:
+        """Record the additions, and meanwhile create a new card's provider.
+
+        An empty provider offers nothing and needs no record, since its UUID shows whose it is.
+        """
+        known = self._tree.providers
+        cards_with_provider = {each.gpu for each in targets if each.provider.uuid in known}
+        new = [each for each in targets if each.offer and each.gpu not in cards_with_provider]
+        is_any_leaving = any(each.retire for each in targets)
+        if not (new and may_create and self._root.uuid in known) or is_any_leaving:
+            self._record(targets)
+            return
+        _, recorded = threads.start(lambda: self._record(targets), "ledger")
+        try:
+            self._tree.create(new[0].provider)
+        finally:
+            recorded.result()
+
+    def _record(self, targets: Sequence[Target]) -> None:
         """Record all additions in the ledger in one write, before any of them is sent."""
         additions = {
             each.provider.uuid: missing
