@@ -13,7 +13,7 @@ from lab.agent import Agent
 from lab.servers.kubernetes import Kubernetes
 from lab.servers.placement import Placement
 from lab.sysfs import Sysfs
-from lab.waiting import until
+from lab.waiting import new_lines, until
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,8 @@ def plug_and_time(cloud: Cloud, service: Agent, host: Sysfs, card: Path) -> Arri
     url = kubernetes.url + kubernetes.path()
     with (
         kubernetes.http.get(url, params=params, stream=True, timeout=30) as watch,
-        (placement.folder / "access.log").open() as log,
+        new_lines(placement.folder / "access.log") as requests,
     ):
-        log.seek(0, 2)
         start = time.perf_counter()
         host.plug(card)
         event = service.announce_change(card.name)
@@ -89,12 +88,8 @@ def plug_and_time(cloud: Cloud, service: Agent, host: Sysfs, card: Path) -> Arri
             if any(device["pciAddress"] == card.name for device in devices):
                 break
         in_hypervisor = time.perf_counter() - start
-
-        def inventory_path() -> str | None:
-            words = (line.split() for line in log.readlines())
-            return next((w[1] for w in words if w[0] == "PUT" and "inventories" in w[1]), None)
-
-        path = until(inventory_path, pause=0.001)
+        written = (line.split()[1] for line in requests if line.startswith("PUT"))
+        path = next(path for path in written if "inventories" in path)
         in_both = time.perf_counter() - start
         inventories = placement.get(path)["inventories"]
     if not inventories or inventories != placement.inventories(

@@ -13,7 +13,7 @@ from lab.bench.report import Figure, ms, percentile
 from lab.cloud import Cloud, running_cloud
 from lab.resets import Resets
 from lab.servers.libvirtd import Libvirtd
-from lab.waiting import until
+from lab.waiting import new_lines
 
 CARDS, ROUNDS = 8, 20
 RESYNCS = 10
@@ -83,11 +83,10 @@ def _turn_over(cloud: Cloud, libvirtd: Libvirtd, card: str, delay: float) -> tup
         time.sleep(2)
         domain.undefine()
     time.sleep(delay)  # Nova frees the ports and volumes in between.
-    with (placement.folder / "access.log").open() as log:
+    with new_lines(placement.folder / "access.log") as requests:
         placement.call("DELETE", allocation)
         start = time.perf_counter()
-        log.seek(0, 2)
-        until(lambda: any(line.startswith(f"PUT {path}") for line in log.readlines()), pause=0.005)
+        next(line for line in requests if line.startswith(f"PUT {path}"))
         took = time.perf_counter() - start
     if placement.get(path)["inventories"][_CLASS]["reserved"]:
         raise RuntimeError(f"{card} was not released")

@@ -3,16 +3,17 @@
 import random
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lab import faults, hosts
 from lab.agent import Agent
+from lab.bench.floor import Floor
 from lab.bench.report import Figure, ms, percentile
 from lab.cloud import Cloud, running_cloud
 from lab.servers.placement import Placement
 from lab.sysfs import Profile, Sysfs
-from lab.waiting import until
+from lab.waiting import new_lines, until
 
 ROUNDS = 20
 _CARD = "0000:17:00.0"
@@ -50,19 +51,36 @@ def measure(folder: Path) -> Iterator[Figure]:
             service.json("sync")
             service.json("withdraw")
             service.configure(placement={"owner": case.owner}, health={"grace": 0, "hold_down": 0})
+            twin = cloud.enrol(folder / f"{name}-twin", f"{name}-twin", host.root)
+            twin.configure(placement={"mdev_types": "nvidia-744"})
+            twin.json("sync")
+            pauses = random.Random(0)
+            floor = Floor(twin)
+            rounds, bare, least = [], [], []
             with service.running():
                 cloud.wait_until_synced(name)
-                pauses = random.Random(0)
-                rounds = [_round(cloud, service, host, case, pauses) for _ in range(ROUNDS)]
-            bare = [_bare_writes(cloud.placement, name) for _ in range(ROUNDS)]
-            ratio = percentile(rounds, 0.5) / percentile(bare, 0.5)
-            yield Figure(
-                f"fence, {case.title}: median, p95",
-                f"{ms(percentile(rounds, 0.5))}, {ms(percentile(rounds, 0.95))}; {ratio:.2f}x",
-                f"{ms(percentile(bare, 0.5))}, {ms(percentile(bare, 0.95))} for the bare writes",
-                "-" if case.vfs else "<= 1.5x",
-                bool(case.vfs) or ratio <= 1.5,
-            )
+                for _ in range(ROUNDS):  # The machine's speed drifts, so the two take turns.
+                    rounds.append(_round(cloud, service, host, case, pauses))
+                    time.sleep(0.3)  # The agent is lifting the fence.
+                    if not case.vfs:
+                        least.append(_least_work(floor, cloud.placement, twin.name))
+                    bare.append(_warm_bare_writes(cloud.placement, twin.name))
+            yield _figure(case, rounds, bare, least)
+
+
+def _figure(case: _Case, rounds: list[float], bare: list[float], least: list[float]) -> Figure:
+    bare_median = percentile(bare, 0.5)
+    ratio = percentile(rounds, 0.5) / bare_median
+    baseline = f"{ms(bare_median)}, {ms(percentile(bare, 0.95))} for the bare writes"
+    if least:
+        baseline += f"; the floor is {percentile(least, 0.5) / bare_median:.2f}x"
+    return Figure(
+        f"fence, {case.title}: median, p95",
+        f"{ms(percentile(rounds, 0.5))}, {ms(percentile(rounds, 0.95))}; {ratio:.2f}x",
+        baseline,
+        "-" if case.vfs else "<= 1.5x",
+        bool(case.vfs) or ratio <= 1.5,
+    )
 
 
 def _build(root: Path, case: _Case) -> Sysfs:
@@ -86,23 +104,46 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
     providers = case.vfs or 1
     until(lambda: len(candidates()) == providers, pause=0.2)
     time.sleep(pauses.uniform(0.3, 1.2))
-    with (placement.folder / "access.log").open() as log:
-        log.seek(0, 2)
-        start, written = time.perf_counter(), 0
+    needed = 1 if case.owner == "nova" else providers
+    written = 0
+    with new_lines(placement.folder / "access.log") as requests:
+        start = time.perf_counter()
         faults.fall_off_bus(host, _CARD)
         service.announce_change(_CARD)
-        needed = 1 if case.owner == "nova" else providers
-        while written < needed and time.perf_counter() < start + 30:
-            for line in log.readlines():
-                is_bulk = case.in_bulk and line.startswith("POST /reshaper")
-                written += needed if is_bulk else line.startswith("PUT")
-            time.sleep(0.001)
+        while written < needed:
+            line = next(requests)
+            is_bulk = case.in_bulk and line.startswith("POST /reshaper")
+            written += needed if is_bulk else line.startswith("PUT")
         elapsed = time.perf_counter() - start
     if left := candidates():
         raise RuntimeError(f"{left} can still be scheduled")
     faults.answer_again(host, _CARD)
     service.announce_change()
     return elapsed
+
+
+def _least_work(floor: Floor, placement: Placement, root: str) -> float:
+    """Time what no fence can do without: reading the card, the listing, one save and the write.
+
+    Like a fault, it finds the server and itself idle.
+    """
+    root_uuid = placement.find(root)["uuid"]
+    (child,) = (each for each in floor.placement.tree(root_uuid) if each.parent_uuid)
+    held = floor.placement.fill(child).inventories
+    flipped = {name: replace(each, reserved=1 - each.reserved) for name, each in held.items()}
+    time.sleep(0.75)
+    start = time.perf_counter()
+    floor.read_card(_CARD)
+    floor.placement.tree(root_uuid)
+    floor.save()
+    floor.placement.set_inventories(child, flipped)
+    return time.perf_counter() - start
+
+
+def _warm_bare_writes(placement: Placement, root: str) -> float:
+    """Time the bare writes at their quickest, which is when they have just run."""
+    _bare_writes(placement, root)
+    return _bare_writes(placement, root)
 
 
 def _bare_writes(placement: Placement, root: str) -> float:

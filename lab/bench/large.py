@@ -14,7 +14,7 @@ from lab.bench.report import Figure, ms, timed
 from lab.bench.startup import in_turns
 from lab.cloud import Cloud, running_cloud
 from lab.sysfs import Sysfs
-from lab.waiting import until
+from lab.waiting import new_lines, until
 from node_agent.model.hypervisor import FENCE_ANNOTATION
 
 CARDS, VFS, ROUNDS = 32, 32, 9
@@ -79,17 +79,17 @@ def _fence(cloud: Cloud, folder: Path, more_cards: int) -> tuple[float, float]:
     service = cloud.enrol(folder / "agent", name, host.root)
     service.configure(nova={"config_files": nova})
     times, answers = [], []
-    with service.running(), (cloud.placement.folder / "access.log").open() as log:
+    with service.running():
         cloud.wait_until_synced(name)
         for _ in range(ROUNDS):
             until(lambda: cloud.placement.candidates(name, _WHOLE_CLASS), pause=0.2)
             time.sleep(2)
-            log.seek(0, 2)
-            start = time.perf_counter()
-            _annotate(cloud, name, json.dumps({_WHOLE: "bench"}))
-            answers.append(time.perf_counter() - start)
-            until(lambda: any(each.startswith("PUT") for each in log.readlines()), pause=0.002)
-            times.append(time.perf_counter() - start)
+            with new_lines(cloud.placement.folder / "access.log") as requests:
+                start = time.perf_counter()
+                _annotate(cloud, name, json.dumps({_WHOLE: "bench"}))
+                answers.append(time.perf_counter() - start)
+                next(line for line in requests if line.startswith("PUT"))
+                times.append(time.perf_counter() - start)
             if cloud.placement.candidates(name, _WHOLE_CLASS):
                 raise RuntimeError("the write that was timed is not the fence")
             time.sleep(1)
@@ -115,12 +115,11 @@ def _event(cloud: Cloud, folder: Path, cards: int, host: Sysfs, nova: Path) -> t
 
     def event() -> float:
         driver = next(drivers)
-        with (kubernetes.folder / "audit.log").open() as log:
-            log.seek(0, 2)
+        with new_lines(kubernetes.folder / "audit.log") as requests:
             host.bind(_FIRST, driver)
             start = time.perf_counter()
             uevent.send(service.pid, device=_FIRST)
-            until(lambda: any('"verb":"patch"' in each for each in log.readlines()), pause=0.002)
+            next(line for line in requests if '"verb":"patch"' in line)
             took = time.perf_counter() - start
         if cloud.gpu(name, _FIRST)["driver"] != driver:
             raise RuntimeError("the write that was timed is not the event's")
