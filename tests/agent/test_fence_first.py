@@ -100,7 +100,7 @@ def fence_held_before_its_save(agent, cloud, mixed, proxy, monkeypatch):
         until(lambda: requests)
         yield requests
         may_save.set()
-        until(lambda: cloud.fences(agent.name).get(CARD, {}).get("effective"))
+        until(lambda: core.observed.effects.value.fences)
     finally:
         may_save.set()
         loop.stop()
