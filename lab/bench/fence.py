@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lab import faults, hosts
 from lab.agent import Agent
-from lab.bench.floor import Floor
+from lab.bench.floor import PAUSE, Floor
 from lab.bench.report import Figure, ms, percentile
 from lab.cloud import Cloud, running_cloud
 from lab.servers.placement import Placement
@@ -123,15 +123,12 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
 
 
 def _least_work(floor: Floor, placement: Placement, root: str) -> float:
-    """Time what no fence can do without: reading the card, the listing, one save and the write.
-
-    Like a fault, it finds the server and itself idle.
-    """
+    """Time what no fence can do without: reading the card, the listing, one save and the write."""
     root_uuid = placement.find(root)["uuid"]
     (child,) = (each for each in floor.placement.tree(root_uuid) if each.parent_uuid)
     held = floor.placement.fill(child).inventories
     flipped = {name: replace(each, reserved=1 - each.reserved) for name, each in held.items()}
-    time.sleep(0.75)
+    time.sleep(PAUSE)
     start = time.perf_counter()
     floor.read_card(_CARD)
     floor.placement.tree(root_uuid)

@@ -7,6 +7,9 @@ from node_agent.host.scan import buses_of, scan
 from node_agent.model.pci import PciAddress
 from node_agent.policy.classify import GpuRules
 
+PAUSE = 0.75
+"""An event finds the servers and the agent idle for about so long, which slows them down."""
+
 
 class Floor:
     """The agent's own reader, store and client, without its loop, its policy or its threads."""

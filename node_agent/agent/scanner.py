@@ -240,12 +240,13 @@ class Scanner:
         """Add the cards that must not be judged by an earlier reading."""
         if scope.is_whole or not (self.current and self.builder.stored):
             return WHOLE_HOST
-        with contextlib.suppress(AgentError):  # The scan reports an unreadable state.
-            if self.store.read().history != self.builder.stored.history:
-                return WHOLE_HOST  # Another process has seen something newer.
         soon = self.builder.clock() + _SCAN_SECONDS
         timers = (*self.current.health.timers.items(), *self.builder.fence_at.items())
-        return Scope(scope.functions.union(card for card, ends_at in timers if ends_at <= soon))
+        functions = scope.functions.union(card for card, ends_at in timers if ends_at <= soon)
+        with contextlib.suppress(AgentError):  # The scan reports an unreadable state.
+            # Where another process has changed a card's record, it has seen something newer.
+            functions |= self.store.read().history.cards_unlike(self.builder.stored.history)
+        return Scope(functions)
 
     def _peek(self) -> Store:
         """Return a copy of the state. A capture that has none here replays at its recorded time."""

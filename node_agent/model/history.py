@@ -186,6 +186,13 @@ class History:
     def card(self, address: PciAddress) -> Card | None:
         return next((card for card in self.cards if card.address == address), None)
 
+    def cards_unlike(self, other: "History") -> set[PciAddress]:
+        """Return the cards whose records differ in the two histories, or are in only one."""
+        if self.cards == other.cards:
+            return set()
+        addresses = {card.address for card in (*self.cards, *other.cards)}
+        return {address for address in addresses if self.card(address) != other.card(address)}
+
     def with_card(self, card: Card) -> "History":
         cards = (card if each.address == card.address else each for each in self.cards)
         return replace(self, cards=tuple(cards))

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import libvirt
 
 from node_agent.host.libvirt import documents
-from node_agent.model.pci import PciAddress
 from node_agent.model.text import one_line
 from node_agent.model.virt import (
     CLOUD_HYPERVISOR,
@@ -69,8 +68,8 @@ class Session:
         self._static: LibvirtView | None = None
         self._non_gpus: set[tuple[str, GpuRules]] = set()
 
-    def subscribe(self, wake: Callable[[PciAddress | None], None]) -> None:
-        """Call `wake` on libvirt's events, with the PCI function if the event names one.
+    def subscribe(self, wake: Callable[[str | None], None]) -> None:
+        """Call `wake` on libvirt's events, with the node device's name if it is about one.
 
         A kind of event that the driver does not support is skipped.
         """
@@ -82,7 +81,7 @@ class Session:
         def on_node_device(_connection: object, device: Any, *_: object) -> None:
             if not device.name().startswith(_GUEST_CHURN):
                 self._non_gpus = set()
-                wake(PciAddress.from_node_device(device.name()))
+                wake(device.name())
 
         with contextlib.suppress(LibvirtError):
             # A driver inside this process refuses the keepalive. It has no connection to lose,

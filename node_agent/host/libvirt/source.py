@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from node_agent.model.pci import PciAddress
 from node_agent.model.text import one_line
 from node_agent.model.virt import GuestActivity, LibvirtReading, LibvirtStatus, LibvirtView
 from node_agent.policy.classify import GpuRules
@@ -28,7 +27,7 @@ class LibvirtSource:
     """
 
     def __init__(
-        self, uris: Sequence[str], on_event: Callable[[PciAddress | None], None] | None = None
+        self, uris: Sequence[str], on_event: Callable[[str | None], None] | None = None
     ) -> None:
         self._uris = uris
         self._on_event = on_event

@@ -78,10 +78,12 @@ class LibvirtWatcher:
         if self._thread and self._deadline == math.inf:
             self._thread.join(_CLOSING_SECONDS)
 
-    def _on_event(self, function: PciAddress | None) -> None:
+    def _on_event(self, node_device: str | None) -> None:
         self._trigger.pull()
-        if function:  # The reading leaves out those that are no GPU's.
-            self._notify({function})
+        # The new reading tells of guests and mdevs, but leaves most other devices out.
+        if node_device and not node_device.startswith("mdev_"):
+            function = PciAddress.from_node_device(node_device)
+            self._notify({function} if function else None)
 
     def _notify(self, functions: Set[PciAddress] | None = frozenset()) -> None:
         if self._wake:
