@@ -29,6 +29,8 @@ from node_agent.state.store import Store, unreadable
 BRIEFLY_SECONDS = 30.0
 """While a source restarts, GPUs are still given out by its last value for this long."""
 _SETTLING_SECONDS = 5.0
+_STAGED_SECONDS = 0.15
+"""How long the publishers go first, before another scan saves what has been staged."""
 _ATTEMPTS = 4
 
 HistoryChange = Callable[[State, Host], History]
@@ -66,6 +68,8 @@ class SnapshotBuilder:
         self.clock = clock
         self.fence_at: dict[PciAddress, float] = {}
         """When each card with a new finding is fenced, if that finding lasts."""
+        self.save_at: float | None = None
+        """When another scan is due, if the last one has only staged its result."""
         self._away_since: dict[Topic, float] = {}
 
     def record(
@@ -80,9 +84,11 @@ class SnapshotBuilder:
         """Read the host, and count its evidence into the state.
 
         On a full disk the store keeps the result in memory, so that fences are still made.
-        `on_new_fence` is called just before a new fence is saved.
+        `on_new_fence` is called just before a new fence is saved. A caller that gives it is in a
+        hurry, so mere sightings are only staged, and its next scan saves them.
         """
         rules = self._settings().health.rules
+        self.save_at = None
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 stored = store.read()
@@ -96,11 +102,13 @@ class SnapshotBuilder:
                 rules = replace(rules, grace=0)  # There will be no second scan to wait for.
             scan = Scan(read(), stored, rules, annotation, problem, tuple(store.warnings()))
             scan = replace(scan, state=self._advance(scan, stored, change))
-            if scan.state == stored and not (change or store.not_saved()):
+            if scan.state == stored and not (change or store.has_unsaved()):
                 break
             if on_new_fence and scan.state.history.fenced - stored.history.fenced:
                 on_new_fence()
             try:
+                if on_new_fence and self._stage(store, stored, scan.state):
+                    break
                 with store.update(urgent=True) as state:
                     # Another process has scanned meanwhile, and may have seen something newer.
                     if state.history != stored.history and attempts_left:
@@ -118,6 +126,12 @@ class SnapshotBuilder:
             break
         self.stored = scan.state
         return scan
+
+    def _stage(self, store: Store, stored: State, state: State) -> bool:
+        """Put the save off if the state adds nothing that a crash could lose. Return whether so."""
+        if state.history.adds_only_sightings_to(stored.history) and store.stage(stored, state):
+            self.save_at = self.clock() + _STAGED_SECONDS
+        return self.save_at is not None
 
     def fence_findings(
         self, store: Store, scan: Scan, snapshot: Snapshot, may_wait: bool

@@ -79,6 +79,7 @@ class ReconcileLoop:
         for reconciler in reversed(self._agent.reconcilers):
             reconciler.stop()
         self._agent.close()
+        self._save_staged()
 
     def _run(self) -> None:
         agent = self._agent
@@ -153,9 +154,18 @@ class ReconcileLoop:
             if earlier and latest and latest.health.fenced - earlier.health.fenced:
                 self._publishing.hold_for_fence()
                 self._publishing.wait_for_fence()
+            if earlier and latest and latest.health.gpus.keys() - earlier.health.gpus.keys():
+                self._publishing.wait_for_new_card()
+                self._save_staged()  # The history must not name a card that the state lacks.
             scanner.remember()
         finally:
             self._publishing.release()
+
+    def _save_staged(self) -> None:
+        store = self._agent.store
+        if store.has_unsaved():
+            with contextlib.suppress(AgentError), store.update(urgent=True):
+                pass  # The next scan reports a failure.
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
         earlier = self._published
@@ -211,6 +221,7 @@ class ReconcileLoop:
         times = (
             *(snapshot.health.timers.values() if snapshot else ()),
             self._watch_at if self._effects.must_watch else None,
+            self._agent.scanner.builder.save_at,
             *self._agent.scanner.builder.timers(),
         )
         return min(filter(None, times), default=math.inf)

@@ -25,6 +25,7 @@ T = TypeVar("T")
 _STOP_GRACE_SECONDS = 2.0
 _FENCE_SECONDS = 0.5
 """The longest time for which the other publishers let a fence go first."""
+_HEAD_START_SECONDS = 0.01
 _WITHDRAWN = Verdict(
     False, "Withdrawn", "Withdrawn. Nothing is published until `node-agent sync` or a restart."
 )
@@ -154,6 +155,11 @@ class Publishing:
         """Wait, for a moment at most, until Placement has been told of the latest snapshot."""
         if self._placement:
             self._workers[self._placement].wait_for_pass(_FENCE_SECONDS)
+
+    def wait_for_new_card(self) -> None:
+        """Let Placement's publisher begin, since it needs three writes and the others one."""
+        if self._placement:
+            self._workers[self._placement].wait_for_pass(_HEAD_START_SECONDS)
 
     def release(self) -> None:
         self._hold_others(0)

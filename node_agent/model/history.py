@@ -193,6 +193,23 @@ class History:
         addresses = {card.address for card in (*self.cards, *other.cards)}
         return {address for address in addresses if self.card(address) != other.card(address)}
 
+    def adds_only_sightings_to(self, earlier: "History") -> bool:
+        """Whether the only news is of sound cards that have come, or have changed their driver.
+
+        The next scan would find that again, so it need not be saved before it is published.
+        """
+        # A card that comes can take over an address that another has left.
+        if replace(self, cards=earlier.cards, vacated=self.vacated | earlier.vacated) != earlier:
+            return False
+        for address in self.cards_unlike(earlier):
+            card = self.card(address)
+            if card is None or card.faults or card.is_fenced or card.silent_since is not None:
+                return False
+            was = earlier.card(address)
+            if was and replace(was, driver=card.driver) != card:
+                return False
+        return True
+
     def with_card(self, card: Card) -> "History":
         cards = (card if each.address == card.address else each for each in self.cards)
         return replace(self, cards=tuple(cards))

@@ -18,7 +18,7 @@ from node_agent.model.reasons import Reason
 from node_agent.state.files import DISK_TROUBLE, give_to_owner_of_folder, reporting
 from node_agent.threads import StillRunning, call_with_timeout
 
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.002
 _DRIVER_SECONDS = 240.0
 
 

@@ -40,6 +40,16 @@ class Store(Protocol):
         If the disk refuses it, an `urgent` change is kept in memory, and any other raises.
         """
 
+    def stage(self, expected: State, state: State) -> bool:
+        """Hold `state` in memory until the next update saves it. Return whether that was possible.
+
+        It is not if the saved state is other than `expected`. A crash loses what is staged, and
+        so does another process's save.
+        """
+
+    def has_unsaved(self) -> bool:
+        """Return whether a change is only in memory, since it is staged or the disk has failed."""
+
     def problem(self) -> str | None:
         """Return why fences may be missing from the state, or None if it is intact."""
 
@@ -56,7 +66,8 @@ class Store(Protocol):
 class _Unsaved(NamedTuple):
     on_disk: State | None
     state: State
-    cause: str
+    cause: str | None
+    """Why the disk has refused it. It is None for a change that is only staged."""
 
 
 class DiskStore:
@@ -97,6 +108,17 @@ class DiskStore:
                 unsaved = _Unsaved(on_disk, state.duplicate(), str(error.strerror))
                 self._unsaved = unsaved if state != on_disk else None
 
+    def stage(self, expected: State, state: State) -> bool:
+        with self._updating, reporting(self._folder):
+            on_disk = self._load().first
+            if self._unsaved or on_disk != expected:
+                return False
+            self._unsaved = _Unsaved(on_disk, state.duplicate(), None)
+            return True
+
+    def has_unsaved(self) -> bool:
+        return self._unsaved is not None
+
     def problem(self) -> str | None:
         if not (aside := self._copies.corrupt_files(recovered=False)):
             return None
@@ -106,7 +128,8 @@ class DiskStore:
         )
 
     def not_saved(self) -> str | None:
-        if (unsaved := self._unsaved) is None:
+        unsaved = self._unsaved
+        if unsaved is None or unsaved.cause is None:
             return None
         return (
             f"The state cannot be saved in {self._folder}: {unsaved.cause}. Fences are still made. "
@@ -212,6 +235,12 @@ class MemoryStore:
             state = self.read()
             yield state
             self._state = state
+
+    def stage(self, expected: State, state: State) -> bool:
+        return False  # An update is as quick.
+
+    def has_unsaved(self) -> bool:
+        return False
 
     def problem(self) -> str | None:
         return self._problem
