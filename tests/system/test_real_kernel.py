@@ -237,16 +237,16 @@ def test_a_container_that_may_not_open_kmsg_reads_the_log_all_the_same(rig):
 def test_a_read_that_hangs_leaves_the_other_gpus_reported(rig):
     rig.output("echo 1 >/sys/module/labgpu/parameters/hang")
     try:
+        rig.output("systemctl reload node-agent")  # Only a resync reads the card's mdev types.
+        rig.wait(lambda: rig.gpu(MDEV_PARENT)["health"] == "Unknown")
         rig.bind(SWITCHED, "vfio-pci")
         rig.wait(lambda: rig.gpu(SWITCHED).get("driver") == "vfio-pci")
-        assert (rig.gpu(MDEV_PARENT)["health"], len(rig.gpu(MDEV_PARENT)["mdevTypes"])) == (
-            "Unknown",
-            2,
-        )
+        hanging = rig.gpu(MDEV_PARENT)
+        assert (hanging["health"], len(hanging["mdevTypes"])) == ("Unknown", 2)
         assert "gives no answer" in rig.cloud.conditions(NAME)["GPUDiscovered"]["message"]
     finally:
         rig.output("echo 0 >/sys/module/labgpu/parameters/hang")
-    rig.bind(SWITCHED, None)
+        rig.bind(SWITCHED, None)
     rig.wait(lambda: rig.gpu(MDEV_PARENT)["health"] == "Healthy")
 
 
