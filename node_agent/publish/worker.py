@@ -1,6 +1,5 @@
 """Runs one publisher, on the caller's thread or, in the service, on a background thread."""
 
-import contextlib
 import logging
 import math
 import random
@@ -176,8 +175,12 @@ class Worker:
             step = self._preparation
             self._preparation = None
         if step:
-            with contextlib.suppress(Exception):  # The pass reads again, and reports the failure.
+            try:
                 self.call(step)
+            except AgentError:
+                pass  # The pass reads again, and reports the failure.
+            except Exception:
+                LOG.exception("%s: Reading ahead failed unexpectedly", self._publisher.name)
         return step is not None
 
     def _attempt(self, after_failure: bool, count_pass: Callable[[str, bool, float], None]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from node_agent.model.errors import BadInput
+from node_agent.model.errors import AgentError, BadInput, Stale, Unreachable
 from node_agent.model.provider import Provider
 from node_agent.policy.inventories import Amounts, free
 from node_agent.policy.traits import UNHEALTHY
@@ -25,6 +25,22 @@ class OwnAllocation:
         self._tree = tree
         self._ledger = ledger
         self._reservations = reservations
+
+    def add(self, targets: Sequence[Target]) -> None:
+        """Allocate on those of these providers that are fenced, and keep the rest as it is."""
+        closing = {each.provider.uuid for each in targets if each.reserve is Reserve.BY_ALLOCATION}
+        if not closing:
+            return
+        consumer = self._tree.own_consumer()
+        present = (self._tree.providers[uuid] for uuid in sorted(closing))
+        added = {each.uuid: amounts for each in present if (amounts := self._free(each))}
+        self._note(self._ledger.current.allocated | closing)
+        try:
+            self._tree.set_allocations(consumer, {**consumer.amounts, **added})
+        except (Stale, Unreachable):
+            raise
+        except AgentError:
+            pass  # Another provider's share may be outdated. `update` mends that, or reports it.
 
     def update(self, targets: Sequence[Target], release: Collection[str] = ()) -> None:
         """Allocate on the fenced providers, and drop the rest.

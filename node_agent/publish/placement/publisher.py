@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from dataclasses import replace
 
 from node_agent.clients.failures import retry_when_stale
@@ -11,7 +11,6 @@ from node_agent.clients.placement import PlacementClient
 from node_agent.conf.settings import Settings
 from node_agent.model.errors import AgentError, BadInput, Refused, Unreachable
 from node_agent.model.health import AWAITS_NOVA, Effects
-from node_agent.model.history import History
 from node_agent.model.lifecycle import Decommission
 from node_agent.model.nova import Release
 from node_agent.model.outcome import Report, Verdict
@@ -20,20 +19,19 @@ from node_agent.model.provider import Provider, ProviderTree, TreeLedger
 from node_agent.model.reasons import Reason
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.text import listed
-from node_agent.model.use import Use
-from node_agent.policy import providers, reuse, traits
+from node_agent.policy import providers, traits
 from node_agent.policy.health.effects import effects
 from node_agent.policy.inventories import moves_over_capacity
-from node_agent.policy.nova.matching import ONE_TIME_USE
-from node_agent.policy.tree import Target, cleaned_between_tenants, for_one_time_use, targets
+from node_agent.policy.tree import Target, targets
 from node_agent.publish.placement.audit import TreeAudit
 from node_agent.publish.placement.nova_start import NovaStart
+from node_agent.publish.placement.planning import Planner
 from node_agent.publish.placement.read_ahead import ReadAhead
 from node_agent.publish.placement.reader import AllocationCache
 from node_agent.publish.placement.removal import Removal
 from node_agent.publish.placement.resumption import Resumption
 from node_agent.publish.placement.root import RootFinder
-from node_agent.publish.placement.tree import SYSTEM, Tree
+from node_agent.publish.placement.tree import SYSTEM, Interrupted, Tree
 from node_agent.publish.placement.tree_update import TreeUpdate
 from node_agent.publish.publisher import DECOMMISSIONED, HypervisorFacts, ObservedState
 from node_agent.state import locks
@@ -60,7 +58,8 @@ class PlacementPublisher:
     ) -> None:
         """`release` returns the cloud's release, which can change while the service runs."""
         self._release = release
-        self._tree = Tree(client, report, dry_run)
+        self._tree = Tree(client, report, dry_run, self._has_new_fence)
+        self._planner = Planner(self._tree, store, settings.placement.builds_tree, release)
         self._finder = RootFinder(client, settings.root_provider)
         allocations = AllocationCache(self._tree)
         # nova-compute may be starting or building at that moment. A command cannot wait to see.
@@ -71,6 +70,9 @@ class PlacementPublisher:
         self._nova_start = NovaStart()
         self._being_built: frozenset[str] = frozenset()
         self._just_read = False
+        self._is_audit_due = False
+        self._fenced_in_pass: Set[PciAddress] | None = None
+        """The fences that the running pass knows of, from when it may be interrupted."""
         self._dry_run = dry_run
         self._builds = settings.placement.builds_tree
         self._root_uuid = settings.placement.root_uuid
@@ -98,11 +100,10 @@ class PlacementPublisher:
         # At start-up, wait briefly for the Hypervisor, whose root UUID wins over a name match.
         self._observed.hypervisor.tried.wait(_HYPERVISOR_WAIT_SECONDS)
         self._observed.hypervisor.tried.set()
-        attempt = functools.partial(self._publish, snapshot, release)
+        verdict = None
         with self._recording_failure():
-            with self._store.exclusively(locks.PLACEMENT):
-                verdict = retry_when_stale(attempt, self._invalidate)
-            self._audit(snapshot)
+            while verdict is None:
+                verdict = self._publish_and_audit(snapshot, release)
         if self._resumption:
             self._resumption.save()
         self._last_fenced = snapshot.health.fenced
@@ -137,10 +138,31 @@ class PlacementPublisher:
     def close(self) -> None:
         pass
 
+    def _publish_and_audit(
+        self, snapshot: Snapshot, release: Collection[PciAddress]
+    ) -> Verdict | None:
+        """Return None if a new fence has cut it short."""
+        attempt = functools.partial(self._publish, snapshot, release)
+        try:
+            with self._store.exclusively(locks.PLACEMENT):
+                verdict = retry_when_stale(attempt, self._invalidate)
+            self._audit(snapshot)
+        except Interrupted:
+            return None
+        finally:
+            self._just_read = False
+            self._fenced_in_pass = None
+        return verdict
+
+    def _has_new_fence(self) -> bool:
+        known = self._fenced_in_pass
+        return known is not None and not self._store.read().history.fenced <= known
+
     def _publish(self, snapshot: Snapshot, release: Collection[PciAddress]) -> Verdict:
+        self._fenced_in_pass = None
         stage = self._store.read().lifecycle.decommission
         if stage is Decommission.DONE:
-            self._fresh = self._just_read = False
+            self._fresh = self._is_audit_due = False
             self._observed.tree_findings.set(())
             self._nova_start.note_missing((), time.monotonic())
             return DECOMMISSIONED
@@ -148,7 +170,6 @@ class PlacementPublisher:
         if not self._fresh or facts.provider_uuid != self._found_with:
             self._read(snapshot, facts.provider_uuid)
         root = self._tree.root
-        self._note_new_providers()
         if stage is Decommission.STARTED:
             return self._only_fence(snapshot, root, release)
         if self._builds and root and providers.is_novas(root):
@@ -162,6 +183,7 @@ class PlacementPublisher:
             name = self._finder.name
             root = Provider(self._root_uuid or providers.own_uuid(name), name)
         if root is None:
+            self._note_new_providers()
             self._judge_without_root(snapshot, snapshot.health.fenced)
             with self._with_trait_names(snapshot):
                 return self._waiting()
@@ -169,8 +191,7 @@ class PlacementPublisher:
             self._finder.refuse_second_tree(root, self._store.read().trees)
         self._finder.remember(root, self._store)
         may_create = self._builds and not facts.terminating
-        while not (update := self._make_pass(snapshot, root, may_create, release)):
-            self._just_read = False
+        update = self._make_pass(snapshot, root, may_create, release)
         if self._builds and (obstacle := snapshot.host.nova.obstacle):
             cause = f"Offers stay unchanged until nova.conf is usable. {obstacle.message}"
             raise BadInput("NovaConfigUnusable", cause, obstacle.remedy)
@@ -187,95 +208,56 @@ class PlacementPublisher:
         fenced = self._store.read().history.fenced
         if root:
             self._tree.load(root.uuid)
+            self._note_new_providers()
             update = self._new_update(root)
             planned = targets(snapshot, root, self._tree.children, self._builds, fenced)
             update.fence(planned, release)
             self._judge(snapshot, fenced, planned, update)
         else:
             self._judge_without_root(snapshot, fenced)
-        self._fresh = self._just_read = False
+        self._fresh = self._is_audit_due = False
         message = "A decommission has begun, so only fences are written. See GPUDecommissioned."
         return Verdict(False, "Decommissioning", message)
 
     def _make_pass(
         self, snapshot: Snapshot, root: Provider, may_create: bool, release: Collection[PciAddress]
-    ) -> TreeUpdate | None:
-        """Return None if a new fence has cut the pass short."""
+    ) -> TreeUpdate:
+        update = self._new_update(root)
+        ledger = update.ledger.current
         # Use the stored fences, since a command may have changed them after this snapshot.
-        history = self._history_for(snapshot, root)
-        fenced = history.fenced
+        history = self._planner.history_for(snapshot, root)
+        new_fences = history.fenced.difference(self._last_fenced or ())
 
         def plan() -> list[Target]:
-            children, allocated = self._tree.children, update.ledger.current.allocated
-            found = targets(
-                snapshot, root, children, self._builds, fenced, history.vacated, allocated
-            )
-            found = [target for target in found if not self._is_left_to_nova(target)]
-            return self._with_uses(found, root, history.uses, snapshot)
+            self._note_new_providers()
+            allocated = update.ledger.current.allocated
+            return self._planner.plan(snapshot, root, history, allocated, self._being_built)
 
-        def has_new_fence() -> bool:
-            return not self._store.read().history.fenced <= fenced
-
-        update = self._new_update(root)
         planned = plan()
-        ledger = update.ledger.current
         closing = any(each.is_closed or each.forecast for each in planned)
         # Deciding who owns a reservation needs a fresh copy of the tree.
         needs_read = closing or ledger.reserved_before or ledger != self._last_ledger
         was_read_ahead = self._read_ahead.take(ledger)
         if needs_read and not (self._just_read or was_read_ahead):
-            self._tree.load(root.uuid)
-            self._note_new_providers()
+            self._tree.relist(root.uuid)
+            planned = plan()
+        if own := self._planner.unread_providers_of(snapshot, root, new_fences):
+            self._tree.fill(own)
+            planned = plan()
+        update.fence_first([each for each in planned if each.gpu in new_fences])
+        self._fenced_in_pass = history.fenced
+        if self._tree.unread:
+            self._tree.fill(self._tree.unread)
             planned = plan()
         update.fence(planned, release)
         try:
             update.begin(planned, may_create)
             with self._with_trait_names(snapshot):
-                is_whole = update.apply(planned, may_create, has_new_fence)
+                update.apply(planned, may_create)
         finally:  # The fences are in place, whatever becomes of the rest.
-            self._judge(snapshot, fenced, planned, update)
+            self._judge(snapshot, history.fenced, planned, update)
         self._last_ledger = update.ledger.current
-        return update if is_whole else None
-
-    def _history_for(self, snapshot: Snapshot, root: Provider) -> History:
-        """Return the stored history, which knows of each provider that is about to be made anew."""
-        history = self._store.read().history
-        if not (self._builds and history.uses):
-            return history
-        planned = targets(snapshot, root, self._tree.children, self._builds)
-        absent = {target.provider.uuid for target in planned} - self._tree.providers.keys()
-        now = time.time()
-        if reuse.without_provider(history, absent, now) == history:
-            return history
-        with self._store.update(urgent=True) as state:
-            state.history = reuse.without_provider(state.history, absent, now)
-        return state.history
-
-    def _with_uses(
-        self,
-        planned: list[Target],
-        root: Provider,
-        uses: Mapping[PciAddress, Use],
-        snapshot: Snapshot,
-    ) -> list[Target]:
-        # Without Nova, nobody moves an allocation, so a reservation traps no guest.
-        can_reserve = self._builds or moves_over_capacity(self._release())
-        cleaned = cleaned_between_tenants(snapshot, uses)
-        has_trait = self._builds and bool(cleaned) and self._tree.has_standard_trait(ONE_TIME_USE)
-
-        def adjusted(target: Target) -> Target:
-            device = providers.device_of(root.name, target.provider.name)
-            if device and not device.is_mdev_parent and device.function in cleaned:
-                return for_one_time_use(target, uses[device.function], can_reserve, has_trait)
-            return target
-
-        return list(map(adjusted, planned))
-
-    def _is_left_to_nova(self, target: Target) -> bool:
-        """Whether Nova is still writing it. A fence waits only until its own provider is whole."""
-        provider = target.provider
-        is_whole = provider.inventories and provider.traits
-        return provider.uuid in self._being_built and not (target.is_closed and is_whole)
+        return update
 
     def _new_update(self, root: Provider) -> TreeUpdate:
         return TreeUpdate(self._tree, self._store, root, moves_over_capacity(self._release()))
@@ -322,14 +304,14 @@ class PlacementPublisher:
         if not (self._tree.is_unchanged(names) if is_idle else self._resume(uuid, names)):
             self._tree.check_traits(names)
             if root and is_same_root:
-                self._tree.load(root.uuid)
+                self._tree.relist(root.uuid)
         if not (root := self._tree.root) or uuid not in (None, root.uuid):
             earlier = self._store.read().trees
             found = self._finder.find(uuid or self._root_uuid, snapshot.host, earlier)
-            self._tree.load(found.uuid if found else None)
+            self._tree.relist(found.uuid if found else None)
         self._fresh = True
         self._found_with = uuid
-        self._just_read = True
+        self._just_read = self._is_audit_due = True
 
     def _resume(self, uuid: str | None, names: frozenset[str]) -> bool:
         if self._resumption is None:
@@ -339,12 +321,12 @@ class PlacementPublisher:
 
     def _audit(self, snapshot: Snapshot) -> None:
         """Audit the tree, but only after a fresh read, so that it never delays writing a change."""
-        just_read, self._just_read = self._just_read, False
         # A dry run's copy of a tree that the agent builds has providers that Placement lacks.
-        if not just_read or (self._dry_run and self._builds):
+        if not self._is_audit_due or (self._dry_run and self._builds):
             return
         tree = ProviderTree(self._finder.name, self._tree.root, tuple(self._tree.children.values()))
         awaited = self._tree_audit.run(snapshot, tree)
+        self._is_audit_due = False
         if self._waits_for_nova:
             self._nova_start.note_missing({*awaited, *self._being_built}, time.monotonic())
 

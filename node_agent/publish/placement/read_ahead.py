@@ -22,7 +22,7 @@ class ReadAhead:
     def read(self, root_uuid: str) -> None:
         with self._store.exclusively(locks.PLACEMENT):
             ledger = self._store.read().trees.get(root_uuid)
-            self._tree.load(root_uuid)
+            self._tree.relist(root_uuid)
         self._ledger = ledger
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
 

@@ -1,6 +1,6 @@
 """The cached copy of one provider tree, and the writes that change it."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
 from node_agent.clients.placement import PlacementClient
@@ -15,11 +15,24 @@ SYSTEM = "placement"
 _CHECKS_BETWEEN_READS = 30
 
 
+class Interrupted(Exception):
+    """A pass has been cut short, so that a new fence can go first."""
+
+
 class Tree:
     """A provider tree as last read. Writes are reported, and a dry run changes only this copy."""
 
-    def __init__(self, client: PlacementClient, report: Report, dry_run: bool) -> None:
+    def __init__(
+        self,
+        client: PlacementClient,
+        report: Report,
+        dry_run: bool,
+        has_new_fence: Callable[[], bool],
+    ) -> None:
         self.providers: dict[str, Provider] = {}
+        self.unread: set[str] = set()
+        """The providers that are only listed. Their traits and inventories are not known."""
+        self._has_new_fence = has_new_fence
         self._client = client
         self._report = report
         self._dry_run = dry_run
@@ -46,18 +59,39 @@ class Tree:
 
     def load(self, root_uuid: str | None) -> None:
         """Read the tree: one request, and two more for each provider whose generation changed."""
+        self.relist(root_uuid)
+        for uuid in sorted(self.unread):
+            self._fill(uuid)
+
+    def relist(self, root_uuid: str | None) -> None:
+        """List the tree, and leave each child whose generation has changed in `unread`."""
         known = {} if self._dry_run else self.providers
         providers = {}
+        unread = set()
         for listed in self._client.tree(root_uuid) if root_uuid else ():
-            last = known.get(listed.uuid)
-            if last and last.generation == listed.generation:
-                providers[listed.uuid] = replace(
-                    listed, traits=last.traits, inventories=last.inventories
-                )
+            uuid = listed.uuid
+            last = known.get(uuid)
+            if last and last.generation == listed.generation and uuid not in self.unread:
+                providers[uuid] = replace(listed, traits=last.traits, inventories=last.inventories)
+            elif listed.parent_uuid is None:
+                providers[uuid] = self._client.fill(listed)
             else:
-                providers[listed.uuid] = self._client.fill(listed)
+                providers[uuid] = listed
+                unread.add(uuid)
         self.providers = providers
+        self.unread = unread
         self._unused_at = {uuid: at for uuid, at in self._unused_at.items() if uuid in providers}
+
+    def fill(self, uuids: Set[str]) -> None:
+        """Read these providers, if they are unread."""
+        for uuid in sorted(self.unread & uuids):
+            self.yield_to_new_fence()
+            self._fill(uuid)
+
+    def yield_to_new_fence(self) -> None:
+        """Raise Interrupted if a fence is waiting. Call it only where a pass may stop."""
+        if self._has_new_fence():
+            raise Interrupted
 
     def is_unchanged(self, names: Set[str]) -> bool:
         """Whether the tree is as last read, and these traits all still exist. It asks only once.
@@ -67,7 +101,7 @@ class Tree:
         trait, so now and then the answer is no.
         """
         root, self._checks = self.root, (self._checks + 1) % _CHECKS_BETWEEN_READS
-        if not (root and self._checks and names <= self._traits) or self._dry_run:
+        if not (root and self._checks and names <= self._traits) or self._dry_run or self.unread:
             return False
         unused = set(names).difference(*(each.traits for each in self.providers.values()))
         listing = self._client.tree_without(root.uuid, unused)
@@ -95,6 +129,7 @@ class Tree:
         A provider that was made anew can reach the same generation again, but not the same date.
         """
         self.providers = {each.uuid: each for each in copy.providers}
+        self.unread = set()
         self._traits = set(copy.traits)
         self._classes = set(copy.classes)
         is_true = False
@@ -145,6 +180,7 @@ class Tree:
         """
         if not provider.inventories or self._unused_at.get(provider.uuid) == provider.generation:
             return {}
+        self.yield_to_new_fence()
         found = self._client.allocations(provider)
         found.pop(self._consumer_uuid, None)
         if not found:
@@ -172,7 +208,7 @@ class Tree:
             self._client.set_allocations(consumer, wanted)
             # If someone else has written too, the true generation is higher, and the next write
             # is refused.
-            for provider in (self.providers[uuid] for uuid in wanted):
+            for provider in (self.providers[uuid] for uuid in wanted if uuid not in self.unread):
                 self._keep(replace(provider, generation=provider.generation + 1))
         for uuid, provider in sorted(self.providers.items(), key=lambda item: item[1].name):
             if (amounts := wanted.get(uuid, {})) != consumer.amounts.get(uuid, {}):
@@ -234,6 +270,10 @@ class Tree:
             else:
                 self._inventory_changed(outcome)
         return errors
+
+    def _fill(self, uuid: str) -> None:
+        self.providers[uuid] = self._client.fill(self.providers[uuid])
+        self.unread.remove(uuid)
 
     def _is_mdev_parent(self, provider: Provider) -> bool:
         device = device_of(self.root.name, provider.name) if self.root else None

@@ -1,6 +1,6 @@
 """Brings a provider tree to its targets, recording each change in the ledger first."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from node_agent import threads
@@ -31,18 +31,24 @@ class TreeUpdate:
         self.reservations = Reservations(tree, self.ledger, reserves_whole)
         self.allocation = OwnAllocation(tree, self.ledger, self.reservations)
 
+    def fence_first(self, targets: Sequence[Target]) -> None:
+        """Close these providers, unless they are on record as closed, and look at no other.
+
+        So the rest of the tree may be unread. `fence` must follow, once it has been read.
+        """
+        ledger = self.ledger.current
+        left = ledger.allocated.union(ledger.reserved_before, self._tree.unread)
+        new = [each for each in targets if each.provider.uuid not in left]
+        self._reserve(new)
+        self.allocation.add(new)
+
     def fence(self, targets: Sequence[Target], release: Collection[PciAddress]) -> None:
-        """Close the fenced providers. Call this first, on a tree that has just been read.
+        """Close the fenced providers. Call this before `apply`, on a tree that has just been read.
 
         Whatever keeps a GPU in `release` out of scheduling is removed, whoever put it there.
         """
-
-        def present(chosen: Iterable[Target]) -> list[Provider]:
-            return [*filter(None, (self._tree.providers.get(t.provider.uuid) for t in chosen))]
-
         self.reservations.reconcile()
-        self.reservations.reserve_wholly(each.provider.uuid for each in targets if each.whole)
-        self.reservations.close(present(t for t in targets if t.reserve is Reserve.ALL))
+        self._reserve(targets)
         freed = [
             each
             for each in targets
@@ -54,10 +60,18 @@ class TreeUpdate:
             raise
         except AgentError as error:  # The trait must still go out.
             self.notes.append(f"The agent's own allocation was refused. {error}".rstrip("."))
-        for provider in present(freed):
+        for provider in self._present(freed):
             provider = self._tree.set_traits(provider, provider.traits - {traits.UNHEALTHY})
             free = {name: replace(v, reserved=0) for name, v in provider.inventories.items()}
             self.reservations.set_open(provider, free)
+
+    def _reserve(self, targets: Sequence[Target]) -> None:
+        self.reservations.reserve_wholly(each.provider.uuid for each in targets if each.whole)
+        self.reservations.close(self._present(t for t in targets if t.reserve is Reserve.ALL))
+
+    def _present(self, targets: Iterable[Target]) -> list[Provider]:
+        found = (self._tree.providers.get(each.provider.uuid) for each in targets)
+        return [provider for provider in found if provider]
 
     def begin(self, targets: Sequence[Target], may_create: bool) -> None:
         """Record the additions, and meanwhile create a new card's provider.
@@ -97,10 +111,7 @@ class TreeUpdate:
                 for uuid, names in additions.items():
                     ledger.traits.setdefault(uuid, set()).update(names)
 
-    def apply(
-        self, targets: Sequence[Target], may_create: bool, has_new_fence: Callable[[], bool]
-    ) -> bool:
-        """Return False if it has stopped halfway, so that a new fence can go first."""
+    def apply(self, targets: Sequence[Target], may_create: bool) -> None:
         if self._root.uuid not in self._tree.providers:
             self._tree.create(self._root)
         # Retire providers first, so that a card is never offered in two ways at once.
@@ -117,10 +128,9 @@ class TreeUpdate:
                 self._tree.create(target.provider)
                 self._update(target)
             has_written = self._tree.providers.get(target.provider.uuid) is not before
-            if has_written and has_new_fence():
-                return False
+            if has_written:
+                self._tree.yield_to_new_fence()
         self._forget_undone(targets)
-        return True
 
     def undo(self, delete_providers: bool, lift_fences: bool) -> None:
         if delete_providers and providers.is_novas(self._root):
