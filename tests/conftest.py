@@ -220,7 +220,7 @@ class Scans:
         self.now += after
         builder = SnapshotBuilder(lambda: self.settings, clock=lambda: self.now)
         self.health = builder.build(
-            builder.record(self.store, read or self.read, annotation, change)
+            builder.record(self.store, lambda _: (read or self.read)(), annotation, change)
         ).health
         return self
 

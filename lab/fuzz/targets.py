@@ -83,7 +83,7 @@ class _Bench:
 
     def evaluate(self, host: Host, store: Store | None = None) -> None:
         builder = SnapshotBuilder(lambda: self.settings)
-        snapshot = builder.build(builder.record(store or MemoryStore(State("/")), lambda: host))
+        snapshot = builder.build(builder.record(store or MemoryStore(State("/")), lambda _: host))
         documents = [
             [*describe.gpu_devices(host, snapshot.health).values()],
             describe.details(snapshot),

@@ -75,17 +75,18 @@ class SnapshotBuilder:
     def record(
         self,
         store: Store,
-        read: Callable[[], Host],
+        read: Callable[[State], Host],
         annotation: Annotation | None = None,
         change: HistoryChange | None = None,
         is_only_scan: bool = False,
         on_new_fence: Callable[[], None] | None = None,
+        may_stage: bool = False,
     ) -> Scan:
-        """Read the host, and count its evidence into the state.
+        """Read the host, and count its evidence into the state, which `read` is given first.
 
         On a full disk the store keeps the result in memory, so that fences are still made.
-        `on_new_fence` is called just before a new fence is saved. A caller that gives it is in a
-        hurry, so mere sightings are only staged, and its next scan saves them.
+        `on_new_fence` is called just before a new fence is saved. With `may_stage`, what the next
+        scan would find again is kept in memory, and that scan saves it.
         """
         rules = self._settings().health.rules
         self.save_at = None
@@ -100,14 +101,14 @@ class SnapshotBuilder:
                 problem = unreadable(error)
             if is_only_scan and not stored.gpus:
                 rules = replace(rules, grace=0)  # There will be no second scan to wait for.
-            scan = Scan(read(), stored, rules, annotation, problem, tuple(store.warnings()))
+            scan = Scan(read(stored), stored, rules, annotation, problem, tuple(store.warnings()))
             scan = replace(scan, state=self._advance(scan, stored, change))
             if scan.state == stored and not (change or store.has_unsaved()):
                 break
             if on_new_fence and scan.state.history.fenced - stored.history.fenced:
                 on_new_fence()
             try:
-                if on_new_fence and self._stage(store, stored, scan.state):
+                if may_stage and self._stage(store, stored, scan.state):
                     break
                 with store.update(urgent=True) as state:
                     # Another process has scanned meanwhile, and may have seen something newer.
@@ -129,7 +130,7 @@ class SnapshotBuilder:
 
     def _stage(self, store: Store, stored: State, state: State) -> bool:
         """Put the save off if the state adds nothing that a crash could lose. Return whether so."""
-        if state.history.adds_only_sightings_to(stored.history) and store.stage(stored, state):
+        if state.history.can_be_rebuilt_from(stored.history) and store.stage(stored, state):
             self.save_at = self.clock() + _STAGED_SECONDS
         return self.save_at is not None
 

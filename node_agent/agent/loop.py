@@ -3,13 +3,13 @@
 import contextlib
 import logging
 import math
-import random
 import threading
 import time
 from collections.abc import Iterator
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.log import ServiceLog
+from node_agent.agent.poller import Poller
 from node_agent.agent.scan_requests import WHOLE_HOST, Scope
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
@@ -23,7 +23,6 @@ from node_agent.threads import spawn
 
 LOG = logging.getLogger(__name__)
 
-_JITTER = 0.1
 _STUCK_SECONDS = 30.0
 _TIMER_SLACK = 0.01
 _WATCH_SECONDS = 3.0
@@ -40,7 +39,7 @@ class ReconcileLoop:
         agent.scanner.on_snapshot = self._on_snapshot  # From here on, the agent is the service.
         self._publishing = agent.publishing
         self._metrics = agent.metrics
-        self._resync_asked = threading.Event()
+        self._poller = Poller(agent)
         self._annotation_used: Annotation | None = None
         self._timer_at = math.inf
         self._watch_at = 0.0
@@ -57,8 +56,8 @@ class ReconcileLoop:
         return self.overdue() > _STUCK_SECONDS
 
     def overdue(self) -> float:
-        """Return for how long the loop has failed to go round. No server can make it late."""
-        return time.monotonic() - self._expected_by
+        """Return for how long the loop or the poller has been stuck. No server makes them late."""
+        return time.monotonic() - min(self._expected_by, self._poller.expected_by)
 
     def start(self) -> None:
         agent = self._agent
@@ -71,8 +70,7 @@ class ReconcileLoop:
         spawn("scanner", self._run)
 
     def resync(self) -> None:
-        self._resync_asked.set()
-        self._agent.scanner.requests.for_whole_host()
+        self._poller.resync()
 
     def stop(self) -> None:
         self._agent.runner.stop()
@@ -82,42 +80,33 @@ class ReconcileLoop:
         self._save_staged()
 
     def _run(self) -> None:
-        agent = self._agent
         self._scan(WHOLE_HOST)
-        # Hosts that start together would otherwise resync together for a long time.
-        resync_at = self._next_resync(spread=0.9)
-        poll_at = self._next_poll()
+        self._poller.start()
         while True:
             self._watch_fences()
-            scopes = self._wait(min(resync_at, poll_at))
-            is_resync = self._resync_asked.is_set() or time.monotonic() >= resync_at
-            if is_resync:
-                self._resync_asked.clear()
-                resync_at = self._next_resync()
-                scopes.append(WHOLE_HOST)
-            for scope in dict.fromkeys(scopes):
-                self._scan(scope)
+            scope = self._wait()
+            is_resync = self._poller.take_resync()
+            if scope or is_resync:
+                self._scan(scope or Scope())
             if is_resync:
                 self._check_for_drift()
-            # Events must not keep the other cards' vitals from being polled.
-            if time.monotonic() >= poll_at:
-                poll_at = self._next_poll()
-                if changed := agent.sources.poll_vitals():
-                    self._scan(changed)
 
-    def _wait(self, deadline: float) -> list[Scope]:
-        """Wait for an event, a timer or the deadline, and return the scans that are called for."""
+    def _wait(self) -> Scope | None:
+        """Wait for an event or a timer, and return the scan that is called for, if any."""
         self._timer_at = math.inf  # A timer that another thread sets meanwhile must wake it.
         self._timer_at = self._next_timer()
         until_timer = max(self._timer_at - time.time(), 0) + _TIMER_SLACK
-        pause = min(deadline - time.monotonic(), until_timer)
-        self._expected_by = time.monotonic() + pause
-        scopes = self._agent.scanner.requests.take(max(0, pause))
-        if time.time() >= self._timer_at or (not scopes and pause >= until_timer):
-            # The scanner itself adds the cards that the other timers are for.
-            is_watch_due = self._effects.must_watch and time.time() >= self._watch_at
-            scopes.insert(0, Scope.of(self._effects.fences if is_watch_due else ()))
-        return scopes
+        # The timers go by the wall clock, which may be set while the loop waits.
+        pause = min(until_timer, self._agent.settings.health.interval)
+        self._expected_by = math.inf
+        scope = self._agent.scanner.requests.take(pause)
+        self._expected_by = time.monotonic()
+        if time.time() < self._timer_at and (scope or pause < until_timer):
+            return scope
+        # The scanner itself adds the cards that the other timers are for.
+        is_watch_due = self._effects.must_watch and time.time() >= self._watch_at
+        watched = self._effects.fences if is_watch_due else ()
+        return Scope.of([*watched, *(scope.functions if scope else ())])
 
     def _check_for_drift(self) -> None:
         self._publishing.check()
@@ -130,8 +119,7 @@ class ReconcileLoop:
         self._annotation_used = self._agent.scanner.fence_annotation()
         try:
             with self._fences_first():
-                prepare = self._publishing.prepare_for_fence
-                self._agent.scanner.scan(anew=False, scope=scope, on_new_fence=prepare)
+                self._agent.scanner.scan_for_loop(scope, self._publishing.prepare_for_fence)
         except AgentError as error:
             self._agent.scanner.current = None
             self._log.summary(str(error), logging.ERROR)
@@ -225,10 +213,3 @@ class ReconcileLoop:
             *self._agent.scanner.builder.timers(),
         )
         return min(filter(None, times), default=math.inf)
-
-    def _next_poll(self) -> float:
-        return time.monotonic() + self._agent.settings.health.interval
-
-    def _next_resync(self, spread: float = _JITTER) -> float:
-        interval = self._agent.settings.discovery.interval
-        return time.monotonic() + interval * random.uniform(1 - spread, 1)

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 from node_agent.host.scan import buses_of
 from node_agent.model.pci import PciAddress
-from node_agent.threads import Debounce
-
-_WHOLE_HOST = "the whole host"
+from node_agent.threads import Debounce, Trigger
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +33,8 @@ class ScanRequests:
     """
 
     def __init__(self) -> None:
+        self.whole_host = Trigger()
+        """The poller waits for it, so that the loop serves other events while sysfs is read."""
         self._changed = threading.Condition()
         self._functions: set[PciAddress] = set()
         self._subjects: set[str] = set()
@@ -43,7 +43,7 @@ class ScanRequests:
 
     def for_whole_host(self) -> None:
         """Ask for a scan, since anything may have changed."""
-        self._add([_WHOLE_HOST])
+        self.whole_host.pull()
 
     def for_function(self, function: PciAddress | None) -> None:
         """Ask for a scan of this PCI function's card, or of the whole host if none is named."""
@@ -56,27 +56,20 @@ class ScanRequests:
         """Ask for a scan with this source's news, which reads no cards but these functions'."""
         self._add(buses_of(functions) or [name], functions)
 
-    def take(self, timeout: float) -> list[Scope]:
-        """Wait until a request is due, and return the scans to make. On timeout there are none.
-
-        A scan of the whole host comes last, since one of the other events may call for a fence.
-        """
+    def take(self, timeout: float) -> Scope | None:
+        """Wait until a request is due, and return the scan to make, or None on timeout."""
         deadline = time.monotonic() + timeout
         with self._changed:
             while (due_at := self._due_at()) > (now := time.monotonic()):
                 if now >= deadline:
-                    return []
+                    return None
                 self._changed.wait(min(due_at, deadline) - now)
-            scopes = []
-            if self._subjects - {_WHOLE_HOST}:
-                scopes.append(Scope.of(self._functions))
-            if _WHOLE_HOST in self._subjects:
-                scopes.append(WHOLE_HOST)
+            scope = Scope.of(self._functions)
             for subject in self._subjects:
                 self._debounces[subject].note_served()
             self._subjects.clear()
             self._functions.clear()
-            return scopes
+            return scope
 
     def _add(self, subjects: Iterable[str], functions: Iterable[PciAddress] = ()) -> None:
         with self._changed:

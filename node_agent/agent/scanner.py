@@ -1,10 +1,10 @@
 """Makes the snapshots, one at a time, and keeps the current one."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 
 from node_agent.agent.allocations import Allocations, users_in
 from node_agent.agent.builder import HistoryChange, Scan, SnapshotBuilder
@@ -19,6 +19,7 @@ from node_agent.model.history import Card, CardChange, History
 from node_agent.model.host import Host
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import without_generations
+from node_agent.model.signals import DcgmReading
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy.doctor import settling
 from node_agent.policy.health import annotation, manual
@@ -58,6 +59,7 @@ class Scanner:
         self._dry_run = dry_run
         self._disk = DiskStore(settings().state_path, origin_of(settings().discovery.sysroot))
         self._lock = threading.RLock()
+        self._read_ahead_lock = threading.RLock()
         self._settling = settling.Settling()
         self._last_scan: Scan | None = None
         self._effects_used: Effects | None = None
@@ -71,7 +73,7 @@ class Scanner:
     def is_service(self) -> bool:
         return self.on_snapshot is not None
 
-    @cached_property
+    @functools.cached_property
     def store(self) -> Store:
         return self._disk.copy_for_dry_run() if self._dry_run else self._disk
 
@@ -98,37 +100,45 @@ class Scanner:
         anew: bool = True,
         save: bool = False,
         scope: Scope = WHOLE_HOST,
-        on_new_fence: Callable[[], None] | None = None,
     ) -> Snapshot:
         """Scan the host, and make a person's change to the history if there is one.
 
         Without `anew`, the sources that the service follows are not waited for. The service always
         saves the evidence. A command does so only with `save`, and else changes nothing.
-        A caller that gives `on_new_fence` sees to the fences first, and calls `remember` itself.
         """
         scrape = None
         if anew or not self.is_service:
             self._sources.read_holders_anew()
             scrape = self._sources.scrape()
-
-        def read() -> Host:
-            return self._sources.read(scrape, self._widened(scope))
-
+        if scope.is_whole and self.is_service and self.current:
+            self.read_ahead()
+            scope = Scope()
+        read = functools.partial(self._read, scrape, scope)
         with self.exclusively():
             if not (save or self.is_service):
                 self._last_scan = self.builder.record(self._peek(), read, None, change, True)
                 return self._make_current(self._build())
-            fences = self.fence_annotation()
-            scan = self.builder.record(self.store, read, fences, change, on_new_fence=on_new_fence)
-            self._last_scan = scan
-            snapshot = self._build()
-            if fenced := self.builder.fence_findings(self.store, scan, snapshot, self.is_service):
-                self._last_scan = fenced
-                snapshot = self._build()
-            snapshot = self._follow_use(snapshot)
-            if on_new_fence is None:
-                self.remember()
+            scan = self.builder.record(self.store, read, self.fence_annotation(), change)
+            snapshot = self._finish(scan)
+            self.remember()
             return snapshot
+
+    def scan_for_loop(self, scope: Scope, on_new_fence: Callable[[], None]) -> Snapshot:
+        """Scan as the service does for an event, and put off whatever a fence need not wait for.
+
+        `on_new_fence` is called just before a new fence is saved. The caller calls `remember`.
+        """
+        read = functools.partial(self._read, None, scope)
+        with self.exclusively():
+            scan = self.builder.record(
+                self.store, read, self.fence_annotation(), on_new_fence=on_new_fence, may_stage=True
+            )
+            return self._finish(scan)
+
+    def read_ahead(self) -> None:
+        """Read all of sysfs for the next scan, without keeping other scans waiting."""
+        with _holding(self._read_ahead_lock):
+            self._sources.read_ahead()
 
     def remember(self) -> None:
         """Tell the features of the saved scans that they have not heard of, the oldest first."""
@@ -222,31 +232,26 @@ class Scanner:
         # A watch can be behind the last read, so it must not lift a fence.
         return annotation.with_fences_of(annotation.parse(facts.fence_annotation), announced)
 
-    @contextlib.contextmanager
-    def exclusively(self) -> Iterator[None]:
+    def exclusively(self) -> contextlib.AbstractContextManager[None]:
         """Keep other threads from scanning."""
-        if not self._lock.acquire(timeout=_LOCK_SECONDS):
-            raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
-        try:
-            yield
-        finally:
-            self._lock.release()
+        return _holding(self._lock)
 
     def has_foreign_state(self) -> bool:
         """Whether the state directory is about another host, as when a capture is replayed."""
         return self._disk.is_of_another_sysroot()
 
-    def _widened(self, scope: Scope) -> Scope:
+    def _read(self, scrape: DcgmReading | None, scope: Scope, stored: State) -> Host:
+        return self._sources.read(scrape, self._widened(scope, stored))
+
+    def _widened(self, scope: Scope, stored: State) -> Scope:
         """Add the cards that must not be judged by an earlier reading."""
         if scope.is_whole or not (self.current and self.builder.stored):
             return WHOLE_HOST
         soon = self.builder.clock() + _SCAN_SECONDS
         timers = (*self.current.health.timers.items(), *self.builder.fence_at.items())
         functions = scope.functions.union(card for card, ends_at in timers if ends_at <= soon)
-        with contextlib.suppress(AgentError):  # The scan reports an unreadable state.
-            # Where another process has changed a card's record, it has seen something newer.
-            functions |= self.store.read().history.cards_unlike(self.builder.stored.history)
-        return Scope(functions)
+        # Where another process has changed a card's record, it has seen something newer.
+        return Scope(functions | stored.history.cards_unlike(self.builder.stored.history))
 
     def _peek(self) -> Store:
         """Return a copy of the state. A capture that has none here replays at its recorded time."""
@@ -263,8 +268,16 @@ class Scanner:
         snapshot = self.builder.build(self._last_scan, self.allocations.latest, self._effects_used)
         return replace(snapshot, is_booting=True) if self._is_booting else snapshot
 
+    def _finish(self, scan: Scan) -> Snapshot:
+        """Record a saved scan's findings and the cards' use, and make the result current."""
+        self._last_scan = scan
+        snapshot = self._build()
+        if fenced := self.builder.fence_findings(self.store, scan, snapshot, self.is_service):
+            self._last_scan = fenced
+            snapshot = self._build()
+        return self._follow_use(snapshot)
+
     def _follow_use(self, snapshot: Snapshot) -> Snapshot:
-        """Finish a scan that is saved: record the cards' use, and make the result current."""
         assert self._last_scan
         if followed := self.builder.follow_use(self.store, self._last_scan, snapshot):
             self._last_scan = followed
@@ -299,3 +312,13 @@ class Scanner:
             self.requests.for_source("placement")
         elif without_generations(earlier) != without_generations(latest):
             self._on_effects()
+
+
+@contextlib.contextmanager
+def _holding(lock: "threading.RLock") -> Iterator[None]:
+    if not lock.acquire(timeout=_LOCK_SECONDS):
+        raise Unreachable("NotReady", "The host cannot be read now", "See the agent's log.")
+    try:
+        yield
+    finally:
+        lock.release()

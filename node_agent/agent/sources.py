@@ -1,6 +1,5 @@
 """Reads the machine into a Host. In the service each source wakes the loop, and fails alone."""
 
-import functools
 import logging
 import time
 from collections.abc import Callable, Sequence, Set
@@ -8,6 +7,7 @@ from dataclasses import replace
 
 from node_agent.agent.parts import Source
 from node_agent.agent.scan_requests import WHOLE_HOST, ScanRequests, Scope
+from node_agent.agent.sysfs_source import SysfsSource
 from node_agent.conf.nova import USUAL_FILES, USUAL_FOLDERS
 from node_agent.conf.settings import Settings
 from node_agent.host import (
@@ -16,30 +16,18 @@ from node_agent.host import (
     processes,
     recording,
     refusals,
-    timeouts,
     topo_matrix,
     uevents,
 )
-from node_agent.host.attributes import Attributes
-from node_agent.host.functions import read_functions
 from node_agent.host.kernel_log import KernelLog
 from node_agent.host.libvirt.source import SYSTEM_URIS, LibvirtSource
 from node_agent.host.libvirt.watcher import LibvirtWatcher
 from node_agent.host.nameplates import Nameplates
 from node_agent.host.nova.source import NovaSource, read_files
 from node_agent.host.nova.usual_files import UsualFiles
-from node_agent.host.scan import (
-    ALL_BUSES,
-    buses_concerned,
-    list_functions,
-    read_boot_id,
-    read_cards_again,
-    scan,
-    scan_buses,
-)
+from node_agent.host.scan import list_functions, read_boot_id, read_cards_again, scan
 from node_agent.host.sysroot import open_sysroot
 from node_agent.host.vendor.source import VendorFiles, is_ignored
-from node_agent.host.vitals import read_vitals
 from node_agent.model.errors import AgentError, Unreachable
 from node_agent.model.gpu import Gpu
 from node_agent.model.host import Hardware, Host
@@ -75,6 +63,7 @@ class Sources:
         self.recording = recording.read(self.root)
         self.features = features
         self._settings = settings
+        self._sysfs = SysfsSource(self.root, settings)
         self._nameplates = Nameplates(self.root)
         self._nova = NovaSource()
         self._usual_nova = UsualFiles(self.root, USUAL_FILES, USUAL_FOLDERS)
@@ -90,8 +79,6 @@ class Sources:
         self._scrape_asked = Trigger()
         self._new_scrapes: list[DcgmReading] = []
         self._last: Host | None = None
-        self._hardware: Hardware | None = None
-        self._polled_at = 0.0
         self._open_until = 0.0
         self._open: dict[PciAddress, tuple[Holder, ...]] = {}
 
@@ -160,28 +147,25 @@ class Sources:
 
     def read(self, scrape: DcgmReading | None = None, scope: Scope = WHOLE_HOST) -> Host:
         """Scan the machine. If sysfs cannot be read, the last scan stands in."""
+        settings = self._settings()
+        release = settings.nova.release or self.recording.nova_release
+        nova = replace(self._read_nova(settings), release=release)
+        is_matchable = bool(nova.config and (nova.config.specs or nova.config.aliases))
         try:
             vendor = self._read_vendor_files()
-            hardware, buses = self._read_sysfs(scope, vendor)
+            sysfs = self._sysfs.read(scope, self._rules_with(vendor), is_matchable)
         except AgentError as error:
             if self._last is None:
                 raise
             return self.with_holders(replace(self._last, sysfs_problem=str(error)))
-        host = self._host_of(hardware, vendor)
-        settings = self._settings()
-        release = settings.nova.release or self.recording.nova_release
-        nova = replace(self._read_nova(settings), release=release)
-        matchable = nova.config and (nova.config.specs or nova.config.aliases)
-        known = self._last.functions if self._last else ()
+        host = self._host_of(sysfs.hardware, vendor)
         saved_links = settings.topology.nvlink_file
         log = self._log.read() if self._log else None
         self._last = replace(
             host,
             nova=nova,
             nameplates=self._nameplates.read(host.gpus),
-            functions=read_functions(self.root, host.hardware, known, buses if known else ALL_BUSES)
-            if matchable
-            else (),
+            functions=sysfs.functions,
             defined_mdevs=mdevctl.read_definitions(self.root),
             saved_links=topo_matrix.read(saved_links) if saved_links else None,
             signals=replace(host.signals, log=log, dcgm=self._dcgm(scrape)),
@@ -190,28 +174,15 @@ class Sources:
         self._last = replace(self._last, open_by=self._open_by(self._last))
         return self.with_holders(self._last)
 
+    def read_ahead(self) -> None:
+        """Read all of sysfs for the next scan. Other scans may run meanwhile."""
+        vendor = self._last.vendor if self._last else VendorReading()
+        self._sysfs.read_ahead(self._rules_with(vendor))
+
     def read_hardware(self) -> Host:
         """Read sysfs and the vendors' files alone, which needs no other program's answer."""
         vendor = self._read_vendor_files()
         return self._host_of(scan(self.root, self._rules_with(vendor)), vendor)
-
-    def _read_sysfs(self, scope: Scope, vendor: VendorReading) -> tuple[Hardware, tuple[str, ...]]:
-        """Return the hardware, and the buses that were read for it."""
-        rules = self._rules_with(vendor)
-        last = self._hardware
-        self._hardware = None  # After a failed read, the next one is whole.
-        # A command polls no vitals, so what it has read of the other cards grows old.
-        is_recent = time.monotonic() < self._polled_at + 2 * self._settings().health.interval
-        if last and self._last and is_recent and not scope.is_whole:
-            # A vendor's file can make a GPU of a device that was none.
-            newly_described = vendor.addresses ^ self._last.vendor.addresses
-            buses = buses_concerned(last, scope.functions | newly_described)
-            self._hardware = scan_buses(self.root, rules, last, buses) if buses else last
-        if self._hardware is None:
-            buses = ALL_BUSES
-            self._hardware = scan(self.root, rules)
-            self._polled_at = time.monotonic()
-        return self._hardware, buses
 
     def _read_vendor_files(self) -> VendorReading:
         return self._vendors.read() if self._vendors else VendorReading()
@@ -230,37 +201,24 @@ class Sources:
 
     def with_cards_read_again(self, host: Host) -> Host:
         """Return the host with its GPUs and their vGPUs as they are now."""
-        hardware = read_cards_again(self.root, host.hardware)
-        if self._hardware:  # The next scan must not go back to what the cards were.
-            self._hardware = hardware
-        hardware = vendors.enrich(hardware, host.vendor)
+        hardware = vendors.enrich(self._sysfs.read_cards_again(host.hardware), host.vendor)
         return replace(host, hardware=hardware, defined_mdevs=mdevctl.read_definitions(self.root))
 
     def read_card(self, gpu: Gpu) -> Gpu:
         """Return one card as it is now, to whoever is changing it."""
         return read_cards_again(self.root, Hardware((gpu,))).gpus[0]
 
-    def poll_vitals(self) -> Scope | None:
-        """Check for the changes that the kernel does not announce, far more cheaply than a scan.
-
-        Return what is to be read again, or None if nothing has changed.
-        """
-        host = self._last
-        attributes = Attributes(self.root)
-        if host is None or (self._log and self._log.read() != host.signals.log):
-            return WHOLE_HOST
-        self._polled_at = time.monotonic()
-
-        def has_changed(gpu: Gpu) -> bool:
-            read = functools.partial(read_vitals, attributes, gpu.address)
-            try:
-                found = timeouts.read((self.root.origin, gpu.address), read)
-            except TimeoutError:
-                return True
-            return found != (gpu.health, gpu.vitals)
-
-        changed = host.hardware.unidentified.union(g.address for g in host.gpus if has_changed(g))
-        return Scope(changed) if changed else None
+    def poll(self, requests: ScanRequests) -> None:
+        """Ask for a scan of each change that the kernel has not announced. That costs little."""
+        log = self._log.read() if self._log else None
+        known = self._last.signals.log if self._last else None
+        if log != known:
+            entries = set(log.entries if log else ())
+            for entry in entries.difference(known.entries if known else ()):
+                requests.for_function(entry.device)
+            requests.for_source("kernel log")
+        for card in self._sysfs.changed_cards():
+            requests.for_function(card)
 
     def close(self) -> None:
         if self._libvirt:

@@ -1,6 +1,7 @@
 """Reads every PCI function, with the properties that a device_spec can match on."""
 
 from node_agent.host.attributes import Attributes, parse_address
+from node_agent.host.scan import ALL_BUSES
 from node_agent.host.sysroot import PCI_DEVICES, Sysroot
 from node_agent.model.host import Hardware
 from node_agent.model.pci import PciAddress, PciFunction, PciId
@@ -10,7 +11,7 @@ def read_functions(
     root: Sysroot,
     hardware: Hardware,
     last: tuple[PciFunction, ...] = (),
-    only: tuple[str, ...] = ("",),
+    only: tuple[str, ...] = ALL_BUSES,
 ) -> tuple[PciFunction, ...]:
     """Return the readable functions. The scan itself warns about a GPU's unreadable ones.
 

@@ -78,7 +78,7 @@ def scan(root: Sysroot, rules: GpuRules, buses: tuple[str, ...] = ALL_BUSES) -> 
         mdev_parents=attributes.addresses(MDEV_PARENTS),
         vfio_nodes=_read_vfio_nodes(attributes),
         unidentified=frozenset(unidentified),
-        framebuffers=framebuffers.read(root) if gpus else {},
+        framebuffers=framebuffers.read(root) if gpus or buses != ALL_BUSES else {},
         function_warnings=function_warnings,
         other_warnings=tuple(attributes.warnings),
         has_vgpu_manager=root.is_dir(VGPU_MANAGER),
@@ -129,7 +129,7 @@ def scan_buses(
         fresh,
         gpus=tuple(gpus),
         unidentified=fresh.unidentified.union(itertools.filterfalse(is_read, last.unidentified)),
-        framebuffers=framebuffers.read(root) if gpus else {},
+        framebuffers=fresh.framebuffers if gpus else {},
         function_warnings={**warnings, **fresh.function_warnings},
     )
 

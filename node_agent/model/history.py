@@ -193,8 +193,8 @@ class History:
         addresses = {card.address for card in (*self.cards, *other.cards)}
         return {address for address in addresses if self.card(address) != other.card(address)}
 
-    def adds_only_sightings_to(self, earlier: "History") -> bool:
-        """Whether the only news is of sound cards that have come, or have changed their driver.
+    def can_be_rebuilt_from(self, earlier: "History") -> bool:
+        """Whether the only news is of healthy cards that are new, or have another driver.
 
         The next scan would find that again, so it need not be saved before it is published.
         """

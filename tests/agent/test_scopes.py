@@ -8,7 +8,7 @@ import pytest
 from lab import faults, guests, hosts
 from lab.agent import Agent, in_process
 from node_agent import threads
-from node_agent.agent.scan_requests import WHOLE_HOST, ScanRequests, Scope
+from node_agent.agent.scan_requests import ScanRequests, Scope
 from node_agent.host.libvirt.source import LibvirtSource
 from node_agent.host.scan import buses_concerned, scan, scan_buses
 from node_agent.host.sysroot import open_sysroot
@@ -79,22 +79,15 @@ def test_a_burst_on_one_card_delays_no_other_card_or_source(monkeypatch):
     requests = ScanRequests()
     its_vf = PciAddress.parse("0000:17:00.4")
     requests.for_function(A2)
-    assert requests.take(0) == [Scope.of([A2])]
+    assert requests.take(0) == Scope.of([A2])
     requests.for_function(its_vf)
-    assert requests.take(0) == []
+    assert requests.take(0) is None
     requests.for_function(ONE)
-    assert requests.take(0) == [Scope.of([its_vf, ONE])]
+    assert requests.take(0) == Scope.of([its_vf, ONE])
     requests.for_source("annotation")
-    assert requests.take(0) == [Scope()]
+    assert requests.take(0) == Scope()
     requests.for_source("annotation")
-    assert requests.take(0) == []
-
-
-def test_a_named_card_is_read_before_the_whole_host():
-    requests = ScanRequests()
-    requests.for_function(None)
-    requests.for_function(ONE)
-    assert requests.take(0) == [Scope.of([ONE]), WHOLE_HOST]
+    assert requests.take(0) is None
 
 
 def test_a_change_in_libvirt_names_the_functions_that_it_concerns(mixed, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from lab import faults, hosts
 from lab.agent import Agent, in_process
 from lab.waiting import until
+from node_agent.agent.scan_requests import WHOLE_HOST
 from node_agent.model.pci import PciAddress
 
 CARD, NEW = "0000:b1:00.0", "0000:e3:00.0"
@@ -32,7 +33,7 @@ def saved(lab):
 
 
 def scan_in_a_hurry(core):
-    return core.scanner.scan(save=True, on_new_fence=lambda: None)
+    return core.scanner.scan_for_loop(WHOLE_HOST, on_new_fence=lambda: None)
 
 
 def new_card_that_is_dead(host):
@@ -52,7 +53,7 @@ def new_card_that_is_dead(host):
         (faults.boot, False),
     ],
 )
-def test_only_a_sighting_is_staged_and_the_next_scan_saves_it(lab, core, mixed, change, is_staged):
+def test_only_a_new_card_or_driver_is_staged_until_a_scan(lab, core, mixed, change, is_staged):
     before = saved(lab)
     change(mixed)
     snapshot = scan_in_a_hurry(core)
@@ -74,7 +75,7 @@ def test_a_commands_save_wins_over_what_is_staged(lab, core, mixed):
 
 
 @pytest.mark.slow
-def test_the_service_saves_a_sighting_without_another_event(cloud, agent, mixed, proxy):
+def test_the_service_saves_what_is_staged_without_another_event(cloud, agent, mixed, proxy):
     def note(method, path):
         if method == "PUT":
             saved_before_each_write.append(NEW in saved(agent))
