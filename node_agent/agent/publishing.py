@@ -26,6 +26,7 @@ _STOP_GRACE_SECONDS = 2.0
 _FENCE_SECONDS = 0.5
 """The longest time for which the other publishers let a fence go first."""
 _HEAD_START_SECONDS = 0.01
+"""How long the loop leaves the processor to Placement's publisher when a card has come."""
 _WITHDRAWN = Verdict(
     False, "Withdrawn", "Withdrawn. Nothing is published until `node-agent sync` or a restart."
 )

@@ -1,8 +1,11 @@
 """Taking a card off sale is recorded first, and then waits for nothing."""
 
 import contextlib
+import itertools
 import json
 import threading
+
+import pytest
 
 from lab import faults, hosts
 from lab.agent import in_process
@@ -80,30 +83,44 @@ def test_a_fence_does_not_wait_for_other_cards_to_be_offered(agent, cloud, mixed
 
 
 @contextlib.contextmanager
-def fence_held_before_its_save(agent, cloud, mixed, proxy, monkeypatch):
-    """The card has died, and the tree has been listed. The scan saves the fence after the block."""
-    requests, may_save = [], threading.Event()
-    monkeypatch.setattr(read_ahead, "_FRESH_SECONDS", 60)
+def idle_service(agent, cloud, monkeypatch):
+    """It is in sync, and makes no request until the test gives it cause."""
     monkeypatch.setattr(worker, "_CHECK_DELAY", 60)
     agent.configure(health={"grace": 0}, discovery={"interval": 3600})
     core = in_process(agent.config, dry_run=False, publishes=True)
     loop = ReconcileLoop(core)
-    prepare = core.publishing.prepare_for_fence
-    monkeypatch.setattr(core.publishing, "prepare_for_fence", lambda: (prepare(), may_save.wait()))
     loop.start()
     try:
         cloud.wait_until_synced(agent.name)
         core.reconcile()  # No pass is under way after this one.
-        proxy.after = lambda method, path: requests.append(method)
-        faults.fall_off_bus(mixed, CARD)
-        core.scanner.requests.for_function(PciAddress.parse(CARD))
-        until(lambda: requests)
-        yield requests
-        may_save.set()
-        until(lambda: core.observed.effects.value.fences)
+        yield core
     finally:
-        may_save.set()
         loop.stop()
+
+
+def kill_card(core, host):
+    faults.fall_off_bus(host, CARD)
+    core.scanner.requests.for_function(PciAddress.parse(CARD))
+
+
+@contextlib.contextmanager
+def fence_held_before_its_save(agent, cloud, mixed, proxy, monkeypatch):
+    """The card has died, and the tree has been listed. The scan saves the fence after the block."""
+    requests, may_save = [], threading.Event()
+    monkeypatch.setattr(read_ahead, "_FRESH_SECONDS", 60)
+    with idle_service(agent, cloud, monkeypatch) as core:
+        prepare = core.publishing.prepare_for_fence
+        monkeypatch.setattr(
+            core.publishing, "prepare_for_fence", lambda: (prepare(), may_save.wait())
+        )
+        proxy.after = lambda method, path: requests.append(method)
+        kill_card(core, mixed)
+        try:
+            until(lambda: requests)
+            yield requests
+        finally:
+            may_save.set()
+        until(lambda: core.observed.effects.value.fences)
 
 
 def test_the_tree_is_listed_once_and_while_the_fence_is_saved(
@@ -123,3 +140,92 @@ def test_what_a_command_reserves_after_that_listing_is_still_released(
     assert placement.candidates(agent.name, "CUSTOM_PCI_10DE_20F1:1") == [
         f"{agent.name}_{OTHER.upper()}"
     ]
+
+
+def requests_before_the_first_write(proxy, action):
+    requests = []
+    proxy.before = lambda method, path: requests.append((method, path))
+    action()
+    return "".join(path for _, path in itertools.takewhile(lambda r: r[0] == "GET", requests))
+
+
+def change_behind_the_agents_back(placement, names):
+    for name in names:
+        placement.set_traits(name, {*placement.traits(name), "CUSTOM_OF_THE_SITE"})
+
+
+def test_a_fence_asks_about_no_other_card_first(agent, cloud, mixed, placement, proxy, monkeypatch):
+    def fence():
+        kill_card(core, mixed)
+        until(lambda: len(core.observed.effects.value.fences) == 2)
+
+    agent.json("sync")
+    agent.json("fence", OTHER, "--reason", "fan")
+    children = placement.names(agent.name)[1:]
+    with idle_service(agent, cloud, monkeypatch) as core:
+        change_behind_the_agents_back(placement, children)
+        asked = requests_before_the_first_write(proxy, fence)
+    assert [name for name in children if placement.path(name) in asked] == [
+        f"{agent.name}_{CARD.upper()}"
+    ]
+    assert placement.candidates(agent.name, "CUSTOM_PCI_10DE_20F1:1") == []
+
+
+def test_a_fence_by_allocation_asks_about_no_other_card_and_keeps_its_fence(
+    beside_nova, mixed, placement, proxy, tmp_path
+):
+    def provider_of(card):
+        return f"{root}_pci_{card.replace(':', '_').replace('.', '_')}"
+
+    root = beside_nova.name
+    first, second, spare = cards = ("0000:3b:00.0", "0000:3c:00.0", "0000:3d:00.0")
+    placement.create(root, VCPU=64)
+    for card in cards:
+        hosts.add_t4(mixed, card)
+        placement.create(provider_of(card), root, VGPU=4)
+    nova = tmp_path / "nova.conf"
+    nova.write_text("[devices]\nenabled_mdev_types = nvidia-232\n")
+    beside_nova.configure(nova={"config_files": nova})
+    beside_nova.json("sync")
+    beside_nova.json("fence", first, "--reason", "fan")
+    held_at_each_write = []
+
+    def look(method, path):
+        if method == "PUT" and path.startswith("/allocations/"):
+            held_at_each_write.append([bool(placement.consumers(provider_of(c))) for c in cards])
+
+    proxy.after = look
+    asked = requests_before_the_first_write(
+        proxy, lambda: beside_nova.json("fence", second, "--reason", "fan")
+    )
+    assert [card for card in cards if placement.path(provider_of(card)) in asked] == [second]
+    assert held_at_each_write == [[True, True, False]]
+    assert placement.candidates(root, "VGPU:1") == [provider_of(spare)]
+
+
+@pytest.mark.parametrize("being_read", ["traits", "allocations"])
+def test_a_fence_interrupts_the_reading_of_other_cards(
+    agent, cloud, mixed, placement, proxy, monkeypatch, being_read
+):
+    def note(method, path):
+        is_of_other = any(path == f"{other}/{being_read}" for other in others)
+        if method == "GET" and is_of_other:
+            order.append("read")
+        if is_inventory_write(method, path):
+            order.append("fence")
+        if is_of_other and order == ["read"]:
+            kill_card(core, mixed)
+            until(lambda: core.scanner.current.health.fenced)
+
+    order = []
+    agent.set_guests()
+    for bus in range(0x40, 0x44):
+        hosts.add_a100(mixed, f"0000:{bus:02x}:00.0")
+    with idle_service(agent, cloud, monkeypatch) as core:
+        names = [name for name in placement.names(agent.name) if ":4" in name]
+        others = [placement.path(name) for name in names]
+        change_behind_the_agents_back(placement, names)
+        proxy.before = note
+        core.publishing.check()
+        until(lambda: order.count("read") >= len(others) and "fence" in order)
+    assert order[:3] == ["read", "fence", "read"]

@@ -226,7 +226,7 @@ class PlacementPublisher:
         ledger = update.ledger.current
         # Use the stored fences, since a command may have changed them after this snapshot.
         history = self._planner.history_for(snapshot, root)
-        new_fences = history.fenced.difference(self._last_fenced or ())
+        new_fences = history.fenced - self._store.read().effects.keys()  # No pass has judged them.
 
         def plan() -> list[Target]:
             self._note_new_providers()
