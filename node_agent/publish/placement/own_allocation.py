@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from node_agent.model.errors import AgentError, BadInput, Stale, Unreachable
+from node_agent.model.errors import BadInput
 from node_agent.model.provider import Provider
 from node_agent.policy.inventories import Amounts, free
 from node_agent.policy.traits import UNHEALTHY
@@ -35,12 +35,7 @@ class OwnAllocation:
         present = (self._tree.providers[uuid] for uuid in sorted(closing))
         added = {each.uuid: amounts for each in present if (amounts := self._free(each))}
         self._note(self._ledger.current.allocated | closing)
-        try:
-            self._tree.set_allocations(consumer, {**consumer.amounts, **added})
-        except (Stale, Unreachable):
-            raise
-        except AgentError:
-            pass  # Another provider's share may be outdated. `update` mends that, or reports it.
+        self._tree.set_allocations(consumer, {**consumer.amounts, **added})
 
     def update(self, targets: Sequence[Target], release: Collection[str] = ()) -> None:
         """Allocate on the fenced providers, and drop the rest.

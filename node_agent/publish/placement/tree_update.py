@@ -39,8 +39,13 @@ class TreeUpdate:
         ledger = self.ledger.current
         left = ledger.allocated.union(ledger.reserved_before, self._tree.unread)
         new = [each for each in targets if each.provider.uuid not in left]
-        self._reserve(new)
-        self.allocation.add(new)
+        try:
+            self._reserve(new)
+            self.allocation.add(new)
+        except (Stale, Unreachable):
+            raise
+        except AgentError:
+            pass  # The other fences must still be kept up. `fence` tries again, and reports it.
 
     def fence(self, targets: Sequence[Target], release: Collection[PciAddress]) -> None:
         """Close the fenced providers. Call this before `apply`, on a tree that has just been read.
