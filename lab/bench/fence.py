@@ -16,6 +16,8 @@ from lab.sysfs import Profile, Sysfs
 from lab.waiting import new_lines, until
 
 ROUNDS = 20
+ROUNDS_FOR_THE_GOAL = 100
+"""With 20, the ratio varies by more than its distance from the goal."""
 _CARD = "0000:17:00.0"
 
 
@@ -59,7 +61,8 @@ def measure(folder: Path) -> Iterator[Figure]:
             rounds, bare, least = [], [], []
             with service.running():
                 cloud.wait_until_synced(name)
-                for _ in range(ROUNDS):  # The machine's speed drifts, so the two take turns.
+                # The machine's speed drifts, so the two take turns.
+                for _ in range(ROUNDS if case.vfs else ROUNDS_FOR_THE_GOAL):
                     rounds.append(_round(cloud, service, host, case, pauses))
                     time.sleep(0.3)  # The agent is lifting the fence.
                     if not case.vfs:
