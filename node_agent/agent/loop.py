@@ -115,7 +115,7 @@ class ReconcileLoop:
             reconciler.on_resync()
 
     def _scan(self, scope: Scope) -> None:
-        began = time.monotonic()
+        began = time.monotonic() - self._poller.take_reading_seconds()
         self._annotation_used = self._agent.scanner.fence_annotation()
         try:
             with self._fences_first():

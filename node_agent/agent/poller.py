@@ -24,6 +24,7 @@ class Poller:
         self._requests = agent.scanner.requests
         self._resync_asked = threading.Event()
         self._resync_read = threading.Event()
+        self._reading_seconds = 0.0
 
     def start(self) -> None:
         spawn("poller", self._run)
@@ -38,6 +39,12 @@ class Poller:
         if was_read:
             self._resync_read.clear()
         return was_read
+
+    def take_reading_seconds(self) -> float:
+        """Return how long the last reading of the whole host took, or 0 if that has been taken."""
+        seconds = self._reading_seconds
+        self._reading_seconds = 0.0
+        return seconds
 
     def _run(self) -> None:
         # Hosts that start together would otherwise resync together for a long time.
@@ -62,9 +69,11 @@ class Poller:
                 LOG.exception("Reading the host failed unexpectedly")
 
     def _read_whole_host(self, is_resync: bool) -> None:
+        began = time.monotonic()
         try:
             self._agent.scanner.read_ahead()
         finally:  # The other sources are read, whatever has become of sysfs.
+            self._reading_seconds = time.monotonic() - began
             if is_resync:
                 self._resync_read.set()
             self._requests.for_source("sysfs")

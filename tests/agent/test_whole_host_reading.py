@@ -96,6 +96,17 @@ def test_a_reading_of_the_whole_host_that_is_stuck_makes_the_service_overdue(lab
         until(lambda: loop.overdue() < 0)
 
 
+def test_the_reading_counts_towards_the_duration_of_the_scan_that_uses_it(lab, monkeypatch):
+    durations = []
+    with running(lab) as (core, loop):
+        monkeypatch.setattr(core.metrics, "count_scan", durations.append)
+        with held_after(monkeypatch, "scan") as is_held:
+            loop.resync()
+            until(is_held.is_set)
+            time.sleep(0.3)
+        until(lambda: any(seconds >= 0.3 for seconds in durations))
+
+
 def test_a_poll_acts_on_a_dead_card_before_it_has_read_the_next(lab, mixed, monkeypatch):
     def is_next_card(_, card):
         return card == TWO
