@@ -126,7 +126,7 @@ def _round(cloud: Cloud, service: Agent, host: Sysfs, case: _Case, pauses: rando
 
 
 def _least_work(floor: Floor, placement: Placement, root: str) -> float:
-    """Time what no fence can do without: reading the card, the listing, one save and the write."""
+    """Time what no fence can do without: reading the card and its provider, a save and a write."""
     root_uuid = placement.find(root)["uuid"]
     (child,) = (each for each in floor.placement.tree(root_uuid) if each.parent_uuid)
     held = floor.placement.fill(child).inventories
@@ -134,7 +134,7 @@ def _least_work(floor: Floor, placement: Placement, root: str) -> float:
     time.sleep(PAUSE)
     start = time.perf_counter()
     floor.read_card(_CARD)
-    floor.placement.tree(root_uuid)
+    floor.placement.by_uuid(child.uuid)
     floor.save()
     floor.placement.set_inventories(child, flipped)
     return time.perf_counter() - start

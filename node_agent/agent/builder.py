@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 
 from node_agent.agent.parts import Source
@@ -35,6 +35,8 @@ _ATTEMPTS = 4
 
 HistoryChange = Callable[[State, Host], History]
 """A person's change to the history. It is made after the scan's evidence has been counted."""
+OnNewFence = Callable[[Set[PciAddress]], None]
+"""It is told of the newly fenced cards, just before their fences are saved."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,14 +81,14 @@ class SnapshotBuilder:
         annotation: Annotation | None = None,
         change: HistoryChange | None = None,
         is_only_scan: bool = False,
-        on_new_fence: Callable[[], None] | None = None,
+        on_new_fence: OnNewFence | None = None,
         may_stage: bool = False,
     ) -> Scan:
         """Read the host, and count its evidence into the state, which `read` is given first.
 
         On a full disk the store keeps the result in memory, so that fences are still made.
-        `on_new_fence` is called just before a new fence is saved. With `may_stage`, what the next
-        scan would find again is kept in memory, and that scan saves it.
+        With `may_stage`, what the next scan would find again is kept in memory, and that scan
+        saves it.
         """
         rules = self._settings().health.rules
         self.save_at = None
@@ -105,8 +107,8 @@ class SnapshotBuilder:
             scan = replace(scan, state=self._advance(scan, stored, change))
             if scan.state == stored and not (change or store.has_unsaved()):
                 break
-            if on_new_fence and scan.state.history.fenced - stored.history.fenced:
-                on_new_fence()
+            if on_new_fence and (cards := scan.state.history.fenced - stored.history.fenced):
+                on_new_fence(cards)
             try:
                 if may_stage and self._stage(store, stored, scan.state):
                     break

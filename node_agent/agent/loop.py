@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from node_agent.agent.agent import Agent
 from node_agent.agent.log import ServiceLog
@@ -14,6 +14,7 @@ from node_agent.agent.scan_requests import WHOLE_HOST, Scope
 from node_agent.host import folders
 from node_agent.model.errors import AgentError
 from node_agent.model.health import Effects
+from node_agent.model.pci import PciAddress
 from node_agent.model.provider import without_generations
 from node_agent.model.snapshot import Snapshot
 from node_agent.model.usage import Topic
@@ -119,7 +120,7 @@ class ReconcileLoop:
         self._annotation_used = self._agent.scanner.fence_annotation()
         try:
             with self._fences_first():
-                self._agent.scanner.scan_for_loop(scope, self._publishing.prepare_for_fence)
+                self._agent.scanner.scan_for_loop(scope, self._on_new_fence)
         except AgentError as error:
             self._agent.scanner.current = None
             self._log.summary(str(error), logging.ERROR)
@@ -129,6 +130,10 @@ class ReconcileLoop:
         else:
             LOG.debug("Scanned the host")
             self._metrics.count_scan(time.monotonic() - began)
+
+    def _on_new_fence(self, cards: Set[PciAddress]) -> None:
+        if self._published:  # The last snapshot knows whose each VF is.
+            self._publishing.prepare_for_fence(self._published, cards)
 
     @contextlib.contextmanager
     def _fences_first(self) -> Iterator[None]:

@@ -147,10 +147,11 @@ class Publishing:
         """Keep all but Placement from publishing, until `release` or for a moment at most."""
         self._hold_others(_FENCE_SECONDS)
 
-    def prepare_for_fence(self) -> None:
-        """Have the provider tree read while the scan is still saving a new fence."""
+    def prepare_for_fence(self, snapshot: Snapshot, cards: Collection[PciAddress]) -> None:
+        """Have these cards' providers read while the scan is still saving their fences."""
         if self._placement:
-            self._workers[self._placement].prepare(self._placement.read_ahead)
+            read = functools.partial(self._placement.read_ahead, snapshot, cards)
+            self._workers[self._placement].prepare(read)
 
     def wait_for_fence(self) -> None:
         """Wait, for a moment at most, until Placement has been told of the latest snapshot."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from node_agent.agent.allocations import Allocations, users_in
-from node_agent.agent.builder import HistoryChange, Scan, SnapshotBuilder
+from node_agent.agent.builder import HistoryChange, OnNewFence, Scan, SnapshotBuilder
 from node_agent.agent.runner import Clock
 from node_agent.agent.scan_requests import WHOLE_HOST, ScanRequests, Scope
 from node_agent.agent.sources import Sources
@@ -123,10 +123,10 @@ class Scanner:
             self.remember()
             return snapshot
 
-    def scan_for_loop(self, scope: Scope, on_new_fence: Callable[[], None]) -> Snapshot:
+    def scan_for_loop(self, scope: Scope, on_new_fence: OnNewFence) -> Snapshot:
         """Scan as the service does for an event, and put off whatever a fence need not wait for.
 
-        `on_new_fence` is called just before a new fence is saved. The caller calls `remember`.
+        The caller calls `remember`.
         """
         read = functools.partial(self._read, None, scope)
         with self.exclusively():

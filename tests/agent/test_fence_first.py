@@ -105,13 +105,13 @@ def kill_card(core, host):
 
 @contextlib.contextmanager
 def fence_held_before_its_save(agent, cloud, mixed, proxy, monkeypatch):
-    """The card has died, and the tree has been listed. The scan saves the fence after the block."""
+    """The card has died, and its provider has been read. The scan saves after the block."""
     requests, may_save = [], threading.Event()
     monkeypatch.setattr(read_ahead, "_FRESH_SECONDS", 60)
     with idle_service(agent, cloud, monkeypatch) as core:
         prepare = core.publishing.prepare_for_fence
         monkeypatch.setattr(
-            core.publishing, "prepare_for_fence", lambda: (prepare(), may_save.wait())
+            core.publishing, "prepare_for_fence", lambda *args: (prepare(*args), may_save.wait())
         )
         proxy.after = lambda method, path: requests.append(method)
         kill_card(core, mixed)
@@ -123,7 +123,7 @@ def fence_held_before_its_save(agent, cloud, mixed, proxy, monkeypatch):
         until(lambda: core.observed.effects.value.fences)
 
 
-def test_the_tree_is_listed_once_and_while_the_fence_is_saved(
+def test_the_provider_is_read_once_and_while_the_fence_is_saved(
     agent, cloud, mixed, proxy, monkeypatch
 ):
     with fence_held_before_its_save(agent, cloud, mixed, proxy, monkeypatch) as requests:
@@ -131,7 +131,7 @@ def test_the_tree_is_listed_once_and_while_the_fence_is_saved(
     assert requests[:2] == ["GET", "PUT"]
 
 
-def test_what_a_command_reserves_after_that_listing_is_still_released(
+def test_what_a_command_reserves_after_that_read_is_still_released(
     agent, cloud, mixed, placement, proxy, monkeypatch
 ):
     with fence_held_before_its_save(agent, cloud, mixed, proxy, monkeypatch):
@@ -154,17 +154,67 @@ def change_behind_the_agents_back(placement, names):
         placement.set_traits(name, {*placement.traits(name), "CUSTOM_OF_THE_SITE"})
 
 
-def test_a_fence_asks_about_no_other_card_first(agent, cloud, mixed, placement, proxy, monkeypatch):
-    def fence():
-        kill_card(core, mixed)
-        until(lambda: len(core.observed.effects.value.fences) == 2)
+def set_reserved(placement, name, reserved):
+    held = placement.inventories(name)
+    placement.put(name, "inventories", {k: v | {"reserved": reserved} for k, v in held.items()})
 
+
+def fence_by_death(core, host):
+    kill_card(core, host)
+    until(lambda: PciAddress.parse(CARD) in core.observed.effects.value.fences)
+
+
+def test_a_whole_card_is_closed_before_the_tree_is_listed_and_the_rest_is_mended_after(
+    agent, cloud, mixed, placement, proxy, monkeypatch
+):
+    agent.json("sync")
+    agent.json("fence", OTHER, "--reason", "fan")
+    with idle_service(agent, cloud, monkeypatch) as core:
+        set_reserved(placement, f"{agent.name}_{OTHER.upper()}", 0)
+        asked = requests_before_the_first_write(proxy, lambda: fence_by_death(core, mixed))
+        assert placement.candidates(agent.name, "CUSTOM_PCI_10DE_20F1:1") == []
+    own = placement.path(f"{agent.name}_{CARD.upper()}")
+    assert asked == f"{own}{own}/allocations"
+
+
+@pytest.mark.parametrize("read_ahead_for", [CARD, OTHER])
+def test_a_reservation_made_since_the_last_pass_is_never_recorded_as_the_fences(
+    agent, cloud, mixed, placement, proxy, monkeypatch, read_ahead_for
+):
+    # Had the answer to such a write been lost, the fence's end would release that reservation.
+    requests = []
+    monkeypatch.setattr(read_ahead, "_FRESH_SECONDS", 60)
+    with idle_service(agent, cloud, monkeypatch) as core:
+        prepare = core.publishing.prepare_for_fence
+
+        def prepare_and_wait(snapshot, _):
+            prepare(snapshot, {PciAddress.parse(read_ahead_for)})
+            until(lambda: requests)
+
+        monkeypatch.setattr(core.publishing, "prepare_for_fence", prepare_and_wait)
+        set_reserved(placement, f"{agent.name}_{CARD.upper()}", 1)
+        proxy.before = lambda method, path: requests.append((method, path))
+        fence_by_death(core, mixed)
+    assert [request for request in requests if is_inventory_write(*request)] == []
+
+
+def test_a_provider_that_was_deleted_just_before_its_fence_comes_back_closed(
+    agent, cloud, mixed, placement, monkeypatch
+):
+    name = f"{agent.name}_{CARD.upper()}"
+    with idle_service(agent, cloud, monkeypatch) as core:
+        placement.call("DELETE", placement.path(name))
+        fence_by_death(core, mixed)
+    assert placement.inventories(name)["CUSTOM_PCI_10DE_20F1"]["reserved"] == 1
+
+
+def test_a_fence_asks_about_no_other_card_first(agent, cloud, mixed, placement, proxy, monkeypatch):
     agent.json("sync")
     agent.json("fence", OTHER, "--reason", "fan")
     children = placement.names(agent.name)[1:]
     with idle_service(agent, cloud, monkeypatch) as core:
         change_behind_the_agents_back(placement, children)
-        asked = requests_before_the_first_write(proxy, fence)
+        asked = requests_before_the_first_write(proxy, lambda: fence_by_death(core, mixed))
     assert [name for name in children if placement.path(name) in asked] == [
         f"{agent.name}_{CARD.upper()}"
     ]

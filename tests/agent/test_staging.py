@@ -33,7 +33,7 @@ def saved(lab):
 
 
 def scan_in_a_hurry(core):
-    return core.scanner.scan_for_loop(WHOLE_HOST, on_new_fence=lambda: None)
+    return core.scanner.scan_for_loop(WHOLE_HOST, on_new_fence=lambda cards: None)
 
 
 def new_card_that_is_dead(host):

@@ -42,15 +42,15 @@ class Planner:
             state.history = reuse.without_provider(state.history, absent, now)
         return state.history
 
-    def unread_providers_of(
+    def providers_of(
         self, snapshot: Snapshot, root: Provider, cards: Collection[PciAddress]
     ) -> set[str]:
-        def is_of_one(uuid: str) -> bool:
-            device = providers.device_of(root.name, self._tree.providers[uuid].name)
+        def is_of_one(provider: Provider) -> bool:
+            device = providers.device_of(root.name, provider.name)
             card = snapshot.card_of(device.function) if device else None
             return card is not None and card.address in cards
 
-        return set(filter(is_of_one, self._tree.unread))
+        return {uuid for uuid, child in self._tree.children.items() if is_of_one(child)}
 
     def plan(
         self,

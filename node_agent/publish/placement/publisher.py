@@ -110,10 +110,10 @@ class PlacementPublisher:
         self._observed.placement.set(verdict)
         return verdict
 
-    def read_ahead(self) -> None:
-        """Read the tree for a fence that is about to be published. Nothing is written."""
+    def read_ahead(self, snapshot: Snapshot, cards: Collection[PciAddress]) -> None:
+        """Read what the fence of these cards needs, before it is published. Nothing is written."""
         if self._fresh and (root := self._tree.root):
-            self._read_ahead.read(root.uuid)
+            self._read_ahead.read(root.uuid, self._planner.providers_of(snapshot, root, cards))
             self._fresh = self._tree.root is not None
 
     def probe(self) -> None:
@@ -233,19 +233,20 @@ class PlacementPublisher:
             allocated = update.ledger.current.allocated
             return self._planner.plan(snapshot, root, history, allocated, self._being_built)
 
+        # Deciding who owns a reservation needs a fresh copy of its provider.
+        is_listed = self._just_read
+        if new_fences:
+            to_close = functools.partial(self._planner.providers_of, snapshot, root, new_fences)
+            is_listed = is_listed or self._read_ahead.recheck(root.uuid, to_close(), ledger)
+            self._tree.fill(to_close())  # A listing may have shown more of them.
+            update.fence_first([each for each in plan() if each.gpu in new_fences])
+        self._fenced_in_pass = history.fenced
         planned = plan()
         closing = any(each.is_closed or each.forecast for each in planned)
-        # Deciding who owns a reservation needs a fresh copy of the tree.
         needs_read = closing or ledger.reserved_before or ledger != self._last_ledger
-        was_read_ahead = self._read_ahead.take(ledger)
-        if needs_read and not (self._just_read or was_read_ahead):
+        if needs_read and not is_listed:
             self._tree.relist(root.uuid)
             planned = plan()
-        if own := self._planner.unread_providers_of(snapshot, root, new_fences):
-            self._tree.fill(own)
-            planned = plan()
-        update.fence_first([each for each in planned if each.gpu in new_fences])
-        self._fenced_in_pass = history.fenced
         if self._tree.unread:
             self._tree.fill(self._tree.unread)
             planned = plan()

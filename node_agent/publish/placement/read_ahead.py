@@ -1,6 +1,8 @@
-"""Reads the provider tree for a fence, while that fence is still being saved."""
+"""Rechecks a card's providers for its fence, while that fence is still being saved."""
 
 import time
+from collections.abc import Set
+from typing import NamedTuple
 
 from node_agent.model.provider import TreeLedger
 from node_agent.publish.placement.tree import Tree
@@ -10,27 +12,35 @@ from node_agent.state.store import Store
 _FRESH_SECONDS = 0.1
 
 
+class _Reading(NamedTuple):
+    uuids: Set[str]
+    has_listed: bool
+    ledger: TreeLedger | None
+    fresh_until: float
+
+    def is_fresh(self, ledger: TreeLedger) -> bool:
+        """If the ledger has changed, a command has written, and the reading lacks its work."""
+        return time.monotonic() < self.fresh_until and ledger == self.ledger
+
+
 class ReadAhead:
-    """One early reading, which can stand in for the one with which the next pass would begin."""
+    """One early reading, which can stand in for the one with which the fence would begin."""
 
     def __init__(self, tree: Tree, store: Store) -> None:
         self._tree = tree
         self._store = store
-        self._ledger: TreeLedger | None = None
-        self._fresh_until = 0.0
+        self._early: _Reading | None = None
 
-    def read(self, root_uuid: str) -> None:
+    def read(self, root_uuid: str, uuids: Set[str]) -> None:
         with self._store.exclusively(locks.PLACEMENT):
             ledger = self._store.read().trees.get(root_uuid)
-            self._tree.relist(root_uuid)
-        self._ledger = ledger
-        self._fresh_until = time.monotonic() + _FRESH_SECONDS
+            has_listed = self._tree.recheck(root_uuid, uuids)
+        self._early = _Reading(uuids, has_listed, ledger, time.monotonic() + _FRESH_SECONDS)
 
-    def take(self, ledger: TreeLedger) -> bool:
-        """Use the reading up, and return whether it is fresh.
-
-        If the ledger has changed since, a command has written, and the reading lacks its work.
-        """
-        is_fresh = time.monotonic() < self._fresh_until and ledger == self._ledger
-        self._fresh_until = 0.0
-        return is_fresh
+    def recheck(self, root_uuid: str, uuids: Set[str], ledger: TreeLedger) -> bool:
+        """Do as `Tree.recheck`, but use the early reading up if it is fresh and covers `uuids`."""
+        early = self._early
+        self._early = None
+        if early and early.is_fresh(ledger) and (early.has_listed or uuids == early.uuids):
+            return early.has_listed
+        return self._tree.recheck(root_uuid, uuids)

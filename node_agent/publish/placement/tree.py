@@ -82,6 +82,18 @@ class Tree:
         self.unread = unread
         self._unused_at = {uuid: at for uuid, at in self._unused_at.items() if uuid in providers}
 
+    def recheck(self, root_uuid: str, uuids: Set[str]) -> bool:
+        """Learn whether these providers have changed. Return whether that took a listing.
+
+        Asking for one provider is quicker than any listing, and stays so however large the tree.
+        """
+        if len(uuids) == 1 and not (self._dry_run or self.unread):
+            (uuid,) = uuids
+            if self._client.by_uuid(uuid) == _as_listed(self.providers[uuid]):
+                return False
+        self.relist(root_uuid)
+        return True
+
     def fill(self, uuids: Set[str]) -> None:
         """Read these providers, if they are unread."""
         for uuid in sorted(self.unread & uuids):
@@ -105,10 +117,7 @@ class Tree:
             return False
         unused = set(names).difference(*(each.traits for each in self.providers.values()))
         listing = self._client.tree_without(root.uuid, unused)
-        bare = {
-            uuid: replace(p, traits=frozenset(), inventories={})
-            for uuid, p in self.providers.items()
-        }
+        bare = {uuid: _as_listed(provider) for uuid, provider in self.providers.items()}
         if listing is None or {each.uuid: each for each in listing.providers} != bare:
             return False
         self._confirmed = dict(self.providers), listing.modified
@@ -308,3 +317,7 @@ class Tree:
 
     def _changed(self, action: str, subject: str, detail: str = "") -> None:
         self._report(Change(SYSTEM, action, subject, detail))
+
+
+def _as_listed(provider: Provider) -> Provider:
+    return replace(provider, traits=frozenset(), inventories={})
