@@ -36,7 +36,7 @@ _ATTEMPTS = 4
 HistoryChange = Callable[[State, Host], History]
 """A person's change to the history. It is made after the scan's evidence has been counted."""
 OnNewFence = Callable[[Set[PciAddress]], None]
-"""It is told of the newly fenced cards, just before their fences are saved."""
+"""A callback that gets the newly fenced cards, just before their fences are saved."""
 
 
 @dataclass(frozen=True, slots=True)

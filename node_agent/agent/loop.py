@@ -132,7 +132,7 @@ class ReconcileLoop:
             self._metrics.count_scan(time.monotonic() - began)
 
     def _on_new_fence(self, cards: Set[PciAddress]) -> None:
-        if self._published:  # The last snapshot knows whose each VF is.
+        if self._published:  # The last snapshot says which card each VF belongs to.
             self._publishing.prepare_for_fence(self._published, cards)
 
     @contextlib.contextmanager

@@ -126,7 +126,7 @@ class Scanner:
     def scan_for_loop(self, scope: Scope, on_new_fence: OnNewFence) -> Snapshot:
         """Scan as the service does for an event, and put off whatever a fence need not wait for.
 
-        The caller calls `remember`.
+        The caller must call `remember` afterwards, which tells the features of this scan.
         """
         read = functools.partial(self._read, None, scope)
         with self.exclusively():

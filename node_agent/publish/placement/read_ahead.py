@@ -19,7 +19,7 @@ class _Reading(NamedTuple):
     fresh_until: float
 
     def is_fresh(self, ledger: TreeLedger) -> bool:
-        """If the ledger has changed, a command has written, and the reading lacks its work."""
+        # A changed ledger means that a command has written to Placement since this reading.
         return time.monotonic() < self.fresh_until and ledger == self.ledger
 
 
@@ -38,7 +38,7 @@ class ReadAhead:
         self._early = _Reading(uuids, has_listed, ledger, time.monotonic() + _FRESH_SECONDS)
 
     def recheck(self, root_uuid: str, uuids: Set[str], ledger: TreeLedger) -> bool:
-        """Do as `Tree.recheck`, but use the early reading up if it is fresh and covers `uuids`."""
+        """Recheck the providers as `Tree.recheck` does, unless a fresh early reading has them."""
         early = self._early
         self._early = None
         if early and early.is_fresh(ledger) and (early.has_listed or uuids == early.uuids):
