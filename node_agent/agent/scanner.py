@@ -226,11 +226,11 @@ class Scanner:
         if not self._settings().kubernetes.enabled:
             return annotation.parse(None)
         # In this order, since the announcement ends as soon as the facts have it.
-        announced = annotation.parse(self._observed.announced_fences.value)
+        announced = self._observed.announced_fences.value or {}
         if (facts := self._observed.hypervisor.value) is None:
             return None
         # A watch can be behind the last read, so it must not lift a fence.
-        return annotation.with_fences_of(annotation.parse(facts.fence_annotation), announced)
+        return annotation.parse(facts.fence_annotation).adding(announced)
 
     def exclusively(self) -> contextlib.AbstractContextManager[None]:
         """Keep other threads from scanning."""

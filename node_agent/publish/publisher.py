@@ -8,6 +8,7 @@ from node_agent.model.finding import Finding
 from node_agent.model.health import Effects
 from node_agent.model.hypervisor import Hypervisor, StatusPart
 from node_agent.model.outcome import Verdict
+from node_agent.model.pci import PciAddress
 from node_agent.model.plain_json import Json
 from node_agent.model.provider import TreeReading
 from node_agent.model.snapshot import Snapshot
@@ -74,8 +75,8 @@ class ObservedState:
     """What the publishers have learnt from their servers, for each other and for the agent."""
 
     hypervisor: Latest[HypervisorFacts] = field(default_factory=Latest)
-    announced_fences: Latest[str | None] = field(default_factory=Latest)
-    """A new fence annotation as the watch has shown it, until the object has been read again."""
+    announced_fences: Latest[Mapping[PciAddress, str]] = field(default_factory=Latest)
+    """Every fence that the watch has shown since the object was last read, with its reason."""
     trait_names: Latest[frozenset[str]] = field(default_factory=Latest)
     """The traits that are known to exist in Placement."""
     tree: Latest[TreeReading] = field(default_factory=Latest)

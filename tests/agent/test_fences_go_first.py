@@ -127,30 +127,58 @@ def test_an_error_of_a_port_reads_only_the_cards_below_it(cloud, agent, mixed, c
         until(lambda: below in cloud.fences(name))
 
 
-def test_the_watch_alone_sets_a_fence_and_only_a_read_lifts_it(
-    cloud, kubernetes, agent, cards, name, tmp_path
-):
-    def annotate(*fenced):
-        value = json.dumps(dict.fromkeys(fenced, "fan"))
-        kubernetes.merge(
-            kubernetes.path(name), {"metadata": {"annotations": {FENCE_ANNOTATION: value}}}
-        )
+def annotate(kubernetes, name, *fenced):
+    value = json.dumps(dict.fromkeys(fenced, "fan"))
+    kubernetes.merge(
+        kubernetes.path(name), {"metadata": {"annotations": {FENCE_ANNOTATION: value}}}
+    )
 
+
+@contextlib.contextmanager
+def failing_reads(proxy):
+    time.sleep(2)  # The watch is open by now, and the proxy leaves it so.
+    proxy.only = ("5xx",)
+    proxy.share = 1
+    yield
+    proxy.share = 0
+
+
+@pytest.fixture
+def proxy(kubernetes, agent, cards, tmp_path):
     user = yaml.safe_load(kubernetes.kubeconfig.read_text())["users"][0]["user"]
     with FaultyProxy(kubernetes, seed=0) as proxy:
         kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", proxy.url, user)
         agent.configure(kubernetes={"kubeconfig": kubeconfig})
-        with agent.running():
-            annotate(ONE)
-            until(lambda: cloud.fences(name).get(ONE, {}).get("effective"))
-            time.sleep(2)  # The watch is open by now, and the proxy leaves it so.
-            proxy.only = ("5xx",)
-            proxy.share = 1
-            annotate(TWO)
+        yield proxy
+
+
+def test_the_watch_alone_sets_a_fence_and_only_a_read_lifts_it(
+    cloud, kubernetes, agent, cards, name, proxy
+):
+    with agent.running():
+        annotate(kubernetes, name, ONE)
+        until(lambda: cloud.fences(name).get(ONE, {}).get("effective"))
+        with failing_reads(proxy):
+            annotate(kubernetes, name, TWO)
             until(lambda: cards() == 0)
-            proxy.share = 0
+        until(lambda: cards() == 1)
+        assert until(lambda: list(cloud.fences(name)) == [TWO])
+
+
+@pytest.mark.parametrize(("typos", "left"), [([], [TWO]), (["b1:00"], [ONE, TWO])])
+def test_the_watch_does_not_lift_a_fence_that_it_has_set(
+    cloud, kubernetes, agent, cards, name, proxy, typos, left
+):
+    with agent.running():
+        cloud.wait_until_synced(name)
+        with failing_reads(proxy):
+            annotate(kubernetes, name, ONE)
             until(lambda: cards() == 1)
-            assert until(lambda: list(cloud.fences(name)) == [TWO])
+            annotate(kubernetes, name, TWO, *typos)
+            until(lambda: agent.api.metric("gpu_fence_effective", pci_address=TWO))
+            assert cards() == 0
+        until(lambda: sorted(cloud.fences(name)) == left)
+        until(lambda: cards() == 2 - len(left))
 
 
 def test_a_fence_by_hand_reaches_placement_while_kubernetes_hangs(cloud, agent, cards, name):

@@ -1,6 +1,7 @@
 """The Hypervisor's fence annotation: a JSON object from PCI address to reason."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from node_agent.model.history import REASON_LIMIT
@@ -16,6 +17,9 @@ class Annotation:
     requests: dict[PciAddress, str]
     problem: str | None = None
     """Why it is malformed. It then adds fences but lifts none: a typo must not free a bad GPU."""
+
+    def adding(self, requests: Mapping[PciAddress, str]) -> "Annotation":
+        return Annotation({**self.requests, **requests}, self.problem)
 
 
 def parse(text: str | None) -> Annotation:
@@ -37,11 +41,6 @@ def parse(text: str | None) -> Annotation:
     if wrong:
         return Annotation(requests, _problem(f"has {listed(wrong)} in place of a PCI address"))
     return Annotation(requests)
-
-
-def with_fences_of(annotation: Annotation, other: Annotation) -> Annotation:
-    """Return the annotation with the other one's fences too. The other one lifts none."""
-    return Annotation({**annotation.requests, **other.requests}, annotation.problem)
 
 
 def _problem(cause: str) -> str:

@@ -19,6 +19,7 @@ from node_agent.model.plain_json import Json
 from node_agent.model.reasons import NO_HYPERVISOR
 from node_agent.model.snapshot import Snapshot
 from node_agent.policy import status, status_size
+from node_agent.policy.health import annotation
 from node_agent.publish.hypervisor import custom_traits
 from node_agent.publish.hypervisor.contents import Contents
 from node_agent.publish.hypervisor.events import EventRecorder
@@ -74,7 +75,7 @@ class HypervisorPublisher:
             self._observed.hypervisor.set(HypervisorFacts.of(current))
             with self._announcing:
                 if announced.value is before_the_read:
-                    announced.set(None)
+                    announced.set({})
         finally:
             self._observed.hypervisor.tried.set()
         if not (self._schema_suffices and earlier and earlier.group == current.group):
@@ -96,8 +97,8 @@ class HypervisorPublisher:
 
         def compare() -> None:
             watched = (informer.objects or {}).get(self._name)
-            self._announce(watched.fence_annotation if watched else None)
-            if watched != known.value:
+            has_announced = self._announce(watched.fence_annotation if watched else None)
+            if has_announced or watched != known.value:
                 on_change()
 
         informer = Informer(
@@ -132,13 +133,21 @@ class HypervisorPublisher:
         assert self._known
         return self._known
 
-    def _announce(self, annotation: str | None) -> None:
-        """Let a new fence go ahead at once. Reading the object could wait for a status write."""
+    def _announce(self, text: str | None) -> bool:
+        """Let new fences go ahead at once, since a read could wait for a status write.
+
+        They stand until the next read, whatever the watch shows meanwhile. Return whether this
+        annotation has any.
+        """
         earlier = self._watched_annotation
-        self._watched_annotation = annotation
-        if annotation not in (earlier, self._observed.hypervisor.wait().fence_annotation):
+        self._watched_annotation = text
+        if text in (earlier, self._observed.hypervisor.wait().fence_annotation):
+            return False
+        announced = self._observed.announced_fences
+        if requests := annotation.parse(text).requests:
             with self._announcing:
-                self._observed.announced_fences.set(annotation)
+                announced.set({**(announced.value or {}), **requests})
+        return bool(requests)
 
     def _if_exists(self, step: Callable[[], Verdict | None]) -> Verdict | None:
         try:
