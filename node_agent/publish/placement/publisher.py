@@ -236,9 +236,7 @@ class PlacementPublisher:
         # Deciding who owns a reservation needs a fresh copy of its provider.
         is_listed = self._just_read
         if new_fences:
-            to_close = functools.partial(self._planner.providers_of, snapshot, root, new_fences)
-            is_listed = is_listed or self._read_ahead.recheck(root.uuid, to_close(), ledger)
-            self._tree.fill(to_close())  # A listing may have shown more of them.
+            is_listed = self._read_for_fences(snapshot, root, new_fences, ledger)
             update.fence_first([each for each in plan() if each.gpu in new_fences])
         self._fenced_in_pass = history.fenced
         planned = plan()
@@ -259,6 +257,18 @@ class PlacementPublisher:
             self._judge(snapshot, history.fenced, planned, update)
         self._last_ledger = update.ledger.current
         return update
+
+    def _read_for_fences(
+        self, snapshot: Snapshot, root: Provider, cards: Set[PciAddress], ledger: TreeLedger
+    ) -> bool:
+        """Bring these cards' providers up to date. Return whether this pass has listed the tree."""
+        is_listed = self._just_read
+        if not is_listed:
+            known = self._planner.providers_of(snapshot, root, cards)
+            is_listed = self._read_ahead.recheck(root.uuid, known, ledger)
+        # Ask again, since a listing may have shown more providers of these cards.
+        self._tree.fill(self._planner.providers_of(snapshot, root, cards))
+        return is_listed
 
     def _new_update(self, root: Provider) -> TreeUpdate:
         return TreeUpdate(self._tree, self._store, root, moves_over_capacity(self._release()))
