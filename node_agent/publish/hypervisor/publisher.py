@@ -136,8 +136,8 @@ class HypervisorPublisher:
     def _announce(self, text: str | None) -> bool:
         """Let new fences go ahead at once, since a read could wait for a status write.
 
-        They stand until the next read, whatever the watch shows meanwhile. Return whether this
-        annotation has any.
+        They stand until the next read, whatever the watch shows meanwhile. Return whether any
+        fence has been announced.
         """
         earlier = self._watched_annotation
         self._watched_annotation = text
