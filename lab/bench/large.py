@@ -86,20 +86,15 @@ def _fence(cloud: Cloud, folder: Path, more_cards: int) -> tuple[float, float]:
             time.sleep(2)
             with new_lines(cloud.placement.folder / "access.log") as requests:
                 start = time.perf_counter()
-                _annotate(cloud, name, json.dumps({_WHOLE: "bench"}))
+                cloud.kubernetes.annotate(name, FENCE_ANNOTATION, json.dumps({_WHOLE: "bench"}))
                 answers.append(time.perf_counter() - start)
                 next(line for line in requests if line.startswith("PUT"))
                 times.append(time.perf_counter() - start)
             if cloud.placement.candidates(name, _WHOLE_CLASS):
                 raise RuntimeError("the write that was timed is not the fence")
             time.sleep(1)
-            _annotate(cloud, name, None)
+            cloud.kubernetes.annotate(name, FENCE_ANNOTATION, None)
     return statistics.median(times), statistics.median(answers)
-
-
-def _annotate(cloud: Cloud, name: str, value: str | None) -> None:
-    patch = {"metadata": {"annotations": {FENCE_ANNOTATION: value}}}
-    cloud.kubernetes.merge(cloud.kubernetes.path(name), patch)
 
 
 def _event(cloud: Cloud, folder: Path, cards: int, host: Sysfs, nova: Path) -> tuple[float, float]:

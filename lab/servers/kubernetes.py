@@ -138,6 +138,10 @@ class Kubernetes(Server):
         headers = {"Content-Type": "application/merge-patch+json"}
         return self.call("PATCH", path, body, headers=headers)
 
+    def annotate(self, name: str, key: str, value: str | None) -> None:
+        """Set an annotation of a Hypervisor. None removes it."""
+        self.merge(self.path(name), {"metadata": {"annotations": {key: value}}})
+
     def apply(self, path: str, body: object, manager: str) -> Any:
         headers = {"Content-Type": "application/apply-patch+yaml"}
         params = {"fieldManager": manager, "force": "true"}

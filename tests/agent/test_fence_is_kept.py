@@ -52,8 +52,7 @@ def test_force_releases_nothing_while_another_source_fences(
     if source == "vendor file":
         vendor_file(ONE, healthy=False)
     elif source == "annotation":
-        annotations = {FENCE_ANNOTATION: json.dumps({ONE: "fan"})}
-        kubernetes.merge(kubernetes.path(name), {"metadata": {"annotations": annotations}})
+        kubernetes.annotate(name, FENCE_ANNOTATION, json.dumps({ONE: "fan"}))
     else:
         faults.log_xid(mixed, ONE, 48)
     agent.json("fence", ONE, "--reason", "fan")

@@ -128,10 +128,7 @@ def test_an_error_of_a_port_reads_only_the_cards_below_it(cloud, agent, mixed, c
 
 
 def annotate(kubernetes, name, *fenced):
-    value = json.dumps(dict.fromkeys(fenced, "fan"))
-    kubernetes.merge(
-        kubernetes.path(name), {"metadata": {"annotations": {FENCE_ANNOTATION: value}}}
-    )
+    kubernetes.annotate(name, FENCE_ANNOTATION, json.dumps(dict.fromkeys(fenced, "fan")))
 
 
 @contextlib.contextmanager

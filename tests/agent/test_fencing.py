@@ -176,8 +176,7 @@ def test_degraded_and_report_only_stay_on_offer(cloud, agent, mixed, exporter, o
 
 
 def test_the_annotation_holds_while_the_hypervisor_cannot_be_read(kubernetes, agent, offered, name):
-    annotations = {FENCE_ANNOTATION: json.dumps({ONE: "fan", "0000:99:00.0": "?"})}
-    kubernetes.merge(kubernetes.path(name), {"metadata": {"annotations": annotations}})
+    kubernetes.annotate(name, FENCE_ANNOTATION, json.dumps({ONE: "fan", "0000:99:00.0": "?"}))
     assert "0000:99:00.0, which is no GPU" in agent.json("sync")["warnings"][0]
     assert FENCE_ANNOTATION in agent.command("unfence", ONE).stderr
     kubernetes.call("DELETE", kubernetes.path(name))

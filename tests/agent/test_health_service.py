@@ -27,12 +27,6 @@ def cards(placement, agent, name):
     return lambda: len(placement.candidates(name, "CUSTOM_PCI_10DE_20F1:1"))
 
 
-def annotate(kubernetes, name, value):
-    kubernetes.merge(
-        kubernetes.path(name), {"metadata": {"annotations": {FENCE_ANNOTATION: value}}}
-    )
-
-
 def test_a_silent_death_is_fenced_outlasts_kill_9_and_ends(cloud, agent, mixed, cards, name):
     agent.configure(DEFAULT={"use_json": True})
     with agent.running() as process:
@@ -80,12 +74,12 @@ def test_the_annotation_is_seen_at_once(cloud, kubernetes, agent, cards, name):
     with agent.running():
         until(lambda: cards() == 2)
         time.sleep(1.5)
-        annotate(kubernetes, name, json.dumps({ONE: "fan"}))
+        kubernetes.annotate(name, FENCE_ANNOTATION, json.dumps({ONE: "fan"}))
         until(lambda: cards() == 1)
-        annotate(kubernetes, name, "{oops")
+        kubernetes.annotate(name, FENCE_ANNOTATION, "{oops")
         until(lambda: "lifts no fence" in cloud.conditions(name)["GPUHealthy"]["message"])
         assert cards() == 1
-        annotate(kubernetes, name, None)
+        kubernetes.annotate(name, FENCE_ANNOTATION, None)
         until(lambda: cards() == 2)
 
 

@@ -75,7 +75,7 @@ def test_bad_input_changes_nothing(desk, agent, kubernetes):
     done = desk("fence", "0000:18:00.0", "--reason", "x", "--host", name)
     assert (done.returncode, A2 in done.stderr) == (2, True)
     assert desk("unfence", "nonsense", "--clear-faults", "--host", name).returncode == 2
-    kubernetes.merge(kubernetes.path(name), {"metadata": {"annotations": {ANNOTATION: "{oops"}}})
+    kubernetes.annotate(name, ANNOTATION, "{oops")
     assert desk("fence", A2, "--reason", "x", "--host", name).returncode == 1
     assert annotation(kubernetes, name) == "{oops"
     kubernetes.merge(kubernetes.path(name) + "/status", {"status": {"gpu": {"devices": [7]}}})

@@ -137,9 +137,8 @@ class World:
 
     def annotation(self, gpu):
         self.toggle(gpu, "annotation")
-        annotations = {FENCE_ANNOTATION: json.dumps(dict.fromkeys(self.having("annotation"), "x"))}
-        path = self.kubernetes.path(self.agent.name)
-        self.kubernetes.merge(path, {"metadata": {"annotations": annotations}})
+        fences = json.dumps(dict.fromkeys(self.having("annotation"), "x"))
+        self.kubernetes.annotate(self.agent.name, FENCE_ANNOTATION, fences)
 
     def vendor(self, gpu):
         self.toggle(gpu, "vendor")
