@@ -14,6 +14,14 @@ ENTRIES = yaml.safe_load(LAYOUT.replace("LAB-1Q", "LAB-2Q"))["layouts"]["lab"]
 LARGE = {"version": 1, "layouts": {"lab": ENTRIES}}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def without_the_charts_policy_afterwards(real_cloud):
+    """The lab's agents under systemd share a token that names no node, which the policy refuses."""
+    yield
+    binding = "validatingadmissionpolicybinding/node-agent-own-objects"
+    real_cloud.kubernetes.kubectl("delete", binding, "--ignore-not-found")
+
+
 @pytest.fixture
 def hv2(real_cloud, shared):
     host = real_cloud.hosts[1]
