@@ -34,7 +34,7 @@ _MAX_EMPTY_ROUNDS = 5
 """How many rounds may change no card before `apply` gives up on those that are ready."""
 
 OnPlans = Callable[[list[CardPlan]], None]
-"""It gets the cards' states before each time that the status is published."""
+"""It gets the cards' states before they are changed, and again once their fences are settled."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,12 +107,12 @@ class Applier:
             with agent.tasks.acquire_all(purposes, result, self._force) as batch:
                 outcome = self._change(batch, outcome.plans)
                 self.remember(outcome.plans)
-                on_plans(outcome.plans)
-        fences = self.fence_changes(outcome.plans)
-        # A command has no other way to publish the condition.
-        must_publish = not (outcome.attempted or agent.is_service or snapshot.is_booting)
-        if fences or must_publish:
+        if fences := self.fence_changes(outcome.plans):
             agent.tasks.set_fences(RESHAPING, fences, result)
+        on_plans(outcome.plans)
+        if not (agent.is_service or snapshot.is_booting):
+            # A command has no other way to publish the condition.
+            agent.tasks.set_fences(RESHAPING, {}, result)
         return outcome
 
     def without_stale_providers(self, plans: list[CardPlan]) -> list[CardPlan]:

@@ -101,11 +101,13 @@ class LayoutController(Reconciler):
             earlier, self._reshapable = self._reshapable, ordering.reshapable(plans, snapshot)
             if self._agent.is_service and earlier != self._reshapable:
                 self._agent.publishing.status_has_changed()
-        if not (layout.is_stand_in or self._only_awaits_other_tasks(plans, snapshot)):
-            differing = [plan for plan in plans if not plan.is_in_layout]
-            awaits_nova = bool(differing) and all(plan.only_awaits_nova for plan in differing)
-            is_in_course = awaits_nova and self.restarter.read().stage is not RestartStage.BUSY
-            self._set(describing.verdict(layout, plans, snapshot), is_in_course)
+        if layout.is_stand_in or self._only_awaits_other_tasks(plans, snapshot):
+            return
+        stage = self.restarter.read().stage
+        verdict = describing.verdict(layout, plans, snapshot, stage)
+        has_shapes = all(plan.is_in_layout or plan.only_awaits_nova for plan in plans)
+        is_waiting = verdict.reason == State.WAITING.title()
+        self._set(verdict, is_waiting and has_shapes and stage is not RestartStage.BUSY)
 
     def _only_awaits_other_tasks(self, plans: Sequence[CardPlan], snapshot: Snapshot) -> bool:
         """Whether the layout was applied, and only a reset or the like has undone it for now."""
@@ -138,9 +140,9 @@ class LayoutController(Reconciler):
             applier.remember(plans)
             if reading.layout is None:
                 self._go_without_layout(reading, result)
-            self.note(layout, plans)
             fences = applier.fence_changes(plans)
             self._release([card for card, reason in fences.items() if reason is None], result)
+            self.note(layout, plans)
         except AgentError as error:
             self._set(Verdict.from_error(error))
 
@@ -204,6 +206,7 @@ class LayoutController(Reconciler):
         if snapshot.lifecycle.decommission:
             self._set(Verdict(False, "Decommissioned", "The host is decommissioned."))
             return DONE if agent.dry_run else self.restarter.advance(layout, [])
+        before = self.restarter.read()
         applier = Applier(agent, layout)
         plans = applier.compare()
         resting = self._resting(plans)
@@ -217,7 +220,6 @@ class LayoutController(Reconciler):
                 self._go_without_layout(reading, result)
         if agent.dry_run:
             return self._next_attempt(plans)
-        before = self.restarter.read()
         next_step = self.restarter.advance(layout, plans)
         if self.restarter.read() != before:
             agent.scanner.requests.for_whole_host()  # The findings tell how it stands.

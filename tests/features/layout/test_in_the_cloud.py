@@ -49,7 +49,7 @@ def test_the_label_picks_the_layout_and_an_allocation_makes_it_wait(in_cloud, cl
         reaches("LayoutNotChosen")
         label("small")
         reaches("Applied")
-        until(lambda: free_vgpus(placement, name) == 4 and not cloud.fences(name))
+        assert (free_vgpus(placement, name), cloud.fences(name)) == (4, {})
 
         effects = site.driver.effects
         label("tiny")
@@ -65,7 +65,7 @@ def test_the_label_picks_the_layout_and_an_allocation_makes_it_wait(in_cloud, cl
 
         placement.call("DELETE", f"/allocations/{consumer}")
         reaches("Applied")
-        until(lambda: free_vgpus(placement, name) == 2 and not cloud.fences(name))
+        assert (free_vgpus(placement, name), cloud.fences(name)) == (2, {})
 
         # An edit of the file is seen without a signal, and a host in its layout is quiet.
         site.file.write_text(TWO.replace("A2-8Q", "{A2-8Q: 1}"))
@@ -201,8 +201,11 @@ def test_a_card_that_waited_is_released_when_its_label_is_removed(in_cloud, kube
     assert (site.fences(), site.driver.vgpus(GPU)) == ({}, {"T4-4Q": 1})
 
 
-def test_a_change_during_which_placement_goes_away_is_not_done(in_cloud, placement, name):
-    site = in_cloud
+def test_a_change_during_which_placement_goes_away_is_not_done(in_cloud, cloud, name):
+    def reason():
+        return cloud.conditions(name)["GPULayoutApplied"]["reason"]
+
+    site, placement = in_cloud, cloud.placement
     site.driver.add(GPU, "A2")
     site.apply("{vgpu: A2-8Q}")
     with Proxy(placement) as proxy:
@@ -210,9 +213,12 @@ def test_a_change_during_which_placement_goes_away_is_not_done(in_cloud, placeme
         site.driver.after_effect = lambda: setattr(proxy, "before", lambda *_: 503)
         site.apply("{vgpu: A2-4Q}", status=3)
         assert (site.driver.vgpus(GPU), free_vgpus(placement, name)) == ({"A2-4Q": 4}, 0)
+        assert reason() == "Waiting"
         rerun = site.run("layout", "apply")
         assert (rerun.status, "may still keep" in rerun.err) == (3, True)
         assert "Nothing to change" not in rerun.out
+        assert reason() == "Waiting"
         proxy.before = lambda *_: None
         site.apply()
     assert (free_vgpus(placement, name), site.states()) == (4, {GPU: "applied"})
+    assert reason() == "Applied"

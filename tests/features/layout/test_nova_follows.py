@@ -7,11 +7,13 @@ import itertools
 import json
 import re
 import signal
+import time
 from datetime import UTC, datetime
 
 import pytest
 
 from lab import agent, guests, killing
+from lab.servers.proxy import Proxy
 from lab.waiting import until
 from node_agent.features.layout.nova import conf_file
 from node_agent.policy import leases
@@ -153,6 +155,30 @@ def test_cards_that_change_together_cost_one_restart_of_a_closed_host(
     assert not any(nova_host.was_open)
     assert not [name for name in nova_host.placement.names(nova_host.name) if "_pci_" in name]
     assert not re.search("Traceback|still schedulable", site.agent.log())
+
+
+def test_a_guest_can_boot_as_soon_as_the_layout_is_called_applied(nova_host, command, cloud, name):
+    def is_applied():
+        return cloud.conditions(name)["GPULayoutApplied"]["status"] == "True"
+
+    def can_boot():
+        return nova_host.on_sale() == {T4_4Q} and nova_host.is_open()
+
+    def look_before_a_write(method, path):
+        if method != "GET" and command.count == 2:
+            time.sleep(0.5)  # A status that is on its way arrives meanwhile.
+            said = is_applied()
+            if not can_boot():
+                said_while_off_sale.add(said)
+
+    site, said_while_off_sale = nova_host.site, set()
+    with Proxy(nova_host.placement) as proxy:
+        site.agent.configure(placement={"endpoint": proxy.url})
+        proxy.before = look_before_a_write
+        site.want("{vgpu: T4-4Q}")
+        with site.agent.running():
+            until(lambda: can_boot() and is_applied(), 60)
+    assert said_while_off_sale == {False}
 
 
 def test_a_build_is_waited_for_and_a_leak_does_not_keep_the_host_closed(nova_host, command):

@@ -3,12 +3,23 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from node_agent.features.layout.model import Card, Layout, Mig, Shape, State, vgpus_on
+from node_agent.features.layout.model import (
+    FENCE_SOURCE,
+    Card,
+    Layout,
+    Mig,
+    RestartStage,
+    Shape,
+    State,
+    vgpus_on,
+)
 from node_agent.features.layout.policy import mig, planner, selection, target, vgpu_types
 from node_agent.features.layout.policy.card_plan import CardPlan
 from node_agent.model.outcome import Verdict
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.text import counted
+from node_agent.model.task import TaskStage
+from node_agent.model.text import counted, listed
+from node_agent.model.usage import CardUsage
 
 _WORST_FIRST = (State.FAILED, State.DRIFTED, State.WAITING)
 
@@ -45,14 +56,36 @@ def _instances(state: Mig, with_compute: bool) -> dict[str, int]:
     return dict(names)
 
 
-def verdict(layout: Layout, plans: Sequence[CardPlan], snapshot: Snapshot) -> Verdict:
-    """Return the condition GPULayoutApplied. Its reason is the worst card's state."""
+def verdict(
+    layout: Layout, plans: Sequence[CardPlan], snapshot: Snapshot, restart: RestartStage
+) -> Verdict:
+    """Return the condition GPULayoutApplied. Its reason is the worst card's state.
+
+    People boot a guest as soon as it is true, so it also waits for the layout's own fences.
+    """
     name = layout.name
     if error := selection.why_it_picks_nothing(layout, snapshot):
         return Verdict.from_error(error)
     differing = [plan for state in _WORST_FIRST for plan in plans if plan.state is state]
-    if not differing:
-        applied = sum(plan.state is State.APPLIED for plan in plans)
-        return Verdict(True, "Applied", f"The layout {name} is on {counted(applied, 'GPU')}.")
-    cards = (f"{plan.address} {plan.state.predicate}. {plan.message}" for plan in differing)
-    return Verdict(False, differing[0].state.title(), f"Layout {name}: {' '.join(cards)}")
+    if differing:
+        cards = (f"{plan.address} {plan.state.predicate}. {plan.message}" for plan in differing)
+        return Verdict(False, differing[0].state.title(), f"Layout {name}: {' '.join(cards)}")
+    if cause := _why_off_sale(snapshot, restart):
+        return Verdict(False, State.WAITING.title(), f"Layout {name}: {cause}")
+    applied = sum(plan.state is State.APPLIED for plan in plans)
+    return Verdict(True, "Applied", f"The layout {name} is on {counted(applied, 'GPU')}.")
+
+
+def _why_off_sale(snapshot: Snapshot, restart: RestartStage) -> str | None:
+    """Return what the layout has yet to give back, once no card differs from it."""
+    if restart.is_closed:
+        return "The host is still closed for a restart of nova-compute."
+    cards = [address for address, card in snapshot.usage.cards.items() if _awaits_release(card)]
+    return f"Placement has yet to hear that {listed(cards)} may be sold again." if cards else None
+
+
+def _awaits_release(card: CardUsage) -> bool:
+    """A half changed card that the layout has let go of is not released, and does not count."""
+    if task := card.tasks.get(FENCE_SOURCE):
+        return task.stage not in (TaskStage.INTERRUPTED, TaskStage.FAILED)
+    return FENCE_SOURCE in card.fences
