@@ -180,6 +180,14 @@ class History:
         return frozenset(card.address for card in self.cards if card.is_fenced)
 
     @property
+    def being_reshaped(self) -> frozenset[PciAddress]:
+        return frozenset(
+            card.address
+            for card in self.cards
+            if any(task.changes_shape and task.is_under_way for task in card.tasks.values())
+        )
+
+    @property
     def uses(self) -> dict[PciAddress, Use]:
         return {card.address: card.use for card in self.cards if card.use}
 

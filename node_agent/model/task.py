@@ -95,6 +95,10 @@ class TaskRecord:
         return self.stage in (TaskStage.FENCED, TaskStage.CHANGING)
 
     @property
+    def changes_shape(self) -> bool:
+        return self.impact in (Impact.RESHAPE, Impact.SET_UP)
+
+    @property
     def has_touched_card(self) -> bool:
         return self.stage in (TaskStage.CHANGING, TaskStage.INTERRUPTED, TaskStage.FAILED)
 

@@ -14,7 +14,6 @@ from node_agent.model.history import REASON_LIMIT, Card, FenceRequest, History
 from node_agent.model.pci import PciAddress
 from node_agent.model.provider import Provider
 from node_agent.model.snapshot import Snapshot
-from node_agent.model.task import Impact
 from node_agent.model.text import one_line
 from node_agent.model.usage import HolderKind, Topic
 from node_agent.model.use import ProviderMark, Stage, Use
@@ -166,7 +165,7 @@ def _unwatched(
 
 
 def _is_reshaped(card: Card) -> bool:
-    return any(task.impact in (Impact.RESHAPE, Impact.SET_UP) for task in card.tasks.values())
+    return any(task.changes_shape for task in card.tasks.values())
 
 
 def _next_of_backlog(cards: Sequence[Card], snapshot: Snapshot) -> list[PciAddress]:

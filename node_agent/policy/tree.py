@@ -63,11 +63,13 @@ def targets(
     fenced: Collection[PciAddress] = (),
     vacated: Collection[PciAddress] = (),
     allocated: Collection[str] = (),
+    being_reshaped: Collection[PciAddress] = (),
 ) -> list[Target]:
     """Return a target for each provider, with missing children only if the agent `builds` them.
 
     The root comes last, so that its traits promise no GPU before that GPU's provider is there.
-    `allocated` are the providers on which the agent has its own allocation.
+    `allocated` are the providers on which the agent has its own allocation. Any step on a card
+    that is `being_reshaped` can make Nova delete its provider, sooner than a pass could follow.
     """
     offers = {_name(root, offer): offer for offer in snapshot.offering.offers if builds}
     present = {child.name: child for child in children.values()}
@@ -91,10 +93,11 @@ def targets(
             if device.is_mdev_parent and (is_fenced or UNHEALTHY in child.traits):
                 fate = forecast.of_provider(snapshot, child, device.function, parents)
             if fate is Forecast.IGNORED and child.uuid in allocated:
-                fate = (
-                    Forecast.KEPT
-                )  # Unlike a reservation, it still holds when the parent is back.
-            if fate in (Forecast.KEPT, Forecast.RESIZED) and _may_be_deleted(snapshot, root):
+                # Unlike a reservation, the allocation still holds when the parent is back.
+                fate = Forecast.KEPT
+            if fate in (Forecast.KEPT, Forecast.RESIZED) and (
+                (card and card.address in being_reshaped) or _may_be_deleted(snapshot, root)
+            ):
                 fate = Forecast.DELETED
             result.append(_foreign(child, device, card, is_fenced, is_vacated, fate))
     return [*result, Target(root, snapshot.root_traits)]

@@ -68,9 +68,15 @@ class Planner:
             is_whole = provider.inventories and provider.traits
             return provider.uuid in being_built and not (target.is_closed and is_whole)
 
-        children = self._tree.children
         found = targets(
-            snapshot, root, children, self._builds, history.fenced, history.vacated, allocated
+            snapshot,
+            root,
+            self._tree.children,
+            self._builds,
+            history.fenced,
+            history.vacated,
+            allocated,
+            history.being_reshaped,
         )
         found = [target for target in found if not is_left_to_nova(target)]
         return self._with_uses(found, root, history.uses, snapshot)

@@ -63,6 +63,34 @@ def test_a_card_is_off_sale_until_placement_offers_what_it_is(
     assert nova_host.problems() == []
 
 
+@pytest.mark.parametrize("has_waited", [False, True])
+@pytest.mark.parametrize("by_service", [False, True])
+def test_nova_may_delete_the_provider_at_any_step_of_a_change(nova_host, by_service, has_waited):
+    """Placement refuses that while the agent has its allocation there, and a build then fails."""
+
+    def consumers():
+        provider = placement.path(f"{nova_host.name}_pci_0000_17_00_0")
+        return len(placement.get(f"{provider}/allocations")["allocations"])
+
+    site, placement, seen = nova_host.site, nova_host.placement, []
+    site.driver.add(GPU, "T4")
+    site.apply("{vgpu: T4-4Q}")
+    nova_host.by_hand()
+    if has_waited:
+        site.agent.set_guests(guests.domain("tenant", next(iter(site.mdevs()))))
+        site.apply("{vgpu: {T4-1Q: 1}}", status=1)
+        assert consumers() == 1
+        site.agent.set_guests()
+    site.driver.after_effect = lambda: seen.append((consumers(), nova_host.on_sale()))
+    site.want("{vgpu: {T4-1Q: 1}}")
+    if by_service:
+        with site.agent.running():
+            until(lambda: len(seen) == 5)
+    else:
+        site.apply()
+    assert seen == [(0, set())] * 5
+
+
 def test_a_card_that_awaits_nova_stays_fenced_without_its_layout_until_it_is_forced(nova_host):
     site = nova_host.site
     site.driver.add(GPU, "L40S")
