@@ -26,6 +26,13 @@ def test_a_finding_that_comes_of_a_race_must_last_before_the_service_reports_it(
     assert settling.filter([racy], now=7) == (racy,)
 
 
+def test_a_file_that_goes_in_the_middle_of_a_scan_is_no_finding():
+    unreadable, settling = finding(Code.DEVICE_UNREADABLE), Settling()
+    settling.filter([], now=0)
+    assert [settling.filter([unreadable], now, [CARD]) for now in (1, 60)] == [(), ()]
+    assert [settling.filter([unreadable], now) for now in (61, 66)] == [(), (unreadable,)]
+
+
 def test_a_missing_provider_must_last_even_at_the_start():
     missing, settling = finding(Code.PROVIDER_MISSING), Settling([Code.PROVIDER_MISSING])
     assert [settling.filter([missing], now) for now in (0, 299, 300)] == [(), (), (missing,)]

@@ -13,6 +13,7 @@ NOVA_START_SECONDS = 300
 
 # Two sources that are read one after the other disagree for a moment after every change.
 _SETTLING_SECONDS = {
+    Code.DEVICE_UNREADABLE: 5,
     Code.VFIO_NODE_MISSING: 5,
     Code.LIBVIRT_DIFFERS: 5,
     Code.GUEST_MDEV_MISSING: 5,
@@ -32,6 +33,7 @@ _ABOUT_ANY_CARD = {
     *(Code.MDEV_TYPE_UNSUPPORTED, Code.MDEV_ADDRESS_UNKNOWN, Code.DEVICE_SPEC_UNMATCHED),
     *(Code.ALIAS_UNMATCHED, Code.ALIAS_FOR_OTHER_HOSTS, Code.GUEST_MDEV_MISSING),
     *(Code.MDEV_DEFINITION_ORPHANED, Code.MDEV_NOT_RUNNING, Code.LIBVIRT_DIFFERS),
+    Code.DEVICE_UNREADABLE,
 }
 """These can come of a card's change without naming that card."""
 
