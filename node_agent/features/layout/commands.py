@@ -188,27 +188,29 @@ def _change(call: Invocation, agent: Agent, layout: Layout, result: Changes) -> 
         if change.system in ("host", restarter.SYSTEM):
             result.changes.append(change)
 
-    applier = Applier(agent, layout, call.arguments.force)
-    note = functools.partial(agent.part(LayoutController).note, layout)
-    driver_wait = agent.settings.of(LayoutOptions).driver_wait if call.arguments.boot else 0
-    started = time.monotonic()
-    attempted: set[PciAddress] = set()
-    progress = call.showing_progress(agent, f"Applying the layout {layout.name}")
-    with progress, agent.changes.listening(collect):
+    def apply_patiently(driver_wait: float = 0) -> list[CardPlan]:
+        started = time.monotonic()
         while True:
             outcome = applier.apply(note, result, skip=attempted)
-            attempted |= outcome.attempted
+            attempted.update(outcome.attempted)
             waited = time.monotonic() - started
             awaits_driver = waited < driver_wait and any(p.driver_is_late for p in outcome.plans)
             awaits_other = waited < _BUSY_SECONDS and any(p.is_busy for p in outcome.plans)
-            if awaits_driver or awaits_other:
-                time.sleep(_POLL_SECONDS)
-            else:
-                break
-        if agent.snapshot().is_booting or not _restart_nova(agent, layout, outcome.plans):
-            return outcome.plans
+            if not (awaits_driver or awaits_other):
+                return outcome.plans
+            time.sleep(_POLL_SECONDS)
+
+    applier = Applier(agent, layout, call.arguments.force)
+    note = functools.partial(agent.part(LayoutController).note, layout)
+    attempted: set[PciAddress] = set()
+    options = agent.settings.of(LayoutOptions)
+    progress = call.showing_progress(agent, f"Applying the layout {layout.name}")
+    with progress, agent.changes.listening(collect):
+        plans = apply_patiently(options.driver_wait if call.arguments.boot else 0)
+        if agent.snapshot().is_booting or not _restart_nova(agent, layout, plans):
+            return plans
         agent.scanner.reread(allocations=True)
-        return applier.apply(note, result, skip=attempted).plans
+        return apply_patiently()
 
 
 def _restart_nova(agent: Agent, layout: Layout, plans: list[CardPlan]) -> bool:

@@ -3,6 +3,7 @@
 tests/system has the same with nova-compute itself.
 """
 
+import contextlib
 import itertools
 import json
 import re
@@ -15,7 +16,10 @@ import pytest
 from lab import agent, guests, killing
 from lab.servers.proxy import Proxy
 from lab.waiting import until
+from node_agent.features.layout.apply import Applier
+from node_agent.features.layout.model import RESHAPING
 from node_agent.features.layout.nova import conf_file
+from node_agent.model.pci import PciAddress
 from node_agent.policy import leases
 
 GPU, OTHER = "0000:17:00.0", "0000:3b:00.0"
@@ -207,6 +211,28 @@ def test_a_guest_can_boot_as_soon_as_the_layout_is_called_applied(nova_host, com
         with site.agent.running():
             until(lambda: can_boot() and is_applied(), 60)
     assert said_while_off_sale == {False}
+
+
+def test_a_command_waits_for_another_run_after_the_restart_too(nova_host, command, monkeypatch):
+    """The service releases the cards at the same moment, and has their locks while it does."""
+    site, compare, locked = nova_host.site, Applier.compare, contextlib.ExitStack()
+
+    def restart_and_take_the_card():
+        nova_host.report()
+        other = locked.enter_context(contextlib.closing(agent.in_process(site.agent.config, False)))
+        locked.enter_context(other.tasks.acquire(PciAddress.parse(GPU), RESHAPING, None, True))
+        monkeypatch.setattr(Applier, "compare", compare_and_give_it_back)
+
+    def compare_and_give_it_back(applier):
+        plans = compare(applier)
+        seen.extend(plan.message for plan in plans)
+        locked.close()
+        return plans
+
+    seen = []
+    command.restart = restart_and_take_the_card
+    site.apply("{vgpu: T4-4Q}")
+    assert (seen[0], nova_host.on_sale()) == ("It is being changed.", {T4_4Q})
 
 
 def test_a_build_is_waited_for_and_a_leak_does_not_keep_the_host_closed(nova_host, command):
